@@ -29,6 +29,7 @@ class Config:
         swap_operands: bool | None = None,
         pack_a: bool | None = None,
         pack_b: bool | None = None,
+        skew: int | None = None,
     ) -> None: ...
     @property
     def mainloop(self) -> str | None: ...
@@ -56,6 +57,8 @@ class Config:
     def pack_a(self) -> bool | None: ...
     @property
     def pack_b(self) -> bool | None: ...
+    @property
+    def skew(self) -> int | None: ...
 
 @final
 class Tiling:

@@ -80,15 +80,11 @@ class ProgramWriter {
         program_(step_.program),
         is_called_(is_called(launch)),
         uses_(lower::count_uses(step_)),
-        phases_(program_.size()),
+        phases_(lower::phases_of(step_)),
         scalar_slots_(program_.size()) {
     int scalar_slot = launch.first_scalar_slot;
     for (std::size_t at = 0; at < program_.size(); ++at) {
-      const Instruction& instruction = program_[at];
-      for (const int operand : operands_of(instruction)) {
-        phases_[at] = std::max(phases_[at], phases_[operand] + (is_reduction(instruction.op) ? 1 : 0));
-      }
-      if (instruction.op == Op::scalar) scalar_slots_[at] = scalar_slot++;
+      if (program_[at].op == Op::scalar) scalar_slots_[at] = scalar_slot++;
       last_phase_ = std::max(last_phase_, phases_[at]);
     }
   }

@@ -41,11 +41,11 @@ std::string spell(const tile::Shape& shape) {
       "{{\n      .map = {{{},\n              {}}},\n"
       "      .left_panels = {}, .right_panels = {}, .tile_k = {}, .stages = {}, .warps_k = {}, .teams = {},\n"
       "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .split = tile::Split::{},\n"
-      "      .persists = {}, .prefetches = {}, .load_depth = {}, .store_depth = {}, .look_ahead = {},\n"
-      "      .unrolled = {}, .ragged_rows = {}, .ragged_columns = {}{}}}",
+      "      .persists = {}, .interleaves = {}, .prefetches = {}, .load_depth = {}, .store_depth = {},\n"
+      "      .look_ahead = {}, .unrolled = {}, .ragged_rows = {}, .ragged_columns = {}{}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
       shape.tile_k, shape.stages, shape.warps_k, shape.teams, shape.cluster_rows, shape.cluster_columns,
-      shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.prefetches,
+      shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves, shape.prefetches,
       shape.load_depth, shape.store_depth, shape.look_ahead, shape.unrolled, shape.ragged_rows,
       shape.ragged_columns, spell_decoding(shape.decoding));
 }
@@ -59,6 +59,7 @@ std::string tensor_type(std::string_view element, const tile::TensorRef& ref) {
   std::string fields = text("{}, {}, {}, {}, {}", ref.slot, spell_axis(ref.batch), spell_axis(ref.rows),
                             spell_axis(ref.columns), ref.vector);
   if (ref.tma_rank > 0) fields += text(", {}, {}, {:#x}", ref.used_once, ref.tma_rank, ref.tma_dimensions);
+  if (ref.tma_reversed != 0) fields += text(", {:#x}", ref.tma_reversed);
   return text("Tensor<{}, tile::TensorRef{{{}}}>", element, fields);
 }
 

@@ -20,6 +20,7 @@ void for_each_config_field(Visit visit) {
   visit("swap_operands", &Config::swap_operands);
   visit("pack_a", &Config::pack_a);
   visit("pack_b", &Config::pack_b);
+  visit("skew", &Config::skew);
 }
 
 }  // namespace fusemm

@@ -43,6 +43,16 @@ std::vector<int> count_uses(const Step& step) {
   return uses;
 }
 
+std::vector<int> phases_of(const Step& step) {
+  std::vector<int> phases;
+  for (const Instruction& instruction : step.program) {
+    int phase = 0;
+    for (const int operand : operands_of(instruction)) phase = std::max(phase, phases[operand]);
+    phases.push_back(phase + (ir::info(instruction.op).kind == ir::OpKind::reduction ? 1 : 0));
+  }
+  return phases;
+}
+
 std::optional<int> contracted_side(const Step& step, std::span<const int> uses, const Instruction& sum) {
   using ir::Op;
   if (!step.may_contract || (sum.op != Op::add && sum.op != Op::sub) || !is_floating(sum.dtype))

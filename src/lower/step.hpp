@@ -146,6 +146,9 @@ Step transposed(Step step);
 /// By position in the program: how many instructions, stores and reductions read the value.
 std::vector<int> count_uses(const Step& step);
 
+/// By position in the program: the most reductions in a row that lead to the value, itself included.
+std::vector<int> phases_of(const Step& step);
+
 /// Which operand of a sum or difference is a product that may join it unrounded: one that nothing else reads.
 /// It joins a difference only when it is exact, so that equal terms still cancel.
 std::optional<int> contracted_side(const Step& step, std::span<const int> uses, const Instruction& sum);

@@ -60,6 +60,10 @@ class Region {
 
   /// Forgets what a part of a solid region holds, so that it can be written again.
   void vacate(Range range);
+  /// Lets an element be written once more, if it has been written.
+  void reopen(std::int64_t offset, std::int64_t bytes) {
+    if (admits(offset, bytes, 1, State::filled)) vacate({offset, offset + bytes});
+  }
   [[nodiscard]] bool is_aligned(std::int64_t offset, std::int64_t alignment) const {
     return ((reinterpret_cast<std::uintptr_t>(origin_) + offset) & (alignment - 1)) == 0;
   }

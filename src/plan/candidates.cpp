@@ -9,6 +9,7 @@
 #include "plan/decoding.hpp"
 #include "plan/derive.hpp"
 #include "plan/schedule.hpp"
+#include "plan/skew.hpp"
 #include "plan/tma.hpp"
 #include "plan/work.hpp"
 
@@ -196,7 +197,8 @@ class Lister {
                   .pingpong = tile.pingpong,
                   .swap_operands = swaps,
                   .pack_a = false,
-                  .pack_b = false};
+                  .pack_b = false,
+                  .skew = 1};
     if (tile.stages > 0) config.stages = tile.stages;
     config = overridden(swaps ? with_axes_swapped(config) : config, pinned_);
     if (std::find(tiles_.begin(), tiles_.end(), config) != tiles_.end()) return;
@@ -212,6 +214,11 @@ class Lister {
     config.pack_a = packs_a;
     config.pack_b = packs_b;
     if (packs_a || packs_b) add_clusters({config, tile.is_common});
+    if (loop != Mainloop::wgmma || swaps || pinned_.skew || tile.rows * tile.columns < 128 * 128) return;
+    for (const int classes : skew_choices(work_)) {
+      config.skew = classes;
+      add_clusters({config, tile.is_common});
+    }
   }
 
   [[nodiscard]] bool wants_pack(Panels operand, std::int64_t rows, Mainloop loop) const {
@@ -229,7 +236,7 @@ class Lister {
 
   [[nodiscard]] std::array<std::int64_t, 2> tile_counts(const Config& config) const {
     const auto [rows, columns] = extents(false);
-    return {ceil_div(rows, (*config.tile)[0]), ceil_div(columns, (*config.tile)[1])};
+    return {ceil_div(ceil_div(rows, *config.skew), (*config.tile)[0]), ceil_div(columns, (*config.tile)[1])};
   }
 
   void add_clusters(Candidate candidate) {
@@ -261,7 +268,7 @@ class Lister {
     constexpr std::int64_t kFewWaves = 8;
     Config& config = candidate.config;
     add(candidate);
-    if (pinned_.split_k || pinned_.stream_k == true) return;
+    if (pinned_.split_k || pinned_.stream_k == true || *config.skew > 1) return;
     const auto [rows, columns] = tile_counts(config);
     const auto [down, across] = *config.cluster;
     const double blocks = static_cast<double>(work_.step.batches * round_up(rows, down)) *

@@ -229,7 +229,7 @@ double operand_traffic(const Launch& launch) {
   const tile::Grid& grid = launch.grid;
   const double rows = real(grid.rows * shape.left_panels) * grid.schedule.tile_columns;
   const double columns = real(grid.columns * shape.right_panels *
-                              (grid.schedule.tiles_per_batch.value / grid.schedule.tile_columns));
+                              ceil_div(grid.rows, shape.map.rows.extent() * shape.cluster_rows));
   return (rows * left_bytes(launch) * straddling(launch, launch.left) +
           columns * right_bytes(launch) * straddling(launch, launch.right)) *
          real(grid.depth) * real(launch.work->step.batches);

@@ -6,6 +6,7 @@
 #include "plan/ports.hpp"
 #include "plan/rejection.hpp"
 #include "plan/schedule.hpp"
+#include "plan/skew.hpp"
 #include "plan/tensors.hpp"
 #include "plan/work.hpp"
 
@@ -84,6 +85,17 @@ Launch product_launch(Work work, Config& config, tile::Split split, const Settin
   return finish_launch(std::move(launch), config, setting);
 }
 
+/// The edges of a skewed product are so narrow that one small tile serves.
+Launch edges_launch(Work edges, const Config& body, const Setting& setting) {
+  Config config{.mainloop = Mainloop::wgmma,
+                .tile = std::array{64, 64, (*body.tile)[2]},
+                .cluster = std::array{1, 1},
+                .split_k = 1,
+                .stream_k = false,
+                .pingpong = false};
+  return product_launch(std::move(edges), config, tile::Split::none, setting);
+}
+
 StepPlan completed(StepPlan plan, const Setting& setting) {
   plan.scratch_bytes = setting.memory.scratch_bytes();
   for (const Launch& launch : plan.launches)
@@ -116,6 +128,14 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   }
 
   const tile::Split split = split_of(work, config);
+  std::optional<Work> edges;
+  if (*config.skew > 1) {
+    require(config.mainloop == Mainloop::wgmma && !swaps && split == tile::Split::none,
+            "skew is for wgmma, with the operands in their order and K whole");
+    Skewed parts = skewed(product, *config.skew);
+    product = std::move(parts.body);
+    edges = std::move(parts.edges);
+  }
   std::optional<Work> total;
   if (split == tile::Split::separate) {
     SeparateSplit separate = split_separately(product, *config.split_k, setting.memory);
@@ -127,6 +147,7 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   plan.launches.push_back(product_launch(std::move(product), plan.config, split, setting));
   if (swaps) plan.config = with_axes_swapped(plan.config);
 
+  if (edges) plan.launches.push_back(edges_launch(std::move(*edges), config, setting));
   if (total) {
     Launch launch = start_launch(std::move(*total), Loop::sum_of_parts);
     fit_sum_of_parts(launch, setting);

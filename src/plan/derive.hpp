@@ -6,7 +6,7 @@
 
 namespace fusemm::plan {
 
-/// `config` has at least its main loop, tile, cluster and the fields that say yes or no.
+/// `config` has at least its main loop, tile, cluster, split_k, skew and the fields that say yes or no.
 StepPlan derive_product(const Work& work, const Config& config, const Setting& setting);
 StepPlan derive_naive(const Work& work, const Setting& setting);
 StepPlan derive_pointwise(const Work& work, const Setting& setting);

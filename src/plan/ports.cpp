@@ -1,5 +1,6 @@
 #include "plan/ports.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 #include <utility>
@@ -34,20 +35,6 @@ int fold_width(const tile::Fold& fold) {
   const std::uint64_t along = std::bit_ceil<std::uint64_t>(ceil_div(fold.slots, kLoadsPerThread));
   return static_cast<int>(
       std::min(std::max(tile::kFoldThreads / along, kSector), std::bit_ceil<std::uint64_t>(fold.outputs)));
-}
-
-/// The most reductions within the program of which each needs the one before.
-int longest_chain_of_reductions(const lower::Step& step) {
-  std::vector<int> chains;
-  int longest = 0;
-  for (const lower::Instruction& instruction : step.program) {
-    int chain = 0;
-    for (int i = 0; i < lower::operand_count(instruction); ++i)
-      chain = std::max(chain, chains[instruction.operands[i]]);
-    chains.push_back(chain + (ir::info(instruction.op).kind == ir::OpKind::reduction ? 1 : 0));
-    longest = std::max(longest, chains.back());
-  }
-  return longest;
 }
 
 void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& memory) {
@@ -145,7 +132,7 @@ void add_common_ports(Launch& launch, Memory& memory) {
           "no warp spans the {} columns that the program reduces", step.columns);
   // After each of them the program starts afresh, so its cost grows as their square.
   constexpr int kLongestChain = 8;
-  require(!folds_columns || longest_chain_of_reductions(step) <= kLongestChain,
+  require(!folds_columns || std::ranges::max(lower::phases_of(step)) <= kLongestChain,
           "over {} of its reductions follow one another", kLongestChain);
   for (const lower::Reduction& reduction : step.reductions) {
     add_reduction(launch, reduction, memory);

@@ -13,6 +13,7 @@ std::string brief(const Config& config) {
   Config shown{.mainloop = config.mainloop, .tile = config.tile};
   if (config.cluster != std::array{1, 1}) shown.cluster = config.cluster;
   if (config.split_k != 1) shown.split_k = config.split_k;
+  if (config.skew != 1) shown.skew = config.skew;
   for (const auto flag :
        {&Config::stream_k, &Config::pingpong, &Config::swap_operands, &Config::pack_a, &Config::pack_b}) {
     if (config.*flag == true) shown.*flag = true;

@@ -82,11 +82,13 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const lower::Step& step = work.step;
   const tile::Shape& shape = launch.shape;
   const bool takes_steps = launch.loop <= Loop::gemv;
-  const std::int64_t rows = ceil_div(ceil_div(step.rows, shape.map.rows.extent()), shape.cluster_rows);
+  const std::int64_t batches = step.batches / work.classes;
+  const std::int64_t rows =
+      work.classes * ceil_div(ceil_div(step.rows, shape.map.rows.extent()), shape.cluster_rows);
   const std::int64_t columns =
       ceil_div(ceil_div(step.columns, shape.map.columns.extent()), shape.cluster_columns);
   const std::int64_t steps = takes_steps ? ceil_div(work.depth, shape.tile_k) : 1;
-  require(rows <= kLargestCount / columns / step.batches && steps <= kLargestCount, "it has too many tiles");
+  require(rows <= kLargestCount / columns / batches && steps <= kLargestCount, "it has too many tiles");
   launch.wide_indices =
       std::max({step.rows, step.columns, work.depth}) > std::numeric_limits<int>::max() - (1 << 16);
   require(!launch.wide_indices || launch.loop != Loop::wgmma, "TMA counts rows and columns in 32 bits");
@@ -97,14 +99,16 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const std::int64_t band = std::clamp<std::int64_t>(*config.swizzle / shape.cluster_rows, 1, rows);
   launch.grid = {.rows = step.rows, .columns = step.columns, .depth = work.depth};
   tile::Schedule& schedule = launch.grid.schedule;
-  schedule = {.tiles = static_cast<int>(step.batches * rows * columns),
+  schedule = {.tiles = static_cast<int>(batches * rows * columns),
               .tile_columns = static_cast<int>(columns),
               .full_bands = static_cast<int>(rows / band),
               .k_steps = tile::Divisor::of(steps),
               .tiles_per_batch = tile::Divisor::of(rows * columns),
               .tiles_per_band = tile::Divisor::of(band * columns),
               .band_height = tile::Divisor::of(band),
-              .last_band_height = tile::Divisor::of(std::max<std::int64_t>(rows % band, 1))};
+              .last_band_height = tile::Divisor::of(std::max<std::int64_t>(rows % band, 1)),
+              .interleaved = tile::Divisor::of(work.classes)};
+  launch.shape.interleaves = work.classes > 1;
   share_out_k(schedule, config, resident);
 
   // Blocks without a pipeline that runs from tile to tile are better handed out by the hardware.

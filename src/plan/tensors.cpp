@@ -1,6 +1,7 @@
 #include "plan/tensors.hpp"
 
 #include <bit>
+#include <cstdlib>
 
 namespace fusemm::plan {
 namespace {
@@ -51,8 +52,13 @@ std::int64_t distinct(const lower::Digits& digits) {
 }
 
 double distinct_bytes(const lower::Access& access) {
-  return static_cast<double>(bytes_of(access.dtype) * distinct(access.map.batch)) *
-         static_cast<double>(distinct(access.map.row)) * static_cast<double>(distinct(access.map.column));
+  double count = 1;
+  double span = 1;  // The smaller of the two where digits overlap.
+  for (const lower::Digits* axis : {&access.map.batch, &access.map.row, &access.map.column}) {
+    count *= static_cast<double>(distinct(*axis));
+    for (const auto [extent, stride] : *axis) span += static_cast<double>((extent - 1) * std::abs(stride));
+  }
+  return static_cast<double>(bytes_of(access.dtype)) * std::min(count, span);
 }
 
 int column_vector(const lower::Access& access, const Memory& memory) {

@@ -1,5 +1,6 @@
 #include "plan/tma.hpp"
 
+#include <cstdlib>
 #include <limits>
 
 namespace fusemm::plan {
@@ -40,7 +41,8 @@ std::string_view tma_obstacle(Panels panels, const Memory& memory, Box box) {
       ++digits;
       rank += stride != 0 ? 1 : 0;
       if (digit.extent > std::numeric_limits<int>::max()) return "an axis has 2^31 elements or more";
-      if (stride < 0 || stride >= kStrideLimitBytes) return "a stride is negative or too large";
+      if (stride < 0 && axis != &map.batch) return "a stride is negative";
+      if (std::abs(stride) >= kStrideLimitBytes) return "a stride is too large";
       if (&digit != &inner.back() && stride % kChunkBytes != 0)
         return "a stride is not a multiple of 16 bytes";
     }
@@ -60,6 +62,7 @@ tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, Box box) {
 
   const int inner = (ref.transposed() ? ref.rows : ref.columns).first;
   const int outer = (ref.transposed() ? ref.columns : ref.rows).first;
+  std::int64_t lowest = 0;
   for (int index = ref.batch.first; index < static_cast<int>(tables.digits.size()); ++index) {
     const tile::Digit& digit = tables.digits[index];
     const int dimension = index == inner      ? 0
@@ -69,14 +72,17 @@ tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, Box box) {
     ref.tma_dimensions |= dimension << 4 * (index - ref.batch.first);
     if (digit.stride == 0) continue;
     plan.extents[dimension] = digit.extent.value;
-    plan.stride_bytes[dimension] = digit.stride * bytes_of(dtype);
+    plan.stride_bytes[dimension] = std::abs(digit.stride) * bytes_of(dtype);
+    if (digit.stride > 0) continue;
+    ref.tma_reversed |= 1 << dimension;
+    lowest += (plan.extents[dimension] - 1) * digit.stride;
   }
   ref.tma_rank = plan.rank;
   ref.slot = static_cast<int>(tables.maps.size());
   for (const lower::Access& panel : panels) {
     plan.buffer = panel.buffer;
     plan.dtype = panel.dtype;
-    plan.offset_bytes = panel.map.offset * bytes_of(dtype);
+    plan.offset_bytes = (panel.map.offset + lowest) * bytes_of(dtype);
     tables.maps.push_back(plan);
   }
   return ref;

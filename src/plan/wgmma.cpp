@@ -140,7 +140,7 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   launch.left = wgmma_operand(launch, work.left, rows, decodes ? shape.code_bytes() : tile::kLineBytes,
                               shape.cluster_columns, ceil_div(work.step.columns, columns), setting);
   launch.right = wgmma_operand(launch, work.right, columns, tile::kLineBytes, shape.cluster_rows,
-                               ceil_div(work.step.rows, rows), setting);
+                               work.classes * ceil_div(work.step.rows, rows), setting);
   fit_staging(launch, config, setting);
 }
 

@@ -6,7 +6,8 @@
 namespace fusemm::tile {
 
 /// Tiles are numbered through batches, then bands, then the columns of a band. A cluster of blocks counts as
-/// one worker, and its tiles as one tile.
+/// one worker, and its tiles as one tile. Batches that are `interleaved` count as one, and take its rows of
+/// tiles in turn.
 ///
 /// The K steps of the first `split_tiles` tiles, laid end to end, are cut into `shares` even runs. Workers
 /// take the shares in turn, and then the remaining tiles whole.
@@ -22,6 +23,7 @@ struct Schedule {
   Divisor tiles_per_band;
   Divisor band_height;
   Divisor last_band_height;
+  Divisor interleaved;
   /// A share is share_numerator / share_denominator steps long: at least 1.
   Divisor share_numerator;
   Divisor share_denominator;
@@ -51,10 +53,10 @@ struct WorkItem {
 /// One worker's items, in order.
 class Scheduler {
  public:
-  /// The flags are known at compile time, so that a kernel spends no code or registers on a K split, or on a
-  /// second item, that it cannot have.
-  constexpr Scheduler(const Schedule& schedule, int worker, bool splits, bool persists)
-      : schedule_(schedule), turn_(worker), splits_(splits), persists_(persists) {}
+  /// The flags are known at compile time, so that a kernel spends no code or registers on a case that it
+  /// cannot meet.
+  constexpr Scheduler(const Schedule& schedule, int worker, bool splits, bool persists, bool interleaves)
+      : schedule_(schedule), turn_(worker), splits_(splits), persists_(persists), interleaves_(interleaves) {}
 
   constexpr bool next(WorkItem& item) {
     if (is_done_) return false;
@@ -100,6 +102,10 @@ class Scheduler {
     item.tile_row = band * static_cast<int>(schedule_.band_height.value) + height.remainder(in_band);
     // Odd bands run backwards, and start on the columns that are still in the cache.
     item.tile_column = band % 2 == 0 ? column : schedule_.tile_columns - 1 - column;
+    if (!interleaves_) return;
+    const Divisor batches = schedule_.interleaved;
+    item.batch = item.batch * static_cast<int>(batches.value) + batches.remainder(item.tile_row);
+    item.tile_row = batches.quotient(item.tile_row);
   }
 
   const Schedule& schedule_;
@@ -107,6 +113,7 @@ class Scheduler {
   int step_ = 0;
   bool splits_;
   bool persists_;
+  bool interleaves_;
   bool is_done_ = false;
 };
 

@@ -48,6 +48,7 @@ struct Shape {
   int chunk_steps = 0;  ///< Tensor cores add at most this many steps before an f32 sum takes over. 0: all.
   Split split = Split::none;
   bool persists = true;  ///< A block may take more than one item.
+  bool interleaves = false;  ///< Schedule::interleaved is more than 1.
 
   bool prefetches = false;      ///< A block that starts early brings its first operands into the L2 cache.
   int load_depth = 0;           ///< Buffers for each side input that comes by TMA. 0: there is none.
@@ -86,7 +87,7 @@ struct Shape {
   [[nodiscard]] constexpr int warps() const { return map.warps() * warps_k * teams; }
 
   [[nodiscard]] constexpr Scheduler scheduler(const Schedule& schedule, int worker) const {
-    return {schedule, worker, split != Split::none, persists};
+    return {schedule, worker, split != Split::none, persists, interleaves};
   }
 
   /// The tile of the block with `rank` in its cluster. It may lie wholly outside the problem.

@@ -55,6 +55,8 @@ struct TensorRef {
   /// Four bits for each digit, from batch.first on: its dimension of the tensor map, or kMaxTmaRank for a
   /// broadcast. An array would put the whole struct on the kernel's stack.
   u32 tma_dimensions = 0;
+  /// A bit for each dimension that counts down as its digit counts up, since TMA has no negative strides.
+  u32 tma_reversed = 0;
 
   /// Whether memory runs down the rows. If it runs along neither axis, columns are walked first.
   [[nodiscard]] constexpr bool transposed() const { return rows.contiguous && !columns.contiguous; }
@@ -77,7 +79,10 @@ struct TensorRef {
   constexpr void place(TmaCoordinates& result, const AxisRef& axis, const Digit* table, int index) const {
     for (int position = 0; position < axis.count; ++position) {
       const u32 dimension = tma_dimensions >> 4 * (axis.first - batch.first + position) & 15;
-      if (dimension < kMaxTmaRank) result.at[dimension] = axis.digit(table, position, index);
+      if (dimension >= kMaxTmaRank) continue;
+      const int digit = axis.digit(table, position, index);
+      const int last = static_cast<int>(table[axis.first + position].extent.value) - 1;
+      result.at[dimension] = (tma_reversed >> dimension & 1) != 0 ? last - digit : digit;
     }
   }
 };

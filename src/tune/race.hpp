@@ -15,4 +15,10 @@ namespace fusemm::tune {
 std::vector<double> race(Rig& rig, std::span<const std::function<void()>> runs, double seconds,
                          Progress* progress = nullptr);
 
+/// At its power limit, a device ranks kernels by their energy, which a short turn does not show. So the first
+/// run and those that came closest in `times` race again, in long turns. Gives their new times, and infinity
+/// for the others; or `times`, if the runs are too short or too long for that to help.
+std::vector<double> run_off(Rig& rig, std::span<const std::function<void()>> runs, std::vector<double> times,
+                            Progress* progress = nullptr);
+
 }  // namespace fusemm::tune

@@ -109,11 +109,15 @@ class Search {
         }
       });
     }
-    std::vector<double> seconds =
+    const std::vector<double> heats =
         race(rig_, runs, runs.size() > 1 ? kSecondsAtLevel.at(level - 1) : 0, &progress_);
+    std::vector<double> seconds = run_off(rig_, runs, heats, &progress_);
+    const auto sets = static_cast<double>(inputs.sets.size());
     for (std::size_t index = 0; index < seconds.size(); ++index) {
-      seconds[index] /= static_cast<double>(inputs.sets.size());
-      log_line(text("  {:10.2f} us  {}", seconds[index] * 1e6, to_string(candidates_[index].choices)));
+      const bool ran_again = seconds[index] != heats[index] && std::isfinite(seconds[index]);
+      seconds[index] /= sets;
+      log_line(text("  {:10.2f} us  {}{}", heats[index] / sets * 1e6, to_string(candidates_[index].choices),
+                    ran_again ? text(", and {:.2f} us in long turns", seconds[index] * 1e6) : ""));
     }
     std::size_t winner = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
     if (seconds[winner] * kLeastGain > seconds[0]) winner = 0;

@@ -63,6 +63,55 @@ def test_rows_at_every_misalignment_keep_their_neighbours(gpu, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "skew", "pitch"),
+    [
+        *((torch.bfloat16, 8, pitch) for pitch in range(409, 416)),
+        (torch.bfloat16, 16, 417),
+        (torch.float32, 8, 411),
+        (torch.int8, 16, 415),
+    ],
+)
+def test_skewed_rows_are_stored_by_tma_and_keep_their_neighbours(gpu, dtype, skew, pitch):
+    def layer(a, b, bias, scale):
+        return ((a @ b.mT + bias) * scale).to(dtype)
+
+    shapes = (2, 144, 8), (403, 8), (403,), (2, 144, 1)
+    args = [gpu.grid(*shape, dtype=torch.float16).clamp(-2, 2) for shape in shapes]
+    memory = torch.full((2, 144, pitch), 99, dtype=dtype, device=gpu.device)
+    function = gpu.jit(layer, config=fusemm.Config(tile=(128, 128, 64), skew=skew))
+    plan = function.plan(*args, out=memory[..., :403])
+    assert plan.launches == 2
+    assert "StagedStore" in plan.source
+    function(*args, out=memory[..., :403])
+    assert torch.equal(memory, torch.nn.functional.pad(layer(*args), (0, pitch - 403), value=99))
+
+
+def test_skew_serves_every_output_and_index(gpu):
+    def masked(a, b):
+        h = a @ b.mT
+        rows, columns = (torch.arange(size, device=a.device) for size in h.shape)
+        return torch.where(rows[:, None] > columns, h, 0), h.float().mT.contiguous()
+
+    a, b = gpu.grid(2064, 72, dtype=torch.bfloat16), gpu.grid(301, 72, dtype=torch.bfloat16)
+    config = fusemm.Config(tile=(128, 128, 64), cluster=(2, 1), skew=8)
+    gpu.check(masked, a, b, exact=True, config=config, max_sms=4)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "reason"),
+    [
+        (lambda a, b, c: a @ b.mT + c, 64, "no full side input"),
+        (lambda a, b, c: (a @ b.mT, (a @ b.mT).sum(1)), 64, "no reductions"),
+        (lambda a, b, c: a @ b.mT, 68, "does not divide the 68 rows"),
+    ],
+)
+def test_skew_refuses_what_it_would_get_wrong(gpu, function, rows, reason):
+    args = [gpu.grid(*shape, dtype=torch.bfloat16) for shape in ((rows, 8), (301, 8), (rows, 301))]
+    with pytest.raises(fusemm.Unsupported, match=reason):
+        gpu.jit(function, config=fusemm.Config(mainloop="wgmma", swap_operands=False, skew=8))(*args)
+
+
+@pytest.mark.parametrize(
     ("mainloop", "dtype"),
     [
         ("wgmma", torch.float32),

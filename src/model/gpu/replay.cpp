@@ -1,5 +1,6 @@
 #include "model/replay.hpp"
 
+#include "core/dtype.hpp"
 #include "model/fault.hpp"
 #include "model/gpu/epilogue.hpp"
 #include "model/gpu/limits.hpp"
@@ -27,11 +28,25 @@ std::unique_ptr<MainLoop> make_loop(const Parameters& parameters) {
   return nullptr;
 }
 
+void reopen_outputs(const lower::Step& step, Memory& memory) {
+  for (const lower::Store& store : step.stores) {
+    const auto& [buffer, dtype, map] = store.target;
+    for (std::int64_t line = 0; line < step.batches * step.rows; ++line) {
+      const std::int64_t start =
+          map.offset + offset_of(map.batch, line / step.rows) + offset_of(map.row, line % step.rows);
+      for (std::int64_t column = 0; column < step.columns; ++column) {
+        memory.region(buffer).reopen((start + offset_of(map.column, column)) * bytes_of(dtype), bytes_of(dtype));
+      }
+    }
+  }
+}
+
 void replay_launch(const Parameters& parameters, const plan::Gpu& gpu) {
   const plan::Launch& launch = parameters.launch;
   const tile::Shape& shape = launch.shape;
   check_resources(launch, gpu);
   check_schedule(launch);
+  if (launch.work->overwrites) reopen_outputs(launch.work->step, parameters.memory);
   const std::unique_ptr<MainLoop> loop = make_loop(parameters);
   Epilogue epilogue(parameters);
   std::vector<ThreadBlock> cluster;
