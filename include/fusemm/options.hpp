@@ -53,7 +53,7 @@ struct Config {
   std::optional<bool> pack_a;         ///< Copy the left operand into a faster layout first.
   std::optional<bool> pack_b;         ///< The same for the right operand.
   std::optional<Tiling> tiling;       ///< On an NPU platform, in place of all the other fields.
-  std::optional<int> skew;            ///< Classes of rows, each shifted so that a misaligned output is aligned.
+  std::optional<int> skew;  ///< Classes of rows, each shifted so that a misaligned output is aligned.
 
   friend bool operator==(const Config&, const Config&) = default;
 };

@@ -45,9 +45,9 @@ std::string spell(const tile::Shape& shape) {
       "      .look_ahead = {}, .unrolled = {}, .ragged_rows = {}, .ragged_columns = {}{}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
       shape.tile_k, shape.stages, shape.warps_k, shape.teams, shape.cluster_rows, shape.cluster_columns,
-      shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves, shape.prefetches,
-      shape.load_depth, shape.store_depth, shape.look_ahead, shape.unrolled, shape.ragged_rows,
-      shape.ragged_columns, spell_decoding(shape.decoding));
+      shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves,
+      shape.prefetches, shape.load_depth, shape.store_depth, shape.look_ahead, shape.unrolled,
+      shape.ragged_rows, shape.ragged_columns, spell_decoding(shape.decoding));
 }
 
 std::string spell(const tile::BoxCut& cut) {

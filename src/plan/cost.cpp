@@ -12,45 +12,61 @@ namespace fusemm::plan {
 namespace {
 
 // Nanoseconds.
-constexpr double kLaunch = 750;
-constexpr double kPlainLaunch = 1800;
-constexpr double kSmallLaunch = 1950;
-constexpr double kClusterLaunch = 244;
-constexpr double kEarlyStart = 56.5;
+constexpr double kLaunch = 899;
+constexpr double kPlainLaunch = 2350;
+constexpr double kSmallLaunch = 851;
+constexpr double kClusterLaunch = 178;
+constexpr double kEarlyStart = 119;
+constexpr double kIdleStart = 200;
+constexpr double kLateBlocks = 628;
 
 // Cycles of one SM.
-constexpr double kLatency = 1600;
-constexpr double kFixUp = 4410;
-constexpr double kFixUpPart = 580;
-constexpr double kTile = 730;
-constexpr double kPiece = 74.7;
-constexpr double kPort = 99.7;
-constexpr double kPieceLatency = 646;
-constexpr double kStep = 125;
-constexpr double kStepForARow = 0.103;
+constexpr double kLatency = 1440;
+constexpr double kFixUp = 2570;
+constexpr double kFixUpPart = 446;
+constexpr double kTile = 35.5;
+constexpr double kSecondTeam = 120;
+constexpr double kSecondRound = 1170;
+constexpr double kPiece = 78.2;
+constexpr double kPort = 38.3;
+constexpr double kPieceLatency = 1080;
+constexpr double kStep = 4.71;
+constexpr double kStepForARow = 0.43;
+constexpr double kShortStepForARow = 1.2;
 constexpr double kMmaBarrier = 70;
-constexpr double kLoneWarpgroupStep = 6.74;
 constexpr double kDecodedRow = 5.03;
 constexpr double kWaitForChunk = 243;
-constexpr double kThinBox = 875;
-constexpr double kSharedRead = 0.616;
+constexpr double kThinBox = 760;
+constexpr double kSharedRead = 0.499;
 
 // Bytes in a cycle, for one SM.
-constexpr double kLoadRate = 59.8;
-constexpr double kStoreRate = 17.9;
-constexpr double kL2Rate = 41.8;
+constexpr double kLoadRate = 66.5;
+constexpr double kStoreRate = 25.1;
+constexpr double kL2Rate = 44.6;
 
 // Shares of a rate that are reached.
 constexpr double kMemoryEfficiency = 0.978;
-constexpr double kIssueOfOneWarp = 0.73;
-constexpr double kIssueOfTwoWarps = 0.688;
-constexpr double kStreamedMisses = 0.669;
+constexpr double kIssueOfOneWarp = 0.525;
+constexpr double kIssueOfTwoWarps = 0.594;
 constexpr double kCopyingEfficiency = 0.92;
-constexpr double kTightRegisters = 0.922;
 
-// Factors on the cost of a load.
-constexpr double kSplitSectors = 2.19;
-constexpr double kSplitLines = 1.25;
+// Factors on the cost of an access.
+constexpr double kSplitSectors = 2.32;
+constexpr double kSplitLines = 1.38;
+constexpr double kSplitStores = 2.05;
+constexpr double kLoneLoads = 0.94;
+constexpr double kMergedLoads = 0.851;
+constexpr double kWrite = 0.72;
+
+// Shares of a cost that are added to it.
+constexpr double kOwnStraddling = 0.67;
+constexpr double kStreamedMisses = 0.761;
+constexpr double kStreamedRereads = 0.246;
+constexpr double kSecondReader = 0.609;
+constexpr double kOverfetch = 0.6;
+constexpr double kPartialSums = 1.05;
+constexpr double kIdleMemory = 0.118;
+constexpr double kImperfectOverlap = 0.0867;
 
 // Time at the power limit, for each unit of time that a resource is busy.
 constexpr double kMathEnergy = 0.533;
@@ -61,12 +77,14 @@ constexpr double kMemoryEnergy = 0.351;
 constexpr double kEpilogueEnergy = 0.148;
 
 // Shares of an epilogue's time.
-constexpr double kBareTail = 0.432;
-constexpr double kUnhidden = 0.176;
-constexpr double kTransposedPieces = 1.44;
-constexpr double kPlainStores = 6.42;
+constexpr double kBareTail = 0.626;
+constexpr double kUnhidden = 0.29;
+constexpr double kTransposedPieces = 1.56;
+constexpr double kPlainStores = 11.5;
 
-constexpr double kLanes = 128;  // A fact.
+// Facts.
+constexpr double kLanes = 128;
+constexpr int kSectorBytes = 32;
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -106,9 +124,8 @@ double shared_cycles(const Launch& launch) {
 double wgmma_cycles(const Launch& launch, double math, double neighbours) {
   const tile::Shape& shape = launch.shape;
   const bool decodes = launch.work->left_codes.is_decoded();
-  const double busy = blend(math, shared_cycles(launch) * kSharedRead) + kStep +
-                      kStepForARow * shape.tile_rows() +
-                      (shape.map.warps() == tile::kWarpgroupWarps ? kLoneWarpgroupStep / neighbours : 0);
+  const double busy =
+      blend(math, shared_cycles(launch) * kSharedRead) + kStep + kStepForARow * shape.tile_rows();
   if (!decodes && shape.chunk_steps != 1) return busy;
   // A warpgroup that waits for its chunk leaves the tensor cores to the others.
   const double sums = shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes : 0;
@@ -136,11 +153,15 @@ double math_cycles(const Launch& launch, const Gpu& gpu, double neighbours) {
          kMmaBarrier + decoding * shape.map.columns.warps;
 }
 
+/// Between the lines of a tensor that TMA moves.
+std::int64_t pitch_bytes(const Launch& launch, const tile::TensorRef& ref) {
+  return launch.tables.maps[ref.slot].stride_bytes[1];
+}
+
 /// How much more an operand's loads cost TMA and the L2 cache when its lines start within those of the cache.
 double straddling(const Launch& launch, const Operand& operand) {
-  constexpr int kSectorBytes = 32;
   if (launch.loop != Loop::wgmma) return 1;
-  const std::int64_t pitch = launch.tables.maps[operand.ref.slot].stride_bytes[1];
+  const std::int64_t pitch = pitch_bytes(launch, operand.ref);
   return pitch % kSectorBytes != 0 ? kSplitSectors : pitch % tile::kLineBytes != 0 ? kSplitLines : 1;
 }
 
@@ -157,11 +178,13 @@ double step_cycles(const Launch& launch, const Gpu& gpu, double neighbours) {
   const tile::Shape& shape = launch.shape;
   const int in_flight = launch.loop == Loop::gemv ? 4 : std::max(shape.stages - 1, 1);
   const auto straddled = [&](const Operand& operand) {
-    return 1 + (straddling(launch, operand) - 1) / std::max(operand.cut.sharers, 1);
+    return 1 + kOwnStraddling * (straddling(launch, operand) - 1) / std::max(operand.cut.sharers, 1);
   };
   const double bytes = shape.tile_k * (left_bytes(launch) * shape.tile_rows() * straddled(launch.left) +
                                        right_bytes(launch) * shape.tile_columns() * straddled(launch.right));
-  const double loads = bytes / kLoadRate + (launch.loop == Loop::wgmma ? thin_box_cycles(launch) : 0);
+  // Two SMs share a port to the L2 cache, and the hardware gives each pair one block first.
+  const double pace = 2 * launch.blocks() <= gpu.sms && shape.cluster_size() == 1 ? kLoneLoads : 1;
+  const double loads = pace * bytes / kLoadRate + (launch.loop == Loop::wgmma ? thin_box_cycles(launch) : 0);
   return blend(std::max(math_cycles(launch, gpu, neighbours), loads), kLatency / in_flight / neighbours);
 }
 
@@ -181,18 +204,18 @@ double epilogue_cycles(const Launch& launch) {
   for (std::size_t i = 0; i < step.loads.size(); ++i)
     traffic += port_bytes(launch.loads[i], step.loads[i].dtype) / kLoadRate;
   for (std::size_t i = 0; i < step.stores.size(); ++i) {
-    traffic += port_bytes(launch.stores[i], step.stores[i].target.dtype) / kStoreRate;
+    const Port& port = launch.stores[i];
+    const bool straddles = port.ref.tma_rank > 0 && pitch_bytes(launch, port.ref) % kSectorBytes != 0;
+    traffic += port_bytes(port, step.stores[i].target.dtype) * (straddles ? kSplitStores : 1) / kStoreRate;
   }
   // With one warp to a scheduler, nothing fills the gaps between dependent instructions.
   const double issue = map.warps() > 4 ? kIssueOfTwoWarps : kIssueOfOneWarp * map.warps() / 4;
   const double each = blend(program_weight(step) / (kLanes * issue), traffic);
-  // Few spare registers mean narrow pieces, each with its fence.
-  const double pace = launch.shape.accumulators() > 160 ? kTightRegisters : 1;
   const int depth = launch.shape.load_depth;
   const double waits = depth > 0 ? kPieceLatency * (map.pieces() - depth) / depth : 0;
   return kTile + waits +
          (kPiece + kPort * real(std::ssize(step.loads) + std::ssize(step.reductions))) * map.pieces() +
-         each / pace * map.rows.extent() * map.columns.extent();
+         each * map.rows.extent() * map.columns.extent();
 }
 
 double fix_up_cycles(const Launch& launch) {
@@ -205,6 +228,15 @@ double fix_up_cycles(const Launch& launch) {
   return pieces * (kFixUp + bytes / kStoreRate) + (parts - 1) * (bytes / kLoadRate + kFixUpPart);
 }
 
+bool shares_sms(const Launch& launch) { return launch.loop == Loop::wgmma && launch.resident_blocks > 1; }
+
+/// The share of the tiles that are streamed. Neighbours are then at different K, and miss one another's
+/// loads.
+double streamed_share(const tile::Schedule& schedule) {
+  const bool streams = schedule.shares % std::max(schedule.split_tiles, 1) != 0;
+  return streams ? real(schedule.split_tiles) / schedule.tiles : 0;
+}
+
 /// Of the SM with the most work, up to the end of its last main loop.
 double sm_cycles(const Launch& launch, const Gpu& gpu, int sms) {
   const tile::Schedule& schedule = launch.grid.schedule;
@@ -215,7 +247,12 @@ double sm_cycles(const Launch& launch, const Gpu& gpu, int sms) {
       real((turns - shares) * schedule.k_steps.value +
            shares * ceil_div(schedule.share_numerator.value, schedule.share_denominator.value));
   const double neighbours = real(std::min<std::int64_t>(turns, launch.resident_blocks));
-  const double main = steps * step_cycles(launch, gpu, neighbours);
+  const bool has_short_step = launch.grid.depth % launch.shape.tile_k != 0;
+  const double short_steps =
+      has_short_step ? real(turns * (launch.shape.tile_rows() + launch.shape.tile_columns())) : 0;
+  const double main = steps * step_cycles(launch, gpu, neighbours) + kShortStepForARow * short_steps +
+                      (launch.shape.teams > 1 ? kSecondTeam : 0) +
+                      (shares_sms(launch) && turns > launch.resident_blocks ? kSecondRound : 0);
   const double epilogue = epilogue_cycles(launch);
   const double refill = launch.loop == Loop::wgmma ? 0 : kLatency / neighbours;
   const double epilogues = real(turns - 1) * (epilogue + refill);
@@ -230,8 +267,10 @@ double operand_traffic(const Launch& launch) {
   const double rows = real(grid.rows * shape.left_panels) * grid.schedule.tile_columns;
   const double columns = real(grid.columns * shape.right_panels *
                               ceil_div(grid.rows, shape.map.rows.extent() * shape.cluster_rows));
+  // Neighbouring SMs that ask for the same lines at once are served together.
+  const bool merges = shape.cluster_size() == 1 && grid.schedule.band_height.value > 1;
   return (rows * left_bytes(launch) * straddling(launch, launch.left) +
-          columns * right_bytes(launch) * straddling(launch, launch.right)) *
+          (merges ? kMergedLoads : 1) * columns * right_bytes(launch) * straddling(launch, launch.right)) *
          real(grid.depth) * real(launch.work->step.batches);
 }
 
@@ -240,8 +279,38 @@ double memory_traffic(const Work& work) {
   for (const auto* accesses : {&work.left, &work.right, &work.step.loads, &work.left_codes.scales}) {
     for (const lower::Access& access : *accesses) bytes += distinct_bytes(access);
   }
-  for (const lower::Store& store : work.step.stores) bytes += distinct_bytes(store.target);
+  for (const lower::Store& store : work.step.stores) bytes += kWrite * distinct_bytes(store.target);
   return bytes;
+}
+
+/// What a product's schedule adds to the traffic that no schedule avoids.
+double added_memory_traffic(const Launch& launch) {
+  const tile::Shape& shape = launch.shape;
+  const tile::Schedule& schedule = launch.grid.schedule;
+  const double parts = schedule.shares > 0 ? real(schedule.shares) / schedule.split_tiles : 1;
+  const auto added = [&](const std::vector<lower::Access>& panels, const Operand& operand, double readers) {
+    // The cache has two halves, which both wait for a line that is new. It also fetches past a short run.
+    const double overfetch = operand.ref.transposed() ? 0 : parts / real(schedule.k_steps.value);
+    return real(std::ssize(panels)) * distinct_bytes(panels.front()) *
+           (kSecondReader * (1 - 1 / readers) + kOverfetch * overfetch);
+  };
+  const double across = schedule.tile_columns;
+  const double partial_sums = real(bytes_of(launch.work->accumulator)) * schedule.shares *
+                              shape.cluster_size() * shape.tile_rows() * shape.tile_columns();
+  return added(launch.work->left, launch.left, across) +
+         added(launch.work->right, launch.right, real(schedule.tiles_per_batch.value) / across) +
+         (shape.split == tile::Split::fix_up ? kPartialSums * partial_sums : 0) +
+         kStreamedRereads * streamed_share(schedule) * operand_traffic(launch);
+}
+
+/// A kernel starts sooner if it finds room beside the one before it.
+double start_ns(const Launch& launch, int sms) {
+  if (launch.loop != Loop::wgmma) return kPlainLaunch;
+  const int blocks = launch.blocks();
+  const double room = std::clamp(real(sms) * launch.resident_blocks / blocks - 1, 0.0, 1.0);
+  const bool some_wait = shares_sms(launch) && blocks > sms && blocks < 2 * sms;
+  return kLaunch + (launch.shape.cluster_size() > 1 ? kClusterLaunch : 0) + (some_wait ? kLateBlocks : 0) -
+         (launch.shape.prefetches ? kEarlyStart : 0) - kIdleStart * room;
 }
 
 double fold_ns(const Launch& launch, const Gpu& gpu) {
@@ -269,22 +338,20 @@ double energy_cycles(const Launch& launch, const Gpu& gpu, double l2_cycles) {
 
 double estimate_ns(const Launch& launch, const Gpu& gpu, int sms) {
   const double efficiency = kMemoryEfficiency * (launch.loop == Loop::mma ? kCopyingEfficiency : 1);
-  const double memory_ns = memory_traffic(*launch.work) / gpu.memory_bytes_per_ns / efficiency;
-  if (launch.loop > Loop::gemv) return kSmallLaunch + memory_ns + fold_ns(launch, gpu);
-  // Streamed pieces of neighbouring tiles are at different K, and miss one another's loads.
-  const tile::Schedule& schedule = launch.grid.schedule;
-  const bool streams = schedule.shares % std::max(schedule.split_tiles, 1) != 0;
-  const double l2_cycles = (streams ? 1 + kStreamedMisses * schedule.split_tiles / schedule.tiles : 1) *
+  const double needed_ns = memory_traffic(*launch.work) / gpu.memory_bytes_per_ns / efficiency;
+  if (launch.loop > Loop::gemv) return kSmallLaunch + needed_ns + fold_ns(launch, gpu);
+  const double idle_share = std::max(1 - real(launch.blocks()) / sms, 0.0);
+  const double memory_ns =
+      (needed_ns + added_memory_traffic(launch) / gpu.memory_bytes_per_ns) * (1 + kIdleMemory * idle_share);
+  const double l2_cycles = (1 + kStreamedMisses * streamed_share(launch.grid.schedule)) *
                            operand_traffic(launch) / (kL2Rate * gpu.sms);
   const double sm_ns = blend(sm_cycles(launch, gpu, sms), l2_cycles) / gpu.cycles_per_ns;
   const double energy_ns =
       energy_cycles(launch, gpu, l2_cycles) / gpu.cycles_per_ns + kMemoryEnergy * memory_ns;
-  const double start_ns = (launch.loop == Loop::wgmma ? kLaunch : kPlainLaunch) +
-                          (launch.shape.cluster_size() > 1 ? kClusterLaunch : 0) -
-                          (launch.shape.prefetches ? kEarlyStart : 0);
   const double tail_ns = (epilogue_cycles(launch) + fix_up_cycles(launch)) / gpu.cycles_per_ns;
-  const double overlapped_ns = blend(blend(sm_ns + (1 - kBareTail) * tail_ns, memory_ns), energy_ns);
-  return start_ns + overlapped_ns + kBareTail * tail_ns + fold_ns(launch, gpu);
+  const double overlapped_ns = blend(blend(sm_ns + (1 - kBareTail) * tail_ns, memory_ns), energy_ns) +
+                               kImperfectOverlap * std::min(sm_ns, memory_ns);
+  return start_ns(launch, sms) + overlapped_ns + kBareTail * tail_ns + fold_ns(launch, gpu);
 }
 
 }  // namespace fusemm::plan

@@ -32,7 +32,7 @@ struct Work {
   DType accumulator = DType::f32;
   Codes left_codes;
   Codes right_codes;
-  int classes = 1;          ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
+  int classes = 1;  ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
   bool overwrites = false;  ///< An earlier kernel has written some of its elements.
 
   /// The type that is multiplied.

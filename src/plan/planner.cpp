@@ -19,7 +19,7 @@ namespace {
 
 /// A compile costs a second, so an uncommon candidate must gain enough to be worth one.
 double handicapped(double estimate_ns, const Candidate& candidate) {
-  return candidate.is_common ? estimate_ns : estimate_ns * 1.02 + 500;
+  return candidate.is_common ? estimate_ns : estimate_ns * 1.01 + 150;
 }
 
 /// Each different reason once.

@@ -15,8 +15,8 @@ namespace fusemm::plan {
 
 /// One way to run a step.
 struct StepPlan {
-  Config config;                            ///< Every choice; none if the step has no product.
-  std::vector<Launch> launches;             ///< Packs, the step itself, then a skew's edges or a K split's sum.
+  Config config;                 ///< Every choice; none if the step has no product.
+  std::vector<Launch> launches;  ///< Packs, the step itself, then a skew's edges or a K split's sum.
   std::vector<std::int64_t> scratch_bytes;  ///< Of the temporaries that only these launches use.
   double estimate_ns = 0;
 };

@@ -47,7 +47,7 @@ struct Shape {
   int cluster_columns = 1;
   int chunk_steps = 0;  ///< Tensor cores add at most this many steps before an f32 sum takes over. 0: all.
   Split split = Split::none;
-  bool persists = true;  ///< A block may take more than one item.
+  bool persists = true;      ///< A block may take more than one item.
   bool interleaves = false;  ///< Schedule::interleaved is more than 1.
 
   bool prefetches = false;      ///< A block that starts early brings its first operands into the L2 cache.

@@ -15,8 +15,9 @@ constexpr int kMostRounds = 100;
 /// A run drops out when its best time is this many times the leader's typical one.
 constexpr double kHopeless = 1.15;
 
-constexpr std::size_t kMostFinalists = 5;
-constexpr double kClose = 1.06;
+constexpr std::size_t kMostFinalists = 3;
+/// A larger gain is more than the power limit takes back.
+constexpr double kSureGain = 1.1;
 // Seconds.
 constexpr double kRunOffSeconds = 0.7;
 constexpr double kLongTurn = 0.04;
@@ -76,10 +77,12 @@ std::vector<double> run_off(Rig& rig, std::span<const std::function<void()>> run
   const double best = *std::min_element(times.begin(), times.end());
   std::vector<std::size_t> finalists(runs.size());
   std::iota(finalists.begin(), finalists.end(), 0);
-  std::sort(finalists.begin() + 1, finalists.end(), [&](std::size_t a, std::size_t b) { return times[a] < times[b]; });
-  while (finalists.size() > kMostFinalists || (finalists.size() > 1 && times[finalists.back()] > kClose * best))
-    finalists.pop_back();
-  if (finalists.size() == 1 || best < kShortestRun * rig.runs_in_a_row() || best > kLongTurn) return times;
+  std::stable_sort(finalists.begin() + 1, finalists.end(),
+                   [&](std::size_t a, std::size_t b) { return times[a] < times[b]; });
+  finalists.resize(std::min(finalists.size(), kMostFinalists));
+  while (finalists.size() > 1 && times[finalists.back()] * kLeastGain > times[0]) finalists.pop_back();
+  const bool is_settled = finalists.size() == 1 || best * kSureGain < times[0];
+  if (is_settled || best < kShortestRun * rig.runs_in_a_row() || best > kLongTurn) return times;
 
   const double repeats = std::ceil(kLongTurn / best);
   std::vector<std::function<void()>> turns;
@@ -91,7 +94,8 @@ std::vector<double> run_off(Rig& rig, std::span<const std::function<void()>> run
   }
   const std::vector<double> seconds = race(rig, turns, kRunOffSeconds, progress);
   times.assign(runs.size(), std::numeric_limits<double>::infinity());
-  for (std::size_t place = 0; place < finalists.size(); ++place) times[finalists[place]] = seconds[place] / repeats;
+  for (std::size_t place = 0; place < finalists.size(); ++place)
+    times[finalists[place]] = seconds[place] / repeats;
   return times;
 }
 

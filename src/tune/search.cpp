@@ -21,8 +21,6 @@ namespace fusemm::tune {
 namespace {
 
 constexpr std::array<double, 3> kSecondsAtLevel = {0.4, 1, 3};
-/// A smaller gain on the cost model's choice is noise.
-constexpr double kLeastGain = 1.01;
 
 struct Candidate {
   Choices choices;

@@ -35,7 +35,8 @@ void reopen_outputs(const lower::Step& step, Memory& memory) {
       const std::int64_t start =
           map.offset + offset_of(map.batch, line / step.rows) + offset_of(map.row, line % step.rows);
       for (std::int64_t column = 0; column < step.columns; ++column) {
-        memory.region(buffer).reopen((start + offset_of(map.column, column)) * bytes_of(dtype), bytes_of(dtype));
+        memory.region(buffer).reopen((start + offset_of(map.column, column)) * bytes_of(dtype),
+                                     bytes_of(dtype));
       }
     }
   }

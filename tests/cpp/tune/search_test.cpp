@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "fusemm/error.hpp"
@@ -164,6 +165,24 @@ TEST(Race, IgnoresOutliersAndDriftAndDropsTheHopeless) {
       race(device, std::array{entrant(0, 1.2), entrant(1, 1), entrant(2, 2)}, 1e9);
   EXPECT_TRUE(times[1] < times[0] && times[0] < times[2]);
   EXPECT_THAT(runs, ElementsAre(100, 100, 3));
+}
+
+TEST(RunOff, ANarrowWinnerMustWinAgainInLongTurns) {
+  FakeDevice device({});
+  // The third throttles once it has run for a while.
+  const auto entrant = [&](double cool, double hot) {
+    return std::function<void()>([&, cool, hot] { device.clock += device.clock > 0.002 ? hot : cool; });
+  };
+  const std::array runs{entrant(1e-3, 1e-3), entrant(1.02e-3, 1e-4), entrant(0.95e-3, 1.1e-3)};
+  const std::vector<double> times = run_off(device, runs, {1e-3, 1.02e-3, 0.95e-3});
+  EXPECT_NEAR(times[0], 1e-3, 1e-9);
+  EXPECT_EQ(times[1], std::numeric_limits<double>::infinity());
+  EXPECT_GT(times[2], times[0]);
+
+  for (const double settled : {0.995e-3, 0.8e-3}) {
+    const std::vector<double> heats{1e-3, 1.02e-3, settled};
+    EXPECT_EQ(run_off(device, runs, heats), heats);
+  }
 }
 
 TEST(Key, BucketsAreFewAndNearTheirSizes) {
