@@ -98,6 +98,7 @@ class BlockedProduct::Run {
         streamed_(schedule_.swapped ? tile.columns : tile.rows),
         resident_(schedule_.swapped ? tile.rows : tile.columns),
         depth_(depth),
+        calls_(product.panels_ * ceil_div(resident_.count, product.kernel_.lines_in_call)),
         held_(*std::launder(reinterpret_cast<Held*>(scratch + product.held_at_))) {
     const bool is_whole =
         schedule_.loop != Schedule::Loop::outer || resident_.count % product.roles_.kernels.lanes == 0;
@@ -218,8 +219,7 @@ class BlockedProduct::Run {
     if (product_.prefetches_resident_) prefetch_resident(line);
 
     if (is_last_block() || destination_.data != nullptr) prefetch_outputs(band, line);
-    const std::int64_t calls = product_.panels_ * ceil_div(resident_.count, product_.kernel_.lines_in_call);
-    return queue_.spread_over(calls * block_.count);
+    return queue_.spread_over(calls_ * block_.count);
   }
 
   [[nodiscard]] Range first_block() const { return depth_.part(0, schedule_.block_depth); }
@@ -230,7 +230,7 @@ class BlockedProduct::Run {
   /// Each panel of a group takes a share of the next group.
   void prefetch_streamed(std::int64_t line) {
     const std::int64_t group = product_.group_;
-    const std::int64_t first = line / group * group;
+    const std::int64_t first = quotient(line, group) * group;
     Block next = {batch_, streamed_.part(first + group, group), block_};
     if (next.rows.count <= 0 && !is_last_block()) next = {batch_, streamed_.part(0, group), next_block()};
     if (next.rows.count <= 0) {
@@ -295,6 +295,7 @@ class BlockedProduct::Run {
   Range resident_;
   Range depth_;
   Range block_;  ///< Of K.
+  std::int64_t calls_;  ///< Of the micro-kernel, for each streamed panel.
   Held& held_;
   Target destination_;  ///< Of the tile, if the micro-kernels can write there themselves.
 };

@@ -30,6 +30,19 @@ void copy_elements(Source from, Target to, Extent extent) {
   }
 }
 
+/// Fills each row with its one element.
+void repeat_words(Source from, Target to, Extent extent) {
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, from.from(row, 0, sizeof word).data, sizeof word);
+    std::byte* const words = to.from(row, 0, sizeof word).data;
+#pragma omp simd
+    for (std::int64_t column = 0; column < extent.columns; ++column) {
+      std::memcpy(words + column * sizeof word, &word, sizeof word);
+    }
+  }
+}
+
 }  // namespace
 
 Mover::Mover(const simd::Routines& routines, DType from, DType to)
@@ -41,6 +54,7 @@ Mover::Mover(const simd::Routines& routines, DType from, DType to)
       to_bytes_(bytes_of(to)) {}
 
 void Mover::move(Source from, Target to, Extent extent) const {
+  if (from.stride == 0 && to.stride == 1 && from_ == to_ && to_bytes_ == 4) return repeat_words(from, to, extent);
   // From here on, the source is read along its rows if that can be done in order.
   if (extent.columns == 1 || (from.stride != 1 && from.pitch == 1 && extent.rows > 1)) flip(from, to, extent);
   if (from.stride == 1 && to.stride == 1) return convert(from, to, extent);

@@ -11,6 +11,12 @@ namespace fusemm::cpu {
 
 using simd::Extent;
 
+/// Of numbers that are not negative. Many processors take three times as long to divide 64 bits as 32.
+inline std::int64_t quotient(std::int64_t dividend, std::int64_t divisor) {
+  if (((dividend | divisor) >> 32) != 0) return dividend / divisor;
+  return static_cast<std::uint32_t>(dividend) / static_cast<std::uint32_t>(divisor);
+}
+
 struct Range {
   std::int64_t first = 0;
   std::int64_t count = 0;
@@ -23,8 +29,8 @@ struct Range {
   /// Share `index` of it, when it is cut into `shares` nearly equal ranges.
   [[nodiscard]] Range share(std::int64_t shares, std::int64_t index) const {
     if (shares == 1) return *this;
-    const std::int64_t size = count / shares;
-    const std::int64_t longer = count % shares;
+    const std::int64_t size = quotient(count, shares);
+    const std::int64_t longer = count - size * shares;
     return {first + index * size + std::min(index, longer), size + (index < longer ? 1 : 0)};
   }
   friend bool operator==(const Range&, const Range&) = default;
@@ -59,14 +65,23 @@ inline std::int64_t inner_stride(const lower::Digits& digits) {
   return digits.empty() ? 0 : digits.back().stride;
 }
 
-/// As lower::offset_of, without a division in the usual case.
+/// As lower::offset_of, with no division for the leading digit, which is usually the only one.
 inline std::int64_t offset_at(const lower::Digits& digits, std::int64_t index) {
-  return digits.size() <= 1 ? index * inner_stride(digits) : lower::offset_of(digits, index);
+  if (digits.size() <= 1) return index * inner_stride(digits);
+  std::int64_t offset = 0;
+  for (std::size_t digit = digits.size() - 1; digit > 0; --digit) {
+    const std::int64_t above = quotient(index, digits[digit].extent);
+    offset += (index - above * digits[digit].extent) * digits[digit].stride;
+    index = above;
+  }
+  return offset + index * digits[0].stride;
 }
 
 /// How many indices from `index` on are evenly spaced, up to `limit`.
 inline std::int64_t run_at(const lower::Digits& digits, std::int64_t index, std::int64_t limit) {
-  return digits.size() <= 1 ? limit : std::min(limit, digits.back().extent - index % digits.back().extent);
+  if (digits.size() <= 1) return limit;
+  const std::int64_t extent = digits.back().extent;
+  return std::min(limit, (quotient(index, extent) + 1) * extent - index);
 }
 
 template <class Visit>

@@ -41,7 +41,7 @@ class PrefetchQueue {
   simd::Prefetches spread_over(std::int64_t depth) {
     if (size_ == 0) return {};
     runs_[size_] = {};
-    const std::int64_t interval = depth * simd::Prefetches::kTicks / cache_lines_;
+    const std::int64_t interval = quotient(depth * simd::Prefetches::kTicks, cache_lines_);
     return {runs_[0], runs_ + 1, std::clamp<std::int64_t>(interval, 1, kLongestInterval), 1};
   }
 

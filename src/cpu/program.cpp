@@ -18,7 +18,7 @@ using ir::Op;
 using simd::kChunk;
 
 Extent choose_strip(const lower::Step& step, const Machine& machine, std::int64_t tile_columns) {
-  const std::int64_t elements = machine.l1_bytes / 32;
+  const std::int64_t elements = machine.l1_bytes / 10;
   // Folding columns gains from tall strips, and everything else from wide ones.
   const bool tall = std::any_of(step.reductions.begin(), step.reductions.end(),
                                 [](const lower::Reduction& reduction) { return !reduction.over_columns; });
