@@ -6,6 +6,8 @@
 
 #include "api/specialization.hpp"
 #include "bindings.hpp"
+#include "core/dtype.hpp"
+#include "cpu/memory.hpp"
 #include "dlpack.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/packed.hpp"
@@ -16,7 +18,7 @@
 namespace fusemm::python {
 namespace {
 
-nb::bytes bytes_of(const api::Key& key) { return nb::bytes(key.bytes().data(), key.bytes().size()); }
+nb::bytes to_bytes(const api::Key& key) { return nb::bytes(key.bytes().data(), key.bytes().size()); }
 
 template <class Work>
 auto without_gil(Work work) {
@@ -55,7 +57,7 @@ class Call {
     for (const bool is_constant : constant_flags_.span()) key.add(is_constant ? 1 : 0);
     key.add(device_);
     key.add(reinterpret_cast<std::intptr_t>(library_.ptr()));
-    return bytes_of(key);
+    return to_bytes(key);
   }
 
   /// Where every tensor is, and how it lies.
@@ -65,7 +67,7 @@ class Call {
       key.add(reinterpret_cast<std::intptr_t>(argument.tensor().data));
       key.add(argument.tensor().strides);
     }
-    return bytes_of(key);
+    return to_bytes(key);
   }
 
   /// A value for each position, or None for a constant.
@@ -85,16 +87,21 @@ class Call {
   }
 
   void run(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
-    const api::Operands operands = with_outputs(traced, labels, outputs);
-    if (!is_on_gpu())
-      return without_gil([&] { traced.variant_to_run(operands, nullptr)->run(operands, {}); });
+    launch(traced, with_outputs(traced, labels, outputs));
+  }
 
-    void* const stream = current_stream();
-    const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
-    // The library's allocator orders any reuse of the workspace after the work on its stream.
-    CallOptions call = with_workspace(*variant).first;
-    call.stream = stream;
-    without_gil([&] { variant->run(operands, call); });
+  /// For a plain call, into contiguous tensors that were allocated for it. False, with nothing run, if they are
+  /// not plain too.
+  bool run_into_new(const api::Specialization& traced, const nb::tuple& outputs) {
+    api::SmallVector<TensorView, 4> views;
+    for (const nb::handle output : outputs) {
+      const std::optional<TensorView> view = plain_->read_new(output);
+      if (!view) return false;
+      if (!is_on_gpu()) cpu::prefer_huge_pages(view->data, element_count(view->shape) * bytes_of(view->dtype));
+      views.push_back(*view);
+    }
+    launch(traced, traced.operands(arguments_, views.span()));
+    return true;
   }
 
   /// The launch, and the tensor that holds its workspace.
@@ -113,6 +120,18 @@ class Call {
 
  private:
   [[nodiscard]] bool is_on_gpu() const { return device_.kind == Device::Kind::cuda; }
+
+  void launch(const api::Specialization& traced, const api::Operands& operands) {
+    if (!is_on_gpu())
+      return without_gil([&] { traced.variant_to_run(operands, nullptr)->run(operands, {}); });
+
+    void* const stream = current_stream();
+    const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
+    // The library's allocator orders any reuse of the workspace after the work on its stream.
+    CallOptions call = with_workspace(*variant).first;
+    call.stream = stream;
+    without_gil([&] { variant->run(operands, call); });
+  }
 
   [[nodiscard]] void* current_stream() const {
     static const nb::handle stream = interned("stream");
@@ -245,17 +264,16 @@ nb::object run_if_warm(const nb::object& kinds, nb::handle convention, const nb:
   const nb::object trace = nb::cast<nb::dict>(convention.attr(traces)).get(key, nb::none());
   if (trace.is_none()) return trace;
 
-  nb::tuple outputs;
+  const auto& traced = nb::cast<const api::Specialization&>(trace.attr(program));
   if (out.is_none()) {
     nb::list made;
     for (const nb::handle allocate : nb::cast<nb::list>(trace.attr(allocators))) made.append(allocate());
-    outputs = nb::tuple(made);
-  } else {
-    outputs = nb::cast<nb::tuple>(trace.attr(outputs_for)(out));
+    const nb::tuple outputs(made);
+    return call->run_into_new(traced, outputs) ? trace.attr(pack)(outputs) : nb::none();
   }
-  call->run(nb::cast<const api::Specialization&>(trace.attr(program)),
-            nb::cast<nb::tuple>(trace.attr(labels)), outputs);
-  if (!out.is_none()) call->library().attr(finish)(call->gpu(), outputs);
+  const auto outputs = nb::cast<nb::tuple>(trace.attr(outputs_for)(out));
+  call->run(traced, nb::cast<nb::tuple>(trace.attr(labels)), outputs);
+  call->library().attr(finish)(call->gpu(), outputs);
   return trace.attr(pack)(outputs);
 }
 

@@ -43,6 +43,10 @@ std::optional<TensorView> PlainTensors::read(nb::handle tensor) const {
   return view && !is_view_of_null(tensor, *view) ? view : std::nullopt;
 }
 
+std::optional<TensorView> PlainTensors::read_new(nb::handle tensor) const {
+  return tensor.type().is(tensor_type_) ? exchange_.try_view(tensor) : std::nullopt;
+}
+
 void bind_plain_tensors(nb::module_& module) {
   nb::class_<PlainTensors>(module, "PlainTensors").def(nb::init<const nb::module_&, nb::tuple>());
 }

@@ -18,6 +18,8 @@ class PlainTensors {
   [[nodiscard]] bool is_any_mode_on() const;
   /// Nothing, unless the tensor is strided memory that means just what it holds, and needs no gradient.
   [[nodiscard]] std::optional<TensorView> read(nb::handle tensor) const;
+  /// The same of a tensor that was just allocated, and so has no history to look for.
+  [[nodiscard]] std::optional<TensorView> read_new(nb::handle tensor) const;
 
  private:
   nb::object tensor_type_;

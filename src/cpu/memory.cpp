@@ -9,17 +9,28 @@
 #include "lower/step.hpp"
 
 namespace fusemm::cpu {
+namespace {
+
+constexpr std::int64_t kHugePage = 2 << 20;
+
+}  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  auto room = static_cast<std::size_t>(bytes);
+  if (std::align(kHugePage, kHugePage, start, room) != nullptr) {
+    madvise(start, room / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 std::shared_ptr<void> allocate(std::int64_t bytes) {
   // On huge pages a packed block is contiguous in physical memory too, so it covers the L2 cache evenly.
-  constexpr std::int64_t kHugePage = 2 << 20;
   const std::int64_t alignment = bytes >= kHugePage / 8 ? kHugePage : lower::kWorkspaceAlignment;
   const std::int64_t size = round_up(std::max<std::int64_t>(bytes, 1), alignment);
   void* const memory = std::aligned_alloc(alignment, size);
   if (memory == nullptr) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(memory, size);
   return {memory, [](void* address) { std::free(address); }};
 }
 

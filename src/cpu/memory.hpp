@@ -29,6 +29,10 @@ class MemoryPlan {
 /// Aligned for a workspace. Throws std::bad_alloc.
 std::shared_ptr<void> allocate(std::int64_t bytes);
 
+/// For memory that is new, and about to be written whole: a fault for each small page can take longer than a
+/// short K's arithmetic. It is only advice, and ignores small blocks.
+void prefer_huge_pages(void* start, std::int64_t bytes);
+
 /// A block that belongs to the calling thread and only ever grows. The next call may move it.
 std::byte* thread_memory(std::int64_t bytes);
 
