@@ -90,14 +90,15 @@ class Call {
     launch(traced, with_outputs(traced, labels, outputs));
   }
 
-  /// For a plain call, into contiguous tensors that were allocated for it. False, with nothing run, if they are
-  /// not plain too.
+  /// For a plain call, into contiguous tensors that were allocated for it. False, with nothing run, if they
+  /// are not plain too.
   bool run_into_new(const api::Specialization& traced, const nb::tuple& outputs) {
     api::SmallVector<TensorView, 4> views;
     for (const nb::handle output : outputs) {
       const std::optional<TensorView> view = plain_->read_new(output);
       if (!view) return false;
-      if (!is_on_gpu()) cpu::prefer_huge_pages(view->data, element_count(view->shape) * bytes_of(view->dtype));
+      if (!is_on_gpu())
+        cpu::prefer_huge_pages(view->data, element_count(view->shape) * bytes_of(view->dtype));
       views.push_back(*view);
     }
     launch(traced, traced.operands(arguments_, views.span()));

@@ -10,6 +10,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(
     simd/avx512.cpp PROPERTIES COMPILE_OPTIONS
                                "-mavx512f;-mavx512cd;-mavx512dq;-mavx512bw;-mavx512vl;-mfma;-mprefer-vector-width=512")
+  # From Skylake to Comet Lake, a loop is decoded anew on every turn if a jump in it touches a 32-byte boundary.
+  include(CheckCXXCompilerFlag)
+  set(align_jumps -mbranches-within-32B-boundaries)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(align_jumps -Wa,${align_jumps})
+  endif()
+  check_cxx_compiler_flag(${align_jumps} FUSEMM_CAN_ALIGN_JUMPS)
+  target_compile_options(fusemm_simd PRIVATE -falign-loops=64 $<$<BOOL:${FUSEMM_CAN_ALIGN_JUMPS}>:${align_jumps}>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(fusemm_simd PRIVATE simd/neon.cpp)
 endif()

@@ -294,7 +294,7 @@ class BlockedProduct::Run {
   Range streamed_;
   Range resident_;
   Range depth_;
-  Range block_;  ///< Of K.
+  Range block_;         ///< Of K.
   std::int64_t calls_;  ///< Of the micro-kernel, for each streamed panel.
   Held& held_;
   Target destination_;  ///< Of the tile, if the micro-kernels can write there themselves.

@@ -54,7 +54,8 @@ Mover::Mover(const simd::Routines& routines, DType from, DType to)
       to_bytes_(bytes_of(to)) {}
 
 void Mover::move(Source from, Target to, Extent extent) const {
-  if (from.stride == 0 && to.stride == 1 && from_ == to_ && to_bytes_ == 4) return repeat_words(from, to, extent);
+  if (from.stride == 0 && to.stride == 1 && from_ == to_ && to_bytes_ == 4)
+    return repeat_words(from, to, extent);
   // From here on, the source is read along its rows if that can be done in order.
   if (extent.columns == 1 || (from.stride != 1 && from.pitch == 1 && extent.rows > 1)) flip(from, to, extent);
   if (from.stride == 1 && to.stride == 1) return convert(from, to, extent);

@@ -18,6 +18,15 @@ struct Avx2 {
   static __m256 repeat_group(const void* from) {
     return _mm256_broadcast_ps(static_cast<const __m128*>(from));
   }
+  // Given the choice, GCC overwrites a factor instead of the sum, and then runs out of registers.
+  static __m256 multiply_add(__m256 a, __m256 b, __m256 sum) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+  static __m256d multiply_add(__m256d a, __m256d b, __m256d sum) {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
   static void widen_f16(const std::uint16_t* from, float* to) {
     _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
   }

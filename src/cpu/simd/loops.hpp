@@ -20,7 +20,7 @@ void for_block(Visit visit) {
 }
 
 /// Calls `step` for each whole kStride of `depth`, with prefetches spread among the calls so that none has to
-/// wait. Unrolling gains nothing here, and makes GCC spill the sums.
+/// wait. GCC would spill the sums if it unrolled this.
 template <std::int64_t kStride, class Step>
 void for_steps(std::int64_t depth, Prefetches& prefetches, Step step) {
   std::int64_t wait = prefetches.wait;

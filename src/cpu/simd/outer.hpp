@@ -21,16 +21,21 @@ class OuterKernel {
     }
     const auto* resident = static_cast<const T*>(job.resident.data);
     for (std::int64_t line = 0; line < job.resident.count; line += kWidth, resident += job.resident.pitch) {
-      block_for<kLines>(job.resident.count - line)(job, resident, static_cast<T*>(job.sums) + line,
-                                                   prefetches);
+      block_for<kLines>(job, job.resident.count - line)(job, resident, static_cast<T*>(job.sums) + line,
+                                                        prefetches);
     }
   }
 
  private:
+  static constexpr bool kUnrolls = requires(Vector v) { Isa::multiply_add(v, v, v); };
+
   template <int kLines, int kVectors = kPanelVectors<Isa>>
-  static auto block_for(std::int64_t width) {
+  static auto block_for(const Multiplication& job, std::int64_t width) {
     if constexpr (kVectors > 1) {
-      if (width <= (kVectors - 1) * V::kLanes) return block_for<kLines, kVectors - 1>(width);
+      if (width <= (kVectors - 1) * V::kLanes) return block_for<kLines, kVectors - 1>(job, width);
+    }
+    if constexpr (kUnrolls && kLines == kPanelLines && kVectors == kPanelVectors<Isa>) {
+      if (job.streamed.step == 1 && job.resident.step == kWidth) return &unrolled<kLines, kVectors>;
     }
     return &outer<kLines, kVectors>;
   }
@@ -39,20 +44,15 @@ class OuterKernel {
   template <int kLines, int kVectors>
   [[gnu::flatten, gnu::noinline]] static void outer(const Multiplication& job, const T* resident, T* sums,
                                                     Prefetches& prefetches) {
+    constexpr std::int64_t kStepsAhead = 4;
     const auto* streamed = static_cast<const T*>(job.streamed.data);
     const std::int64_t pitch = job.streamed.pitch;
     const std::int64_t streamed_step = job.streamed.step;
     const std::int64_t resident_step = job.resident.step;
-    const std::int64_t sums_pitch = job.sums_pitch;
     Vector block[kLines][kVectors];
     for_block<kLines, kVectors>([&](int i, int j) { block[i][j] = Vector{}; });
-    const int waiting = job.accumulate ? kLines : 0;
-#pragma GCC unroll 1
-    for (int i = 0; i < waiting; ++i) {
-      for_block<1, kVectors>(
-          [&](int, int j) { __builtin_prefetch(sums + i * sums_pitch + j * V::kLanes, 1); });
-    }
     const auto add_step = [&](Vector(&to)[kLines][kVectors]) {
+      fetch<kVectors>(resident + kStepsAhead * resident_step);
       for_block<kLines, kVectors>(
           [&](int i, int j) { to[i][j] += streamed[i * pitch] * V::load(resident + j * V::kLanes); });
       streamed += streamed_step;
@@ -71,12 +71,68 @@ class OuterKernel {
     } else {
       for_steps<1>(job.depth, prefetches, [&] { add_step(block); });
     }
-    if (job.accumulate) {
-      for_block<kLines, kVectors>(
-          [&](int i, int j) { block[i][j] += V::load(sums + i * sums_pitch + j * V::kLanes); });
+    write(block, job, sums);
+  }
+
+  /// The same, for a whole block of packed operands. With 16 registers a step is so short that a processor
+  /// which issues four instructions a cycle has no room for the loop's own.
+  template <int kLines, int kVectors>
+  [[gnu::flatten, gnu::noinline]] static void unrolled(const Multiplication& job, const T* resident, T* sums,
+                                                       Prefetches& prefetches) {
+    constexpr int kSteps = 4;
+    constexpr std::int64_t kStepsAhead = 8;
+    const T* lines[kLines];
+    Vector block[kLines][kVectors];
+    for_block<kLines, 1>([&](int i, int) {
+      lines[i] = opaque(static_cast<const T*>(job.streamed.data) + i * job.streamed.pitch);
+    });
+    for_block<kLines, kVectors>([&](int i, int j) { block[i][j] = Vector{}; });
+    std::int64_t k = 0;
+    const auto add_step = [&] {
+      fetch<kVectors>(resident + kStepsAhead * kWidth);
+      for_block<kLines, kVectors>([&](int i, int j) {
+        block[i][j] =
+            Isa::multiply_add(V::splat(lines[i][k]), V::load(resident + j * V::kLanes), block[i][j]);
+      });
+      ++k;
+      resident += kWidth;
+    };
+    for_steps<kSteps>(job.depth, prefetches, [&] { for_block<kSteps, 1>([&](int, int) { add_step(); }); });
+    while (k < job.depth) add_step();
+    write(block, job, sums);
+  }
+
+  /// From L2 into L1. GCC deletes a call that does nothing but prefetch, unless it is inlined first.
+  template <int kVectors>
+  [[gnu::always_inline]] static void fetch(const T* vectors) {
+#pragma GCC unroll 8
+    for (std::int64_t at = 0; at < kVectors * V::kLanes; at += kCacheLine / sizeof(T)) {
+      __builtin_prefetch(vectors + at);
     }
-    for_block<kLines, kVectors>(
-        [&](int i, int j) { V::store(sums + i * sums_pitch + j * V::kLanes, block[i][j]); });
+  }
+
+  template <int kLines, int kVectors>
+  static void write(const Vector (&block)[kLines][kVectors], const Multiplication& job, T* row) {
+    const std::int64_t pitch = job.sums_pitch;
+    const auto for_vectors = [&](auto visit) {
+      for_block<kLines, 1>([&](int i, int) {
+        row = opaque(row);
+        for_block<1, kVectors>([&](int, int j) { visit(row + j * V::kLanes, block[i][j]); });
+        row += pitch;
+      });
+    };
+    if (job.accumulate) {
+      for_vectors([](T* to, Vector sum) { V::store(to, sum + V::load(to)); });
+    } else {
+      for_vectors([](T* to, Vector sum) { V::store(to, sum); });
+    }
+  }
+
+  /// Hides where a pointer came from. GCC would otherwise work out every address early, and spill them.
+  template <class Pointer>
+  static Pointer opaque(Pointer pointer) {
+    asm volatile("" : "+r"(pointer));
+    return pointer;
   }
 };
 

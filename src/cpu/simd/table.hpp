@@ -5,6 +5,8 @@
 //   repeat_group(from)         if vectors are wider than a group: one that holds copies of the group
 //   kConvertsF16               whether it has widen_f16, widen_bf16 and narrow_f16, each for one register
 //   look_up(table, indices)    optional: in each lane, the one of 16 floats that its lowest four bits name
+//   multiply_add(a, b, sum)    optional: a * b + sum, in sum's register. The main micro-kernel is then
+//   unrolled.
 #pragma once
 
 #include "cpu/simd/codes.hpp"
