@@ -275,8 +275,8 @@ class Lister {
                           static_cast<double>(round_up(columns, across));
     const std::int64_t most = ceil_div(work_.depth, (*config.tile)[2]) / kFewestStepsInAPart;
     const auto filling = static_cast<std::int64_t>(usable_sms(setting_.sms(), down * across) / blocks);
-    const bool shares_sms =
-        config.mainloop != Mainloop::wgmma || (*config.tile)[0] * (*config.tile)[1] <= 64 * 64;
+    const std::int64_t area = std::int64_t{(*config.tile)[0]} * (*config.tile)[1];
+    const bool shares_sms = config.mainloop != Mainloop::wgmma || area <= 64 * 64;
     const auto twice = static_cast<std::int64_t>(shares_sms ? 2 * setting_.sms() / blocks : 0);
     const std::int64_t accurate =
         config.mainloop <= Mainloop::mma ? ceil_div(work_.depth, kLongestTensorSum) : 1;
@@ -285,6 +285,8 @@ class Lister {
       config.split_k = static_cast<int>(std::min({parts, most, std::int64_t{1024}}));
       if (config.split_k > 1) add(candidate);
     }
+    // Beside the sums of a large tile, the mma loop has no registers left for its place in the stream.
+    if (config.mainloop == Mainloop::mma && area >= 128 * 128) return;
     config.split_k = 1;
     config.stream_k = true;
     const double waves = blocks / setting_.sms();

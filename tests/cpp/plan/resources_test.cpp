@@ -84,6 +84,7 @@ const Case kCases[] = {
     {"SmallAmpereResidual", 86, "mainloop=mma", kResidual},
     {"AdaGatedSplit", 89, "mainloop=mma split_k=2", kGated},
     {"BlackwellMaxima", 120, "mainloop=mma", kMaxima, DType::f16},
+    {"BlackwellGated", 120, "mainloop=mma", kGated},
     {"SimtResidual", 90, "mainloop=simt", kResidual, DType::f32},
     {"TuringSoftmax", 75, "mainloop=simt", kSoftmax, DType::f16},
     {"GemvGated", 90, "mainloop=gemv", kDecode},
