@@ -192,15 +192,24 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec
   static constexpr int kLanesInARow = kWidth / kVector;
 
   FUSEMM_INLINE void write(Here here, Piece piece, u32) {
+    if (piece.column_block > last_block(here)) return;
     __syncwarp();
     Base::write(here, piece, 2 * piece.row_block + piece.column_block % 2);
     __syncwarp();
-    drain(here, piece);
+    if (piece.column_block == 0) {
+      store_elements(here, piece);
+    } else if (piece.column_block < last_block(here)) {
+      store_chunks(here, piece);
+    }
   }
 
+  /// The windows at the tile's right end wait for this one loop, which keeps the kernel quick to compile.
   FUSEMM_INLINE void finish(Here here) {
+    const int ends = columns_in_tile(here) > last_block(here) * kWidth ? 2 : 1;
 #pragma unroll 1
-    for (int block = 0; block < kMap.rows.blocks; ++block) drain(here, {block, kMap.columns.blocks});
+    for (int index = 0; index < ends * kMap.rows.blocks; ++index) {
+      store_elements(here, {index % kMap.rows.blocks, last_block(here) + index / kMap.rows.blocks});
+    }
   }
 
  private:
@@ -227,28 +236,35 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec
            Buffers::kBuffer.offset(i % kMap.rows.span(), column % kWidth);
   }
 
-  /// Neighbouring lanes always store neighbouring bytes: 16 each or, at the tile's ends, one element each.
-  static FUSEMM_INLINE void drain(Here here, Piece piece) {
-    const u32 columns =
-        tile::smaller<int>(here.params.grid.columns - here.first_column(), kMap.columns.extent());
-    if (piece.column_block > 0 && (piece.column_block + 1) * kWidth <= columns) {
+  static FUSEMM_INLINE int columns_in_tile(Here here) {
+    return tile::smaller<int>(here.params.grid.columns - here.first_column(), kMap.columns.extent());
+  }
+
+  /// The first block after block 0 whose window may reach past the tile's columns.
+  static FUSEMM_INLINE int last_block(Here here) { return tile::larger(columns_in_tile(here) / kWidth, 1); }
+
+  /// Neighbouring lanes store neighbouring bytes, 16 each.
+  static FUSEMM_INLINE void store_chunks(Here here, Piece piece) {
 #pragma unroll
-      for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kLanesInARow) {
-        const int i = round + lane_index() / kLanesInARow;
-        const Window window(here, piece, i);
-        const int column = window.first + lane_index() % kLanesInARow * kVector;
-        const Chunk chunk = realigned(here, piece.row_block, i, column);
-        if (window.exists) store_words(window.line + column, chunk);
-      }
-    } else if (piece.column_block * kWidth < columns + kWidth) {
+    for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kLanesInARow) {
+      const int i = round + lane_index() / kLanesInARow;
+      const Window window(here, piece, i);
+      const int column = window.first + lane_index() % kLanesInARow * kVector;
+      const Chunk chunk = realigned(here, piece.row_block, i, column);
+      if (window.exists) store_words(window.line + column, chunk);
+    }
+  }
+
+  /// The same at the tile's ends, one element each.
+  static FUSEMM_INLINE void store_elements(Here here, Piece piece) {
+    const u32 columns = columns_in_tile(here);
 #pragma unroll 4
-      for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kWidth) {
-        const int i = round + lane_index() / kWidth;
-        const Window window(here, piece, i);
-        const u32 column = window.first + lane_index() % kWidth;
-        const T value = shared_at<T>(offset(here, piece.row_block, i, column));
-        if (window.exists && column < columns) window.line[column] = value;
-      }
+    for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kWidth) {
+      const int i = round + lane_index() / kWidth;
+      const Window window(here, piece, i);
+      const u32 column = window.first + lane_index() % kWidth;
+      const T value = shared_at<T>(offset(here, piece.row_block, i, column));
+      if (window.exists && column < columns) window.line[column] = value;
     }
   }
 

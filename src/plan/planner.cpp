@@ -17,9 +17,11 @@
 namespace fusemm::plan {
 namespace {
 
-/// A compile costs a second, so an uncommon candidate must gain enough to be worth one.
+/// A compile costs a second, so an uncommon candidate must gain enough to be worth one. With stream-K it
+/// takes half as long again.
 double handicapped(double estimate_ns, const Candidate& candidate) {
-  return candidate.is_common ? estimate_ns : estimate_ns * 1.01 + 150;
+  if (candidate.is_common) return estimate_ns;
+  return estimate_ns * (candidate.config.stream_k == true ? 1.025 : 1.01) + 150;
 }
 
 /// Each different reason once.

@@ -52,14 +52,18 @@ def test_persistent_blocks_take_many_tiles(gpu, pingpong):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
-def test_rows_at_every_misalignment_keep_their_neighbours(gpu, dtype):
-    a, b = gpu.grid(150, 8, dtype=torch.float16), gpu.grid(203, 8, dtype=torch.float16)
-    memory = torch.full((150, 209), 99, dtype=dtype, device=gpu.device)
+@pytest.mark.parametrize("last_tile", [11, 16, 32, 33, 63, 64, 70, 95, 96])
+def test_rows_at_every_misalignment_keep_their_neighbours(gpu, dtype, last_tile):
+    columns = 2 * 96 + last_tile
+    a, b = gpu.grid(150, 8, dtype=torch.float16), gpu.grid(columns, 8, dtype=torch.float16)
+    memory = torch.full((150, 305), 99, dtype=dtype, device=gpu.device)
+    out = memory[:, 3 : 3 + columns]
     config = fusemm.Config(tile=(128, 96, 64), pingpong=True, swap_operands=False)
     function = gpu.jit(lambda a, b: (a @ b.mT).to(dtype), config=config)
-    assert "CoalescedStore" in function.plan(a, b, out=memory[:, 3:206]).source
-    function(a, b, out=memory[:, 3:206])
-    assert torch.equal(memory, torch.nn.functional.pad(a.float() @ b.float().mT, (3, 3), value=99).to(dtype))
+    assert "CoalescedStore" in function.plan(a, b, out=out).source
+    function(a, b, out=out)
+    expected = torch.nn.functional.pad(a.float() @ b.float().mT, (3, 302 - columns), value=99)
+    assert torch.equal(memory, expected.to(dtype))
 
 
 @pytest.mark.parametrize(
