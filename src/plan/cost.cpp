@@ -84,7 +84,6 @@ constexpr double kPlainStores = 11.5;
 
 // Facts.
 constexpr double kLanes = 128;
-constexpr int kSectorBytes = 32;
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 

@@ -8,6 +8,9 @@
 
 namespace fusemm::plan {
 
+/// The unit in which the L2 cache reads and writes.
+inline constexpr int kSectorBytes = 32;
+
 struct Gpu {
   std::string name;
   int capability = 0;  ///< 90 for 9.0.

@@ -1,6 +1,7 @@
 #include "plan/staging.hpp"
 
 #include "core/integers.hpp"
+#include "plan/gpu.hpp"
 #include "plan/ports.hpp"
 #include "plan/rejection.hpp"
 #include "plan/tma.hpp"
@@ -91,7 +92,6 @@ class Routes {
   }
 
   PortKind route_store(const lower::Access& target) {
-    constexpr int kSectorBytes = 32;
     if (has_room(stores, PortKind::staged_store) && ends_on_a_chunk(target) && admits(target)) {
       return PortKind::staged_store;
     }
