@@ -212,7 +212,10 @@ class Call {
       const nb::object output = outputs[index];
       const nb::object kind = kinds_[output.type()];
       const Imported imported = read_tensor(kind, output, labels[index]);
-      if (!imported.is_writable) throw InvalidArgument(text("output {} is read-only", index));
+      // JAX calls every array read-only. It takes no `out`, so its outputs are new ones that only we hold.
+      if (imported.is_copy || (imported.is_read_only && nb::cast<bool>(library_.attr("is_mutable")))) {
+        throw InvalidArgument(text("output {} is read-only", index));
+      }
       outputs_.push_back(imported.view);
     }
     return traced.operands(arguments_, outputs_);

@@ -35,7 +35,8 @@ struct DlExchangeApi {
 };
 
 constexpr std::uint32_t kMajorVersion = 1;
-constexpr std::uint64_t kReadOnlyOrCopied = 0b11;
+constexpr std::uint64_t kReadOnly = 0b01;
+constexpr std::uint64_t kCopied = 0b10;
 
 std::string spell(nb::handle label) { return nb::str(label).c_str(); }
 
@@ -90,7 +91,8 @@ std::optional<TensorView> Exchange::try_view(nb::handle tensor) const {
 Imported import_tensor(nb::handle exported, nb::handle label) {
   if (const auto* versioned = contents<DlVersionedTensor>(exported, "dltensor_versioned")) {
     if (versioned->version.major == kMajorVersion) {
-      return {view_of(versioned->tensor, label), (versioned->flags & kReadOnlyOrCopied) == 0};
+      return {view_of(versioned->tensor, label), (versioned->flags & kReadOnly) != 0,
+              (versioned->flags & kCopied) != 0};
     }
   } else if (const auto* tensor = contents<DLTensor>(exported, "dltensor")) {
     return {view_of(*tensor, label)};

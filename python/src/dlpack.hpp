@@ -12,7 +12,8 @@ namespace fusemm::python {
 
 struct Imported {
   TensorView view;
-  bool is_writable = true;
+  bool is_read_only = false;
+  bool is_copy = false;
 };
 
 /// Whether tensors of this type can be read through DLPack's C exchange API.

@@ -187,7 +187,6 @@ BAD_CALLS = [
     (lambda: affine(A, B, out=3), InvalidArgument, "output 0 is .*int"),
     (lambda: affine(A, B, out=np.broadcast_to(A @ B, (2, 4))), InvalidArgument, "output 0 is read-only"),
     (lambda: affine(A, B, out=strided((2, 4), (8, 4))), InvalidArgument, "output 0.*with itself"),
-    (lambda: fusemm.parse("y = cast(a, bf16)")(a=A), Unsupported, "NumPy has no type bf16"),
     (lambda: fusemm.parse("y = a +"), InvalidArgument, "line 1"),
     (lambda: fusemm.jit(3), InvalidArgument, "takes a function"),
     (lambda: fusemm.jit(abs, speed=1), InvalidArgument, "speed.*precision, strategy"),
@@ -286,6 +285,13 @@ def test_the_environment_sets_the_default_strategy(monkeypatch):
     monkeypatch.setenv("FUSEMM_STRATEGY", "best")
     with pytest.raises(InvalidArgument, match=r"FUSEMM_STRATEGY.*best"):
         fusemm.jit(np.matmul)
+
+
+def test_numpy_alone_has_no_bf16():
+    # In a process of its own, since importing JAX gives NumPy the type.
+    script = "import fusemm, numpy; fusemm.parse('y = cast(a, bf16)')(a=numpy.ones(3))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert "Unsupported: NumPy has no type bf16" in done.stderr
 
 
 def test_no_framework_is_imported_unless_its_tensors_come():

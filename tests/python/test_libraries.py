@@ -98,6 +98,14 @@ def test_read_only_arrays_are_inputs():
     np.testing.assert_array_equal(fusemm.matmul(a, a.T), a @ a.T, strict=True)
 
 
+def test_numpy_takes_bf16_from_ml_dtypes():
+    bf16 = pytest.importorskip("ml_dtypes", minversion="0.7").bfloat16
+    pytest.importorskip("numpy", minversion="2.5")
+    a, b = HOST.grid(24, 16).numpy(), HOST.grid(16, 8).numpy()
+    result = fusemm.matmul(a.astype(bf16), b.astype(bf16))
+    np.testing.assert_array_equal(result, (a @ b).astype(bf16), strict=True)
+
+
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_jax(platform, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -114,6 +122,11 @@ def test_jax(platform, monkeypatch):
         np.testing.assert_array_equal(result, want.astype(like.dtype))
     total = fusemm.jit(lambda a, k: a.astype("float32").sum() * k)
     assert [float(result) for result in (total(args[0], 1.0), total(args[0], 2.0))] == [a.sum(), 2 * a.sum()]
+    scaled = fusemm.jit(lambda a, k: a * k)
+    np.testing.assert_array_equal([scaled(args[0], 1.0), scaled(args[0], 2.0)], [a, 2 * a])
+    assert not jax.numpy.zeros(a.shape, "bfloat16", device=device).any()
+    quantized = fusemm.quantize(args[0], "int8", "row")
+    np.testing.assert_allclose(fusemm.dequantize(quantized), a, atol=0.02)
     with pytest.raises(InvalidArgument, match="immutable"):
         fusemm.matmul(*args, out=results[0])
     with pytest.raises(Unsupported, match="transformations"):
