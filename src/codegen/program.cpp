@@ -45,8 +45,8 @@ bool is_called(const plan::Launch& launch) {
 
 std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
-      "DirectLoad",  "RowLoad",        "ColumnLoad",   "StagedLoad",      "Indices",      "DirectStore",
-      "StagedStore", "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
+      "DirectLoad",  "RealignedLoad", "RowLoad",        "ColumnLoad",   "StagedLoad",      "Indices",
+      "DirectStore", "StagedStore",   "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
   return kClasses[static_cast<int>(kind)];
 }
 
@@ -144,7 +144,10 @@ class ProgramWriter {
     }
     for (std::size_t i = 0; i < step_.stores.size(); ++i) {
       const lower::Store& store = step_.stores[i];
-      declare("store", i, port_type(launch_.stores[i], store.target.dtype, type_at(store.value)));
+      // A pack's integers need no saturating.
+      const std::string_view value =
+          launch_.work->is_pack ? element_type(store.target.dtype) : type_at(store.value);
+      declare("store", i, port_type(launch_.stores[i], store.target.dtype, value));
     }
     for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
       const plan::Port& port = launch_.reductions[i];

@@ -44,6 +44,69 @@ struct DirectLoad : Port<Spec> {
   }
 };
 
+/// Loads 16 bytes of a row from any address, as the two aligned chunks that hold them. Where those would
+/// reach outside the row, it loads the elements one by one.
+template <class Spec, class Source>
+struct RealignedLoad : Port<Spec> {
+  using Base = Port<Spec>;
+  using T = typename Source::Element;
+  static constexpr int kVector = sizeof(Chunk) / sizeof(T);
+  static constexpr int kVectors = Base::kPieceColumns / kVector;
+  static_assert(Base::kPieceRows == 1 && sizeof(T) <= 2);
+
+  /// Nothing is combined before read(), or a warp would wait for one kind of load before it issued the other.
+  struct Fetched {
+    bool has_chunks;
+    u32 skipped_bytes;
+    u32 words[kVector];  ///< Two chunks, or an element each.
+
+    FUSEMM_INLINE Chunk chunk(int first) const {
+      return {words[first], words[first + 1], words[first + 2], words[first + 3]};
+    }
+  };
+  Fetched fetched[kVectors];
+  Chunk current[kVectors];
+
+  FUSEMM_INLINE void fetch(typename Base::Here here, Piece piece) {
+    const auto row = here.row(piece.row_block, 0);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const auto column = here.column(piece.column_block, v * kVector);
+      const T* address =
+          Source::base(here.params) + Source::offset(here.params, here.tile.batch, row, column);
+      Fetched& own = fetched[v] = {};
+      own.skipped_bytes = reinterpret_cast<u64>(address) % sizeof(Chunk);
+      const int skipped = own.skipped_bytes / sizeof(T);
+      own.has_chunks =
+          here.has_row(row) && column >= skipped && here.has_column(column - skipped + 2 * kVector - 1);
+      if (own.has_chunks) {
+        const auto chunks = load_words<Vector<Chunk, 2>>(address - skipped);
+#pragma unroll
+        for (int word = 0; word < 8; ++word) own.words[word] = chunks.at[word];
+      } else if (here.has_row(row)) {
+#pragma unroll
+        for (int j = 0; j < kVector; ++j) own.words[j] = here.has_column(column + j) ? address[j] : 0;
+      }
+    }
+  }
+
+  FUSEMM_INLINE void read(typename Base::Here, Piece, u32) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Fetched& own = fetched[v];
+      Vector<T, kVector> elements;
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) elements.at[j] = static_cast<T>(own.words[j]);
+      current[v] = own.has_chunks ? realigned(own.chunk(0), own.chunk(4), own.skipped_bytes)
+                                  : bit_cast<Chunk>(elements);
+    }
+  }
+
+  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+    return element_of<T>(current[at.column / kVector], at.column % kVector);
+  }
+};
+
 /// A side input that is the same all along a row. It is loaded once for the tile.
 template <class Spec, class Source>
 struct RowLoad : Port<Spec> {

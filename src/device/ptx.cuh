@@ -39,6 +39,28 @@ FUSEMM_INLINE void wait_for_earlier_kernels() {
 #endif
 }
 
+/// Stores Words to global memory if `condition` holds. Given an `if`, the compiler would branch, and might
+/// split the store.
+template <class W>
+FUSEMM_INLINE void store_if(bool condition, u64 address, const W& words) {
+  const u32 flag = condition;
+  if constexpr (sizeof(W) == 16) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(flag),
+        "l"(address), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]));
+  } else if constexpr (sizeof(W) == 4) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(flag), "l"(address),
+                 "r"(words.at[0]));
+  } else if constexpr (sizeof(W) == 2) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(flag), "l"(address),
+                 "h"(words));
+  } else {
+    static_assert(sizeof(W) == 1);
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u8 [%1], %2;}" ::"r"(flag), "l"(address),
+                 "h"(u16{words}));
+  }
+}
+
 /// Copies the first `present` of kBytes bytes, and writes zeros for the rest.
 template <int kBytes>
 FUSEMM_INLINE void copy_async(u32 to, const void* from, u32 present) {

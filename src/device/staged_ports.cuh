@@ -185,108 +185,105 @@ template <class Spec, class Target, class Value, int kOffset>
 struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks> {
   using Base = BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks>;
   using Here = typename Port<Spec>::Here;
-  using T = typename Target::Element;
-  static constexpr tile::FragmentMap kMap = Spec::kShape.map;
-  static constexpr int kWidth = kMap.columns.span();
-  static constexpr int kVector = 16 / sizeof(T);
-  static constexpr int kLanesInARow = kWidth / kVector;
 
   FUSEMM_INLINE void write(Here here, Piece piece, u32) {
     if (piece.column_block > last_block(here)) return;
     __syncwarp();
-    Base::write(here, piece, 2 * piece.row_block + piece.column_block % 2);
+    // With a known slot, the compiler would keep each buffer's addresses between pieces, and spill them.
+    Base::write(here, piece, opaque(2 * piece.row_block + piece.column_block % 2));
     __syncwarp();
     if (piece.column_block == 0) {
-      store_elements(here, piece);
+      store_windows<Edge::left>(here, piece);
     } else if (piece.column_block < last_block(here)) {
-      store_chunks(here, piece);
+      store_windows<Edge::none>(here, piece);
     }
   }
 
-  /// The windows at the tile's right end wait for this one loop, which keeps the kernel quick to compile.
+  /// The windows at the tile's right edge wait for this one loop, which keeps the kernel quick to compile.
   FUSEMM_INLINE void finish(Here here) {
-    const int ends = columns_in_tile(here) > last_block(here) * kWidth ? 2 : 1;
+    const int ends = bytes_in_tile(here) > last_block(here) * kWindowBytes ? 2 : 1;
 #pragma unroll 1
     for (int index = 0; index < ends * kMap.rows.blocks; ++index) {
-      store_elements(here, {index % kMap.rows.blocks, last_block(here) + index / kMap.rows.blocks});
+      store_windows<Edge::right>(here,
+                                 {index % kMap.rows.blocks, last_block(here) + index / kMap.rows.blocks});
     }
   }
 
  private:
+  using T = typename Target::Element;
   using Buffers = typename Base::Buffers;
-  using Chunk = Vector<u32, 4>;
+  static constexpr tile::FragmentMap kMap = Spec::kShape.map;
+  static constexpr u32 kElementBytes = sizeof(T);
+  static constexpr u32 kChunkBytes = sizeof(Chunk);
+  static constexpr u32 kWindowBytes = Buffers::kBuffer.line_bytes();
+  static constexpr u32 kLanesInARow = kWindowBytes / kChunkBytes;
 
-  /// Row `i` of a piece: where the tile's part of it starts in memory, and the first column to store now.
-  struct Window {
-    T* line;
-    int first;
+  enum class Edge { none, left, right };
+
+  /// The tile's part of row `i` of a piece. Its bytes are counted from the tile's left edge.
+  struct Line {
+    u64 address;
+    u32 buffers;
+    u32 swizzled_start;
     bool exists;
 
-    FUSEMM_INLINE Window(Here here, Piece piece, int i) {
+    FUSEMM_INLINE Line(Here here, Piece piece, u32 i) {
       const int row = here.piece_row(piece.row_block) + i;
-      line =
-          Target::base(here.params) + Target::offset(here.params, here.tile.batch, row, here.first_column());
-      first = piece.column_block * kWidth - reinterpret_cast<u64>(line) / sizeof(T) % kWidth;
+      address = reinterpret_cast<u64>(Target::base(here.params) +
+                                      Target::offset(here.params, here.tile.batch, row, here.first_column()));
+      buffers = Buffers::start(here, 2 * piece.row_block);
+      swizzled_start = Buffers::kBuffer.offset(i % kMap.rows.span(), 0);
       exists = i < kMap.rows.span() && here.has_row(row);
+    }
+
+    template <class Unit>
+    FUSEMM_INLINE Unit buffered(u32 byte) const {
+      const u32 buffer = (byte & kWindowBytes) * kMap.rows.span();
+      return shared_at<Unit>(buffers + (buffer | (swizzled_start ^ (byte & (kWindowBytes - sizeof(Unit))))));
     }
   };
 
-  static FUSEMM_INLINE u32 offset(Here here, int row_block, int i, u32 column) {
-    return Buffers::start(here, 2 * row_block + column / kWidth % 2) +
-           Buffers::kBuffer.offset(i % kMap.rows.span(), column % kWidth);
-  }
-
-  static FUSEMM_INLINE int columns_in_tile(Here here) {
-    return tile::smaller<int>(here.params.grid.columns - here.first_column(), kMap.columns.extent());
+  static FUSEMM_INLINE u32 bytes_in_tile(Here here) {
+    return kElementBytes *
+           tile::smaller<int>(here.params.grid.columns - here.first_column(), kMap.columns.extent());
   }
 
   /// The first block after block 0 whose window may reach past the tile's columns.
-  static FUSEMM_INLINE int last_block(Here here) { return tile::larger(columns_in_tile(here) / kWidth, 1); }
+  static FUSEMM_INLINE int last_block(Here here) {
+    return tile::larger<u32>(bytes_in_tile(here) / kWindowBytes, 1);
+  }
 
-  /// Neighbouring lanes store neighbouring bytes, 16 each.
-  static FUSEMM_INLINE void store_chunks(Here here, Piece piece) {
-#pragma unroll
-    for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kLanesInARow) {
-      const int i = round + lane_index() / kLanesInARow;
-      const Window window(here, piece, i);
-      const int column = window.first + lane_index() % kLanesInARow * kVector;
-      const Chunk chunk = realigned(here, piece.row_block, i, column);
-      if (window.exists) store_words(window.line + column, chunk);
+  /// Neighbouring lanes store neighbouring chunks.
+  template <Edge kEdge>
+  static FUSEMM_INLINE void store_windows(Here here, Piece piece) {
+    const u32 lane = lane_index();
+    const u32 aligned = piece.column_block * kWindowBytes + lane % kLanesInARow * kChunkBytes;
+#pragma unroll 2
+    for (u32 round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kLanesInARow) {
+      const Line line(here, piece, round + lane / kLanesInARow);
+      const u32 lead = line.address % kWindowBytes;
+      const u32 byte = aligned - lead;
+      const Chunk chunk = realigned(line.template buffered<Chunk>(byte),
+                                    line.template buffered<Chunk>(byte + kChunkBytes), byte % kChunkBytes);
+      const bool is_inside =
+          kEdge == Edge::none || (aligned >= lead && byte + kChunkBytes <= bytes_in_tile(here));
+      store_if(line.exists && is_inside, line.address - lead + aligned, chunk);
+      if constexpr (kEdge != Edge::none) store_cut_chunk<kEdge>(here, line);
     }
   }
 
-  /// The same at the tile's ends, one element each.
-  static FUSEMM_INLINE void store_elements(Here here, Piece piece) {
-    const u32 columns = columns_in_tile(here);
-#pragma unroll 4
-    for (int round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kWidth) {
-      const int i = round + lane_index() / kWidth;
-      const Window window(here, piece, i);
-      const u32 column = window.first + lane_index() % kWidth;
-      const T value = shared_at<T>(offset(here, piece.row_block, i, column));
-      if (window.exists && column < columns) window.line[column] = value;
+  /// Stores the tile's elements of the chunk that its edge cuts.
+  template <Edge kEdge>
+  static FUSEMM_INLINE void store_cut_chunk(Here here, const Line& line) {
+    const u32 bytes = bytes_in_tile(here);
+    const u32 cut = (kEdge == Edge::left ? -line.address : line.address + bytes) % kChunkBytes;
+    const u32 inside = line.exists ? tile::smaller(cut, bytes) : 0;
+#pragma unroll 2
+    for (u32 round = 0; round < kChunkBytes; round += kLanesInARow * kElementBytes) {
+      const u32 own = round + lane_index() % kLanesInARow * kElementBytes;
+      const u32 byte = kEdge == Edge::left ? own : bytes - inside + own;
+      store_if(own < inside, line.address + byte, line.template buffered<Words<T>>(byte));
     }
-  }
-
-  /// 16 bytes of row `i` from any column on, out of the two aligned chunks that hold them.
-  static FUSEMM_INLINE Chunk realigned(Here here, int row_block, int i, u32 column) {
-    u32 words[8];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Chunk chunk = shared_at<Chunk>(offset(here, row_block, i, (column / kVector + half) * kVector));
-#pragma unroll
-      for (int word = 0; word < 4; ++word) words[4 * half + word] = chunk.at[word];
-    }
-    const u32 bytes = column % kVector * sizeof(T);
-#pragma unroll
-    for (int word = 0; word < 6; ++word) words[word] = (bytes & 8) != 0 ? words[word + 2] : words[word];
-#pragma unroll
-    for (int word = 0; word < 5; ++word) words[word] = (bytes & 4) != 0 ? words[word + 1] : words[word];
-    Chunk result;
-#pragma unroll
-    for (int word = 0; word < 4; ++word)
-      result.at[word] = __funnelshift_r(words[word], words[word + 1], 8 * bytes);
-    return result;
   }
 };
 

@@ -227,6 +227,25 @@ FUSEMM_INLINE void store_words(void* address, const V& value) {
   *static_cast<Words<V>*>(address) = bit_cast<Words<V>>(value);
 }
 
+/// The widest load or store.
+using Chunk = Vector<u32, 4>;
+
+/// The 16 bytes that start `skipped` bytes into two neighbouring chunks.
+FUSEMM_INLINE Chunk realigned(const Chunk& low, const Chunk& high, u32 skipped) {
+  u32 words[8];
+#pragma unroll
+  for (int word = 0; word < 8; ++word) words[word] = (word < 4 ? low : high).at[word % 4];
+#pragma unroll
+  for (int word = 0; word < 6; ++word) words[word] = (skipped & 8) != 0 ? words[word + 2] : words[word];
+#pragma unroll
+  for (int word = 0; word < 5; ++word) words[word] = (skipped & 4) != 0 ? words[word + 1] : words[word];
+  Chunk result;
+#pragma unroll
+  for (int word = 0; word < 4; ++word)
+    result.at[word] = __funnelshift_r(words[word], words[word + 1], 8 * skipped);
+  return result;
+}
+
 /// Element `index` of a vector of T that is held as words.
 template <class T, class W>
 FUSEMM_INLINE Register<T> element_of(const W& words, int index) {

@@ -63,7 +63,7 @@ std::vector<Choices> alternatives(const GpuPlan& plan, const Options& options, i
     const StepPlan& step = plan.steps[index];
     if (!step.config.mainloop) continue;
     const auto main = std::find_if(step.launches.begin(), step.launches.end(),
-                                   [](const Launch& launch) { return launch.loop != Loop::pointwise; });
+                                   [](const Launch& launch) { return !launch.work->is_pack; });
     // The steps change together, so that a function of several products costs no more to tune than one.
     const std::vector<Config> configs =
         step_alternatives(step, plan.others[index], *main->work, options.config, level);

@@ -81,6 +81,7 @@ constexpr double kBareTail = 0.626;
 constexpr double kUnhidden = 0.29;
 constexpr double kTransposedPieces = 1.56;
 constexpr double kPlainStores = 11.5;
+constexpr double kCoalescedStores = 4.5;
 
 // Facts.
 constexpr double kLanes = 128;
@@ -192,7 +193,7 @@ double port_bytes(const Port& port, DType dtype) {
   const double bytes = real(bytes_of(dtype));
   if (port.ref.rows.count == 0 || port.ref.columns.count == 0) return 0;
   if (port.ref.tma_rank > 0) return port.ref.transposed() ? kTransposedPieces * bytes : bytes;
-  if (port.kind == PortKind::coalesced_store) return kPlainStores;
+  if (port.kind == PortKind::coalesced_store) return kCoalescedStores;
   return std::max(bytes, 2 * kPlainStores / port.ref.vector);
 }
 

@@ -32,7 +32,8 @@ struct Work {
   DType accumulator = DType::f32;
   Codes left_codes;
   Codes right_codes;
-  int classes = 1;  ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
+  int classes = 1;       ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
+  bool is_pack = false;  ///< It copies an operand into rows that are padded to whole vectors.
   bool overwrites = false;  ///< An earlier kernel has written some of its elements.
 
   /// The type that is multiplied.
@@ -79,6 +80,7 @@ struct Operand {
 /// Each is the class of that name in src/device.
 enum class PortKind : std::uint8_t {
   direct_load,
+  realigned_load,
   row_load,
   column_load,
   staged_load,

@@ -20,12 +20,12 @@ struct Traffic {
   int narrowest = lower::kMaxAlignment;
   bool runs_down_rows = false;
 
-  void add(const lower::Access& access, const Memory& memory) {
+  void add(const lower::Access& access, int vector) {
     if (lower::is_broadcast(access.map.column)) return;
     runs_down_rows |= is_transposed(access.map);
     if (!is_contiguous(access.map.column)) return;
-    widest = std::max(widest, column_vector(access, memory));
-    narrowest = std::min(narrowest, column_vector(access, memory));
+    widest = std::max(widest, vector);
+    narrowest = std::min(narrowest, vector);
   }
 };
 
@@ -39,15 +39,42 @@ void place_warps(Launch& launch, int warps) {
   launch.resident_blocks = 4;
 }
 
+/// Realigning pays for narrow elements, in rows so long that most warps meet neither end.
+bool is_worth_realigning(const Work& work) {
+  constexpr std::int64_t kShortestRowBytes = 4096;
+  if (!work.is_pack) return false;
+  const lower::Access& source = work.step.loads.front();
+  const std::int64_t bytes = bytes_of(source.dtype);
+  return source.map.column.size() == 1 && is_contiguous(source.map.column) && bytes <= 2 &&
+         work.step.columns * bytes >= kShortestRowBytes;
+}
+
+/// Moves 16 bytes at a time, however the rows are aligned.
+void fit_realigning_pack(Launch& launch, const Setting& setting) {
+  const lower::Step& step = launch.work->step;
+  const auto vector = static_cast<int>(lower::kMaxAlignment / bytes_of(step.loads.front().dtype));
+  launch.shape.map.columns = {.vector = vector, .lanes = tile::kWarpSize, .repeats = 2};
+  place_warps(launch, 8);
+  for (const lower::Access& load : step.loads) {
+    launch.loads.push_back({PortKind::realigned_load, add_tensor(launch.tables, only(load), 1)});
+  }
+  for (const lower::Store& store : step.stores) {
+    launch.stores.push_back(direct_store(launch, store.target, setting.memory));
+  }
+}
+
 }  // namespace
 
 void fit_pointwise(Launch& launch, const Setting& setting) {
   constexpr int kWidestVector = 8;
   constexpr int kLanesBesideRows = 4;
+  if (is_worth_realigning(*launch.work)) return fit_realigning_pack(launch, setting);
   const lower::Step& step = launch.work->step;
   Traffic traffic;
-  for (const lower::Access& load : step.loads) traffic.add(load, setting.memory);
-  for (const lower::Store& store : step.stores) traffic.add(store.target, setting.memory);
+  for (const lower::Access& load : step.loads) traffic.add(load, column_vector(load, setting.memory));
+  for (const lower::Store& store : step.stores) {
+    traffic.add(store.target, store_vector(*launch.work, store.target, setting.memory));
+  }
 
   // Each thread has several vectors in flight, unless the program is long enough to hide their latency.
   const int weight = program_weight(step);

@@ -8,6 +8,7 @@
 #include "core/integers.hpp"
 #include "lower/digits.hpp"
 #include "lower/interpret.hpp"
+#include "plan/gpu.hpp"
 #include "plan/rejection.hpp"
 #include "plan/tensors.hpp"
 
@@ -16,9 +17,8 @@ namespace {
 
 using ir::Op;
 
-tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, const Memory& memory) {
-  const int vector = std::min(column_vector(access, memory), launch.shape.map.columns.vector);
-  return add_tensor(launch.tables, only(access), vector);
+tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, int vector) {
+  return add_tensor(launch.tables, only(access), std::min(vector, launch.shape.map.columns.vector));
 }
 
 int state_bytes(const lower::Reduction& reduction, DType value, DType position) {
@@ -31,10 +31,10 @@ int state_bytes(const lower::Reduction& reduction, DType value, DType position) 
 /// Enough threads along the slots that each has a few loads, and enough outputs to fill a sector.
 int fold_width(const tile::Fold& fold) {
   constexpr int kLoadsPerThread = 4;
-  constexpr std::uint64_t kSector = 8;
+  constexpr std::uint64_t kOutputsInASector = kSectorBytes / sizeof(float);
   const std::uint64_t along = std::bit_ceil<std::uint64_t>(ceil_div(fold.slots, kLoadsPerThread));
-  return static_cast<int>(
-      std::min(std::max(tile::kFoldThreads / along, kSector), std::bit_ceil<std::uint64_t>(fold.outputs)));
+  return static_cast<int>(std::min(std::max(tile::kFoldThreads / along, kOutputsInASector),
+                                   std::bit_ceil<std::uint64_t>(fold.outputs)));
 }
 
 void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& memory) {
@@ -91,13 +91,18 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& me
 
 }  // namespace
 
+int store_vector(const Work& work, const lower::Access& target, const Memory& memory) {
+  return column_vector(target, memory, work.is_pack ? Tail::partial : Tail::whole);
+}
+
 Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory) {
   const PortKind kind = lower::is_broadcast(load.map.column) ? PortKind::row_load : PortKind::direct_load;
-  return {kind, add_side_tensor(launch, load, memory)};
+  return {kind, add_side_tensor(launch, load, column_vector(load, memory))};
 }
 
 Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory) {
-  return {PortKind::direct_store, add_side_tensor(launch, target, memory)};
+  return {PortKind::direct_store,
+          add_side_tensor(launch, target, store_vector(*launch.work, target, memory))};
 }
 
 void add_direct_ports(Launch& launch, const Memory& memory) {

@@ -6,6 +6,9 @@
 
 namespace fusemm::plan {
 
+/// The most elements that one plain store can write to `target`.
+int store_vector(const Work& work, const lower::Access& target, const Memory& memory);
+
 /// The ports that any loop can use, given the launch's fragment map.
 Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory);
 Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory);

@@ -21,13 +21,12 @@ std::string brief(const Config& config) {
   return to_string(shown);
 }
 
-std::string describe_launch(const Launch& launch, bool step_has_product) {
+std::string describe_launch(const Launch& launch) {
   constexpr std::string_view kLoops[] = {"wgmma", "mma",       "simt",        "gemv",
                                          "naive", "pointwise", "sum of parts"};
-  const bool packs = step_has_product && launch.loop == Loop::pointwise;
   std::string lines = text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
-                           packs ? "pack" : kLoops[static_cast<int>(launch.loop)], launch.blocks(),
-                           launch.threads, launch.shared_bytes);
+                           launch.work->is_pack ? "pack" : kLoops[static_cast<int>(launch.loop)],
+                           launch.blocks(), launch.threads, launch.shared_bytes);
   if (!launch.folds.empty()) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);
   return lines;
 }
@@ -76,7 +75,7 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
     }
     for (const Launch& launch : chosen.launches) {
       described.launches += launch.kernels();
-      described.report += describe_launch(launch, step.product.has_value());
+      described.report += describe_launch(launch);
     }
     described.report += describe_others(plan.others[index]);
   }

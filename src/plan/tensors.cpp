@@ -61,8 +61,8 @@ double distinct_bytes(const lower::Access& access) {
   return static_cast<double>(bytes_of(access.dtype)) * std::min(count, span);
 }
 
-int column_vector(const lower::Access& access, const Memory& memory) {
-  return vector_along(access.map, access.map.column, aligned_elements(only(access), memory), Tail::whole);
+int column_vector(const lower::Access& access, const Memory& memory, Tail tail) {
+  return vector_along(access.map, access.map.column, aligned_elements(only(access), memory), tail);
 }
 
 int operand_vector(Panels panels, const Memory& memory, Tail tail) {

@@ -38,7 +38,7 @@ double distinct_bytes(const lower::Access& access);
 enum class Tail : std::uint8_t { whole, partial };
 
 /// The most elements, up to 16 bytes, that are neighbours and aligned all along the columns.
-int column_vector(const lower::Access& access, const Memory& memory);
+int column_vector(const lower::Access& access, const Memory& memory, Tail tail = Tail::whole);
 /// The same along whichever axis is contiguous.
 int operand_vector(Panels panels, const Memory& memory, Tail tail);
 

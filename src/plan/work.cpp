@@ -118,7 +118,7 @@ Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t d
     access.map.batch = lower::normalized(access.map.batch);
     return access;
   };
-  Work copy{.step = {.batches = distinct(packed.batch), .rows = rows, .columns = depth}};
+  Work copy{.step = {.batches = distinct(packed.batch), .rows = rows, .columns = depth}, .is_pack = true};
   for (lower::Access& panel : operand) {
     const int slot = static_cast<int>(copy.step.loads.size());
     copy.step.loads.push_back(once(panel));

@@ -52,18 +52,47 @@ def test_persistent_blocks_take_many_tiles(gpu, pingpong):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
-@pytest.mark.parametrize("last_tile", [11, 16, 32, 33, 63, 64, 70, 95, 96])
-def test_rows_at_every_misalignment_keep_their_neighbours(gpu, dtype, last_tile):
-    columns = 2 * 96 + last_tile
+@pytest.mark.parametrize(
+    ("width", "last_tile"),
+    [
+        *((96, last) for last in (1, 3, 11, 16, 32, 33, 63, 64, 70, 95, 96)),
+        *((80, last) for last in (2, 17, 79)),
+    ],
+)
+def test_rows_at_every_misalignment_keep_their_neighbours(gpu, dtype, width, last_tile):
+    columns = 2 * width + last_tile
     a, b = gpu.grid(150, 8, dtype=torch.float16), gpu.grid(columns, 8, dtype=torch.float16)
     memory = torch.full((150, 305), 99, dtype=dtype, device=gpu.device)
     out = memory[:, 3 : 3 + columns]
-    config = fusemm.Config(tile=(128, 96, 64), pingpong=True, swap_operands=False)
+    config = fusemm.Config(tile=(128, width, 64), pingpong=True, swap_operands=False)
     function = gpu.jit(lambda a, b: (a @ b.mT).to(dtype), config=config)
     assert "CoalescedStore" in function.plan(a, b, out=out).source
     function(a, b, out=out)
     expected = torch.nn.functional.pad(a.float() @ b.float().mT, (3, 302 - columns), value=99)
     assert torch.equal(memory, expected.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn])
+@pytest.mark.parametrize("k", [1, 7, 270, 1037, 4096, 4099, 4366])
+def test_packs_take_rows_at_every_misalignment_and_nothing_beside_them(gpu, dtype, k):
+    def among_nans(*rows):
+        memory = torch.full((*rows, (k + 4) | 1), torch.nan, device=gpu.device)
+        memory[..., 3 : 3 + k] = gpu.grid(*rows, k).clamp(-1, 1)
+        return memory.to(dtype)[..., 3 : 3 + k]
+
+    a, b = among_nans(2, 35), among_nans(50)
+    function = gpu.jit(lambda a, b: a @ b.mT, config=fusemm.Config(pack_a=True, pack_b=True))
+    assert ("RealignedLoad" in function.plan(a, b).source) == (k >= 4096 and dtype.itemsize <= 2)
+    result = function(a, b)
+    assert torch.equal(result, (a.double() @ b.double().mT).to(result.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+def test_packs_of_transposed_operands_with_odd_sizes(gpu, dtype):
+    a, b = (gpu.grid(141, rows, dtype=dtype).mT for rows in (77, 203))
+    config = fusemm.Config(mainloop="wgmma", pack_a=True, pack_b=True)
+    result = gpu.jit(lambda a, b: a @ b.mT, config=config)(a, b)
+    assert torch.equal(result.double(), a.double() @ b.double().mT)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ namespace {
 
 using plan::PortKind;
 
+constexpr int kNanInEveryType = 0xff;
+
 bool is_staged(PortKind kind) { return kind == PortKind::staged_load || kind == PortKind::staged_store; }
 
 /// The piece buffers that each warp has for the port.
@@ -49,6 +51,7 @@ TensorPort::TensorPort(const Parameters& parameters, const plan::Port& port, DTy
       element_bytes_(static_cast<int>(bytes_of(dtype))),
       vector_(port.kind == PortKind::direct_load || port.kind == PortKind::direct_store ? port.ref.vector
                                                                                         : 1),
+      may_store_padding_(parameters.launch.work->is_pack),
       buffer_(buffer_of(port, dtype, shape_)) {
   if (is_staged(port.kind)) {
     boxes_.emplace(parameters, port.ref, dtype, BoxSize{buffer_.rows, buffer_.columns});
@@ -67,6 +70,12 @@ void TensorPort::check_kind(const Parameters& parameters) const {
           vector_);
   if (port_.kind == PortKind::row_load) {
     require(ref.columns.count == 0 || launch.grid.columns == 1, "a row load's tensor varies along its rows");
+  }
+  if (port_.kind == PortKind::realigned_load) {
+    require(ref.columns.count == 1 && ref.columns.contiguous, "a realigned load needs contiguous rows");
+    require(shape_.map.columns.vector * element_bytes_ == kChunkBytes && element_bytes_ <= 2 &&
+                shape_.map.rows.per_block() == 1,
+            "a realigned load fills whole chunks of one row with elements of 1 or 2 bytes");
   }
   if (!area_of(port_, dtype_, shape_)) return;
   require(launch.loop == plan::Loop::wgmma, "only the wgmma kernel has ports that use shared memory");
@@ -113,8 +122,9 @@ void TensorPort::store(const Warp& warp, const Plane& values, DType type) const 
     for (std::int64_t j = 0; j < width; j += vector_) {
       std::byte* const to =
           tensor_->write(tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]), vector_);
-      require(j + vector_ <= width, "a vector stores padding past the last column");
-      for (std::int64_t v = 0; v < vector_; ++v)
+      require(j + vector_ <= width || may_store_padding_, "a vector stores padding past the last column");
+      std::memset(to, kNanInEveryType, std::int64_t{vector_} * element_bytes_);
+      for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v)
         store_element(to + v * element_bytes_, values[i * width + j + v], type, dtype_);
     }
   }
@@ -152,7 +162,6 @@ void TensorPort::load_staged(const Warp& warp, Plane& values) const {
 }
 
 void TensorPort::store_staged(const Warp& warp, const Plane& values, DType type) const {
-  constexpr int kNanInEveryType = 0xff;
   Region& shared = warp.block->shared;
   for (int position = 0; position < shape_.map.pieces(); ++position) {
     const Piece piece = piece_at(warp, position);

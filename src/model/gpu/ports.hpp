@@ -44,6 +44,7 @@ class TensorPort {
   DType dtype_;
   int element_bytes_;
   int vector_;
+  bool may_store_padding_;
   tile::PieceBuffer buffer_;
   std::optional<Tensor> tensor_;
   std::optional<TmaTensor> boxes_;

@@ -77,7 +77,8 @@ Call random_layer(Random& random, DType dtype) {
   const std::int64_t m = round_up(random.between(1, random.pick({8, 70, is_deep ? 70 : 280})),
                                   random.pick({std::int64_t{1}, unit}));
   const std::int64_t n = round_up(random.between(1, m > 70 || is_deep ? 70 : 300), 2 * unit);
-  const std::int64_t k = round_up(random.between(1, is_deep ? 600 : 80), unit);
+  const bool has_long_rows = is_deep && m <= 16 && unit <= 2;  // Packs realign only those.
+  const std::int64_t k = round_up(random.between(1, is_deep ? 600 : 80), unit) + (has_long_rows ? 4096 : 0);
   const bool trans_a = random.one_in(3);
   const bool trans_b = random.one_in(2);
   std::vector<Dims> shapes = {trans_a ? Dims{batch, k, m} : Dims{batch, m, k},

@@ -40,7 +40,8 @@ const Layer kMaxima{"H = relu(X @ W + R); return H, amax(H, axis=0), argmax(H, a
                     {kSquare, kSquare, kSquare}};
 const Layer kLoss{"D = logsumexp(cast(X @ mT(W), f32), axis=1)", {kSquare, kSquare}};
 const Layer kSoftmax{"D = softmax(X @ mT(W), axis=-1)", {kSquare, {128, kSize}}};
-const Layer kOdd{"D = X @ mT(W) + B", {{2047, 2045}, {2049, 2045}, {2049}}};
+const Layer kOdd{"D = X @ mT(W) + B", {{2047, 2051}, {2049, 2051}, {2049}}};
+const Layer kOddLogits{"D = cast(X @ mT(W), f32)", {kSquare, {2049, kSize}}};
 const Layer kDecode{"D = silu(X @ mT(W)) * (X @ mT(V))", {{2, kSize}, kSquare, kSquare}};
 
 struct Case {
@@ -73,12 +74,14 @@ const Case kCases[] = {
     {"PingpongLoss", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kLoss},
     {"WgmmaSoftmax", 90, "mainloop=wgmma", kSoftmax},
     {"WgmmaPacked", 90, "mainloop=wgmma", kOdd},
+    {"PingpongOddLogits", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes stream_k=no skew=1", kOddLogits},
     {"WgmmaSwappedSplit", 90, "mainloop=wgmma swap_operands=yes split_k=2", kDecode},
     {"WgmmaTf32", 90, "mainloop=wgmma", kGelu, DType::f32, Precision::tf32},
     {"WgmmaInt4", 90, "mainloop=wgmma", kGelu, DType::bf16, Precision::strict, CodeType::int4},
     {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
     {"MmaF64", 90, "mainloop=mma", kPlain, DType::f64},
     {"AmpereGelu", 80, "mainloop=mma", kGelu},
+    {"AmperePacked", 80, "mainloop=mma pack_a=yes pack_b=yes", kOdd},
     {"AmpereTf32", 80, "mainloop=mma", kTransposed, DType::f32, Precision::tf32},
     {"AmpereInt4", 80, "mainloop=mma", kPlain, DType::f16, Precision::strict, CodeType::int4},
     {"SmallAmpereResidual", 86, "mainloop=mma", kResidual},
