@@ -1,4 +1,5 @@
-fusemm_find_headers(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.4.2)
+fusemm_find_headers(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.4.2
+                    f2d893a65c3b1324c50d4e682c0cdc021dd0477ae2c048544f39eed6654b699a)
 
 add_executable(fusemm_cli bench.cpp cache.cpp call.cpp configs.cpp devices.cpp explain.cpp info.cpp main.cpp
                           picture.cpp quantize.cpp roofline.cpp run.cpp table.cpp tile.cpp)

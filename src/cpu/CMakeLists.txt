@@ -1,5 +1,4 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(xsimd REQUIRED)
 
 # One file for each instruction set. They are optimised in every build type and never merged with other files:
 # see simd/vector.hpp.
