@@ -64,6 +64,9 @@ void check_fit(const Tiling& pinned, const Operands& operands, const Chip& chip)
     throw Unsupported(
         text("the tiling uses {} cores, but {} has {}", pinned.used_cores, chip.name, chip.cores));
   }
+  if (pinned.base_shape[kK] % depth_unit(operands) != 0) {
+    throw Unsupported("in the tiling, " + describe_misalignment(pinned.base_shape[kK], operands));
+  }
   const Buffers needed = footprint(pinned, operands);
   if (!fits(needed, chip.buffers)) {
     throw Unsupported(text("the tiling does not fit {} operands on {}: {}", to_string(operands.dtype),

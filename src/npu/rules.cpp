@@ -50,6 +50,19 @@ std::int64_t block_bytes(const Tiling& tiling, const Operands& operands, int axi
   return lines * round_up(length * bytes_of(operands.dtype), kLineUnitBytes);
 }
 
+std::int64_t line_unit(DType dtype) { return kLineUnitBytes / bytes_of(dtype); }
+
+std::int64_t depth_unit(const Operands& operands) {
+  const bool all_lines_run_along_k = !operands.trans_a && operands.trans_b;
+  return all_lines_run_along_k ? std::max(kCubeSide, line_unit(operands.dtype)) : kCubeSide;
+}
+
+std::string describe_misalignment(std::int64_t depth, const Operands& operands) {
+  return text("baseK is {}, but for {} stored as [{}] and [{}] it must be a multiple of {}", depth,
+              to_string(operands.dtype), operands.trans_a ? "k, m" : "m, k",
+              operands.trans_b ? "n, k" : "k, n", depth_unit(operands));
+}
+
 Buffers footprint(const Tiling& tiling, const Operands& operands) {
   const std::int64_t a = block_bytes(tiling, operands, kM);
   const std::int64_t b = block_bytes(tiling, operands, kN);

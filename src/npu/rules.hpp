@@ -30,6 +30,14 @@ inline std::int64_t blocks_per_load(const Tiling& tiling, int axis) {
 /// Of one base block of the operand of `axis`.
 std::int64_t block_bytes(const Tiling& tiling, const Operands& operands, int axis);
 
+/// The elements in the 32 bytes to which the lines of a block are padded: the vendor's C0.
+std::int64_t line_unit(DType dtype);
+
+/// What the cube needs the base block's K to be a multiple of.
+std::int64_t depth_unit(const Operands& operands);
+/// Says that `depth` is no multiple of that.
+std::string describe_misalignment(std::int64_t depth, const Operands& operands);
+
 Buffers footprint(const Tiling& tiling, const Operands& operands);
 
 bool fits(const Buffers& needed, const Buffers& available);

@@ -66,12 +66,18 @@ std::string describe_rejection(const Tiling& split, const Tiling& chosen) {
                                                    : text("loads {:.2f} times the bytes", ratio));
 }
 
+/// K takes whole line units in every layout, since the vendor's older releases ask for that.
+std::array<std::int64_t, 3> smallest_base(const Request& request) {
+  return {kCubeSide, kCubeSide, std::max(kCubeSide, line_unit(request.operands.dtype))};
+}
+
 /// Powers of two, up to the side that covers a core's whole extent.
 std::vector<std::int64_t> sides_for(const Request& request, const Tiling& split, int axis) {
   if (request.base_shape) return {(*request.base_shape)[axis]};
-  const std::int64_t longest = std::min(round_up(split.core_shape[axis], kCubeSide), kLongestSide);
+  const std::int64_t unit = smallest_base(request)[axis];
+  const std::int64_t longest = std::min(round_up(split.core_shape[axis], unit), kLongestSide);
   std::vector<std::int64_t> sides;
-  for (std::int64_t side = kCubeSide; side < longest; side *= 2) sides.push_back(side);
+  for (std::int64_t side = unit; side < longest; side *= 2) sides.push_back(side);
   sides.push_back(longest);
   return sides;
 }
@@ -120,8 +126,7 @@ Tiling choose_base(const Tiling& split, const Request& request) {
     }
   }
   if (best.tiling) return *best.tiling;
-  const Tiling least =
-      with_base(split, request.base_shape.value_or(std::array{kCubeSide, kCubeSide, kCubeSide}));
+  const Tiling least = with_base(split, request.base_shape.value_or(smallest_base(request)));
   throw InvalidArgument(text("{} base block {} of {} does not fit: {}",
                              request.base_shape ? "the" : "even the smallest", join(least.base_shape, "x"),
                              to_string(request.operands.dtype),
@@ -199,6 +204,10 @@ Choice choose(const Request& request) {
   check_cube_type(request.operands.dtype);
   if (std::ranges::max(request.shape) > std::numeric_limits<std::int32_t>::max()) {
     throw Unsupported(text("a tiling's sizes are 32-bit, but these are {}", join(request.shape, " x ")));
+  }
+  if (request.base_shape && (*request.base_shape)[kK] % depth_unit(request.operands) != 0) {
+    throw InvalidArgument("in base_shape, " +
+                          describe_misalignment((*request.base_shape)[kK], request.operands));
   }
   const std::vector<Tiling> splits = ranked_splits(request);
   Choice choice{choose_residency(choose_base(splits[0], request), request)};

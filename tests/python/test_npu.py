@@ -2,6 +2,8 @@
 
 import json
 import pickle
+from functools import partial
+from itertools import product
 from math import ceil
 
 import fusemm
@@ -75,22 +77,70 @@ budgets = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(sizes, sizes, sizes, st.integers(1, 24), st.sampled_from(list(ELEMENT_BYTES)), st.booleans(), budgets)
-def test_every_tiling_keeps_to_its_budgets(m, n, k, cores, dtype, bias, budget):
-    tiling = fusemm.tiling(m, n, k, B1, cores, dtype, bias=bias, **budget)
+CHIP_BYTES = {"l1_bytes": 512 * KIB, "l0a_bytes": 64 * KIB, "l0b_bytes": 64 * KIB, "l0c_bytes": 128 * KIB}
+
+
+def assert_keeps_the_vendors_rules(m, n, k, cores, dtype, trans_a, trans_b, bias, budget):
+    """Those of TCubeTiling, with the further ones of its MDL template."""
+    tiling = fusemm.tiling(m, n, k, B1, cores, dtype, trans_a, trans_b, bias, **budget)
     (base_m, base_n, base_k), (core_m, core_n, core_k) = tiling.base_shape, tiling.core_shape
-    a, b = (side * base_k * ELEMENT_BYTES[dtype] for side in (base_m, base_n))
-    assert base_m % 16 == base_n % 16 == base_k % 16 == 0
-    assert ceil(m / core_m) * ceil(n / core_n) == tiling.used_cores <= cores and core_k == k
+    size = ELEMENT_BYTES[dtype]
+    c0 = 32 // size
+    assert base_m % 16 == base_n % 16 == base_k % 16 == base_k % c0 == 0
+    assert ceil(m / core_m) * ceil(n / core_n) == tiling.used_cores <= cores
+    assert core_m <= m and core_n <= n and core_k == k
+    a = (ceil(base_m / c0) * c0 if trans_a else base_m) * base_k * size
+    b = (base_n if trans_b else ceil(base_n / c0) * c0) * base_k * size
+    assert set(tiling.l0_buffers) <= {1, 2}
     assert a * tiling.l0_buffers[0] <= budget["l0a_bytes"]
     assert b * tiling.l0_buffers[1] <= budget["l0b_bytes"]
     assert base_m * base_n * 4 * tiling.l0_buffers[2] <= budget["l0c_bytes"]
     assert a * tiling.depths[0] + b * tiling.depths[1] + bias * base_n * 4 <= budget["l1_bytes"]
     assert bias * base_n * 4 <= KIB
+    loads_along_k = [ceil(k / (base_k * step)) for step in tiling.steps[2:]]
+    assert max(loads_along_k) % min(loads_along_k) == 0
     for axis in 0, 1:
         assert tiling.depths[axis] / (tiling.steps[axis] * tiling.steps[2 + axis]) in (1, 2)
-        assert tiling.steps[axis] == 1 or tiling.steps[2 + axis] * base_k >= k
+        assert tiling.steps[axis] == 1 or loads_along_k[axis] == 1
+
+
+flags = st.booleans()
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    sizes,
+    sizes,
+    sizes,
+    st.integers(1, 24),
+    st.sampled_from(list(ELEMENT_BYTES)),
+    flags,
+    flags,
+    flags,
+    budgets,
+)
+def test_every_tiling_keeps_to_its_budgets(m, n, k, cores, dtype, trans_a, trans_b, bias, budget):
+    assert_keeps_the_vendors_rules(m, n, k, cores, dtype, trans_a, trans_b, bias, budget)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "f16", "f32"])
+def test_ragged_shapes_keep_the_vendors_rules(dtype):
+    shapes = product([1, 70, 512, 5000], [17, 680, 9001], [1, 16, 33, 48, 141, 200, 1000, 4100, 70_001])
+    for shape, layout in product(shapes, product([False, True], repeat=3)):
+        assert_keeps_the_vendors_rules(*shape, 24, dtype, *layout, CHIP_BYTES)
+
+
+def test_int8_along_k_needs_whole_lines():
+    tiling = fusemm.tiling(512, 680, 141, B1, dtype="int8", trans_b=True)
+    assert tiling.base_shape[2] == 160
+    a, b = (torch.randint(-128, 128, (rows, 141), dtype=torch.int8) for rows in (512, 680))
+    wanted = a.int() @ b.int().mT
+    run = partial(fusemm.matmul, out_dtype="int32", backend="model", platform=B1)
+    assert torch.equal(run(a, b.mT, config=tiling), wanted)
+    shallow = edited(tiling, baseK=144)
+    assert torch.equal(run(a, b.mT.contiguous(), config=shallow), wanted)
+    with pytest.raises(Unsupported, match=r"baseK is 144.*multiple of 32"):
+        run(a, b.mT, config=shallow)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +154,7 @@ def test_every_tiling_keeps_to_its_budgets(m, n, k, cores, dtype, bias, budget):
         ({"l0c_bytes": 1000}, "L0C"),
         ({"l0a_bytes": 65 * KIB}, "L0A"),
         ({"base_shape": (24, 16, 16)}, "multiple of 16"),
+        ({"base_shape": (16, 16, 48), "dtype": "int8", "trans_b": True}, "multiple of 32"),
         ({"base_shape": (16, 16)}, "base_shape"),
         ({"cores": 25}, "cores is 25"),
         ({"cores": 0}, "cores is 0"),

@@ -18,6 +18,8 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
                               [](std::int64_t side) { return side > 0 && side % npu::kCubeSide == 0; }),
           "base block {} is misaligned: its sides must be multiples of {}", join(tiling.base_shape, "x"),
           npu::kCubeSide);
+  require(tiling.base_shape[npu::kK] % npu::depth_unit(plan.operands) == 0, "{}",
+          npu::describe_misalignment(tiling.base_shape[npu::kK], plan.operands));
   const npu::Buffers needed = npu::footprint(tiling, plan.operands);
   require(npu::fits(needed, chip.buffers), "{}", npu::describe_overflow(needed, chip.buffers));
   for (const int axis : npu::kOperandAxes) {
