@@ -1,6 +1,7 @@
 #include "ir/parse.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -16,6 +17,8 @@ namespace {
 
 /// Room for any printed graph, whose constants take calls too.
 constexpr int kMaxCalls = 8 * kMaxNodes;
+
+constexpr std::string_view kHowToContinue = "put brackets around an expression of several lines";
 
 struct Operator {
   std::string_view symbol;
@@ -62,14 +65,23 @@ class Parser {
   void program() {
     skip_separators();
     if (token_.kind == Token::Kind::end) fail(token_, "the program is empty");
+    std::optional<Statement> previous;
     while (true) {
-      const bool returned = is_return(token_);
-      statement();
+      const Statement current = statement();
       if (!at_statement_end()) expected("an operator or the end of the statement");
       skip_separators();
-      if (token_.kind == Token::Kind::end) break;
-      if (returned) fail(token_, "nothing may follow the return statement");
+      if (token_.kind == Token::Kind::end) {
+        const bool is_bare = current.role == Role::declaration || current.role == Role::expression;
+        if (previous && is_bare) check_stands_alone(current, *previous);
+        break;
+      }
+      if (current.role == Role::result) fail(token_, "nothing may follow the return statement");
+      const bool may_declare = !previous || previous->role == Role::declaration;
+      if (current.role == Role::expression || (current.role == Role::declaration && !may_declare)) {
+        fail(current.first, text("this statement has no effect: assign its value, or {}", kHowToContinue));
+      }
       emit({.kind = Kind::drop}, token_);
+      previous = current;
     }
     syntax_.variable_count = variables_.size();
   }
@@ -82,11 +94,67 @@ class Parser {
     bool several = false;
   };
 
-  void statement() {
-    const Token first = token_;
+  /// A declaration is a new name on its own. Those that open a program fix the order of its arguments.
+  enum class Role : std::uint8_t { assignment, result, declaration, expression };
+
+  struct Statement {
+    Role role = Role::expression;
+    Token first;
+    std::size_t first_command = 0;
+  };
+
+  Statement statement() {
+    Statement parsed{Role::expression, token_, syntax_.commands.size()};
+    const std::size_t known_arguments = syntax_.argument_names.size();
     const Targets targets = assignment_targets();
-    if (targets.names.empty() && is_return(token_)) advance();
+    if (!targets.names.empty()) {
+      parsed.role = Role::assignment;
+    } else if (is_return(token_)) {
+      parsed.role = Role::result;
+      advance();
+    }
     items("", false);
+    assign(targets, parsed.first);
+    const bool is_new_name = syntax_.commands.size() == parsed.first_command + 1 &&
+                             syntax_.argument_names.size() > known_arguments;
+    if (parsed.role == Role::expression && is_new_name) parsed.role = Role::declaration;
+    return parsed;
+  }
+
+  /// A last expression is the result, unless it looks like the rest of the statement before it.
+  void check_stands_alone(const Statement& last, const Statement& previous) const {
+    const bool is_indented = indentation(last.first) > indentation(previous.first);
+    const bool is_unrelated = !reads_from(last, previous);
+    const bool seems_to_continue = last.first.is("+") || (last.first.is("-") ? is_indented || is_unrelated
+                                                                             : is_indented && is_unrelated);
+    if (!seems_to_continue) return;
+    fail(last.first,
+         text("this statement does not continue the one before it: write 'return' before it, or {}",
+              kHowToContinue));
+  }
+
+  /// Whether `last` reads a name that `previous` assigned, or one of the declarations that end there.
+  [[nodiscard]] bool reads_from(const Statement& last, const Statement& previous) const {
+    const bool declares = previous.role == Role::declaration;
+    std::vector<bool> is_given(variables_.size());
+    for (std::size_t at = declares ? 0 : previous.first_command; at < syntax_.commands.size(); ++at) {
+      const Command& command = syntax_.commands[at];
+      if (at < last.first_command) {
+        if (command.kind == (declares ? Kind::load : Kind::store)) is_given[command.number] = true;
+      } else if (command.kind == Kind::load && is_given[command.number]) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// The blanks that begin the token's line.
+  [[nodiscard]] std::size_t indentation(const Token& token) const {
+    const std::size_t line = syntax_.source.find_last_of("\r\n", token.offset) + 1;
+    return syntax_.source.find_first_not_of(" \t", line) - line;
+  }
+
+  void assign(const Targets& targets, const Token& first) {
     if (!targets.several) {
       for (const Token& name : targets.names) store(name);
       return;

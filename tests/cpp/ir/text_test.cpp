@@ -39,6 +39,12 @@ constexpr Pair kEquivalents[] = {
     {"x = a + 1; x = x * x", "return square(a + 1)"},
     {"x, y = a, b", "return a, b"},
     {"sin = sin(a); sin * cos", "sin(a) * cos"},
+    {"a; b\nx = a * b; spare = b + 1\nreturn x", "a * b"},
+    {"x = a * b\n-x", "-(a * b)"},
+    {"a; b; -a * b", "-a * b"},
+    {"x = a * b\n    relu(x)", "relu(a * b)"},
+    {"  x = a * b\n  spare = b\n  (x + a) * b", "(a * b + a) * b"},
+    {"x = (a * b\n    + c)", "a * b + c"},
     {"`a` + `\\x62`", "a + b"},
     {"\xEF\xBB\xBF# caf\xC3\xA9\r\n\tx = (a +  # on\r\n b);;\r\n\r\nreturn x,;\n", "a + b"},
 };
@@ -61,6 +67,26 @@ constexpr Pair kSyntaxErrors[] = {
     {"a.relu", "unknown attribute 'relu'"},
     {"f16 = a", "'f16' is a reserved word"},
     {"return a; b = a", "column 11: nothing may follow"},
+    {"return a\n  + b", "line 2, column 3: nothing may follow"},
+    {"x = a * b\n    + c\nreturn x", "line 2, column 5: this statement has no effect"},
+    {"x = a * b\n- c\ny = x", "line 2, column 1: this statement has no effect"},
+    {"x = a; x.relu(); return x", "column 8: this statement has no effect"},
+    {"x = a; x == b; x", "column 8: this statement has no effect"},
+    {"x = a; x; return x", "column 8: this statement has no effect"},
+    {"x = a\n  b\nreturn x", "line 2, column 3: this statement has no effect"},
+    {"a; a; return a", "column 4: this statement has no effect"},
+    {"a * b\n  + c", "line 1, column 1: this statement has no effect"},
+    {"a,\nb", "line 1, column 1: this statement has no effect"},
+    {"1; a", "column 1: this statement has no effect"},
+    {"x = a * b\n    + c", "line 2, column 5: this statement does not continue"},
+    {"x = a; x = x * b\n+ x", "line 2, column 1: this statement does not continue"},
+    {"x = a * b\n- c", "line 2, column 1: this statement does not continue"},
+    {"x = a; x = x * b\n\t- x", "line 2, column 2: this statement does not continue"},
+    {"a\n- b", "line 2, column 1: this statement does not continue"},
+    {"x = relu\n  (a * b)", "line 2, column 3: this statement does not continue"},
+    {"x = f32_2\n  [0]", "line 2, column 3: this statement does not continue"},
+    {"x = a,\n    b", "line 2, column 5: this statement does not continue"},
+    {"sum(f32_2x3, dim=0, dim=1)", "InvalidArgument: line 1, column 1"},
     {"return", "expected a value"},
     {"a[]", "expected a value"},
     {"a\n\nx = cumsum(a)", "Unsupported: line 3, column 5: 'cumsum'"},
@@ -111,21 +137,22 @@ TEST(Text, RefusesInputPastTheLimits) {
   EXPECT_THAT(refusal("a" + std::string(kMaxTextBytes, ' ')), HasSubstr("1 MiB"));
   EXPECT_THAT(refusal("a" + times(5000, "+a")), HasSubstr("4096 nodes"));
   EXPECT_THAT(refusal("a" + times(400000, ".T")), HasSubstr("4096 nodes"));
-  EXPECT_THAT(refusal("s = [" + times(1000, "1,") + "]" + times(1000, ";s")), HasSubstr("items in all"));
+  EXPECT_THAT(refusal("s = [" + times(1000, "1,") + "]" + times(1000, ";t=s")), HasSubstr("items in all"));
 }
 
 TEST(Print, LeavesOutWhatParsingPutsBack) {
-  EXPECT_EQ(to_text(build("h = f16_2x3 @ f16_3x4 * alpha + f16_4; unused; return relu(h * 0.1), h.sum(0)")),
-            "f16_2x3; f16_3x4; alpha; f16_4; unused\n"
-            "t0 = f16_2x3 @ f16_3x4\n"
-            "t1 = promote(alpha, f16)\n"
-            "t2 = t0 * t1\n"
-            "t3 = t2 + f16_4\n"
-            "t4 = t3 * 0.1\n"
-            "t5 = maximum(t4, 0.0)\n"
-            "t6 = sum(t3, [0], keepdim=True)\n"
-            "t7 = reshape(t6, [4])\n"
-            "return t5, t7\n");
+  EXPECT_EQ(
+      to_text(build("h = f16_2x3 @ f16_3x4 * alpha + f16_4; u = unused; return relu(h * 0.1), h.sum(0)")),
+      "f16_2x3; f16_3x4; alpha; f16_4; unused\n"
+      "t0 = f16_2x3 @ f16_3x4\n"
+      "t1 = promote(alpha, f16)\n"
+      "t2 = t0 * t1\n"
+      "t3 = t2 + f16_4\n"
+      "t4 = t3 * 0.1\n"
+      "t5 = maximum(t4, 0.0)\n"
+      "t6 = sum(t3, [0], keepdim=True)\n"
+      "t7 = reshape(t6, [4])\n"
+      "return t5, t7\n");
 }
 
 TEST(Print, KeepsAnyArgumentName) {
