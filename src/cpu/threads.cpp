@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <fstream>
+#include <utility>
 
 #include "core/integers.hpp"
 #include "cpu/patch.hpp"
@@ -55,7 +57,25 @@ class alignas(simd::kCacheLine) TaskQueue {
 /// Beyond this many, threads share queues.
 constexpr int kMostQueues = 64;
 
+thread_local int thread_limit = 0;
+
+int allowed_threads() {
+  const int setting = omp_get_max_threads();
+  return thread_limit > 0 ? std::min(thread_limit, setting) : setting;
+}
+
+/// The rounding mode and the flush-to-zero flags: MXCSR on x86, and FPCR on Arm.
+femode_t arithmetic_mode() {
+  femode_t mode{};
+  fegetmode(&mode);
+  return mode;
+}
+
 }  // namespace
+
+ThreadLimit::ThreadLimit(int threads) : outer_(std::exchange(thread_limit, threads)) {}
+
+ThreadLimit::~ThreadLimit() { thread_limit = outer_; }
 
 std::optional<int> quota_cores(const std::string& root) {
   std::optional<int> least;
@@ -79,23 +99,28 @@ std::optional<int> quota_cores(const std::string& root) {
 
 int usable_threads() {
   static const std::optional<int> quota = quota_cores();
-  const int threads = std::min(omp_get_max_threads(), omp_get_num_procs());
+  const int threads = std::min(allowed_threads(), omp_get_num_procs());
   return std::min(threads, quota.value_or(threads));
 }
 
 void run_in_parallel(int threads, std::int64_t tasks, TaskFunction function, const void* context) {
   // The team does not shrink to the number of tasks, since libgomp would end the threads left over.
-  const int team = std::min(threads, omp_get_max_threads());
+  const int team = std::min(threads, allowed_threads());
   const int count = std::min(team, kMostQueues);
   std::array<TaskQueue, kMostQueues> queues;
   for (int i = 0; i < count; ++i) queues[i].fill(share_of(tasks, count, i));
+  const femode_t callers_mode = arithmetic_mode();
 #pragma omp parallel num_threads(team)
   {
+    // Other libraries share the pool, so each thread gets its own mode back.
+    const femode_t own_mode = arithmetic_mode();
+    fesetmode(&callers_mode);
     const int thread = omp_get_thread_num();
     for (int i = 0; i < count; ++i) {
       TaskQueue& queue = queues[(thread + i) % count];
       while (const std::optional<std::int64_t> task = queue.take(i == 0)) function(context, *task, thread);
     }
+    fesetmode(&own_mode);
   }
 }
 
