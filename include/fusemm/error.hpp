@@ -28,4 +28,17 @@ class LaunchError : public Error {
   using Error::Error;
 };
 
+/// The interrupt check stopped a call. Nothing has been written, and the call can be made again.
+class Interrupted : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Gives anything but 0 to stop the call. It must not throw.
+using InterruptCheck = int (*)();
+
+/// While a call tunes, compiles or waits for another that does, its thread calls `check` about 50 times a
+/// second. There is one check for the process. Null, the default, is none.
+void set_interrupt_check(InterruptCheck check);
+
 }  // namespace fusemm

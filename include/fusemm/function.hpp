@@ -23,6 +23,9 @@ namespace fusemm {
 class Packed;
 class Quantized;
 struct QuantizedForm;
+namespace cuda {
+class Lease;
+}
 
 /// A tensor, plain, quantized or packed, or a scalar whose value may change from call to call.
 class Argument {
@@ -39,10 +42,13 @@ class Argument {
   [[nodiscard]] const QuantizedForm* form() const { return form_.get(); }
   /// -1 unless it is packed, and then this axis of tensor() and the next act as one.
   [[nodiscard]] int split_axis() const { return split_axis_; }
+  /// Null unless it is quantized and on a GPU.
+  [[nodiscard]] cuda::Lease* lease() const { return lease_; }
 
  private:
   TensorView tensor_;
   std::shared_ptr<const QuantizedForm> form_;
+  cuda::Lease* lease_ = nullptr;  ///< It lives as long as the form.
   double scalar_ = 0;
   int split_axis_ = -1;
   bool is_scalar_ = false;
@@ -74,7 +80,9 @@ struct CallOptions {
 };
 
 /// A compiled call with its tensors and workspace bound. Running it neither allocates nor compiles. Copies
-/// share the workspace, so runs must not overlap in time.
+/// share the workspace, so runs must not overlap in time. It may run on any stream, and be dropped at any
+/// time: its own workspace and its quantized arguments last until its runs, and the graphs that captured
+/// them, are done.
 class Launch {
  public:
   struct State;

@@ -16,7 +16,8 @@ typedef enum {
   FUSEMM_OK = 0,
   FUSEMM_INVALID_ARGUMENT = 1, /* The request is wrong. Nothing has been written. */
   FUSEMM_UNSUPPORTED = 2,      /* It is beyond this library, device or config. Nothing has been written. */
-  FUSEMM_FAILED = 3            /* Compiling or running failed, or memory ran out. */
+  FUSEMM_FAILED = 3,           /* Compiling or running failed, or memory ran out. */
+  FUSEMM_INTERRUPTED = 4       /* The interrupt check stopped the call. Nothing has been written. */
 } fusemm_status;
 
 typedef struct fusemm_function fusemm_function;
@@ -40,6 +41,10 @@ typedef struct {
 
 /* Why this thread's latest failed call failed. The text lasts until its next failure. */
 const char* fusemm_last_error(void);
+
+/* While a call tunes, compiles or waits for another that does, its thread calls `check` about 50 times a
+   second, and stops unless that gives 0. There is one check for the process. NULL, the default, is none. */
+void fusemm_set_interrupt_check(int (*check)(void));
 
 /* `options` is NULL, or names and values in turn and then NULL, as in {"strategy", "autotune", NULL}. */
 fusemm_status fusemm_parse(const char* program, const char* const* options, fusemm_function** function);

@@ -39,7 +39,8 @@ struct QuantizedParts {
 };
 
 /// An argument that acts as a tensor of dtype() and shape(). It is immutable and cheap to copy, and copies
-/// share its memory. One of them must outlive the work that reads it.
+/// share its memory. Any stream may use it as soon as it is made, and it may be dropped at any time: its
+/// memory lasts until the streams and captured graphs that read it are done.
 class Quantized {
  public:
   struct State;

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, overload
 from . import _native
 from ._libraries import KINDS, is_dtype, is_subclass, is_tensor
 from ._native import Call, InvalidArgument, Plan, Unsupported, run_if_warm
+from ._prepared import Prepared
 from ._proxy import ACTIVE, Proxy
 from ._pytorch import is_compiling, needs_dispatch
 from ._trace import Trace
@@ -100,9 +101,7 @@ class Function:
         call, trace = self._specialize(convention, values, runs=True)
         if not trace.library.is_mutable:
             raise Unsupported(f"prepare reuses its outputs, but {trace.library.name}'s arrays are immutable")
-        outputs = trace.outputs(out)
-        launch, workspace = call.prepare(trace.program, trace.labels, outputs)
-        return _Prepared(launch, workspace, trace, convention.labels, values, outputs)
+        return Prepared(call, trace, convention.labels, values, out)
 
     def text(self, /, *args: Any, **kwargs: Any) -> str:
         """The traced program, in the form that `parse` takes."""
@@ -241,33 +240,6 @@ class _Parsed(Function):
                 f"and the keywords ({', '.join(keywords)})"
             )
         return _Convention(given, positional)
-
-
-class _Prepared:
-    """Keeps alive all that a launch uses. A tensor can change its memory, so each run looks again."""
-
-    def __init__(
-        self,
-        launch: _native.Launch,
-        workspace: object,
-        trace: Trace,
-        labels: tuple[str, ...],
-        values: tuple[object, ...],
-        outputs: tuple[object, ...],
-    ) -> None:
-        self._launch, self._workspace, self._trace, self._outputs = launch, workspace, trace, outputs
-        self._read = functools.partial(Call, KINDS, labels + trace.labels, values + outputs, True)
-        self._placement = self._read().placement
-
-    def __call__(self) -> Any:
-        trace = self._trace
-        if self._read().placement != self._placement:
-            raise InvalidArgument(
-                "a tensor has changed its memory, type or shape since prepare: prepare again"
-            )
-        self._launch(trace.library.stream(trace.gpu))
-        trace.library.finish(trace.gpu, self._outputs)
-        return trace.pack(self._outputs)
 
 
 def _key_with(key: bytes, constants: tuple[tuple[str, object], ...]) -> Hashable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from . import _native
-from ._native import InvalidArgument, LaunchError, Unsupported
+from ._native import InvalidArgument, Unsupported
 
 Shape = tuple[int, ...]
 
@@ -64,6 +63,9 @@ class Library(ABC):
 
     def stream(self, gpu: int | None) -> int:
         return 0
+
+    def lend_to_stream(self, tensors: tuple[Any, ...], gpu: int) -> None:  # noqa: B027
+        """Tells the allocator, if it can be told, that the user will read these on the current stream."""
 
     def current_gpu(self) -> int:
         return 0
@@ -151,6 +153,13 @@ class Torch(Library):
     def stream(self, gpu: int | None) -> int:
         return 0 if gpu is None else self._raw_stream(gpu)
 
+    def lend_to_stream(self, tensors: tuple[Any, ...], gpu: int) -> None:
+        stream = self._torch.cuda.current_stream(gpu)
+        # PyTorch uses the stream again when it frees a tensor, and only its own streams are never destroyed.
+        is_external = stream.cuda_stream != 0 and stream.stream_id == stream.cuda_stream
+        for tensor in () if is_external else tensors:
+            tensor.record_stream(stream)
+
     def current_gpu(self) -> int:
         return int(self._torch.cuda.current_device())
 
@@ -209,6 +218,12 @@ class CuPy(NumPy):
 
         return allocate
 
+    def workspace(self, size: int, gpu: int) -> Any:
+        memory = super().workspace(size, gpu)
+        # CuPy's pool knows nothing of graphs, and would hand out what one still uses.
+        _native.keep_if_captured(memory, gpu, self.stream(gpu))
+        return memory
+
     def stream(self, gpu: int | None) -> int:
         with self._cupy.cuda.Device(gpu):
             return int(self._cupy.cuda.get_current_stream().ptr)
@@ -232,6 +247,9 @@ class Jax(NumPy):
     def _capsule(self, tensor: Any, **keywords: object) -> object:
         return super()._capsule(tensor.block_until_ready())
 
+    def type_settings(self, gpu: int | None) -> Hashable:
+        return "x64" if self._jax.config.jax_enable_x64 else None
+
     def result_type(self, dtype: str) -> str:
         narrow = {"int64": "int32", "f64": "f32"}
         return dtype if self._jax.config.jax_enable_x64 else narrow.get(dtype, dtype)
@@ -245,27 +263,7 @@ class Jax(NumPy):
 
     def finish(self, gpu: int | None, overwritten: tuple[Any, ...]) -> None:
         if gpu is not None:
-            _wait_for_default_stream(gpu)
-
-
-def _wait_for_default_stream(gpu: int) -> None:
-    driver = ctypes.CDLL("libcuda.so.1")
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-
-    def call(name: str, *arguments: object) -> None:
-        if status := getattr(driver, name)(*arguments):
-            raise LaunchError(f"{name} failed on cuda:{gpu} with CUDA error {status}")
-
-    call("cuDeviceGet", ctypes.byref(device), gpu)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    try:
-        call("cuCtxPushCurrent_v2", context)
-        try:
-            call("cuStreamSynchronize", None)
-        finally:
-            driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    finally:
-        driver.cuDevicePrimaryCtxRelease_v2(device)
+            _native.wait_for_default_stream(gpu)
 
 
 def is_subclass(kind: type, module: str, name: str) -> bool:

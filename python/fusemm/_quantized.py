@@ -33,18 +33,16 @@ class _Memory:
         if gpu is not None:
             point_at_nvrtc()
         self.library, self.gpu, self.stream = library, gpu, library.stream(gpu)
-        self._tensors: dict[int, object] = {}
+        self._kept: list[object] = []  # JAX would reuse a temporary before our kernels have run.
 
     def allocate(self, size: int) -> object:
         assert self.gpu is not None
-        tensor = self.library.workspace(size, self.gpu)
-        exported = self.library.export(tensor, "new memory", True)
-        self._tensors[_native.locate(exported, "new memory")[0]] = tensor
-        return exported
+        self._kept.append(self.library.export(self.library.workspace(size, self.gpu), "new memory", True))
+        return self._kept[-1]
 
     def adopt(self, held: _native.Quantized, into: Quantized | None = None) -> Quantized:
         self.library.finish(self.gpu, ())
-        return (into or object.__new__(Quantized))._hold(held, self.library, self._tensors.get(held.address))
+        return (into or object.__new__(Quantized))._hold(held, self.library)
 
 
 @final
@@ -59,7 +57,6 @@ class Quantized:
 
     _held: _native.Quantized
     _library: Library
-    _owner: object  # The library's tensor that holds the memory, on a GPU.
 
     def __init__(
         self,
@@ -87,13 +84,13 @@ class Quantized:
             library.export(tensor if name == "zero_points" else _as_bits(tensor, library), name, True)
             for name, tensor in tensors.items()
         )
-        memory = _Memory(library, _native.locate(codes, "data")[1])
+        memory = _Memory(library, _native.gpu_of(codes, "data"))
         form = _name("type", type), _spell_block(block), _sizes(shape), name_of_dtype(dtype)
         factor = None if tensor_scale is None else float(tensor_scale)
         memory.adopt(_native.wrap_quantized(codes, grid, *form, tuple(points), factor, memory), self)
 
-    def _hold(self, held: _native.Quantized, library: Library, owner: object) -> Quantized:
-        self.__dict__.update(_held=held, _library=library, _owner=owner)
+    def _hold(self, held: _native.Quantized, library: Library) -> Quantized:
+        self.__dict__.update(_held=held, _library=library)
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -138,7 +135,7 @@ class Quantized:
     @property
     def mT(self) -> Quantized:
         """The same memory, with the last two axes swapped."""
-        return object.__new__(Quantized)._hold(self._held.transposed(), self._library, self._owner)
+        return object.__new__(Quantized)._hold(self._held.transposed(), self._library)
 
     @property
     def T(self) -> Quantized:
@@ -186,7 +183,7 @@ def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quant
     """
     library = _library_of("tensor", t)
     exported = library.export(t, "tensor", True)
-    memory = _Memory(library, _native.locate(exported, "tensor")[1])
+    memory = _Memory(library, _native.gpu_of(exported, "tensor"))
     scale_type = scale_dtype if isinstance(scale_dtype, str) else name_of_dtype(scale_dtype)
     return memory.adopt(
         _native.quantize(exported, _name("type", type), _spell_block(block), scale_type, memory)

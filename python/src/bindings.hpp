@@ -13,6 +13,7 @@ namespace nb = nanobind;
 
 void bind_tracing(nb::module_& module);
 void bind_tiling(nb::module_& module);
+void bind_native_work(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_plain_tensors(nb::module_& module);
 void bind_packed(nb::module_& module);

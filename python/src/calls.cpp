@@ -13,18 +13,13 @@
 #include "fusemm/packed.hpp"
 #include "fusemm/quantized.hpp"
 #include "ir/print.hpp"
+#include "native_work.hpp"
 #include "plain_tensors.hpp"
 
 namespace fusemm::python {
 namespace {
 
 nb::bytes to_bytes(const api::Key& key) { return nb::bytes(key.bytes().data(), key.bytes().size()); }
-
-template <class Work>
-auto without_gil(Work work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 /// The arguments of one call, read once. It keeps their memory alive, and lasts no longer than the call.
 class Call {
@@ -83,7 +78,9 @@ class Call {
 
   Plan plan(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
     const api::Operands operands = with_outputs(traced, labels, outputs);
-    return without_gil([&] { return traced.plan(operands); });
+    if (!is_on_gpu()) return on_host_threads([&] { return traced.plan(operands); });
+    void* const stream = current_stream();
+    return without_gil([&] { return traced.plan(operands, cuda::partition_of(device_.index, stream)); });
   }
 
   void run(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
@@ -105,18 +102,18 @@ class Call {
     return true;
   }
 
-  /// The launch, and the tensor that holds its workspace.
-  nb::tuple prepare(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
+  /// The launch keeps the workspace and every tensor alive, for as long as a stream or a graph needs them.
+  Launch prepare(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
     const api::Operands operands = with_outputs(traced, labels, outputs);
-    void* const stream = is_on_gpu() ? current_stream() : nullptr;
-    const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
-    const auto workspace = with_workspace(*variant);
-    return nb::make_tuple(without_gil([&] { return variant->prepare(operands, workspace.first); }),
-                          workspace.second);
-  }
+    if (!is_on_gpu())
+      return on_host_threads([&] { return traced.variant_to_run(operands, nullptr)->prepare(operands, {}); });
 
-  static void* to_stream(nb::handle number) {
-    return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(number));  // NOLINT(performance-no-int-to-ptr)
+    void* const stream = current_stream();
+    const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
+    const CallOptions call = with_workspace(*variant, stream);
+    const nb::tuple tensors = to_tuple(exported_);
+    const std::shared_ptr<void> owner = owned_by(tensors, tensors.ptr());
+    return without_gil([&] { return variant->prepare(operands, call, owner); });
   }
 
  private:
@@ -124,13 +121,12 @@ class Call {
 
   void launch(const api::Specialization& traced, const api::Operands& operands) {
     if (!is_on_gpu())
-      return without_gil([&] { traced.variant_to_run(operands, nullptr)->run(operands, {}); });
+      return on_host_threads([&] { traced.variant_to_run(operands, nullptr)->run(operands, {}); });
 
     void* const stream = current_stream();
     const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
     // The library's allocator orders any reuse of the workspace after the work on its stream.
-    CallOptions call = with_workspace(*variant).first;
-    call.stream = stream;
+    const CallOptions call = with_workspace(*variant, stream);
     without_gil([&] { variant->run(operands, call); });
   }
 
@@ -221,16 +217,16 @@ class Call {
     return traced.operands(arguments_, outputs_);
   }
 
-  /// On a GPU, from the library's allocator. The tensor that holds it comes second.
-  std::pair<CallOptions, nb::object> with_workspace(const api::Variant& variant) {
+  /// From the library's allocator, on a GPU.
+  CallOptions with_workspace(const api::Variant& variant, void* stream) {
     static const nb::handle allocate = interned("workspace");
     const std::size_t bytes = variant.kernel().workspace_bytes();
-    if (bytes == 0 || !is_on_gpu()) return {{}, nb::none()};
+    if (bytes == 0) return {stream};
 
     std::size_t room = bytes + kWorkspaceAlignment;
     const nb::object tensor = library_.attr(allocate)(room, device_.index);
     void* start = read_tensor(library_, tensor, nb::str("the workspace")).view.data;
-    return {{nullptr, std::align(kWorkspaceAlignment, bytes, start, room), bytes}, tensor};
+    return {stream, std::align(kWorkspaceAlignment, bytes, start, room), bytes};
   }
 
   nb::object kinds_;
@@ -303,10 +299,12 @@ void bind_calls(nb::module_& module) {
       .def("__init__", &finish_trace)
       .def_prop_ro("result_types", &result_types)
       .def_prop_ro("text", [](const api::Specialization& self) { return ir::to_text(self.graph()); });
-  nb::class_<Launch>(module, "Launch").def("__call__", [](const Launch& self, nb::handle stream) {
-    void* const address = Call::to_stream(stream);
-    without_gil([&] { self(address); });
-  });
+  nb::class_<Launch>(module, "Launch")
+      .def("run_on_host", [](const Launch& self) { on_host_threads([&] { self(); }); })
+      .def("run_on_stream", [](const Launch& self, nb::handle stream) {
+        void* const address = to_stream(stream);
+        without_gil([&] { self(address); });
+      });
   nb::class_<Call>(module, "Call")
       .def(nb::init<nb::object, const nb::tuple&, const nb::tuple&, bool>())
       .def_prop_ro("library", &Call::library)

@@ -193,6 +193,7 @@ void bind_module(nb::module_& module) {
   module.def("search_for_nvrtc_in", &api::search_for_nvrtc_in, nb::call_guard<nb::gil_scoped_release>());
   module.attr("VERSION") = FUSEMM_VERSION;
   bind_tracing(module);
+  bind_native_work(module);
   bind_calls(module);
   bind_plain_tensors(module);
   bind_packed(module);

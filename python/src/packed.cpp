@@ -5,14 +5,14 @@
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
+#include "native_work.hpp"
 
 namespace fusemm::python {
 
 void bind_packed(nb::module_& module) {
   const auto pack = [](Packed* self, nb::handle exported, int axis) {
     const TensorView matrix = import_tensor(exported, nb::str("matrix")).view;
-    const nb::gil_scoped_release released;
-    new (self) Packed(matrix, axis);
+    on_host_threads([&] { new (self) Packed(matrix, axis); });
   };
   nb::class_<Packed>(module, "Packed")
       .def("__init__", pack)

@@ -8,6 +8,7 @@
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
+#include "native_work.hpp"
 
 namespace fusemm::python {
 namespace {
@@ -20,22 +21,21 @@ TensorView view_of(nb::handle exported, const char* label) {
 
 Device device_at(Gpu gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
 
-/// `memory` has a `stream`, and an `allocate(bytes)` that gives GPU memory and keeps it alive.
+/// `memory` has a `stream`, and an `allocate(bytes)` that gives GPU memory, exported.
 MemoryOptions options_of(nb::handle memory) {
   const auto allocate = [memory](std::size_t bytes, Device device) {
     if (device.kind == Device::Kind::cpu) return api::allocate(static_cast<std::int64_t>(bytes), device, {});
     const nb::gil_scoped_acquire held;
-    return std::shared_ptr<void>(view_of(memory.attr("allocate")(bytes), "new memory").data, [](void*) {});
+    const nb::object exported = memory.attr("allocate")(bytes);
+    return owned_by(exported, view_of(exported, "new memory").data);
   };
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(memory.attr("stream"))), allocate};
+  return {to_stream(memory.attr("stream")), allocate};
 }
 
 template <class Work>
 auto with_memory(nb::handle memory, Work work) {
   const MemoryOptions options = options_of(memory);
-  const nb::gil_scoped_release released;
-  return work(options);
+  return on_host_threads([&] { return work(options); });
 }
 
 Quantized quantize_tensor(nb::handle tensor, std::string_view type, std::string_view block,
@@ -73,8 +73,7 @@ void save_all(const nb::bytes& path, const nb::dict& given) {
   for (const auto [name, held] : given)
     tensors.emplace(nb::cast<std::string>(name), nb::cast<const Quantized&>(held));
   const std::string name(path.c_str(), path.size());
-  const nb::gil_scoped_release released;
-  save_quantized(name, tensors);
+  on_host_threads([&] { save_quantized(name, tensors); });
 }
 
 template <auto kLoad>
@@ -99,9 +98,6 @@ void bind_quantized(nb::module_& module) {
       .def_prop_ro(
           "gpu",
           [](const Quantized& self) { return self.device() == Device::cpu() ? Gpu() : self.device().index; })
-      .def_prop_ro(
-          "address",
-          [](const Quantized& self) { return reinterpret_cast<std::uintptr_t>(self.state()->at(0)); })
       .def_prop_ro("bytes", &Quantized::bytes)
       .def("transposed", &Quantized::transposed)
       .def("to", &copy_to)
@@ -111,10 +107,9 @@ void bind_quantized(nb::module_& module) {
   module.def("save_quantized", &save_all);
   module.def("load_quantized", &load_all<load_quantized>);
   module.def("load_compressed_tensors", &load_all<load_compressed_tensors>);
-  module.def("locate", [](nb::handle exported, nb::handle label) {
-    const TensorView view = import_tensor(exported, label).view;
-    return nb::make_tuple(reinterpret_cast<std::uintptr_t>(view.data),
-                          view.device.kind == Device::Kind::cpu ? Gpu() : view.device.index);
+  module.def("gpu_of", [](nb::handle exported, nb::handle label) {
+    const Device device = import_tensor(exported, label).view.device;
+    return device.kind == Device::Kind::cpu ? Gpu() : device.index;
   });
 }
 

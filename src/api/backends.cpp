@@ -42,7 +42,7 @@ Options resolve(Options options) {
 }
 
 std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          Device device) {
+                                          Device device, cuda::Partition partition) {
   if (is_modelled(options, device)) return model::make_kernel(problem, options);
   if (options.backend == Backend::model) {
     throw InvalidArgument(text("backend 'model' takes host tensors, but these are on {}", to_string(device)));
@@ -51,7 +51,7 @@ std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const O
     throw InvalidArgument(
         text("platform '{}' takes host tensors, but these are on {}", options.platform, to_string(device)));
   }
-  if (device.kind == Device::Kind::cuda) return cuda::make_kernel(problem, options, device.index);
+  if (device.kind == Device::Kind::cuda) return cuda::make_kernel(problem, options, device.index, partition);
   return cpu::make_kernel(problem, options);
 }
 

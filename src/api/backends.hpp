@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "fusemm/options.hpp"
 #include "lower/problem.hpp"
 #include "plan/kernel.hpp"
@@ -15,7 +16,7 @@ namespace fusemm::api {
 Options resolve(Options options);
 
 std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          Device device);
+                                          Device device, cuda::Partition partition);
 
 /// Throws InvalidArgument when such a kernel is only good for its plan.
 void check_runnable(const Options& options, Device device);

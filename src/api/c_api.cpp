@@ -34,6 +34,8 @@ fusemm_status guarded(Work work) {
     return fail_with(FUSEMM_INVALID_ARGUMENT, error);
   } catch (const Unsupported& error) {
     return fail_with(FUSEMM_UNSUPPORTED, error);
+  } catch (const Interrupted& error) {
+    return fail_with(FUSEMM_INTERRUPTED, error);
   } catch (const std::exception& error) {
     return fail_with(FUSEMM_FAILED, error);
   }
@@ -80,6 +82,8 @@ std::vector<TensorView> to_results(const DLTensor* given, std::size_t count) {
 extern "C" {
 
 const char* fusemm_last_error(void) { return last_error.data(); }
+
+void fusemm_set_interrupt_check(int (*check)(void)) { set_interrupt_check(check); }
 
 fusemm_status fusemm_parse(const char* program, const char* const* options, fusemm_function** function) {
   return guarded([&] {

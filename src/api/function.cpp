@@ -57,13 +57,13 @@ Function::Function(std::vector<std::string> argument_names, Body body, const Opt
 void Function::operator()(List<Argument> arguments, List<TensorView> results, const CallOptions& call) const {
   const auto traced = state_->specialize(arguments);
   const api::Operands operands = traced->operands(arguments, results);
-  traced->variant_to_run(operands, call.stream)->run(operands, call);
+  traced->variant_for(operands, call)->run(operands, call);
 }
 
 Launch Function::prepare(List<Argument> arguments, List<TensorView> results, const CallOptions& call) const {
   const auto traced = state_->specialize(arguments);
   const api::Operands operands = traced->operands(arguments, results);
-  return traced->variant_to_run(operands, call.stream)->prepare(operands, call);
+  return traced->variant_for(operands, call)->prepare(operands, call);
 }
 
 const std::vector<std::string>& Function::argument_names() const { return state_->names(); }

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "cpu/memory.hpp"
+#include "cuda/lease.hpp"
 #include "cuda/memory.hpp"
 #include "fusemm/error.hpp"
 #include "ir/shapes.hpp"
@@ -133,7 +135,10 @@ ScaleType check_parts(const QuantizedParts& parts, const QuantizedForm& form) {
 
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOptions& memory) {
   if (!memory.allocate) {
-    return device.kind == Device::Kind::cuda ? cuda::allocate(device.index, bytes) : cpu::allocate(bytes);
+    if (device.kind == Device::Kind::cpu) return cpu::allocate(bytes);
+    std::shared_ptr<void> own = cuda::allocate(device.index, bytes);
+    cuda::keep_if_captured(own, device.index, memory.stream);
+    return own;
   }
   std::shared_ptr<void> given = memory.allocate(bytes, device);
   if (given == nullptr || reinterpret_cast<std::uintptr_t>(given.get()) % lower::kMaxAlignment != 0) {
@@ -143,11 +148,18 @@ std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOp
   return given;
 }
 
+std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* stream) {
+  const bool is_on_gpu = state.device.kind == Device::Kind::cuda;
+  state.lease = is_on_gpu ? std::make_shared<cuda::Lease>(state.memory, state.device.index, stream) : nullptr;
+  return std::make_shared<const Quantized::State>(std::move(state));
+}
+
 }  // namespace api
 
 Argument::Argument(const Quantized& quantized)
     : tensor_(quantized.state()->memory.get(), quantized.dtype(), quantized.shape(), quantized.device()),
-      form_(quantized.state(), &quantized.state()->form) {}
+      form_(quantized.state(), &quantized.state()->form),
+      lease_(quantized.state()->lease.get()) {}
 
 CodeType Quantized::type() const { return state_->form.type; }
 BlockShape Quantized::block() const { return state_->form.block; }
@@ -181,9 +193,10 @@ Quantized Quantized::to(Device device, const MemoryOptions& memory) const {
   copy.device = device;
   copy.memory = api::allocate(copy.form.bytes(), device, memory);
   const int gpu = (device.kind == Device::Kind::cuda ? device : state_->device).index;
-  cuda::copy(gpu, copy.at(0), state_->at(0), bytes(), memory.stream);
+  cuda::with_leases(std::span(&state_->lease, state_->lease ? 1 : 0), gpu, memory.stream,
+                    [&] { cuda::copy(gpu, copy.at(0), state_->at(0), bytes(), memory.stream); });
   cuda::synchronize(gpu, memory.stream);
-  return Quantized(std::make_shared<const State>(std::move(copy)));
+  return Quantized(api::publish(std::move(copy), memory.stream));
 }
 
 }  // namespace fusemm

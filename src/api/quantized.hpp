@@ -16,6 +16,7 @@ struct Quantized::State {
   DType dtype = DType::f32;
   Device device;
   std::shared_ptr<void> memory;
+  std::shared_ptr<cuda::Lease> lease = nullptr;  ///< On a GPU, once it has been published.
 
   [[nodiscard]] std::byte* at(std::int64_t byte) const {
     return static_cast<std::byte*>(memory.get()) + byte;
@@ -48,6 +49,9 @@ DType dtype_of_scales(ScaleType type);
 ScaleType check_parts(const QuantizedParts& parts, const QuantizedForm& form);
 
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOptions& memory);
+
+/// For every stream to use, once the work that fills it has been queued on `stream`.
+std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* stream);
 
 }  // namespace api
 }  // namespace fusemm

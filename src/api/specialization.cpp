@@ -51,34 +51,46 @@ void Specialization::check_results(std::span<const TensorView> results) const {
   }
 }
 
-std::shared_ptr<const Variant> Specialization::variant(const Operands& operands) const {
+std::shared_ptr<const Variant> Specialization::variant(const Operands& operands,
+                                                       cuda::Partition partition) const {
   check_results(operands.results);
   bool is_hit = true;
-  auto found = variants_.get(Variant::key_of(operands), [&] {
+  auto found = variants_.get(Variant::key_of(operands, partition), [&] {
     is_hit = false;
-    return std::make_shared<const Variant>(graph_, options_, operands);
+    return std::make_shared<const Variant>(graph_, options_, operands, partition);
   });
   if (is_hit) counters().cache_hits.fetch_add(1, std::memory_order_relaxed);
   return found;
 }
 
 std::shared_ptr<const Variant> Specialization::variant_to_run(const Operands& operands, void* stream) const {
-  std::shared_ptr<const Variant> found = variant(operands);
+  const Device device = device_of(operands);
+  const bool runs_on_gpu = device.kind == Device::Kind::cuda && options_.backend != Backend::model;
+  const cuda::Partition partition =
+      runs_on_gpu ? cuda::partition_of(device.index, stream) : cuda::Partition{};
+  std::shared_ptr<const Variant> found = variant(operands, partition);
   if (!found->awaits_tuning()) return found;
   std::shared_ptr<const Variant> tuned = found->tuned(operands, stream);
   if (!tuned) return found;
-  variants_.replace(Variant::key_of(operands), tuned);
+  variants_.replace(Variant::key_of(operands, partition), tuned);
   return tuned;
 }
 
-Plan Specialization::plan(const Operands& operands) const {
-  if (!operands.results.empty()) return variant(operands)->describe();
+std::shared_ptr<const Variant> Specialization::variant_for(const Operands& operands,
+                                                           const CallOptions& call) const {
+  std::shared_ptr<const Variant> found = variant_to_run(operands, call.stream);
+  const bool fits = call.workspace == nullptr || call.workspace_bytes >= found->kernel().workspace_bytes();
+  return fits ? found : variant(operands);
+}
+
+Plan Specialization::plan(const Operands& operands, cuda::Partition partition) const {
+  if (!operands.results.empty()) return variant(operands, partition)->describe();
   std::vector<TensorView> results;
   results.reserve(result_types_.size());
   for (const TensorType& type : result_types_) {
     results.emplace_back(nullptr, type.dtype, type.shape, device_of(operands));
   }
-  return variant(this->operands(operands.arguments, results))->describe();
+  return variant(this->operands(operands.arguments, results), partition)->describe();
 }
 
 }  // namespace fusemm::api

@@ -38,13 +38,17 @@ class Specialization {
   }
 
   /// Checks the results, and plans for the layout unless that has been done.
-  [[nodiscard]] std::shared_ptr<const Variant> variant(const Operands& operands) const;
+  [[nodiscard]] std::shared_ptr<const Variant> variant(const Operands& operands,
+                                                       cuda::Partition partition = {}) const;
 
-  /// The same for a call on `stream`: it also tunes, if the options ask for that.
+  /// The same for a call on `stream`, and the SMs that it has. It also tunes, if the options ask for that.
   [[nodiscard]] std::shared_ptr<const Variant> variant_to_run(const Operands& operands, void* stream) const;
+  /// The same, but a caller's workspace that suits the plan for a whole GPU also serves on a part of it.
+  [[nodiscard]] std::shared_ptr<const Variant> variant_for(const Operands& operands,
+                                                           const CallOptions& call) const;
 
   /// Without results, for row-major ones.
-  [[nodiscard]] Plan plan(const Operands& operands) const;
+  [[nodiscard]] Plan plan(const Operands& operands, cuda::Partition partition = {}) const;
 
  private:
   void check_results(std::span<const TensorView> results) const;

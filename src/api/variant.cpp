@@ -1,11 +1,13 @@
 #include "api/variant.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "api/aliasing.hpp"
 #include "api/backends.hpp"
 #include "core/dtype.hpp"
+#include "cuda/lease.hpp"
 #include "fusemm/error.hpp"
 #include "tune/tuner.hpp"
 
@@ -104,18 +106,31 @@ class Addresses {
     for (const Argument& argument : operands.arguments) {
       tensors_.push_back(argument.tensor().data);
       scalars_.push_back(argument.scalar());
+      if (argument.lease() != nullptr) leases_.push_back(argument.lease());
     }
     for (const TensorView& result : operands.results) results_.push_back(result.data);
   }
 
-  [[nodiscard]] plan::Arguments with(void* workspace, void* stream) const {
-    return {tensors_.span(), scalars_.span(), results_.span(), workspace, stream};
+  void add(cuda::Lease& lease) { leases_.push_back(&lease); }
+
+  /// Calls work(plan::Arguments), which may queue kernels on the stream.
+  template <class Work>
+  void use(Device device, const CallOptions& call, Work work) const {
+    const plan::Arguments arguments{tensors_.span(), scalars_.span(), results_.span(), call.workspace,
+                                    call.stream};
+    if (leases_.span().empty()) return work(arguments);
+    cuda::with_leases(leases_.span(), device.index, call.stream, [&] { work(arguments); });
+  }
+
+  void run(const plan::Kernel& kernel, Device device, const CallOptions& call) const {
+    use(device, call, [&](const plan::Arguments& arguments) { kernel.run(arguments); });
   }
 
  private:
   SmallVector<void*, 16> tensors_;
   SmallVector<double, 16> scalars_;
   SmallVector<void*, 8> results_;
+  SmallVector<cuda::Lease*, 4> leases_;
 };
 
 Device device_of(const Operands& operands) {
@@ -132,10 +147,12 @@ lower::Problem problem_of(const ir::Graph& graph, const Operands& operands) {
   return problem;
 }
 
-Key Variant::key_of(const Operands& operands) {
+Key Variant::key_of(const Operands& operands, cuda::Partition partition) {
   const Device device = device_of(operands);
   Key key;
   key.add(device);
+  key.add(partition.sms);
+  key.add(partition.largest_cluster);
   for (std::size_t index = 0; index < operands.size(); ++index) {
     const TensorView* view = operands.tensor(index);
     if (view == nullptr) continue;
@@ -160,7 +177,8 @@ Key Variant::key_of(const Operands& operands) {
   return key;
 }
 
-Variant::Variant(const ir::Graph& graph, const Options& options, const Operands& operands)
+Variant::Variant(const ir::Graph& graph, const Options& options, const Operands& operands,
+                 cuda::Partition partition)
     : options_(options), device_(device_of(operands)) {
   for (std::size_t index = 0; index < operands.size(); ++index) {
     const bool is_output = index >= operands.arguments.size();
@@ -168,10 +186,11 @@ Variant::Variant(const ir::Graph& graph, const Options& options, const Operands&
     if (is_output && !extents_.back().empty()) check_distinct_elements(operands, index);
   }
   lower::Problem problem = problem_of(graph, operands);
-  kernel_ = untuned_kernel_ = make_kernel(problem, options, device_);
+  kernel_ = untuned_kernel_ = make_kernel(problem, options, device_, partition);
   if (!tune::is_tunable(kernel_->pipeline(), options)) return;
 
-  auto tuner = std::make_shared<const tune::Tuner>(std::move(problem), options, device_, kernel_->pipeline());
+  auto tuner = std::make_shared<const tune::Tuner>(std::move(problem), options, device_, partition,
+                                                   kernel_->pipeline());
   if (std::optional<tune::Tuned> found = tuner->find()) adopt(std::move(*found));
   if (options.strategy == Strategy::autotune && (!record_ || record_->level < options.level))
     tuner_ = std::move(tuner);
@@ -185,7 +204,9 @@ void Variant::adopt(tune::Tuned tuned) {
 std::shared_ptr<const Variant> Variant::tuned(const Operands& operands, void* stream) const {
   check(operands, {});
   if (tune::is_capturing(device_, stream)) return nullptr;
-  std::optional<tune::Tuned> found = tuner_->tune(Addresses(operands).with(nullptr, stream));
+  std::optional<tune::Tuned> found;
+  Addresses(operands).use(device_, {.stream = stream},
+                          [&](const plan::Arguments& arguments) { found = tuner_->tune(arguments); });
   auto successor = std::make_shared<Variant>(*this);
   successor->tuner_.reset();
   if (found) successor->adopt(std::move(*found));
@@ -245,7 +266,7 @@ void Variant::check_workspace(const Operands& operands, const CallOptions& call)
 
 void Variant::run(const Operands& operands, const CallOptions& call) const {
   check(operands, call);
-  kernel_for(call).run(Addresses(operands).with(call.workspace, call.stream));
+  Addresses(operands).run(kernel_for(call), device_, call);
 }
 
 }  // namespace api
@@ -253,19 +274,33 @@ void Variant::run(const Operands& operands, const CallOptions& call) const {
 struct Launch::State {
   std::shared_ptr<const api::Variant> variant;
   const plan::Kernel* kernel;
+  Device device;
   api::Addresses addresses;
   CallOptions call;
-  std::shared_ptr<void> own_workspace;
+  std::vector<Argument> arguments;  ///< They keep quantized tensors alive.
+  std::shared_ptr<void> memory;     ///< All else that it holds: on a GPU, through a lease.
 };
 
-Launch api::Variant::prepare(const Operands& operands, const CallOptions& call) const {
+Launch api::Variant::prepare(const Operands& operands, const CallOptions& call,
+                             std::shared_ptr<void> owner) const {
   check(operands, call);
   const plan::Kernel& kernel = kernel_for(call);
   kernel.compile();
-  Launch::State state{shared_from_this(), &kernel, Addresses(operands), call, nullptr};
+  const bool is_on_gpu = device_.kind == Device::Kind::cuda;
+  Launch::State state{shared_from_this(),  &kernel, device_,
+                      Addresses(operands), call,    {operands.arguments.begin(), operands.arguments.end()},
+                      std::move(owner)};
   if (call.workspace == nullptr && kernel.workspace_bytes() > 0) {
-    state.own_workspace = kernel.allocate_workspace();
-    state.call.workspace = state.own_workspace.get();
+    const std::shared_ptr<void> workspace = kernel.allocate_workspace();
+    if (is_on_gpu) cuda::keep_if_captured(workspace, device_.index, call.stream);
+    state.call.workspace = workspace.get();
+    state.memory =
+        std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{workspace, state.memory});
+  }
+  if (is_on_gpu && state.memory) {
+    const auto lease = std::make_shared<cuda::Lease>(state.memory, device_.index, call.stream);
+    state.addresses.add(*lease);
+    state.memory = lease;
   }
   return Launch(std::make_shared<const Launch::State>(std::move(state)));
 }
@@ -273,7 +308,7 @@ Launch api::Variant::prepare(const Operands& operands, const CallOptions& call) 
 void Launch::operator()() const { (*this)(state_->call.stream); }
 
 void Launch::operator()(void* stream) const {
-  state_->kernel->run(state_->addresses.with(state_->call.workspace, stream));
+  state_->addresses.run(*state_->kernel, state_->device, {stream, state_->call.workspace});
 }
 
 }  // namespace fusemm

@@ -7,6 +7,7 @@
 
 #include "api/cache.hpp"
 #include "api/operands.hpp"
+#include "cuda/device.hpp"
 #include "fusemm/function.hpp"
 #include "ir/graph.hpp"
 #include "lower/problem.hpp"
@@ -31,10 +32,11 @@ struct Extent {
 /// Immutable. Its methods take operands with the key that it was made for.
 class Variant : public std::enable_shared_from_this<Variant> {
  public:
-  /// The device, and each tensor's strides and alignment. Checks that there is one device.
-  static Key key_of(const Operands& operands);
+  /// The device and its part, and each tensor's strides and alignment. Checks that there is one device.
+  static Key key_of(const Operands& operands, cuda::Partition partition);
 
-  Variant(const ir::Graph& graph, const Options& options, const Operands& operands);
+  Variant(const ir::Graph& graph, const Options& options, const Operands& operands,
+          cuda::Partition partition);
 
   [[nodiscard]] const plan::Kernel& kernel() const { return *kernel_; }
   [[nodiscard]] Plan describe() const;
@@ -47,7 +49,9 @@ class Variant : public std::enable_shared_from_this<Variant> {
   [[nodiscard]] std::shared_ptr<const Variant> tuned(const Operands& operands, void* stream) const;
 
   void run(const Operands& operands, const CallOptions& call) const;
-  [[nodiscard]] Launch prepare(const Operands& operands, const CallOptions& call) const;
+  /// The launch holds `owner` as it does a workspace of its own.
+  [[nodiscard]] Launch prepare(const Operands& operands, const CallOptions& call,
+                               std::shared_ptr<void> owner = nullptr) const;
 
  private:
   void adopt(tune::Tuned tuned);

@@ -1,13 +1,15 @@
 #include "cuda/backend.hpp"
 
 #include <atomic>
-#include <future>
 #include <mutex>
+#include <optional>
 
 #include "codegen/codegen.hpp"
+#include "core/interrupt.hpp"
 #include "cuda/device.hpp"
 #include "cuda/launcher.hpp"
 #include "cuda/memory.hpp"
+#include "cuda/reclaim.hpp"
 
 namespace fusemm::cuda {
 namespace {
@@ -50,7 +52,7 @@ class CudaKernel final : public plan::Kernel {
 
   void compile() const override {
     if (is_compiled_.load(std::memory_order_acquire)) return;
-    const std::lock_guard lock(mutex_);
+    const auto lock = lock_unless_interrupted(mutex_);
     if (is_compiled_.load(std::memory_order_relaxed)) return;
     launchers_ = make_launchers();
     is_compiled_.store(true, std::memory_order_release);
@@ -63,28 +65,23 @@ class CudaKernel final : public plan::Kernel {
     plan::Arguments arguments = given;
     if (given.workspace == nullptr) arguments.workspace = own.address();
     for (const Launcher& launcher : launchers_) launcher.run(arguments);
+    reclaim();
   }
 
  private:
-  /// Several compile at once, and this thread takes its share.
   [[nodiscard]] std::vector<Launcher> make_launchers() const {
-    constexpr std::size_t kAtOnce = 8;
-    std::vector<Launcher> launchers;
-    std::vector<std::future<Launcher>> started;
-    const auto collect = [&] {
-      for (std::future<Launcher>& launcher : started) launchers.push_back(launcher.get());
-      started.clear();
-    };
+    constexpr std::size_t kCompilesAtOnce = 8;
+    std::vector<const plan::Launch*> launches;
     for (const plan::StepPlan& step : plan_.steps) {
-      for (const plan::Launch& launch : step.launches) {
-        started.push_back(
-            std::async(started.empty() ? std::launch::deferred : std::launch::async, [this, &launch] {
-              return Launcher(launch, plan_.pipeline, device_, plan_.gpu.overlaps_launches());
-            }));
-        if (started.size() == kAtOnce) collect();
-      }
+      for (const plan::Launch& launch : step.launches) launches.push_back(&launch);
     }
-    collect();
+    std::vector<std::optional<Launcher>> made(launches.size());
+    run_side_by_side(launches.size(), kCompilesAtOnce, [&](std::size_t index) {
+      made[index].emplace(*launches[index], plan_.pipeline, device_, plan_.gpu.overlaps_launches());
+    });
+    std::vector<Launcher> launchers;
+    launchers.reserve(made.size());
+    for (std::optional<Launcher>& launcher : made) launchers.push_back(std::move(launcher).value());
     return launchers;
   }
 
@@ -99,8 +96,8 @@ class CudaKernel final : public plan::Kernel {
 }  // namespace
 
 std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options, int device,
-                                          std::span<const Config> choices) {
-  return std::make_unique<CudaKernel>(plan::make_plan(problem, options, gpu_of(device), choices),
+                                          Partition partition, std::span<const Config> choices) {
+  return std::make_unique<CudaKernel>(plan::make_plan(problem, options, gpu_of(device, partition), choices),
                                       problem.graph, device);
 }
 

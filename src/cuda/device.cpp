@@ -1,5 +1,6 @@
 #include "cuda/device.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <memory>
@@ -23,17 +24,31 @@ void check_device(int device) {
   throw InvalidArgument(text("there is no cuda:{}: this process sees {} GPUs", device, device_count()));
 }
 
-Handle context_of(int device) {
+/// Null until it has been started.
+std::atomic<Handle>& known_primary_context(int device) {
   // Never destroyed, as memory may be freed while the process exits.
   static auto& contexts = *new std::vector<std::atomic<Handle>>(device_count());
   check_device(device);
-  Handle context = contexts[device].load();
+  return contexts[device];
+}
+
+Handle primary_context(int device) {
+  std::atomic<Handle>& known = known_primary_context(device);
+  Handle context = known.load();
   if (context == nullptr) {
     check(driver().retain_context(&context, device), "start the GPU");
-    contexts[device].store(context);
+    known.store(context);
   }
   return context;
 }
+
+bool is_current(int device) {
+  int current = 0;
+  return driver().current_device(&current) == 0 && current == device;
+}
+
+/// Null, the legacy stream or the thread's own.
+bool is_default_stream(Handle stream) { return reinterpret_cast<std::uintptr_t>(stream) <= 2; }
 
 plan::Gpu query_gpu(int device) {
   const auto read = [&](Attribute attribute) {
@@ -54,6 +69,18 @@ plan::Gpu query_gpu(int device) {
   return gpu;
 }
 
+// Every new shape asks, and some attributes are slow to read.
+const plan::Gpu& whole_gpu(int device) {
+  static auto& known = *new std::vector<std::atomic<const plan::Gpu*>>(device_count());
+  check_device(device);
+  if (known[device].load() == nullptr) {
+    auto gpu = std::make_unique<const plan::Gpu>(query_gpu(device));
+    const plan::Gpu* none = nullptr;
+    if (known[device].compare_exchange_strong(none, gpu.get())) static_cast<void>(gpu.release());
+  }
+  return *known[device].load();
+}
+
 }  // namespace
 
 int device_count() {
@@ -65,24 +92,35 @@ int device_count() {
   return count;
 }
 
-// Every new shape asks, and some attributes are slow to read.
-plan::Gpu gpu_of(int device) {
-  static auto& known = *new std::vector<std::atomic<const plan::Gpu*>>(device_count());
-  check_device(device);
-  if (known[device].load() == nullptr) {
-    auto gpu = std::make_unique<const plan::Gpu>(query_gpu(device));
-    const plan::Gpu* none = nullptr;
-    if (known[device].compare_exchange_strong(none, gpu.get())) static_cast<void>(gpu.release());
-  }
-  return *known[device].load();
+Partition partition_of(int device, Handle stream) {
+  constexpr int kSmResource = 1;
+  const Handle primary = known_primary_context(device).load();
+  Handle context = nullptr;
+  if (driver().stream_context(stream, &context) != 0 || context == primary) return {};
+  if (driver().context_resource == nullptr || (is_default_stream(stream) && !is_current(device))) return {};
+  const RelaxedCapture relaxed;
+  SmResource sms;
+  if (driver().context_resource(context, &sms, kSmResource) != 0) return {};
+  const auto count = static_cast<int>(sms.count);
+  if (count == 0 || count >= whole_gpu(device).sms) return {};
+  // However a GPU is split, its SMs stay in pairs.
+  return {count, std::max(static_cast<int>(sms.coscheduled), 2)};
 }
 
-DeviceScope::DeviceScope(int device) {
-  Handle wanted = context_of(device);
+plan::Gpu gpu_of(int device, Partition partition) {
+  plan::Gpu gpu = whole_gpu(device);
+  if (partition.is_whole()) return gpu;
+  gpu.sms = partition.sms;
+  gpu.largest_cluster = partition.largest_cluster;
+  return gpu;
+}
+
+DeviceScope::DeviceScope(int device, Context context) {
   Handle current = nullptr;
   check(driver().current_context(&current), "find the current GPU");
-  if (current == wanted) return;
-  check(driver().push_context(wanted), "select the GPU");
+  if (current == primary_context(device)) return;
+  if (context == Context::callers && current != nullptr && is_current(device)) return;
+  check(driver().push_context(primary_context(device)), "select the GPU");
   pushed_ = true;
 }
 

@@ -10,7 +10,7 @@
 namespace fusemm::cuda {
 
 using Status = int;
-/// A context, module, function, stream or event.
+/// A context, library, kernel, stream, event or graph.
 using Handle = void*;
 
 struct LaunchAttribute {
@@ -27,6 +27,16 @@ struct LaunchConfig {
   unsigned attribute_count = 0;
 };
 
+/// The SMs of a context.
+struct SmResource {
+  int type = 0;
+  unsigned char internal[92] = {};
+  unsigned count = 0;
+  unsigned smallest_part = 0;
+  unsigned coscheduled = 0;  ///< How many are sure to lie together. Drivers before CUDA 13 do not say.
+  unsigned char spare[148] = {};
+};
+
 struct Driver {
   Library library;
 
@@ -40,10 +50,15 @@ struct Driver {
   Status (*current_context)(Handle*) = library["cuCtxGetCurrent"];
   Status (*push_context)(Handle) = library["cuCtxPushCurrent_v2"];
   Status (*pop_context)(Handle*) = library["cuCtxPopCurrent_v2"];
+  Status (*current_device)(int*) = library["cuCtxGetDevice"];
+  /// It came with green contexts, in CUDA 12.4.
+  Status (*context_resource)(Handle, SmResource*, int) = library.optional("cuCtxGetDevResource");
 
-  Status (*load_module)(Handle*, const void*) = library["cuModuleLoadData"];
-  Status (*get_function)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
-  Status (*set_function_attribute)(Handle, int, int) = library["cuFuncSetAttribute"];
+  Status (*load_library)(Handle*, const void*, int*, void**, unsigned, int*, void**,
+                         unsigned) = library["cuLibraryLoadData"];
+  Status (*get_kernel)(Handle*, Handle, const char*) = library["cuLibraryGetKernel"];
+  Status (*set_kernel_attribute)(int, int, Handle, int) = library["cuKernelSetAttribute"];
+  Status (*function_in_context)(Handle*, Handle) = library["cuKernelGetFunction"];
   Status (*launch)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
   Status (*encode_tensor_map)(void* map, int type, unsigned rank, void* address, const std::uint64_t* extents,
                               const std::uint64_t* strides, const unsigned* box, const unsigned* steps,
@@ -60,11 +75,21 @@ struct Driver {
   Status (*create_stream)(Handle*, unsigned) = library["cuStreamCreate"];
   Status (*destroy_stream)(Handle) = library["cuStreamDestroy_v2"];
   Status (*synchronize)(Handle) = library["cuStreamSynchronize"];
+  Status (*stream_context)(Handle, Handle*) = library["cuStreamGetCtx"];
+  Status (*stream_id)(Handle, std::uint64_t*) = library["cuStreamGetId"];
+  Status (*wait_for_event)(Handle, Handle, unsigned) = library["cuStreamWaitEvent"];
   Status (*capture_status)(Handle, int*) = library["cuStreamIsCapturing"];
+  Status (*capture_info)(Handle, int* status, std::uint64_t* id, Handle* graph, const Handle**,
+                         std::size_t*) = library["cuStreamGetCaptureInfo_v2"];
+  Status (*create_user_object)(Handle*, void*, void (*)(void*), unsigned,
+                               unsigned) = library["cuUserObjectCreate"];
+  Status (*retain_user_object)(Handle, Handle, unsigned, unsigned) = library["cuGraphRetainUserObject"];
   Status (*exchange_capture_mode)(int*) = library["cuThreadExchangeStreamCaptureMode"];
   Status (*create_event)(Handle*, unsigned) = library["cuEventCreate"];
   Status (*destroy_event)(Handle) = library["cuEventDestroy_v2"];
   Status (*record_event)(Handle, Handle) = library["cuEventRecord"];
+  Status (*query_event)(Handle) = library["cuEventQuery"];
+  Status (*synchronize_event)(Handle) = library["cuEventSynchronize"];
   Status (*elapsed_ms)(float*, Handle, Handle) = library["cuEventElapsedTime"];
 };
 

@@ -48,9 +48,9 @@ void encode(void* encoded, const plan::TensorMapPlan& map, std::byte* base) {
 Launcher::Launcher(const plan::Launch& launch, const lower::Pipeline& pipeline, int device, bool overlaps)
     : launch_(&launch), pipeline_(&pipeline), overlaps_(overlaps) {
   const std::string source = codegen::source_of(launch);
-  kernel_ = load_function(device, source, codegen::kernel_name(launch), launch.shared_bytes);
+  kernel_ = load_kernel(device, source, codegen::kernel_name(launch), launch.shared_bytes);
   if (!launch.folds.empty())
-    fold_kernel_ = load_function(device, source, codegen::kFoldKernelName, kFoldSharedBytes);
+    fold_kernel_ = load_kernel(device, source, codegen::kFoldKernelName, kFoldSharedBytes);
   for (const plan::FoldPlan& plan : launch.folds) folds_.push_back(plan.fold);
 
   const tile::ParamsLayout layout = launch.tables.layout();

@@ -27,6 +27,9 @@ class Library {
     }
   };
 
+  /// Null if this version lacks it.
+  [[nodiscard]] Symbol optional(const char* name) const { return {dlsym(handle_, name)}; }
+
   [[nodiscard]] Symbol operator[](const char* name) const {
     void* const address = dlsym(handle_, name);
     if (address == nullptr) {

@@ -8,6 +8,7 @@
 #include "cache/binaries.hpp"
 #include "cache/claim.hpp"
 #include "core/counters.hpp"
+#include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "cuda/device.hpp"
 #include "cuda/nvrtc.hpp"
@@ -50,21 +51,25 @@ std::string binary_of(const std::string& source, const std::string& name, int ca
 
 }  // namespace
 
-Handle load_function(int device, const std::string& source, const std::string& name, int shared_bytes) {
+Handle load_kernel(int device, const std::string& source, const std::string& name, int shared_bytes) {
   constexpr int kMaxDynamicSharedBytes = 8;
   Module& module = module_entry(device, source);
-  const std::lock_guard lock(module.mutex);
+  const auto lock = lock_unless_interrupted(module.mutex);
   const DeviceScope scope(device);
   const RelaxedCapture relaxed;
   if (module.handle == nullptr) {
     const std::string binary = binary_of(source, name, gpu_of(device).capability);
-    check(driver().load_module(&module.handle, binary.data()), "load a kernel");
+    check(driver().load_library(&module.handle, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "load a kernel");
   }
+  Handle kernel = nullptr;
+  check(driver().get_kernel(&kernel, module.handle, name.c_str()), "find a kernel");
+  // Else the driver would put off loading until the first launch.
   Handle function = nullptr;
-  check(driver().get_function(&function, module.handle, name.c_str()), "find a kernel");
-  check(driver().set_function_attribute(function, kMaxDynamicSharedBytes, shared_bytes),
+  check(driver().function_in_context(&function, kernel), "load a kernel");
+  check(driver().set_kernel_attribute(kMaxDynamicSharedBytes, shared_bytes, kernel, device),
         "give a kernel its shared memory");
-  return function;
+  return kernel;
 }
 
 }  // namespace fusemm::cuda

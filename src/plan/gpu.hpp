@@ -26,6 +26,8 @@ struct Gpu {
   double f64_rate = 0;
   double f64_tensor_rate = 0;
 
+  int largest_cluster = 8;  ///< In blocks. A part of a GPU may have room for fewer.
+
   /// The driver keeps this much of an SM's shared memory for each block.
   static constexpr int kReservedSharedBytes = 1024;
 

@@ -36,6 +36,7 @@ int resident_workers(const Launch& launch, const Setting& setting) {
   const int cluster = launch.shape.cluster_size();
   const int sms = usable_sms(setting.sms(), cluster);
   require(sms >= cluster, "a cluster needs more SMs than max_sms allows");
+  require(cluster <= setting.gpu.largest_cluster, "the context's SMs may lie too far apart for this cluster");
   return sms / cluster * (setting.max_sms > 0 ? 1 : launch.resident_blocks);
 }
 

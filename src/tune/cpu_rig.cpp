@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/interrupt.hpp"
 #include "core/text.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/memory.hpp"
@@ -55,6 +56,7 @@ class CpuRig final : public Rig {
   std::vector<double> time(std::span<const std::function<void()>> runs) override {
     std::vector<double> seconds;
     for (const auto& run : runs) {
+      stop_if_interrupted();
       evict();
       const Stopwatch stopwatch;
       run();

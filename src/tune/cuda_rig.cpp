@@ -33,7 +33,8 @@ constexpr std::int64_t kEvictWordBytes = 16;
 
 class CudaPlanner final : public Planner {
  public:
-  explicit CudaPlanner(int device) : device_(device), gpu_(cuda::gpu_of(device)) {}
+  CudaPlanner(int device, cuda::Partition partition)
+      : device_(device), partition_(partition), gpu_(cuda::gpu_of(device, partition)) {}
 
   [[nodiscard]] std::string machine() const override { return text("{}, {} SMs", gpu_.name, gpu_.sms); }
 
@@ -45,11 +46,12 @@ class CudaPlanner final : public Planner {
   [[nodiscard]] std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem,
                                                           const Options& options,
                                                           const Choices& choices) const override {
-    return cuda::make_kernel(problem, options, device_, choices);
+    return cuda::make_kernel(problem, options, device_, partition_, choices);
   }
 
  private:
   int device_;
+  cuda::Partition partition_;
   plan::Gpu gpu_;
 };
 
@@ -108,10 +110,10 @@ class CudaRig final : public Rig {
   }
 
   void prepare_eviction() {
-    const plan::Gpu gpu = cuda::gpu_of(device_);
+    const plan::Gpu gpu = cuda::gpu_of(device_, cuda::partition_of(device_, stream_));
     sms_ = gpu.sms;
     words_ = 2 * gpu.l2_bytes / kEvictWordBytes;
-    evict_ = cuda::load_function(device_, kEvictSource, "evict", 0);
+    evict_ = cuda::load_kernel(device_, kEvictSource, "evict", 0);
     zeros_ = allocate(words_ * kEvictWordBytes);
     fill(zeros_.get(), words_ * kEvictWordBytes, 0);
   }
@@ -137,7 +139,9 @@ class CudaRig final : public Rig {
 
 }  // namespace
 
-std::unique_ptr<Planner> cuda_planner(int device) { return std::make_unique<CudaPlanner>(device); }
+std::unique_ptr<Planner> cuda_planner(int device, cuda::Partition partition) {
+  return std::make_unique<CudaPlanner>(device, partition);
+}
 std::unique_ptr<Rig> cuda_rig(int device, void* stream) { return std::make_unique<CudaRig>(device, stream); }
 
 }  // namespace fusemm::tune

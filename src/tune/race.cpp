@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "core/interrupt.hpp"
 #include "tune/stopwatch.hpp"
 
 namespace fusemm::tune {
@@ -43,6 +44,7 @@ std::vector<double> race(Rig& rig, std::span<const std::function<void()>> runs, 
 
   const Stopwatch stopwatch;
   for (int round = 1; round <= kMostRounds; ++round) {
+    stop_if_interrupted();
     std::vector<std::function<void()>> turn;
     turn.reserve(field.size());
     for (const std::size_t index : field) turn.push_back(runs[index]);

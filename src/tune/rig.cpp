@@ -5,8 +5,8 @@
 
 namespace fusemm::tune {
 
-std::unique_ptr<Planner> planner_for(Device device) {
-  return device.kind == Device::Kind::cpu ? cpu_planner() : cuda_planner(device.index);
+std::unique_ptr<Planner> planner_for(Device device, cuda::Partition partition) {
+  return device.kind == Device::Kind::cpu ? cpu_planner() : cuda_planner(device.index, partition);
 }
 
 std::unique_ptr<Rig> rig_for(Device device, void* stream) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "fusemm/options.hpp"
 #include "lower/problem.hpp"
 #include "plan/kernel.hpp"
@@ -49,7 +50,7 @@ class Rig {
   virtual std::vector<double> time(std::span<const std::function<void()>> runs) = 0;
 };
 
-std::unique_ptr<Planner> planner_for(Device device);
+std::unique_ptr<Planner> planner_for(Device device, cuda::Partition partition = {});
 std::unique_ptr<Rig> rig_for(Device device, void* stream);
 
 /// Whether the stream is recording a graph, so that nothing on it can be timed.

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <exception>
 #include <new>
-#include <system_error>
 #include <thread>
 
+#include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -31,7 +30,10 @@ struct Candidate {
 template <class Work>
 void attempt(Candidate& candidate, Work work) {
   try {
+    stop_if_interrupted();
     work();
+  } catch (const Interrupted&) {
+    throw;
   } catch (const std::exception&) {
     candidate.failure = std::current_exception();
   }
@@ -48,6 +50,7 @@ class Search {
 
   void plan(const Planner& planner, const lower::Problem& problem, const Options& options) {
     for (const Choices& choices : planner.candidates(problem, options)) {
+      stop_if_interrupted();
       try {
         candidates_.push_back({choices, planner.make_kernel(problem, options, choices)});
       } catch (const Unsupported& error) {
@@ -58,26 +61,15 @@ class Search {
   }
 
   void compile() {
-    std::atomic<std::size_t> next = 0;
-    std::atomic<int> done = 0;
-    const auto work = [&](bool shows_progress) {
-      for (std::size_t index = next++; index < candidates_.size(); index = next++) {
-        attempt(candidates_[index], [&] { candidates_[index].kernel->compile(); });
-        ++done;
-        if (shows_progress) progress_.show("compiling", done, static_cast<double>(candidates_.size()));
-      }
-    };
-    std::vector<std::thread> helpers;
-    const std::size_t threads =
-        std::min<std::size_t>(std::thread::hardware_concurrency(), candidates_.size());
-    helpers.reserve(threads);
-    try {
-      while (helpers.size() + 1 < threads) helpers.emplace_back(work, false);
-    } catch (const std::system_error& error) {
-      log_line(text("  compiling on fewer threads: {}", error.what()));
-    }
-    work(true);
-    for (std::thread& helper : helpers) helper.join();
+    const std::size_t count = candidates_.size();
+    run_side_by_side(
+        count, std::max(std::thread::hardware_concurrency(), 1U),
+        [&](std::size_t index) {
+          attempt(candidates_[index], [&] { candidates_[index].kernel->compile(); });
+        },
+        [&](std::size_t done) {
+          progress_.show("compiling", static_cast<double>(done), static_cast<double>(count));
+        });
     drop_failures();
   }
 

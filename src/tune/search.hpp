@@ -17,7 +17,8 @@ struct Tuned {
 /// Compiles the candidates, checks each against the cost model's choice, and times them. They read the call's
 /// inputs, and write neither its results nor its workspace. The record comes back with no key.
 ///
-/// Throws std::bad_alloc if scratch results do not fit, and whatever the cost model's choice throws.
+/// Throws std::bad_alloc if scratch results do not fit, Interrupted, and whatever the cost model's choice
+/// throws.
 Tuned search(const Planner& planner, Rig& rig, const lower::Problem& problem, const Options& options,
              const plan::Arguments& arguments);
 

@@ -9,6 +9,7 @@
 #include "cache/claim.hpp"
 #include "core/config_fields.hpp"
 #include "core/counters.hpp"
+#include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -18,9 +19,10 @@ namespace fusemm::tune {
 namespace {
 
 /// Two searches at once would spoil each other's times. It guards no data, so a forked child takes a new one.
-std::mutex search_mutex;
+/// An interrupt check may run the user's code, which may tune.
+std::recursive_mutex search_mutex;
 [[maybe_unused]] const int kRenewsSearchMutex =
-    pthread_atfork(nullptr, nullptr, [] { new (&search_mutex) std::mutex; });
+    pthread_atfork(nullptr, nullptr, [] { new (&search_mutex) std::recursive_mutex; });
 
 /// A record may come from anyone's editor, and a pinned choice must hold all the same.
 void apply_pins(const Config& pinned, Choices& choices) {
@@ -40,11 +42,12 @@ bool is_tunable(const lower::Pipeline& pipeline, const Options& options) {
                      [](const lower::Step& step) { return step.product.has_value(); });
 }
 
-Tuner::Tuner(lower::Problem problem, Options options, Device device, const lower::Pipeline& pipeline)
+Tuner::Tuner(lower::Problem problem, Options options, Device device, cuda::Partition partition,
+             const lower::Pipeline& pipeline)
     : problem_(std::move(problem)),
       options_(std::move(options)),
       device_(device),
-      planner_(planner_for(device)),
+      planner_(planner_for(device, partition)),
       bucket_key_{planner_->machine(), describe_problem(problem_, pipeline, Sizes::bucketed),
                   describe_options(options_)},
       exact_key_{bucket_key_.machine, describe_problem(problem_, pipeline, Sizes::exact),
@@ -74,7 +77,7 @@ std::optional<Tuned> Tuner::find() const {
 
 std::optional<Tuned> Tuner::tune(const plan::Arguments& arguments) const {
   const cache::Claim claim(to_string(bucket_key_));
-  const std::lock_guard lock(search_mutex);
+  const auto lock = lock_unless_interrupted(search_mutex);
   const Key* key = nullptr;
   std::optional<Tuned> found = look_up(key);
   if (found && found->record.level >= options_.level) return found;

@@ -16,13 +16,14 @@ bool is_tunable(const lower::Pipeline& pipeline, const Options& options);
 class Tuner {
  public:
   /// `pipeline` is that of the cost model's plan.
-  Tuner(lower::Problem problem, Options options, Device device, const lower::Pipeline& pipeline);
+  Tuner(lower::Problem problem, Options options, Device device, cuda::Partition partition,
+        const lower::Pipeline& pipeline);
 
   /// A record of any level that fits the real sizes.
   [[nodiscard]] std::optional<Tuned> find() const;
 
   /// Searches and stores, unless another thread or process has done so meanwhile. Gives nothing if memory is
-  /// too short for a search. The stream must not be capturing.
+  /// too short for a search. The stream must not be capturing. An interrupt leaves no record.
   [[nodiscard]] std::optional<Tuned> tune(const plan::Arguments& arguments) const;
 
  private:

@@ -133,6 +133,17 @@ def test_jax(platform, monkeypatch):
         jax.jit(fusemm.matmul)(*args)
 
 
+@pytest.mark.parametrize("settings", [(False, True, False), (True, False, True)])
+def test_jaxs_x64_setting_is_followed(settings):
+    jax = pytest.importorskip("jax")
+    a = jax.device_put(HOST.grid(8, 8).numpy(), jax.devices("cpu")[0])
+    fused = fusemm.jit(layer)
+    for is_wide in settings:
+        with jax.enable_x64(is_wide):
+            for result, want in zip(fused(a, a), layer(a, a), strict=True):
+                np.testing.assert_array_equal(result, want, strict=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 class TestOnTheGpu:
