@@ -74,7 +74,9 @@ class Quantized {
 };
 
 /// Symmetric: a block's scale is its largest magnitude over the largest code, rounded to the scale type (up,
-/// for ue8m0). Codes round to nearest even. A block that holds NaN or an infinity becomes NaN.
+/// for ue8m0). A subnormal scale goes up a step where the nearest would be zero or clip the block, and a
+/// scale that overflows is Unsupported. Codes round to nearest even. A block that holds NaN or an infinity
+/// becomes NaN.
 Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& block,
                    ScaleType scale_type = ScaleType::f32, const MemoryOptions& memory = {});
 

@@ -1,11 +1,14 @@
 // Fills the buffer of a Quantized. Each pass is a fusemm function, so it runs wherever the tensors are.
-#include <array>
 #include <cmath>
+#include <limits>
 
 #include "api/cache.hpp"
 #include "api/quantized.hpp"
+#include "api/scaling.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
+#include "cuda/device.hpp"
+#include "cuda/memory.hpp"
 #include "fusemm/error.hpp"
 #include "ir/shapes.hpp"
 #include "lower/stored_values.hpp"
@@ -25,10 +28,6 @@ struct Recipe {
   [[nodiscard]] int bits() const { return bits_of(form.type); }
   /// How a zero is held.
   [[nodiscard]] int zero_field() const { return is_integer(form.type) && bits() < 8 ? 1 << (bits() - 1) : 0; }
-  [[nodiscard]] double largest_code() const {
-    constexpr std::array<double, 6> kLargest = {127, 7, 1, 448, 57344, 6};
-    return kLargest.at(static_cast<int>(form.type));
-  }
   [[nodiscard]] Value as_matrices(const Value& x) const {
     return reshape(cast(x, DType::f32), {grid().matrices, grid().rows, form.depth()});
   }
@@ -61,12 +60,9 @@ Values table_of(const Recipe& recipe, const Value& blocks) {
   return {table, full({recipe.form.padded_rows() - recipe.form.rows(), groups}, 0, blocks.dtype())};
 }
 
-/// Next to 2^53 times itself, a number rounds up to a power of two, or to nothing if it is one.
-Value power_of_two_above(const Value& x) {
-  const Value wide = cast(x, DType::f64);
-  const Value large = wide * 0x1p53;
-  const Value above = (large + wide) - large;
-  return cast(clamp(where(above == 0, wide, above), 0x1p-127, 0x1p127), DType::f32);
+Values largest_finite(const Recipe& /*recipe*/, std::span<const Value> arguments) {
+  const Value magnitudes = abs(arguments[0]);
+  return {cast(amax(where(magnitudes < HUGE_VAL, magnitudes, 0)), DType::f64)};
 }
 
 Values choose_scales(const Recipe& recipe, std::span<const Value> arguments) {
@@ -75,17 +71,9 @@ Values choose_scales(const Recipe& recipe, std::span<const Value> arguments) {
       recipe.has_one_block()
           ? amax(magnitudes)
           : largest_of_each(largest_of_each(magnitudes, 2, recipe.form.group()), 1, recipe.grid().block_rows);
-  const Value exact = largest / recipe.largest_code();
-  if (recipe.scale_type == ScaleType::ue8m0) return table_of(recipe, power_of_two_above(exact));
-  if (recipe.scale_type != ScaleType::ue4m3) {
-    return table_of(recipe, cast(cast(exact, api::dtype_of_scales(recipe.scale_type)), DType::f32));
-  }
-  // A block that is not finite must not spoil the others. e4m3 has no infinity, so NaN stands for it.
-  const Value is_finite = exact < HUGE_VAL;
-  const Value tensor_scale = amax(where(is_finite, exact, 0)) / 448;
-  const Value relative = where(is_finite, where(tensor_scale == 0, 0, exact / tensor_scale), NAN);
-  Values results = table_of(recipe, cast(cast(relative, DType::e4m3), DType::f32) * tensor_scale);
-  results.push_back(tensor_scale);
+  const api::Scales scales = api::scales_for(largest, recipe.form.type, recipe.scale_type);
+  Values results = table_of(recipe, scales.of_blocks);
+  if (scales.of_tensor) results.push_back(*scales.of_tensor);
   return results;
 }
 
@@ -119,14 +107,11 @@ Value e2m1_field(const Value& x) {
 Values choose_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
   const Value scales = lower::repeated(arguments[1], 2, form.group(), form.depth());
-  const Value ratio = flatten(where(scales == 0, 0, recipe.as_matrices(arguments[0]) / scales), 0, 1);
-  const double largest = recipe.largest_code();
-  Value fields = ratio;
-  if (form.type == CodeType::e2m1) fields = e2m1_field(ratio);
-  if (is_integer(form.type)) {
-    // NaN becomes a zero code, which times an infinite scale is NaN again.
-    fields = where(abs(ratio) <= HUGE_VAL, clamp(round(ratio), -largest, largest), 0) + recipe.zero_field();
-  }
+  Value fields =
+      flatten(api::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, recipe.scale_type), 0, 1);
+  if (form.type == CodeType::e2m1) fields = e2m1_field(fields);
+  // NaN becomes a zero code, which times its scale is NaN again.
+  if (is_integer(form.type)) fields = where(abs(fields) <= HUGE_VAL, fields, 0) + recipe.zero_field();
   return {cast(padded(fields, form.padded_depth(), recipe.zero_field()),
                recipe.bits() == 8 ? lower::dtype_of_codes(form.type) : DType::i8)};
 }
@@ -176,6 +161,12 @@ void run_pass(Pass pass, const Recipe& recipe, std::vector<std::string> names, L
   (*function)(arguments, results, call);
 }
 
+double largest_value_of(DType dtype) {
+  if (dtype == DType::f16) return 65504;
+  if (dtype == DType::bf16) return 0x1.fep127;
+  return dtype == DType::f32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+}
+
 /// Allocates a buffer, and runs the passes that fill it.
 class Filler {
  public:
@@ -187,6 +178,7 @@ class Filler {
 
   std::shared_ptr<const Quantized::State> quantize(const TensorView& tensor) {
     if (element_count(form_.shape) == 0) return finish();
+    check_range(tensor);
     const std::vector<TensorView> scales = scale_views(DType::f32);
     run(choose_scales, {"tensor"}, {tensor}, scales);
     const DType dtype = recipe_.bits() == 8 ? lower::dtype_of_codes(form_.type) : DType::i8;
@@ -219,6 +211,27 @@ class Filler {
   void run(Pass pass, std::vector<std::string> names, List<Argument> arguments,
            List<TensorView> results) const {
     run_pass(pass, recipe_, std::move(names), arguments, results, {.stream = memory_.stream});
+  }
+
+  /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
+  void check_range(const TensorView& tensor) {
+    const auto overflows = [&](double x) { return api::overflows_scale(x, form_.type, recipe_.scale_type); };
+    if (!overflows(largest_value_of(tensor.dtype))) return;
+    const int gpu = state_.device.index;
+    const bool is_on_gpu = state_.device.kind == Device::Kind::cuda;
+    if (is_on_gpu && cuda::is_capturing(gpu, memory_.stream)) return;
+    double largest = 0;
+    const TensorView found = is_on_gpu ? temporary(DType::f64, {}) : TensorView(&largest, DType::f64, {});
+    run(largest_finite, {"tensor"}, {tensor}, {found});
+    if (is_on_gpu) {
+      cuda::copy(gpu, &largest, found.data, sizeof largest, memory_.stream);
+      cuda::synchronize(gpu, memory_.stream);
+    }
+    if (!overflows(largest)) return;
+    throw Unsupported(
+        text("tensor holds a magnitude of {:g}, past the range of {} codes with {} scales: {}", largest,
+             to_string(form_.type), to_string(recipe_.scale_type),
+             largest > largest_value_of(DType::f32) ? "quantized values are f32" : "choose scale_dtype f32"));
   }
 
   TensorView temporary(DType dtype, const Dims& shape) {

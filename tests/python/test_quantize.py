@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from codes import BITS, E2M1, FP8, block_sizes, grid_of, packed, spread, values_of
 from harness import Target, needs_gpu
+from safetensors.torch import load_file
 
 LARGEST = {"int8": 127, "int4": 7, "int2": 1, "e4m3": 448, "e5m2": 57344, "e2m1": 6}
 SCALE_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -115,6 +116,95 @@ def test_a_block_that_is_not_finite_is_nan_alone(device, kind, scale_dtype):
 def test_tiny_weights_keep_their_ue4m3_scales(device):
     t = torch.randn(4, 64, device=device) * 1e-9
     assert (fusemm.dequantize(fusemm.quantize(t, "e2m1", 16, "ue4m3")) - t).norm() < 0.2 * t.norm()
+
+
+HALF_STEP = {"int8": 0.5 / 127, "int4": 0.5 / 7, "int2": 0.5, "e4m3": 16 / 448, "e5m2": 1 / 14, "e2m1": 1 / 6}
+SMALLEST_SCALE = {
+    "f32": 2.0**-149,
+    "f16": 2.0**-24,
+    "bf16": 2.0**-133,
+    "ue8m0": 2.0**-127,
+    "ue4m3": 2.0**-149,
+}
+
+
+@pytest.mark.parametrize("kind", BITS)
+@pytest.mark.parametrize("scale_dtype", SMALLEST_SCALE)
+def test_a_subnormal_scale_neither_erases_nor_clips(device, kind, scale_dtype, tmp_path):
+    smallest = SMALLEST_SCALE[scale_dtype]
+    steps = torch.linspace(0.1, 7.9, 157, dtype=torch.float64)[:, None]
+    t = (steps * smallest * LARGEST[kind] * torch.linspace(-1, 1, 64)).float()
+    q = fusemm.quantize(t.to(device), kind, "row", scale_dtype)
+    error = (fusemm.dequantize(q).cpu().double() - t).abs().amax(-1, keepdim=True)
+    widest_scale = smallest * (
+        steps.log2().ceil().exp2().clamp(min=1) if scale_dtype == "ue8m0" else steps.ceil()
+    )
+    assert (error <= widest_scale * LARGEST[kind] * HALF_STEP[kind] * 1.001 + 2.0**-149).all()
+
+    fusemm.save_quantized(tmp_path / "file", {"w": q})
+    if scale_dtype != "ue8m0":
+        assert torch.equal(load_file(tmp_path / "file")["w.scales"].float()[:, 0] > 0, t.any(-1))
+    assert_same(fusemm.load_quantized(tmp_path / "file")["w"], fusemm.dequantize(q).cpu())
+
+
+def test_a_subnormal_scale_is_the_nearest_where_that_clips_nothing(device):
+    t = torch.tensor([[7 * 20.3], [7 * 1.3], [7 * 0.3]]) * 2**-24
+    assert_same(
+        fusemm.quantize(t.to(device), "int4", "row", "f16"), torch.tensor([[140.0], [10], [2]]) * 2**-24
+    )
+
+
+@pytest.mark.parametrize("kind", ["int8", "e4m3", "e2m1"])
+def test_a_small_block_beside_a_large_one_keeps_its_ue4m3_scale(device, kind):
+    t = torch.tensor([[1.0], [6e-6], [1.5e-6]]) * torch.linspace(-1, 1, 16)
+    error = fusemm.dequantize(fusemm.quantize(t.to(device), kind, 16, "ue4m3")).cpu() - t
+    assert (error.norm(dim=-1) < 0.3 * t.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("kind", ["e4m3", "e5m2"])
+def test_small_weights_with_f16_scales_enter_a_product(target, kind):
+    x, w = target.grid(4, 128, dtype=torch.float16), torch.randn(24, 128).mul(3e-4).half().to(target.device)
+    product = target.jit(lambda x, w: (x @ w.mT).float())(x, fusemm.quantize(w, kind, 128, "f16"))
+    wanted = x.float() @ w.float().mT
+    assert (product - wanted).norm() < 0.1 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("largest", "dtype", "kind", "scale_dtype"),
+    [
+        (7 * 65520, torch.float32, "int4", "f16"),
+        (1e8, torch.bfloat16, "e4m3", "f16"),
+        (3e38, torch.float32, "int2", "ue8m0"),
+        (1e39, torch.float64, "int8", "f32"),
+        (1e39, torch.float64, "e2m1", "ue4m3"),
+    ],
+)
+def test_a_scale_that_overflows_is_refused(device, largest, dtype, kind, scale_dtype):
+    t = torch.tensor([[1, -largest], [inf, nan]], dtype=dtype, device=device)
+    with pytest.raises(fusemm.Unsupported, match=f"past the range of {kind} codes with {scale_dtype} scales"):
+        fusemm.quantize(t, kind, "row", scale_dtype)
+    plain = fusemm.dequantize(fusemm.quantize(t / 4, kind, "row", scale_dtype))
+    assert plain[0, 1].item() == pytest.approx(-largest / 4, rel=0.15) and plain[1].isnan().all()
+
+
+@pytest.mark.parametrize("unused", [pytest.param(None, marks=needs_gpu)], ids=["cuda"])
+def test_f16_scales_are_chosen_under_graph_capture(unused):
+    t = torch.randn(4, 64, device="cuda")
+    fusemm.quantize(t, "int4", 32, "f16")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        q = fusemm.quantize(t, "int4", 32, "f16")
+    t.mul_(3)
+    graph.replay()
+    assert_same(q, reference(t.cpu(), "int4", 32, "f16"))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "e4m3", "e5m2", "e2m1"])
+@pytest.mark.parametrize("scale_dtype", ["f32", "bf16", "ue8m0", "ue4m3"])
+def test_the_largest_values_stay_finite(device, kind, scale_dtype):
+    t = torch.finfo().max * torch.linspace(0.7, 1, 50)[:, None] * torch.tensor([1, -1])
+    plain = fusemm.dequantize(fusemm.quantize(t.to(device), kind, "row", scale_dtype))
+    torch.testing.assert_close(plain.cpu(), t, rtol=max(4 * HALF_STEP[kind], 0.07), atol=0)
 
 
 def test_any_strides_are_read():
