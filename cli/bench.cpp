@@ -9,6 +9,7 @@
 #include "core/words.hpp"
 #include "io/array.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 #include "roofline.hpp"
 #include "table.hpp"
 #include "tune/race.hpp"
@@ -16,6 +17,8 @@
 
 namespace fusemm::cli {
 namespace {
+
+constexpr std::string_view kResultsFormat = "fusemm bench";
 
 struct BenchCase {
   std::vector<std::string> arguments;
@@ -157,11 +160,15 @@ std::string summarize(const Json& result) {
 void bench(const BenchRequest& request) {
   if (!(request.seconds >= 0))
     throw InvalidArgument(text("--seconds is {}: it must be at least 0", request.seconds));
+  std::vector<std::string> inputs = files_read_by(request.call);
+  inputs.push_back(request.shapes);
+  const TextOutput output(
+      request.json, request.force, inputs, "results of bench or tune",
+      [](std::string_view old) { return Json::parse(old).at("format").string() == kResultsFormat; });
   std::vector<BenchCase> cases = list_cases(request);
   // Nobody should wait for results that cannot be kept.
   if (cases[0].call.options().strategy == Strategy::autotune) tune::record_store().check_writable();
   const bool prints = request.json != "-";
-  if (prints && !request.json.empty()) const NewFile trial(request.json);
 
   const std::string machine = tune::planner_for(cases[0].call.device())->machine();
   if (prints) print(machine + "\n");
@@ -172,8 +179,8 @@ void bench(const BenchRequest& request) {
   }
   if (request.json.empty()) return;
   const Json document =
-      Json::Members{{"format", "fusemm bench"}, {"version", 1}, {"machine", machine}, {"results", results}};
-  emit(request.json, document.dump(2) + "\n");
+      Json::Members{{"format", kResultsFormat}, {"version", 1}, {"machine", machine}, {"results", results}};
+  output.write(document.dump(2) + "\n");
 }
 
 }  // namespace fusemm::cli

@@ -1,7 +1,11 @@
+#include <algorithm>
+#include <map>
+
 #include "cache/binaries.hpp"
 #include "commands.hpp"
 #include "core/naming.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 #include "tune/records.hpp"
 
 namespace fusemm::cli {
@@ -21,7 +25,16 @@ void list_cache() {
   }
 }
 
-void export_cache(const std::string& path) { emit(path, tune::export_records(tune::stored_records())); }
+void export_cache(const std::string& path, bool force) {
+  const std::vector<tune::Record> records = tune::stored_records();
+  std::map<std::string, int> levels;
+  for (const tune::Record& record : records) levels[to_string(record.key)] = record.level;
+  const auto is_superseded = [&](const tune::Record& old) { return levels[to_string(old.key)] >= old.level; };
+  const TextOutput output(path, force, {}, "records that this cache has too", [&](std::string_view old) {
+    return std::ranges::all_of(tune::parse_records(old), is_superseded);
+  });
+  output.write(tune::export_records(records));
+}
 
 void import_cache(const std::vector<std::string>& paths) {
   std::vector<tune::Record> records;

@@ -22,12 +22,14 @@ struct ProgramRequest {
 struct RunRequest {
   ProgramRequest call;
   std::vector<std::string> outputs;
+  bool force = false;
 };
 
 struct ExplainRequest {
   ProgramRequest call;
   bool shows_source = false;
   std::string svg;
+  bool force = false;
 };
 
 struct BenchRequest {
@@ -36,6 +38,7 @@ struct BenchRequest {
   std::string dtype = "f16";
   std::string json;
   double seconds = 0.5;
+  bool force = false;
 };
 
 struct QuantizeRequest {
@@ -44,6 +47,7 @@ struct QuantizeRequest {
   std::string type;
   std::string block;
   std::string scale_dtype = "f32";
+  bool force = false;
 };
 
 struct ConfigsRequest {
@@ -52,6 +56,7 @@ struct ConfigsRequest {
   std::vector<int> swizzles = {1};
   std::string header;
   std::string space = "fusemm_configs";
+  bool force = false;
 };
 
 struct TileRequest {
@@ -61,6 +66,7 @@ struct TileRequest {
   std::string dtype = "f16";
   std::string base;
   std::string json;
+  bool force = false;
 };
 
 void run(const RunRequest& request);
@@ -70,7 +76,7 @@ void quantize_files(const QuantizeRequest& request);
 void list_configs(const ConfigsRequest& request);
 void show_tiling(const TileRequest& request);
 void list_cache();
-void export_cache(const std::string& path);
+void export_cache(const std::string& path, bool force);
 void import_cache(const std::vector<std::string>& paths);
 void clear_cache(bool binaries, bool records);
 void show_info();

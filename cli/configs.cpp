@@ -6,10 +6,14 @@
 #include "core/words.hpp"
 #include "fusemm/options.hpp"
 #include "fusemm/tensor.hpp"
+#include "namespaces.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 
 namespace fusemm::cli {
 namespace {
+
+constexpr std::string_view kMadeBy = "// Made by: fusemm configs";
 
 constexpr std::string_view kCommonDeclarations = R"(
 /// The default for `ShapeOf` below. Any template of three ints can take its place.
@@ -136,18 +140,6 @@ std::array<int, 3> warp_shape(const Config& config) {
 
 std::array<int, 3> instruction_shape(DType dtype) { return {16, 8, 256 / bits_of(dtype)}; }
 
-void check_namespace(std::string_view name) {
-  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
-  const std::vector<std::string_view> parts = split(name, ":");
-  for (std::size_t index = 0; index < parts.size(); ++index) {
-    const std::string_view part = parts[index];
-    const bool is_name =
-        !part.empty() && part[0] > '9' && part.find_first_not_of(kLetters) == std::string_view::npos;
-    if (parts.size() % 2 == 1 && (index % 2 == 0 ? is_name : part.empty())) continue;
-    throw InvalidArgument(text("--namespace is '{}', which is not a name in C++", name));
-  }
-}
-
 std::string declare(const Listing& listing) {
   std::string source = text(R"(
 namespace {} {{
@@ -177,9 +169,8 @@ struct Config<{0}, ShapeOf> {{
 
 std::string header_for(const ConfigsRequest& request, const std::vector<Listing>& listings) {
   check_namespace(request.space);
-  std::string source = text(
-      "// Made by: fusemm configs --dtype {} --level {} --swizzle {}\n// It needs C++17.\n#pragma once\n\n",
-      join(request.dtypes, ","), request.level, join(request.swizzles, ","));
+  std::string source = text("{} --dtype {} --level {} --swizzle {}\n// It needs C++17.\n#pragma once\n\n",
+                            kMadeBy, join(request.dtypes, ","), request.level, join(request.swizzles, ","));
   for (const char* name :
        {"algorithm", "chrono", "map", "mutex", "stdexcept", "type_traits", "utility", "vector"}) {
     source += text("#include <{}>\n", name);
@@ -193,7 +184,9 @@ std::string header_for(const ConfigsRequest& request, const std::vector<Listing>
 
 void list_configs(const ConfigsRequest& request) {
   const std::vector<Listing> listings = listings_for(request);
-  if (!request.header.empty()) return emit(request.header, header_for(request, listings));
+  const TextOutput header(request.header, request.force, {}, "a header of configs",
+                          [](std::string_view old) { return old.starts_with(kMadeBy); });
+  if (!request.header.empty()) return header.write(header_for(request, listings));
   constexpr std::string_view kRow = "{:5} {:>3}  {:12} {:10} {:12} {:>6} {:>7}\n";
   print(text(kRow, "dtype", "id", "tile", "warp", "instruction", "stages", "swizzle"));
   for (const auto& [dtype, listed] : listings) {

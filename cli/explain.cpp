@@ -4,6 +4,7 @@
 #include "npu/planner.hpp"
 #include "npu/rules.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 #include "picture.hpp"
 #include "plan/planner.hpp"
 #include "roofline.hpp"
@@ -74,11 +75,13 @@ std::vector<TileMap> map_tiles(const Call& call, const api::Variant& variant) {
 }  // namespace
 
 void explain(const ExplainRequest& request) {
+  const TextOutput picture(request.svg, request.force, files_read_by(request.call), "a plan's picture",
+                           is_drawn);
   const Call call(request.call,
                   [](const std::string& /*name*/, std::string_view value) { return describe_tensor(value); });
   const std::shared_ptr<const api::Variant> variant = call.traced().variant(call.operands());
   const Plan plan = variant->describe();
-  if (!request.svg.empty()) emit(request.svg, draw(call.traced().graph(), map_tiles(call, *variant)));
+  if (!request.svg.empty()) picture.write(draw(call.traced().graph(), map_tiles(call, *variant)));
   if (request.svg == "-") return;
 
   print(text("results: {}\n{}{}", join(call.operands().results, ", ", describe_type), plan.report,

@@ -7,6 +7,7 @@
 #include <new>
 
 #include "commands.hpp"
+#include "core/new_file.hpp"
 #include "core/words.hpp"
 
 namespace fusemm::cli {
@@ -43,6 +44,11 @@ void add_platform(CLI::App& command, ProgramRequest& request) {
              "The chip to plan for, such as h100, a100 or ascend910b1");
 }
 
+void add_force(CLI::App& command, bool& force) {
+  command.add_flag("--force", force,
+                   "Replace an output file even if it is an input, or holds something else");
+}
+
 void add_run(CLI::App& app) {
   static RunRequest request;
   CLI::App& command = *app.add_subcommand("run", "Run a program on .npy and safetensors files");
@@ -58,6 +64,7 @@ void add_run(CLI::App& app) {
   add_platform(command, request.call);
   add_strategy(command, request.call);
   add_options(command, request.call);
+  add_force(command, request.force);
   command.callback([] { run(request); });
 }
 
@@ -71,6 +78,7 @@ void add_explain(CLI::App& app) {
   add_platform(command, request.call);
   add_strategy(command, request.call);
   add_options(command, request.call);
+  add_force(command, request.force);
   command.callback([] { explain(request); });
 }
 
@@ -86,6 +94,7 @@ CLI::App& add_timing(CLI::App& app, const char* name, const char* help, BenchReq
       ->capture_default_str();
   command.add_option("--json", request.json, "Write the results to this file, or with - to standard output");
   add_options(command, request.call);
+  add_force(command, request.force);
   command.callback([&request] { bench(request); });
   return command;
 }
@@ -111,6 +120,7 @@ void add_quantize(CLI::App& app) {
       ->required();
   command.add_option("--scale-dtype", request.scale_dtype, "f32, f16, bf16, ue8m0 or ue4m3")
       ->capture_default_str();
+  add_force(command, request.force);
   command.callback([] { quantize_files(request); });
 }
 
@@ -127,6 +137,7 @@ void add_configs(CLI::App& app) {
   command.add_option("--header", request.header,
                      "Write a C++ header of the configs, with a tuner for your own kernel");
   command.add_option("--namespace", request.space, "The header's namespace")->capture_default_str();
+  add_force(command, request.force);
   command.callback([] { list_configs(request); });
 }
 
@@ -157,20 +168,23 @@ void add_tile(CLI::App& app) {
   add_count("--l0b-bytes", request.options.l0b_bytes, "The same for L0B");
   add_count("--l0c-bytes", request.options.l0c_bytes, "The same for L0C");
   command.add_option("--json", request.json, "Write the record to this file, or with - to standard output");
+  add_force(command, request.force);
   command.callback([] { show_tiling(request); });
 }
 
 void add_cache(CLI::App& app) {
   static std::string target = "-";
   static std::vector<std::string> sources;
+  static bool force = false;
   static bool binaries = false;
   static bool records = false;
   CLI::App& command =
       *app.add_subcommand("cache", "Manage the tuning records and compiled kernels")->require_subcommand(1);
   command.add_subcommand("list", "Show what the cache holds")->callback(list_cache);
-  command.add_subcommand("export", "Write the tuning records as JSON")
-      ->callback([] { export_cache(target); })
-      ->add_option("file", target, "The default is standard output");
+  CLI::App& exporter = *command.add_subcommand("export", "Write the tuning records as JSON");
+  exporter.add_option("file", target, "The default is standard output");
+  add_force(exporter, force);
+  exporter.callback([] { export_cache(target, force); });
   command.add_subcommand("import", "Merge exported tuning records into the cache")
       ->callback([] { import_cache(sources); })
       ->add_option("files", sources, "If one is bad, none is imported")
@@ -207,6 +221,7 @@ int dispatch(int count, char** words) {
 }  // namespace fusemm::cli
 
 int main(int count, char** words) {
+  fusemm::remove_drafts_on_signals();
   try {
     return fusemm::cli::dispatch(count, words);
   } catch (const std::bad_alloc&) {

@@ -18,10 +18,4 @@ inline void print(std::string_view lines) {
   throw Error(text("cannot write to standard output: {}", std::generic_category().message(errno)));
 }
 
-/// To the file, whole or not at all, or to standard output if the path is "-".
-inline void emit(const std::string& path, std::string_view contents) {
-  if (path == "-") return print(contents);
-  write_file(path, contents);
-}
-
 }  // namespace fusemm::cli

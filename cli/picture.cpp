@@ -16,6 +16,9 @@ constexpr int kBoxPitchY = 60;
 constexpr int kCellWidth = 28;
 constexpr int kCellHeight = 20;
 constexpr int kLetterWidth = 7;
+constexpr std::string_view kBackdrop =
+    "<style>.title { font-size: 13px; font-weight: bold }</style>\n"
+    "<rect width='100%' height='100%' fill='white'/>\n";
 
 std::string escaped(std::string_view words) {
   return join(printable(words), "", [](char letter) {
@@ -92,9 +95,8 @@ class Canvas {
     return text(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{}' height='{}' font-family='sans-serif' "
         "font-size='11'>\n"
-        "<style>.title {{ font-size: 13px; font-weight: bold }}</style>\n"
-        "<rect width='100%' height='100%' fill='white'/>\n{}</svg>\n",
-        width_, height_ + kMargin, body_);
+        "{}{}</svg>\n",
+        width_, height_ + kMargin, kBackdrop, body_);
   }
 
  private:
@@ -172,6 +174,10 @@ std::string draw(const ir::Graph& graph, const std::vector<TileMap>& maps) {
   canvas.add_graph(graph);
   for (const TileMap& map : maps) canvas.add_tiles(map);
   return canvas.svg();
+}
+
+bool is_drawn(std::string_view contents) {
+  return contents.starts_with("<svg ") && contents.substr(contents.find('\n') + 1).starts_with(kBackdrop);
 }
 
 }  // namespace fusemm::cli

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ir/graph.hpp"
@@ -34,5 +35,8 @@ struct TileMap {
 };
 
 std::string draw(const ir::Graph& graph, const std::vector<TileMap>& maps);
+
+/// Whether draw() made these contents.
+bool is_drawn(std::string_view contents);
 
 }  // namespace fusemm::cli

@@ -1,13 +1,16 @@
-#include <cmath>
+#include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "api/quantized.hpp"
+#include "api/quantized_files.hpp"
 #include "call.hpp"
 #include "core/naming.hpp"
 #include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "location.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 
 namespace fusemm::cli {
 namespace {
@@ -34,50 +37,44 @@ bool is_weight_matrix(const io::Safetensors::Entry& entry) {
   return is_wide && entry.shape.size() >= 2;
 }
 
-class Quantizer {
- public:
-  explicit Quantizer(const QuantizeRequest& request)
-      : type_(parse_code_type(request.type)),
-        block_(parse_block_shape(request.block)),
-        scale_type_(parse_scale_type(request.scale_dtype)) {}
-
-  [[nodiscard]] const NamedQuantized& tensors() const { return tensors_; }
-  [[nodiscard]] const std::string& report() const { return report_; }
-
-  void add_all(const Location& input) {
-    if (!input.is_safetensors())
-      return add(std::filesystem::path(input.path).stem(), io::read_npy(input.path));
-    const io::Safetensors file(input.path);
-    // Its scales would pass for weights.
-    if (file.metadata().contains(api::kQuantizedKey))
-      throw InvalidArgument(text("'{}' is already quantized: give the original weights", input.path));
-    if (!input.tensor.empty()) return add(input.tensor, file.read(input.tensor));
-    for (const auto& [name, entry] : file.entries()) {
-      if (is_weight_matrix(entry)) {
-        add(name, file.read(name));
-      } else {
-        report_ += text("{}: left out\n", printable(name));
-      }
-    }
-  }
-
- private:
-  void add(const std::string& name, const io::Array& array) {
-    if (tensors_.contains(name)) throw InvalidArgument(text("two inputs are named '{}'", printable(name)));
-    const Quantized quantized =
-        naming([&] { return text("tensor '{}': ", printable(name)); },
-               [&] { return fusemm::quantize(array.view(), type_, block_, scale_type_); });
-    tensors_.emplace(name, quantized);
-    report_ += text("{}: {}, error {:.2f}%\n", printable(name), describe_type(array.view()),
-                    100 * relative_error(array.view(), quantized));
-  }
-
-  CodeType type_;
-  BlockShape block_;
-  ScaleType scale_type_;
-  NamedQuantized tensors_;
-  std::string report_;
+/// A tensor of the inputs, under the name that it will have.
+struct Source {
+  std::string name;
+  std::function<io::Array()> read;  ///< Empty if it is left out.
 };
+
+/// Reads only headers.
+void add_sources(const Location& input, std::vector<Source>& sources) {
+  if (!input.is_safetensors()) {
+    sources.push_back(
+        {std::filesystem::path(input.path).stem(), [input] { return io::read_npy(input.path); }});
+    return;
+  }
+  const auto file = std::make_shared<const io::Safetensors>(input.path);
+  // Its scales would pass for weights.
+  const auto is_scale = [](const auto& entry) { return entry.first.ends_with(".weight_scale"); };
+  if (file->metadata().contains(api::kQuantizedKey) ||
+      (input.tensor.empty() && std::ranges::any_of(file->entries(), is_scale))) {
+    throw InvalidArgument(text("'{}' is already quantized: give the original weights", input.path));
+  }
+  const auto source = [&](const std::string& name) {
+    return Source{name, [file, name] { return file->read(name); }};
+  };
+  if (!input.tensor.empty()) return sources.push_back(source(input.tensor));
+  for (const auto& [name, entry] : file->entries()) {
+    sources.push_back(is_weight_matrix(entry) ? source(name) : Source{name});
+  }
+}
+
+std::set<std::string> names_to_save(const std::vector<Source>& sources) {
+  std::set<std::string> names;
+  for (const Source& source : sources) {
+    if (!source.read || names.insert(source.name).second) continue;
+    throw InvalidArgument(text("two inputs are named '{}'", printable(source.name)));
+  }
+  if (names.empty()) throw InvalidArgument("the inputs have no floating-point matrix");
+  return names;
+}
 
 }  // namespace
 
@@ -85,17 +82,38 @@ void quantize_files(const QuantizeRequest& request) {
   if (!request.output.ends_with(Location::kSafetensors)) {
     throw InvalidArgument(text("output '{}' must end in .safetensors", request.output));
   }
-  Quantizer quantizer(request);
+  const CodeType type = parse_code_type(request.type);
+  const BlockShape block = parse_block_shape(request.block);
+  const ScaleType scale_type = parse_scale_type(request.scale_dtype);
+  std::vector<Source> sources;
+  std::vector<std::string> input_paths;
   for (const std::string& given : request.inputs) {
     const Location input(given);
-    if (resolve_path(input.path) == resolve_path(request.output)) {
-      throw InvalidArgument(text("output '{}' is also an input, whose values would be lost", request.output));
-    }
-    quantizer.add_all(input);
+    input_paths.push_back(input.path);
+    add_sources(input, sources);
   }
-  if (quantizer.tensors().empty()) throw InvalidArgument("the inputs have no floating-point matrix");
-  save_quantized(request.output, quantizer.tensors());
-  print(quantizer.report());
+  const std::set<std::string> names = names_to_save(sources);
+  check_output(request.output, request.force, input_paths,
+               [&] { return api::find_quantized_loss(request.output, names); });
+
+  NamedQuantized tensors;
+  std::string report;
+  for (const Source& source : sources) {
+    const std::string shown = printable(source.name);
+    if (!source.read) {
+      report += text("{}: left out\n", shown);
+      continue;
+    }
+    const io::Array array = source.read();
+    const Quantized quantized =
+        naming([&] { return text("tensor '{}': ", shown); },
+               [&] { return fusemm::quantize(array.view(), type, block, scale_type); });
+    tensors.emplace(source.name, quantized);
+    report += text("{}: {}, error {:.2f}%\n", shown, describe_type(array.view()),
+                   100 * relative_error(array.view(), quantized));
+  }
+  save_quantized(request.output, tensors, nullptr, request.force);
+  print(report);
 }
 
 }  // namespace fusemm::cli

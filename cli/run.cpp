@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <list>
 #include <map>
@@ -13,6 +11,7 @@
 #include "io/safetensors.hpp"
 #include "location.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 #include "tune/rig.hpp"
 
 namespace fusemm::cli {
@@ -38,23 +37,21 @@ io::Array load(const std::string& name, const Location& location) {
   return file.read(file.entries().size() == 1 ? file.entries().begin()->first : name);
 }
 
-void check_nothing_is_lost(const std::string& path, const std::vector<Location>& outputs) {
-  if (access(path.c_str(), F_OK) != 0) return;
-  const io::Safetensors existing(path);
-  for (const auto& entry : existing.entries()) {
-    const auto is_same = [&](const Location& output) {
-      return output.path == path && output.tensor == entry.first;
-    };
-    if (std::any_of(outputs.begin(), outputs.end(), is_same)) continue;
-    throw InvalidArgument(text("writing '{}' would lose its tensor '{}': remove the file, or name another",
-                               path, printable(entry.first)));
+/// An earlier result under the same name is no loss.
+void check_outputs(const std::vector<Location>& outputs, bool force, const std::vector<std::string>& inputs) {
+  std::map<std::string, std::set<std::string>> tensors_by_path;
+  for (const Location& output : outputs) tensors_by_path[output.path].insert(output.tensor);
+  for (const auto& file : tensors_by_path) {
+    check_output(file.first, force, inputs, [&]() -> std::string {
+      if (!file.second.contains("")) return io::find_loss(file.first, file.second);
+      return io::is_npy(file.first) ? "" : "holds something other than an array";
+    });
   }
 }
 
-/// One for each result, or none. `input_paths` are resolved ones.
+/// One for each result, or none.
 std::vector<Location> locate_outputs(const std::vector<std::string>& given,
-                                     std::span<const TensorView> results,
-                                     const std::set<std::string>& input_paths) {
+                                     std::span<const TensorView> results) {
   std::vector<Location> outputs(given.begin(), given.end());
   if (outputs.size() == 1 && outputs[0].is_safetensors() && outputs[0].tensor.empty()) {
     outputs.resize(results.size(), Location(given[0]));
@@ -80,12 +77,6 @@ std::vector<Location> locate_outputs(const std::vector<std::string>& given,
       throw InvalidArgument(text("output '{}' is given twice", given[index]));
     }
   }
-  for (std::size_t index = 0; index < given.size(); ++index) {
-    // Naming a tensor, or a file that is also read, looks like adding to the file.
-    const Location& output = outputs[index];
-    const bool seems_to_add = !Location(given[index]).tensor.empty() || input_paths.contains(output.path);
-    if (seems_to_add && !output.tensor.empty()) check_nothing_is_lost(output.path, outputs);
-  }
   return outputs;
 }
 
@@ -95,18 +86,17 @@ void save(const std::vector<Location>& outputs, const std::vector<io::Array>& re
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     by_path[outputs[index].path].emplace_back(outputs[index].tensor, results[index].view());
   }
-  std::list<NewFile> files;
+  NewFiles files;
   for (const auto& [path, tensors] : by_path) {
-    NewFile& file = files.emplace_back(path);
+    NewFile& file = files.add(path);
     if (tensors[0].first.empty()) {
       io::write_npy(file, tensors[0].second);
     } else {
       io::write_safetensors(file, tensors);
     }
     file.flush();
-    file.close();
   }
-  for (NewFile& file : files) file.commit();
+  files.commit();
 }
 
 std::string preview(const io::Array& array) {
@@ -124,14 +114,15 @@ std::string preview(const io::Array& array) {
 
 void run(const RunRequest& request) {
   std::list<io::Array> inputs;
-  std::set<std::string> input_paths;
+  std::vector<std::string> input_paths = files_read_by(request.call);
   Call call(request.call, [&](const std::string& name, std::string_view value) -> Tensor {
     const Location location(value);
-    input_paths.insert(resolve_path(location.path));
+    input_paths.push_back(location.path);
     if (const auto quantized = find_quantized(name, location)) return *quantized;
     return inputs.emplace_back(load(name, location)).view();
   });
-  const std::vector<Location> outputs = locate_outputs(request.outputs, call.operands().results, input_paths);
+  const std::vector<Location> outputs = locate_outputs(request.outputs, call.operands().results);
+  check_outputs(outputs, request.force, input_paths);
 
   const std::unique_ptr<tune::Rig> rig = tune::rig_for(call.device(), nullptr);
   std::vector<std::shared_ptr<void>> memory;
@@ -151,6 +142,7 @@ void run(const RunRequest& request) {
     auto& bytes = results.emplace_back(result.dtype, result.shape).bytes;
     rig->copy(bytes.data(), result.data, bytes.size());
   }
+  check_outputs(outputs, request.force, input_paths);  // The work may have taken long.
   if (!outputs.empty()) return save(outputs, results);
   for (const io::Array& result : results) print(preview(result));
 }

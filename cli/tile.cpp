@@ -1,11 +1,16 @@
 #include "commands.hpp"
+#include "core/json.hpp"
 #include "core/words.hpp"
 #include "fusemm/tiling.hpp"
 #include "output.hpp"
+#include "overwriting.hpp"
 
 namespace fusemm::cli {
 
 void show_tiling(const TileRequest& request) {
+  const TextOutput output(request.json, request.force, {}, "a tiling's own fields", [](std::string_view old) {
+    return Json::parse(old).members().size() == Json::parse(to_json(parse_tiling(old))).members().size();
+  });
   const auto [m, n, k] = request.sizes;
   TilingOptions options = request.options;
   options.dtype = parse_dtype(request.dtype);
@@ -22,7 +27,7 @@ void show_tiling(const TileRequest& request) {
   }
   const Tiling found = tiling(m, n, k, request.platform, options);
   if (request.json.empty()) return print(to_string(found) + "\n");
-  emit(request.json, to_json(found) + "\n");
+  output.write(to_json(found) + "\n");
 }
 
 }  // namespace fusemm::cli

@@ -92,7 +92,9 @@ void addmm(const TensorView& c, const Argument& a, const Argument& b, const Tens
 using NamedQuantized = std::map<std::string, Quantized>;
 
 /// Writes a safetensors file, whole or not at all. `stream` is where work on the tensors may be queued.
-void save_quantized(const std::string& path, const NamedQuantized& tensors, void* stream = nullptr);
+/// Unless forced, a file that holds anything but earlier tensors of these names is an InvalidArgument.
+void save_quantized(const std::string& path, const NamedQuantized& tensors, void* stream = nullptr,
+                    bool force = false);
 NamedQuantized load_quantized(const std::string& path, Device device = {}, const MemoryOptions& memory = {});
 
 /// The packed integer weights of a compressed-tensors checkpoint: a folder with a config.json and safetensors

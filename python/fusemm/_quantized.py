@@ -200,12 +200,15 @@ def dequantize(q: Quantized) -> Any:
     return result
 
 
-def save_quantized(path: PathName, tensors: Mapping[str, Quantized]) -> None:
-    """Writes named Quantized tensors to a safetensors file, whole or not at all."""
+def save_quantized(path: PathName, tensors: Mapping[str, Quantized], force: bool = False) -> None:
+    """Writes named Quantized tensors to a safetensors file, whole or not at all.
+
+    Only with `force` does it replace a file that holds anything else, or is read-only.
+    """
     if not isinstance(tensors, Mapping):
         raise InvalidArgument(f"tensors is a {type(tensors).__name__}, but it must map names to Quantized")
     held = {_name("a name", name): _checked(repr(name), q).to("cpu")._held for name, q in tensors.items()}
-    _native.save_quantized(_encoded(path), held)
+    _native.save_quantized(_encoded(path), held, bool(force))
 
 
 def load_quantized(path: PathName, device: object = "cpu", library: str = "torch") -> dict[str, Quantized]:
@@ -216,7 +219,7 @@ def load_quantized(path: PathName, device: object = "cpu", library: str = "torch
 def load_compressed_tensors(
     folder: PathName, device: object = "cpu", library: str = "torch"
 ) -> dict[str, Quantized]:
-    """The packed integer weights of a compressed-tensors checkpoint, by their names before compression."""
+    """Every quantized weight of a compressed-tensors checkpoint, by its name before compression."""
     return _load(_native.load_compressed_tensors, folder, device, library)
 
 

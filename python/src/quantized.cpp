@@ -68,12 +68,12 @@ Quantized copy_to(const Quantized& quantized, Gpu gpu, nb::handle memory) {
                      [&](const MemoryOptions& options) { return quantized.to(device_at(gpu), options); });
 }
 
-void save_all(const nb::bytes& path, const nb::dict& given) {
+void save_all(const nb::bytes& path, const nb::dict& given, bool force) {
   NamedQuantized tensors;
   for (const auto [name, held] : given)
     tensors.emplace(nb::cast<std::string>(name), nb::cast<const Quantized&>(held));
   const std::string name(path.c_str(), path.size());
-  on_host_threads([&] { save_quantized(name, tensors); });
+  on_host_threads([&] { save_quantized(name, tensors, nullptr, force); });
 }
 
 template <auto kLoad>

@@ -1,5 +1,9 @@
 // Quantized tensors in safetensors files. They are stored as the parts that Quantized's constructor takes, so
 // the form in memory is free to change.
+#include "api/quantized_files.hpp"
+
+#include <sys/stat.h>
+
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -117,9 +121,29 @@ Quantized read_quantized(const io::Safetensors& file, const std::string& name, c
   return description.at("transposed").flag() ? quantized.transposed() : quantized;
 }
 
+void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
+  struct stat found {};
+  if (stat(path.c_str(), &found) != 0 || !S_ISREG(found.st_mode) || found.st_size == 0) return;
+  std::set<std::string> names;
+  for (const auto& named : tensors) names.insert(named.first);
+  const std::string loss =
+      (found.st_mode & S_IWUSR) == 0 ? "is read-only" : api::find_quantized_loss(path, names);
+  if (!loss.empty())
+    throw InvalidArgument(text("'{}' {}: name another file, or set force to replace it", path, loss));
+}
+
 }  // namespace
 
-void save_quantized(const std::string& path, const NamedQuantized& tensors, void* stream) {
+std::string api::find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
+  std::set<std::string> parts;
+  for (const std::string& name : names) {
+    for (const char* part : {".data", ".scales", ".zero_points", ".tensor_scale"}) parts.insert(name + part);
+  }
+  return io::find_loss(path, parts, kQuantizedKey);
+}
+
+void save_quantized(const std::string& path, const NamedQuantized& tensors, void* stream, bool force) {
+  if (!force) check_replaceable(path, tensors);
   std::deque<io::Array> arrays;
   io::NamedTensors views;
   Json::Members descriptions;

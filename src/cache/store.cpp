@@ -11,12 +11,12 @@
 #include <cerrno>
 #include <cstdlib>
 #include <ctime>
-#include <list>
 #include <memory>
 #include <system_error>
 
 #include "core/files.hpp"
 #include "core/log.hpp"
+#include "core/new_file.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 
@@ -129,7 +129,7 @@ void Store::store(std::string_view key, std::string_view bytes) const {
 void Store::store_all(const std::vector<std::pair<std::string, std::string>>& keys_and_bytes) const {
   if (folder_.empty()) throw Error("there is no cache folder: set FUSEMM_CACHE_DIR");
   make_private_folder(folder_);
-  std::list<NewFile> files;
+  NewFiles files;
   for (const auto& [key, bytes] : keys_and_bytes) {
     const std::string name = digest(key);
     const std::string path = text("{}/{}", folder_, name);
@@ -137,12 +137,11 @@ void Store::store_all(const std::vector<std::pair<std::string, std::string>>& ke
     if (struct stat status{}; lstat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
       unlink(path.c_str());
     }
-    NewFile& file = files.emplace_back(path, S_IRUSR | S_IWUSR);
+    NewFile& file = files.add(path, S_IRUSR | S_IWUSR);
     file.write(header(name, bytes));
     file.write(bytes);
-    file.close();
   }
-  for (NewFile& file : files) file.commit();
+  files.commit();
   trim();
 }
 

@@ -3,11 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cerrno>
-#include <cstdio>
-#include <cstdlib>
-#include <memory>
+#include <filesystem>
 #include <system_error>
 #include <utility>
 
@@ -15,24 +11,26 @@
 #include "fusemm/error.hpp"
 
 namespace fusemm {
-namespace {
 
-[[noreturn]] void fail_to(std::string_view action, std::string_view path, int error = errno) {
+void fail_to(std::string_view action, std::string_view path, int error) {
   throw InvalidArgument(text("cannot {} '{}': {}", action, path, std::generic_category().message(error)));
 }
 
-std::string real_path(const std::string& path) {
-  const std::unique_ptr<char, decltype(&std::free)> real(realpath(path.c_str(), nullptr), &std::free);
-  return real ? real.get() : "";
-}
-
-}  // namespace
-
 std::string resolve_path(const std::string& path) {
-  if (std::string real = real_path(path); !real.empty()) return real;
-  const std::size_t name = path.rfind('/') + 1;
-  const std::string folder = real_path(path.substr(0, name) + ".");
-  return folder.empty() ? path : folder + "/" + path.substr(name);
+  namespace fs = std::filesystem;
+  std::error_code error;
+  fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
+  // That stops at a link whose target does not exist yet.
+  constexpr int kMostLinks = 40;
+  for (int links = 0; !error; ++links) {
+    std::error_code is_no_link;
+    const fs::path target = fs::read_symlink(real, is_no_link);
+    if (is_no_link) break;
+    if (links == kMostLinks) fail_to("find", path, ELOOP);
+    real = fs::weakly_canonical(real.parent_path() / target, error);
+  }
+  if (error) fail_to("find", path, error.value());
+  return real;
 }
 
 File::File(std::string path, int flags, mode_t mode)
@@ -80,57 +78,5 @@ void File::read_at(std::int64_t offset, std::span<char> bytes) const {
 }
 
 std::string read_file(const std::string& path) { return File(path, O_RDONLY).read(); }
-
-NewFile::NewFile(const std::string& path, mode_t mode) : path_(path) {
-  struct stat found {};
-  const bool exists = stat(path.c_str(), &found) == 0;
-  if (exists && !S_ISREG(found.st_mode)) {
-    descriptor_ = open(path.c_str(), O_WRONLY | O_CLOEXEC);
-  } else {
-    static std::atomic<unsigned> drafts = 0;
-    path_ = resolve_path(path);
-    const std::string folder = path_.substr(0, path_.rfind('/') + 1);
-    do {  // Containers that share a folder may have the same process ids.
-      draft_ = text("{}{}{}-{}", folder, kDraftPrefix, getpid(), drafts++);
-      descriptor_ =
-          open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? found.st_mode & mode : mode);
-    } while (descriptor_ < 0 && errno == EEXIST);
-  }
-  if (descriptor_ < 0) fail_to("write", path);
-}
-
-NewFile::~NewFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-  if (!draft_.empty()) unlink(draft_.c_str());
-}
-
-void NewFile::write(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0 && errno != EINTR) fail_to("write", path_);
-    if (count > 0) bytes.remove_prefix(count);
-  }
-}
-
-void NewFile::flush() {
-  if (!draft_.empty() && fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write", path_);
-}
-
-void NewFile::close() {
-  if (descriptor_ >= 0 && ::close(std::exchange(descriptor_, -1)) != 0) fail_to("write", path_);
-}
-
-void NewFile::commit() {
-  close();
-  if (!draft_.empty() && std::rename(draft_.c_str(), path_.c_str()) != 0) fail_to("write", path_);
-  draft_.clear();
-}
-
-void write_file(const std::string& path, std::string_view bytes) {
-  NewFile file(path);
-  file.write(bytes);
-  file.flush();
-  file.commit();
-}
 
 }  // namespace fusemm

@@ -1,14 +1,18 @@
-// Reading and writing whole files. Every failure is an InvalidArgument that names the file and the cause.
+// Finding and reading files. Every failure is an InvalidArgument that names the file and the cause.
 #pragma once
 
 #include <sys/stat.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace fusemm {
+
+/// As in "cannot write 'a.npy': Permission denied".
+[[noreturn]] void fail_to(std::string_view action, std::string_view path, int error = errno);
 
 /// An open file, closed with its owner.
 class File {
@@ -38,31 +42,5 @@ std::string read_file(const std::string& path);
 
 /// The one name of a file that need not exist yet: absolute, and with links followed.
 std::string resolve_path(const std::string& path);
-
-/// A file that appears under its name whole, on commit(), or not at all.
-class NewFile {
- public:
-  /// What the name of a file that is still being written begins with.
-  static constexpr std::string_view kDraftPrefix = ".fusemm-draft-";
-
-  explicit NewFile(const std::string& path, mode_t mode = 0666);
-  ~NewFile();
-  NewFile(const NewFile&) = delete;
-  NewFile& operator=(const NewFile&) = delete;
-
-  void write(std::string_view bytes);
-  /// Waits for the disk, so that a late failure shows now and a power cut cannot leave half a file.
-  void flush();
-  /// Ends the writing, so that any number of files can wait for their commit().
-  void close();
-  void commit();
-
- private:
-  std::string path_;
-  std::string draft_;  ///< Empty once committed, and for a device or pipe, which is written directly.
-  int descriptor_ = -1;
-};
-
-void write_file(const std::string& path, std::string_view bytes);
 
 }  // namespace fusemm

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/dtype.hpp"
+#include "core/files.hpp"
 #include "core/integers.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
@@ -192,6 +193,13 @@ Array read_npy(const std::string& path) {
   const File file(path, O_RDONLY);
   return naming([&] { return text("cannot read '{}' as .npy: ", path); },
                 [&] { return read_npy_file(file); });
+}
+
+bool is_npy(const std::string& path) {
+  const File file(path, O_RDONLY);
+  std::string start(std::min(file.size(), std::ssize(kNpyMagic)), '\0');
+  file.read_at(0, start);
+  return start == kNpyMagic;
 }
 
 void check_npy_type(DType dtype) { npy_code(dtype); }

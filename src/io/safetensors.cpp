@@ -119,6 +119,21 @@ Array Safetensors::read_as(const std::string& name, DType dtype) const {
   }
 }
 
+std::string find_loss(const std::string& path, const std::set<std::string>& tensors, std::string_view key) {
+  try {
+    const Safetensors file(path);
+    for (const auto& entry : file.entries()) {
+      if (!tensors.contains(entry.first)) return text("would lose its tensor '{}'", printable(entry.first));
+    }
+    for (const auto& item : file.metadata()) {
+      if (item.first != key) return text("would lose its metadata '{}'", printable(item.first));
+    }
+    return {};
+  } catch (const InvalidArgument&) {
+    return "holds something other than safetensors";
+  }
+}
+
 void write_safetensors(NewFile& file, NamedTensors tensors, const Metadata& metadata) {
   // With the widest first, every tensor is aligned for readers that map the file.
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "core/files.hpp"
+#include "core/new_file.hpp"
 #include "io/array.hpp"
 
 namespace fusemm::io {
@@ -44,6 +46,11 @@ class Safetensors {
   Metadata metadata_;
   std::map<std::string, Entry> entries_;
 };
+
+/// What the file holds beside these tensors and this key of metadata, as in "would lose its tensor 'w'".
+/// Empty if nothing.
+std::string find_loss(const std::string& path, const std::set<std::string>& tensors,
+                      std::string_view key = {});
 
 /// Of row-major host tensors.
 void write_safetensors(NewFile& file, NamedTensors tensors, const Metadata& metadata = {});

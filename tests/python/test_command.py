@@ -260,3 +260,42 @@ def test_the_header_compiles_and_its_tuner_finds_the_fastest(command):
         ["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "user.cpp"], cwd=command.folder, check=True
     )
     assert subprocess.check_output([command.folder / "a.out"], text=True) == "7:tuned 25:tuned 7:known 2"
+
+
+@pytest.mark.parametrize(
+    ("cause", "names"),
+    [
+        ("not a name", ["", "a::", "::a", "a:b", "a:::b", "3d", "a-b", "caf\u00e9"]),
+        ("keyword", ["class", "my::new", "and", "co_await", "typeof", "true"]),
+        ("reserved", ["std", "my::std", "_mine", "my::_Tiles", "a__b", "__cplusplus"]),
+        ("macro", ["NULL", "my::EOF", "errno", "linux"]),
+        ("global", ["time", "clock::tiles", "size_t", "tm", "FILE", "abs", "main"]),
+    ],
+)
+def test_a_namespace_that_would_not_compile_is_refused(command, cause, names):
+    for name in names:
+        assert cause in command.refusal("configs", "--header", "a.hpp", "--namespace", name), name
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+def test_other_namespaces_compile(command):
+    names = [
+        "GEMM",
+        "my::time",
+        "my::_tiles",
+        "f16",
+        "Shape",
+        "Tuner::Config",
+        "vector",
+        "assert",
+        "final",
+        "quot",
+    ]
+    for index, name in enumerate(names):
+        command("configs", "--level", "1", "--header", f"{index}.hpp", "--namespace", name)
+    source = "".join(
+        f'#include "{index}.hpp"\nstatic_assert({name}::f16::kCount);\n' for index, name in enumerate(names)
+    )
+    compiler = ["g++", "-std=gnu++17", "-fsyntax-only", "-x", "c++", "-"]
+    done = subprocess.run(compiler, input=source, cwd=command.folder, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -65,8 +65,8 @@ def test_npy_of_every_order_version_and_rank(command, code):
     ]
     for array, version in cases:
         (command.folder / "a.npy").write_bytes(npy_bytes(array, version))
-        command("run", "A", "A=a.npy", "-o", "a.npy", "--device", "cpu")
-        np.testing.assert_array_equal(np.load("a.npy"), array.astype(code), strict=True)
+        command("run", "A", "A=a.npy", "-o", "b.npy", "--device", "cpu")
+        np.testing.assert_array_equal(np.load("b.npy"), array.astype(code), strict=True)
 
 
 def test_npy_headers_of_other_writers(command):

@@ -37,6 +37,10 @@ def test_quantize_and_run(command, target):
     np.testing.assert_allclose(np.load("y.npy"), (np.load("x.npy") @ plain.numpy().T).clip(0), atol=1e-5)
     assert "it has down, up" in command.refusal("run", "x @ w.T", "x=x.npy", "w=q.safetensors", *where)
     assert "already quantized" in command.refusal("quantize", "q.safetensors", "-o", "2.safetensors", *INT4)
+    safetensors.torch.save_file({"up.weight_scale": torch.ones(8, 2)}, "other.safetensors")
+    assert "already quantized" in command.refusal(
+        "quantize", "other.safetensors", "-o", "2.safetensors", *INT4
+    )
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,25 @@ def test_a_failed_save_keeps_the_old_file(small_file):
     assert path.read_bytes() == before
 
 
+def test_a_save_replaces_only_the_same_tensors(small_file):
+    path = small_file[0]
+    q = fusemm.quantize(torch.ones(2, 4), "int8", "row")
+    fusemm.save_quantized(path, {"w": q, "v": q})
+    checkpoint = shutil.copy(CHECKPOINT / "model.safetensors", path.parent)
+    notes = shutil.copy(CHECKPOINT / "config.json", path.parent)
+    for kept, cause in (
+        (path, "its tensor 'v.data'"),
+        (checkpoint, "its tensor"),
+        (notes, "other than safetensors"),
+    ):
+        before = Path(kept).read_bytes()
+        with pytest.raises(fusemm.InvalidArgument, match=cause):
+            fusemm.save_quantized(kept, {"w": q})
+        assert Path(kept).read_bytes() == before
+        fusemm.save_quantized(kept, {"w": q}, force=True)
+        assert fusemm.load_quantized(kept).keys() == {"w"}
+
+
 def test_pickles_and_libraries(small_file):
     q = fusemm.load_quantized(small_file[0])["w"].mT
     assert_same(pickle.loads(pickle.dumps(q)), q)

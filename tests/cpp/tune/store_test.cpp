@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "core/files.hpp"
+#include "core/new_file.hpp"
 #include "fusemm/error.hpp"
 
 namespace fusemm::cache {
