@@ -97,8 +97,8 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
                     bool force = false);
 NamedQuantized load_quantized(const std::string& path, Device device = {}, const MemoryOptions& memory = {});
 
-/// The packed integer weights of a compressed-tensors checkpoint: a folder with a config.json and safetensors
-/// files. Each is named as it was before compression, and acts as the type of its scales.
+/// Every quantized weight of a compressed-tensors checkpoint: a folder with a config.json and safetensors
+/// files. Each is named as it was before compression. One that cannot be read is refused, by name.
 NamedQuantized load_compressed_tensors(const std::string& folder, Device device = {},
                                        const MemoryOptions& memory = {});
 

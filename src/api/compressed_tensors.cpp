@@ -1,112 +1,24 @@
-// Reads the "pack-quantized" checkpoints of the compressed-tensors library.
+// Reads the quantized weights of a compressed-tensors checkpoint.
 #include <algorithm>
-#include <deque>
 #include <filesystem>
+#include <set>
 
+#include "api/compressed_config.hpp"
 #include "api/quantized.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
-#include "core/json.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
-#include "io/safetensors.hpp"
+#include "io/shards.hpp"
 #include "ir/shapes.hpp"
+#include "lower/stored_values.hpp"
 
 namespace fusemm {
 namespace {
 
-constexpr std::string_view kPackedFormat = "pack-quantized";
-constexpr std::string_view kPackedSuffix = "_packed";
-
-/// How one of the checkpoint's config groups quantizes weights.
-struct PackedScheme {
-  CodeType type = CodeType::int4;
-  BlockShape block;
-  bool is_symmetric = true;
-
-  friend bool operator==(const PackedScheme&, const PackedScheme&) = default;
-};
-
-const Json* member_of(const Json& object, std::string_view name) {
-  const Json* found = object.find(name);
-  return found == nullptr || found->is_null() ? nullptr : found;
-}
-
-BlockShape block_of_strategy(const Json& weights) {
-  const std::string& strategy = weights.at("strategy").string();
-  if (strategy == "tensor") return BlockShape::tensor();
-  if (strategy == "channel") return BlockShape::row();
-  if (strategy == "group") return BlockShape::group(weights.at("group_size").integer());
-  if (strategy != "block") {
-    throw Unsupported(text("strategy '{}' is not tensor, channel, group or block", printable(strategy)));
-  }
-  const Json::Items& sizes = weights.at("block_structure").items();
-  if (sizes.size() != 2) throw InvalidArgument("block_structure must be two numbers");
-  return BlockShape::tile(sizes[0].integer(), sizes[1].integer());
-}
-
-PackedScheme scheme_of(const Json& weights) {
-  const std::int64_t bits = weights.at("num_bits").integer();
-  const std::string& kind = weights.at("type").string();
-  if (kind != "int" || (bits != 2 && bits != 4 && bits != 8)) {
-    throw Unsupported(
-        text("weights of type '{}' with num_bits {} are not int8, int4 or int2", printable(kind), bits));
-  }
-  return {parse_code_type(text("int{}", bits)), block_of_strategy(weights), weights.at("symmetric").flag()};
-}
-
-std::vector<PackedScheme> read_schemes(const std::string& path) {
-  const Json file = Json::parse(read_file(path));
-  const Json& config = file.at("quantization_config");
-  const Json* transforms = member_of(config, "transform_config");
-  if (transforms != nullptr && !transforms->members().empty()) {
-    throw Unsupported("it has a transform_config, so its weights are not the model's own");
-  }
-  std::vector<PackedScheme> schemes;
-  for (const auto& [name, group] : config.at("config_groups").members()) {
-    const Json* own_format = member_of(group, "format");
-    const Json* weights = member_of(group, "weights");
-    if (weights == nullptr || (own_format ? *own_format : config.at("format")).string() != kPackedFormat)
-      continue;
-    const PackedScheme scheme = scheme_of(*weights);
-    if (std::find(schemes.begin(), schemes.end(), scheme) == schemes.end()) schemes.push_back(scheme);
-  }
-  if (schemes.empty()) throw Unsupported(text("no config group has the format '{}'", kPackedFormat));
-  return schemes;
-}
-
-/// The safetensors files of a folder. The parts of one weight may lie in several.
-class Shards {
- public:
-  explicit Shards(const std::string& folder) {
-    std::error_code error;
-    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-      if (entry.path().extension() != ".safetensors") continue;
-      const io::Safetensors& file = files_.emplace_back(entry.path().string());
-      for (const auto& tensor : file.entries()) {
-        if (holders_.emplace(tensor.first, &file).second) continue;
-        throw InvalidArgument(text("two files have a tensor '{}'", printable(tensor.first)));
-      }
-    }
-    if (error) throw InvalidArgument(error.message());
-  }
-
-  [[nodiscard]] const std::map<std::string, const io::Safetensors*>& holders() const { return holders_; }
-
-  [[nodiscard]] std::optional<io::Array> find(const std::string& name) const {
-    const auto found = holders_.find(name);
-    return found == holders_.end() ? std::nullopt : std::optional(found->second->read(name));
-  }
-
-  [[nodiscard]] io::Array read(const std::string& name) const {
-    if (auto array = find(name)) return std::move(*array);
-    throw InvalidArgument(text("there is no tensor '{}'", printable(name)));
-  }
-
- private:
-  std::deque<io::Safetensors> files_;
-  std::map<std::string, const io::Safetensors*> holders_;
-};
+using api::CompressedConfig;
+using api::CompressedScheme;
 
 std::vector<std::int64_t> integers_of(std::string_view name, const io::Array& array) {
   if (!is_integer(array.dtype)) {
@@ -143,38 +55,50 @@ io::Array unpacked_zero_points(const io::Array& packed, const QuantizedForm& for
   return points;
 }
 
+DType dtype_of_stored_codes(const CompressedScheme& scheme) {
+  if (!scheme.is_packed) return lower::dtype_of_codes(scheme.type);
+  return is_integer(scheme.type) ? DType::i32 : DType::u8;
+}
+
 /// One weight's tensors.
-class PackedWeight {
+class CompressedWeight {
  public:
-  PackedWeight(const Shards& shards, const std::string& name)
-      : words_(shards.read(name + "_packed")),
+  CompressedWeight(const io::Shards& shards, const std::string& name, const CompressedConfig& config)
+      : config_(config),
+        is_packed_(shards.holders().contains(name + "_packed")),
+        codes_(shards.read(is_packed_ ? name + "_packed" : name)),
         scales_(shards.read(name + "_scale")),
+        global_scale_(shards.find(name + "_global_scale")),
         zero_points_(shards.find(name + "_zero_point")),
         group_indices_(shards.find(name + "_g_idx")),
-        shape_(integers_of("weight_shape", shards.read(name + "_shape"))) {
-    if (words_.dtype != DType::i32 || shape_.size() < 2) {
-      throw InvalidArgument(
-          text("weight_packed is {} and weight_shape is {}, but they must be int32 and a matrix's",
-               to_string(words_.dtype), to_string(shape_)));
-    }
+        shape_(codes_.shape) {
+    if (is_in_words()) shape_ = Dims(integers_of("weight_shape", shards.read(name + "_shape")));
+    if (shape_.size() < 2)
+      throw InvalidArgument(text("its shape is {}, which is no matrix's", to_string(shape_)));
+    if (is_packed_ && !is_in_words()) shape_[shape_.size() - 1] *= 2;
   }
 
   /// The config names its groups' targets by module class, which a file does not record: so by shapes.
-  [[nodiscard]] PackedScheme choose(const std::vector<PackedScheme>& schemes) const {
-    std::vector<PackedScheme> fitting;
+  [[nodiscard]] CompressedScheme choose() const {
+    std::vector<CompressedScheme> fitting;
     std::vector<std::string> objections;
-    for (const PackedScheme& scheme : schemes) {
+    for (CompressedScheme scheme : config_.schemes) {
+      if (scheme.type == CodeType::e4m3 && codes_.dtype == DType::e5m2) scheme.type = CodeType::e5m2;
+      if (scheme.is_packed != is_packed_ || codes_.dtype != dtype_of_stored_codes(scheme)) continue;
       try {
-        api::check_parts(parts(scheme), form(scheme));
-        if (!scheme.is_symmetric && !zero_points_)
-          throw InvalidArgument("it is not symmetric, but has no weight_zero_point");
+        check_fit(scheme);
         fitting.push_back(scheme);
       } catch (const InvalidArgument& error) {
         objections.emplace_back(error.what());
       }
     }
-    if (fitting.empty()) throw InvalidArgument(join(objections, "; or "));
-    const auto differs = [&](const PackedScheme& other) {
+    if (fitting.empty()) {
+      if (!config_.refusals.empty()) throw Unsupported(join(config_.refusals, "; "));
+      if (!objections.empty()) throw InvalidArgument(join(objections, "; or "));
+      throw Unsupported(text("no config group stores {} as {}", is_packed_ ? "weight_packed" : "weight",
+                             to_string(codes_.dtype)));
+    }
+    const auto differs = [&](const CompressedScheme& other) {
       return other.type != fitting[0].type || form(other).group() != form(fitting[0]).group() ||
              api::BlockGrid(form(other)).block_rows != api::BlockGrid(form(fitting[0])).block_rows;
     };
@@ -183,27 +107,59 @@ class PackedWeight {
     return fitting[0];
   }
 
-  Quantized convert(const PackedScheme& scheme, const MemoryOptions& memory) && {
+  Quantized convert(const CompressedScheme& scheme, const MemoryOptions& memory) && {
     check_order(form(scheme).group());
-    // Each code is held with half its range added, which flips its sign bit.
-    const int bits = bits_of(scheme.type);
-    const int signs = 255 / ((1 << bits) - 1) << (bits - 1);
-    for (char& byte : words_.bytes) byte = static_cast<char>(byte ^ signs);
+    if (is_in_words()) {
+      // Each code is held with half its range added, which flips its sign bit.
+      const int bits = bits_of(scheme.type);
+      const int signs = 255 / ((1 << bits) - 1) << (bits - 1);
+      for (char& byte : codes_.bytes) byte = static_cast<char>(byte ^ signs);
+      if (zero_points_ && zero_points_->dtype == DType::i32) {
+        zero_points_ = unpacked_zero_points(*zero_points_, form(scheme));
+      }
+    }
     QuantizedParts all = parts(scheme);
-    if (zero_points_) {
-      if (zero_points_->dtype == DType::i32) zero_points_ = unpacked_zero_points(*zero_points_, form(scheme));
+    // Symmetric weights may come with zeros, which would only slow their products.
+    if (zero_points_ && std::ranges::any_of(zero_points_->bytes, std::identity())) {
       all.zero_points = zero_points_->view();
     }
     return Quantized(all, memory);
   }
 
  private:
-  [[nodiscard]] QuantizedForm form(const PackedScheme& scheme) const {
+  [[nodiscard]] bool is_in_words() const { return is_packed_ && codes_.dtype == DType::i32; }
+
+  /// Scales have the model's type, but for the narrow ones, and the f32 that 8-bit codes often have.
+  [[nodiscard]] DType acts_as() const {
+    if (bits_of(scales_.dtype) == 8) return config_.dtype.value_or(DType::bf16);
+    return scales_.dtype == DType::f32 && !is_packed_ ? config_.dtype.value_or(DType::f32) : scales_.dtype;
+  }
+
+  [[nodiscard]] QuantizedForm form(const CompressedScheme& scheme) const {
     return {scheme.type, shape_, scheme.block};
   }
 
-  [[nodiscard]] QuantizedParts parts(const PackedScheme& scheme) const {
-    return {words_.view(), scales_.view(), scheme.type, scheme.block, shape_, scales_.dtype};
+  [[nodiscard]] QuantizedParts parts(const CompressedScheme& scheme) const {
+    QuantizedParts all{codes_.view(), scales_.view(), scheme.type, scheme.block, shape_, acts_as()};
+    if (!global_scale_) return all;
+    if (!is_floating(global_scale_->dtype) || element_count(global_scale_->shape) != 1) {
+      throw InvalidArgument(text("weight_global_scale is {} {}, but it must be one floating-point number",
+                                 to_string(global_scale_->dtype), to_string(global_scale_->shape)));
+    }
+    // Theirs divides.
+    all.tensor_scale = 1 / load_element(global_scale_->bytes.data(), global_scale_->dtype).real;
+    return all;
+  }
+
+  void check_fit(const CompressedScheme& scheme) const {
+    if (scheme.has_exponent_scales != (scales_.dtype == DType::u8)) {
+      throw InvalidArgument(text("weight_scale is {}, but the MX formats have uint8, and no others do",
+                                 to_string(scales_.dtype)));
+    }
+    if (scheme.has_global_scale && !global_scale_) throw InvalidArgument("it has no weight_global_scale");
+    api::check_parts(parts(scheme), form(scheme));
+    if (!scheme.is_symmetric && !zero_points_)
+      throw InvalidArgument("it is not symmetric, but has no weight_zero_point");
   }
 
   void check_order(std::int64_t group) const {
@@ -217,39 +173,61 @@ class PackedWeight {
     }
   }
 
-  io::Array words_;
+  const CompressedConfig& config_;
+  bool is_packed_;
+  io::Array codes_;
   io::Array scales_;
+  std::optional<io::Array> global_scale_;
   std::optional<io::Array> zero_points_;
   std::optional<io::Array> group_indices_;
   Dims shape_;
 };
 
+/// Found from the tensors and not from the config, so that a weight of any format is read or refused.
+std::set<std::string> quantized_names(const io::Shards& shards, const CompressedConfig& config) {
+  const auto is_plain = [&](const std::string& tensor) {
+    const std::string type = shards.type_of(tensor);
+    return type == "F16" || type == "BF16" || type == "F32" || type == "F64";
+  };
+  std::set<std::string> names;
+  for (const auto& holder : shards.holders()) {
+    const std::string& name = holder.first;
+    const std::string stem = name.substr(0, name.rfind('_'));
+    if (name.ends_with("_packed")) {
+      names.insert(stem);
+    } else if (name.ends_with("weight_scale")) {
+      if (!config.has_dense_group || !is_plain(stem)) names.insert(stem);
+    } else if (!is_plain(name) && (name.ends_with("weight") || shards.holders().contains(name + "_scale"))) {
+      names.insert(name);
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
 NamedQuantized load_compressed_tensors(const std::string& folder, Device device,
                                        const MemoryOptions& memory) {
-  const std::string config = (std::filesystem::path(folder) / "config.json").string();
-  std::string place = text("'{}'", config);
-  try {
-    const std::vector<PackedScheme> schemes = read_schemes(config);
-    place = text("'{}'", folder);
-    const Shards shards(folder);
-    NamedQuantized weights;
-    for (const auto& [packed, file] : shards.holders()) {
-      if (!packed.ends_with(kPackedSuffix)) continue;
-      const std::string name = packed.substr(0, packed.size() - kPackedSuffix.size());
-      place = text("'{}' of '{}'", printable(name), folder);
-      PackedWeight weight(shards, name);
-      const PackedScheme scheme = weight.choose(schemes);
-      weights.emplace(name, std::move(weight).convert(scheme, memory).to(device, memory));
-    }
-    if (weights.empty()) throw InvalidArgument("no safetensors file in it has a weight_packed");
-    return weights;
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(text("cannot load {}: {}", place, error.what()));
-  } catch (const Unsupported& error) {
-    throw Unsupported(text("cannot load {}: {}", place, error.what()));
+  const std::string path = std::filesystem::path(folder) / "config.json";
+  const CompressedConfig config = naming([&] { return text("cannot load '{}': ", path); },
+                                         [&] { return api::read_compressed_config(path); });
+  const auto whole = [&] { return text("cannot load '{}': ", folder); };
+  const io::Shards shards = naming(whole, [&] { return io::Shards(folder); });
+  NamedQuantized weights;
+  for (const std::string& name : quantized_names(shards, config)) {
+    naming([&] { return text("cannot load '{}' of '{}': ", printable(name), folder); },
+           [&] {
+             // The parts of a format that we cannot read may have other names.
+             if (config.schemes.empty() && !config.refusals.empty()) throw Unsupported(config.refusals[0]);
+             CompressedWeight weight(shards, name, config);
+             const CompressedScheme scheme = weight.choose();
+             weights.emplace(name, std::move(weight).convert(scheme, memory).to(device, memory));
+           });
   }
+  // A weight of such a group may have had the shapes of another's.
+  if (!config.refusals.empty()) throw Unsupported(whole() + join(config.refusals, "; "));
+  if (weights.empty()) throw InvalidArgument(whole() + "no safetensors file in it has a quantized weight");
+  return weights;
 }
 
 }  // namespace fusemm

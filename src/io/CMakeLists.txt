@@ -1,1 +1,1 @@
-target_sources(fusemm PRIVATE array.cpp npy.cpp safetensors.cpp)
+target_sources(fusemm PRIVATE array.cpp npy.cpp safetensors.cpp shards.cpp)
