@@ -43,6 +43,10 @@ NVRTC := .venv/nvrtc/nvidia/cu13/lib/libnvrtc.so.13
 export FUSEMM_NVRTC := $(CURDIR)/$(NVRTC)
 endif
 
+# The newest NVRTC that needs our workarounds. PyTorch's cu128 wheels bring it.
+OLD_NVRTC := .venv/old-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+WITH_OLD_NVRTC := FUSEMM_NVRTC="$(CURDIR)/$(OLD_NVRTC)"
+
 # Set-up
 
 .PHONY: build-packages lint-packages
@@ -67,6 +71,9 @@ HAS_TORCH := -c 'import torch; assert torch.__version__ >= "2.11"' 2>/dev/null
 
 .venv/nvrtc/%: | .venv/tools
 	$(UV_INSTALL) --target .venv/nvrtc 'nvidia-cuda-nvrtc==13.0.*'
+
+$(OLD_NVRTC): | .venv/tools
+	$(UV_INSTALL) --target .venv/old-nvrtc 'nvidia-cuda-nvrtc-cu12==12.8.*'
 
 # Builds
 
@@ -110,7 +117,7 @@ benchmark: package .venv/torch
 	$(WITH_FUSEMM) $(BIN)/python benchmarks/products.py --json build/benchmark.json
 	$(WITH_FUSEMM) $(BIN)/python benchmarks/chart.py build/benchmark.json build/benchmark.svg
 
-STAGES := test-python test-sanitize lint-cpp test-cpp test-project lint-format lint-python
+STAGES := test-python test-sanitize lint-cpp test-cpp test-old-nvrtc test-project lint-format lint-python
 .PHONY: $(STAGES)
 
 # The stages share the cores, so idle OpenMP threads must sleep.
@@ -120,6 +127,11 @@ test: lint-packages .venv/tools
 
 test-cpp: release
 	$(CTEST) build/release
+
+# The tests skip where they cannot load NVRTC, so the command shows first that they can.
+test-old-nvrtc: release $(OLD_NVRTC)
+	$(WITH_OLD_NVRTC) build/release/bin/fusemm info | grep 'NVRTC.* 12\.8'
+	$(WITH_OLD_NVRTC) build/release/tests/cpp/plan/plan_test --gtest_brief=1
 
 test-sanitize: build/sanitize/build.ninja $(NVRTC)
 	cmake --build build/sanitize

@@ -22,6 +22,8 @@ std::atomic<InterruptCheck> interrupt_check = nullptr;
 /// On a thread of run_side_by_side, this stands in for the check.
 thread_local const std::atomic<bool>* stop_request = nullptr;
 
+}  // namespace
+
 bool is_interrupted() {
   if (stop_request != nullptr) return *stop_request;
   const InterruptCheck check = interrupt_check;
@@ -32,8 +34,6 @@ bool is_interrupted() {
   next_check = std::chrono::steady_clock::now() + kCheckPeriod;
   return false;
 }
-
-}  // namespace
 
 void set_interrupt_check(InterruptCheck check) { interrupt_check = check; }
 

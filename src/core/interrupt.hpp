@@ -9,7 +9,9 @@
 
 namespace fusemm {
 
-/// Throws Interrupted if the user has asked for that. It is cheap enough for any loop.
+/// Whether the user has asked this thread to stop. It may say so only once, so Interrupted must follow. It is
+/// cheap enough for any loop.
+bool is_interrupted();
 void stop_if_interrupted();
 
 template <class Mutex>

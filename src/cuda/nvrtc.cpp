@@ -1,12 +1,16 @@
 #include "cuda/nvrtc.hpp"
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "cache/store.hpp"
+#include "core/interrupt.hpp"
 #include "cuda/driver.hpp"
 #include "device/sources.hpp"
 
@@ -27,6 +31,13 @@ struct Nvrtc {
   Status (*log)(Handle, char*) = library["nvrtcGetProgramLog"];
   Status (*binary_size)(Handle, std::size_t*) = library["nvrtcGetCUBINSize"];
   Status (*binary)(Handle, char*) = library["nvrtcGetCUBIN"];
+  Status (*ptx_size)(Handle, std::size_t*) = library["nvrtcGetPTXSize"];
+  Status (*ptx)(Handle, char*) = library["nvrtcGetPTX"];
+  Status (*target_count)(int*) = library["nvrtcGetNumSupportedArchs"];
+  Status (*targets)(int*) = library["nvrtcGetSupportedArchs"];
+  /// From NVRTC 12.8 on.
+  Status (*ask_whether_to_stop)(Handle, int (*)(void*, void*),
+                                void*) = library.optional("nvrtcSetFlowCallback");
 };
 
 struct SearchPath {
@@ -50,6 +61,10 @@ std::optional<Nvrtc> open_nvrtc(const std::string& path) {
   const NvrtcInfo found{Library::file_of(library["nvrtcVersion"])};
   Nvrtc nvrtc{library, found};
   nvrtc.version(&nvrtc.info.major, &nvrtc.info.minor);
+  int count = 0;
+  nvrtc.target_count(&count);
+  nvrtc.info.capabilities.resize(count);
+  nvrtc.targets(nvrtc.info.capabilities.data());
   // NVRTC asks for this by name alone, which finds it outside the system's folders only if it is loaded.
   const std::string builtins = text("libnvrtc-builtins.so.{}.{}", nvrtc.info.major, nvrtc.info.minor);
   const Library beside(std::filesystem::path(nvrtc.info.path).replace_filename(builtins), RTLD_GLOBAL);
@@ -96,8 +111,8 @@ const Nvrtc& nvrtc() {
 }
 
 std::vector<std::string> flags_for(int capability) {
-  // Only Hopper's own target has wgmma. For contraction, see device/math.cuh.
-  std::vector<std::string> flags{text("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : ""),
+  // For contraction, see device/math.cuh.
+  std::vector<std::string> flags{"--gpu-architecture=" + target_for(capability, nvrtc_info()),
                                  "--std=c++20",
                                  "--device-as-default-execution-space",
                                  "--fmad=false",
@@ -120,6 +135,19 @@ std::string read_text(Handle program, Status (*get_size)(Handle, std::size_t*),
   return bytes;
 }
 
+/// Passes an interrupt of the thread that made it on to NVRTC, which may ask from any thread.
+struct InterruptWatch {
+  std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> is_interrupted = false;
+
+  static int must_stop(void* payload, void* /*reserved*/) {
+    auto& watch = *static_cast<InterruptWatch*>(payload);
+    if (!watch.is_interrupted && std::this_thread::get_id() == watch.caller)
+      watch.is_interrupted = fusemm::is_interrupted();
+    return watch.is_interrupted ? 1 : 0;
+  }
+};
+
 }  // namespace
 
 void search_for_nvrtc_in(const std::vector<std::string>& directories) {
@@ -128,6 +156,21 @@ void search_for_nvrtc_in(const std::vector<std::string>& directories) {
 }
 
 const NvrtcInfo& nvrtc_info() { return nvrtc().info; }
+
+std::string target_for(int capability, const NvrtcInfo& compiler) {
+  constexpr int kGeneration = 10;
+  const auto knows = [&](int wanted) { return std::ranges::count(compiler.capabilities, wanted) > 0; };
+  // Only Hopper's own target has wgmma.
+  if (knows(capability)) return text("sm_{}{}", capability, capability == 90 ? "a" : "");
+  // Code for the first chip of a generation runs on the others, and PTX on all later chips.
+  const int first = capability / kGeneration * kGeneration;
+  for (int older = first; older > 0; older -= kGeneration) {
+    if (knows(older)) return text("{}_{}", older == first ? "sm" : "compute", older);
+  }
+  throw Unsupported(text("NVRTC {}.{} cannot compile for compute capability {}.{}: it knows only {}",
+                         compiler.major, compiler.minor, capability / kGeneration, capability % kGeneration,
+                         join(compiler.capabilities, ", ", [](int known) { return text("sm_{}", known); })));
+}
 
 Compiled compile(const std::string& source, int capability) {
   const Nvrtc& api = nvrtc();
@@ -147,13 +190,19 @@ Compiled compile(const std::string& source, int capability) {
                              headers.data(), names.data());
   if (status != 0) throw LaunchError(text("NVRTC did not start: {}", api.error_text(status)));
   const std::unique_ptr<Handle, Status (*)(Handle*)> owner(&program, api.destroy);
+  InterruptWatch watch;
+  if (api.ask_whether_to_stop != nullptr)
+    api.ask_whether_to_stop(program, &InterruptWatch::must_stop, &watch);
   status = api.compile(program, static_cast<int>(arguments.size()), arguments.data());
+  if (watch.is_interrupted) throw Interrupted("the call was interrupted while it compiled");
   Compiled compiled{.log = read_text(program, api.log_size, api.log).c_str()};
   if (status != 0) {
     throw LaunchError(text("NVRTC {}.{} could not compile a kernel for sm_{}: {}\n{}", api.info.major,
                            api.info.minor, capability, api.error_text(status), compiled.log));
   }
-  compiled.binary = read_text(program, api.binary_size, api.binary);
+  const bool is_ptx = target_for(capability, api.info).starts_with("compute");
+  compiled.binary =
+      is_ptx ? read_text(program, api.ptx_size, api.ptx) : read_text(program, api.binary_size, api.binary);
   return compiled;
 }
 

@@ -13,14 +13,19 @@ struct NvrtcInfo {
   std::string path;
   int major = 0;
   int minor = 0;
+  std::vector<int> capabilities;  ///< Those that it compiles for, as in 90.
 };
 
 /// Throws Unsupported, saying what to install, if there is none that the driver can follow.
 const NvrtcInfo& nvrtc_info();
 
+/// What to compile for, as in "sm_90a". It is "compute_90" or the like for a GPU so much newer than the
+/// compiler that the driver must assemble the code. Throws Unsupported if the GPU is too old.
+std::string target_for(int capability, const NvrtcInfo& compiler);
+
 struct Compiled {
-  std::string binary;
-  std::string log;  ///< With the assembler's account of registers, stack and spills.
+  std::string binary;  ///< A cubin, or PTX.
+  std::string log;     ///< With the assembler's account of registers, stack and spills.
 };
 
 /// `source` may include the embedded headers. Throws a LaunchError with the log if it does not compile.

@@ -91,15 +91,26 @@ class Epilogue {
   FUSEMM_INLINE void run_phases(const Accumulators<Spec>& sums) {
     each<kPhase>([&](auto& port) { port.start(here_); });
     if constexpr (kShape.look_ahead) each<kPhase>([&](auto& port) { port.fetch(here_, Piece{0, 0}); });
+    if constexpr (kShape.unrolled && kCompilerVersion < 1208) {
+      run_pieces_from<kPhase, 0>(sums);
+    } else {
 #pragma unroll(kShape.unrolled ? kMap.columns.blocks : 1)
-    for (int column_block = 0; column_block < kMap.columns.blocks; ++column_block) {
+      for (int column_block = 0; column_block < kMap.columns.blocks; ++column_block) {
 #pragma unroll
-      for (int row_block = 0; row_block < kMap.rows.blocks; ++row_block) {
-        run_piece<kPhase>({row_block, column_block}, sums);
+        for (int row_block = 0; row_block < kMap.rows.blocks; ++row_block) {
+          run_piece<kPhase>({row_block, column_block}, sums);
+        }
       }
     }
     each<kPhase>([&](auto& port) { port.finish(here_); });
     if constexpr (kPhase + 1 < Program::kPhases) run_phases<kPhase + 1>(sums);
+  }
+
+  /// With a large loop, even one that it is told to unroll, NVRTC before 12.8 leaves the sums on the stack.
+  template <int kPhase, int kPosition>
+  FUSEMM_INLINE void run_pieces_from(const Accumulators<Spec>& sums) {
+    run_piece<kPhase>(piece_at<Spec>(kPosition), sums);
+    if constexpr (kPosition + 1 < kMap.pieces()) run_pieces_from<kPhase, kPosition + 1>(sums);
   }
 
   template <int kPhase>

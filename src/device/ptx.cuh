@@ -5,6 +5,9 @@
 
 namespace fusemm::device {
 
+/// 1208 for NVRTC 12.8.
+constexpr int kCompilerVersion = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__;
+
 extern __shared__ __align__(1024) u8 shared_memory[];
 
 /// The address of shared_memory as the instructions that name the shared space take it.

@@ -46,6 +46,7 @@ class Multiplier {
   FUSEMM_INLINE void multiply_stages(Accumulators<Spec>& sums, int steps, EachStep each_step,
                                      AfterIssue after_issue) {
     u32 previous = 0;
+    define(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage_.advance()) {
       Operands::full(stage_.slot).wait(stage_.lap);
@@ -79,6 +80,17 @@ class Multiplier {
       __syncwarp();
       Operands::release(stage_.slot);
       stage_.advance();
+    }
+  }
+
+  /// The first wgmma ignores what the accumulators hold. But if a loop starts with some that were never
+  /// written, NVRTC before 12.9 serializes every wgmma (C7515). A chunk of one step has no such loop.
+  static FUSEMM_INLINE void define(Accumulators<Spec>& sums) {
+    if constexpr (kCompilerVersion < 1209 && kShape.chunk_steps != 1) {
+      each_accumulator<Spec>([&](int row, int column) {
+        sums[row][column] = 0;
+        wgmma::pin(sums[row][column]);
+      });
     }
   }
 

@@ -98,6 +98,8 @@ class Kernels : public WithNvrtc, public testing::WithParamInterface<Case> {};
 
 TEST_P(Kernels, UseNoStackAndKeepWgmmaAsynchronous) {
   const Case& tested = GetParam();
+  if (cuda::target_for(tested.capability, cuda::nvrtc_info()).starts_with("compute"))
+    GTEST_SKIP() << "this NVRTC leaves the assembling to the driver";
   const Options options{.precision = tested.precision, .config = parse_config(tested.config)};
   for (const cuda::Compiled& module : compile_plan(tested.problem(), tested.capability, options)) {
     EXPECT_EQ(fault_in(module.log), "") << module.log;

@@ -60,6 +60,22 @@ TEST_F(Sources, HoldOneCopyOfALongProgram) {
   EXPECT_LT(compile(call, 90, {.mainloop = Mainloop::wgmma}), 3 * kLinks * 400);
 }
 
+TEST_F(Sources, CompileForChipsThatAreNewerThanTheCompiler) {
+  const Call call(graph_of("A @ B", {{64, 64}, {64, 64}}, DType::f16), random_);
+  for (const int capability : {103, 110, 121, 990}) EXPECT_GT(compile(call, capability), 1000) << capability;
+}
+
+TEST(Nvrtc, TakesTheNearestTargetThatRunsOnTheChip) {
+  const cuda::NvrtcInfo compiler{"", 12, 8, {70, 75, 80, 86, 87, 89, 90, 100, 101, 120}};
+  EXPECT_EQ(cuda::target_for(86, compiler), "sm_86");
+  EXPECT_EQ(cuda::target_for(90, compiler), "sm_90a");
+  EXPECT_EQ(cuda::target_for(103, compiler), "sm_100");
+  EXPECT_EQ(cuda::target_for(121, compiler), "sm_120");
+  EXPECT_EQ(cuda::target_for(110, compiler), "compute_100");
+  EXPECT_EQ(cuda::target_for(120, {"", 12, 6, {80, 90}}), "compute_90");
+  EXPECT_THROW(cuda::target_for(61, compiler), Unsupported);
+}
+
 [[noreturn]] void report_nvrtc_named(const char* file) {
   setenv("FUSEMM_NVRTC", file, 1);
   try {
