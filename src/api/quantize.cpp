@@ -204,9 +204,7 @@ class Filler {
   }
 
  private:
-  std::shared_ptr<const Quantized::State> finish() {
-    return std::make_shared<const Quantized::State>(state_);
-  }
+  std::shared_ptr<const Quantized::State> finish() { return api::publish(state_, memory_.stream); }
 
   void run(Pass pass, std::vector<std::string> names, List<Argument> arguments,
            List<TensorView> results) const {
