@@ -7,6 +7,7 @@
 #include "api/quantized.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
+#include "core/interrupt.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -215,6 +216,7 @@ NamedQuantized load_compressed_tensors(const std::string& folder, Device device,
   const io::Shards shards = naming(whole, [&] { return io::Shards(folder); });
   NamedQuantized weights;
   for (const std::string& name : quantized_names(shards, config)) {
+    stop_if_interrupted();
     naming([&] { return text("cannot load '{}' of '{}': ", printable(name), folder); },
            [&] {
              // The parts of a format that we cannot read may have other names.

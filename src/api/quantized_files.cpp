@@ -12,6 +12,7 @@
 #include "api/quantized.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
+#include "core/interrupt.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -148,6 +149,7 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
   io::NamedTensors views;
   Json::Members descriptions;
   for (const auto& named : tensors) {
+    stop_if_interrupted();
     const auto add = [&](const char* part, io::Array array) {
       views.emplace_back(named.first + part, arrays.emplace_back(std::move(array)).view());
     };
@@ -186,6 +188,7 @@ NamedQuantized load_quantized(const std::string& path, Device device, const Memo
     }
     NamedQuantized tensors;
     for (const auto& [name, description] : header.at("tensors").members()) {
+      stop_if_interrupted();
       place = text("'{}' of '{}'", printable(name), path);
       tensors.emplace(name, read_quantized(file, name, description, memory).to(device, memory));
     }

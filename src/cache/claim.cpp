@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "cache/store.hpp"
+#include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -39,6 +40,7 @@ Claim::Claim(std::string_view key) {
   for (int poll = 0; poll < kMostPolls && !set_lock(*file_, F_WRLCK, byte, 1); ++poll) {
     if (errno != EAGAIN && errno != EACCES) return;
     if (poll == 0) log_line("waiting for another thread or process that is making the same cache entry");
+    stop_if_interrupted();
     usleep(kPollMicroseconds);
   }
 }

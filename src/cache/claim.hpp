@@ -13,6 +13,7 @@ namespace fusemm::cache {
 /// It only saves work. Where the cache has no locks, or after a long wait, it holds nothing.
 class Claim {
  public:
+  /// Throws Interrupted if that ends the wait.
   explicit Claim(std::string_view key);
   ~Claim();
   Claim(const Claim&) = delete;

@@ -201,6 +201,33 @@ def test_the_log_says_why_and_a_killed_tuner_blocks_nobody(tmp_path):
     assert "mainloop=simd" in log and "waiting" not in log
 
 
+INTERRUPTIBLE_PROGRAM = """
+import signal, fusemm, numpy
+signal.signal(signal.SIGINT, signal.default_int_handler)
+a = numpy.ones((1024, 1024), numpy.float32)
+try:
+    fusemm.matmul(a, a, strategy="autotune", level=3)
+except KeyboardInterrupt:
+    print(fusemm.stats()["tunings"], (fusemm.matmul(a, a) == 1024).all())
+"""
+
+
+def test_ctrl_c_stops_a_tuning_and_the_wait_for_one(tmp_path):
+    tuner = start(tmp_path, program=INTERRUPTIBLE_PROGRAM, FUSEMM_LOG="1")
+    assert "tuning at level 3" in tuner.stderr.readline()
+    tuner.send_signal(signal.SIGSTOP)
+    try:
+        waiter = start(tmp_path, program=INTERRUPTIBLE_PROGRAM, FUSEMM_LOG="1")
+        assert "waiting for another" in waiter.stderr.readline()
+        waiter.send_signal(signal.SIGINT)
+        assert waiter.communicate() == ("0 True\n", "")
+    finally:
+        tuner.send_signal(signal.SIGINT)
+        tuner.send_signal(signal.SIGCONT)
+    assert tuner.communicate()[0] == "0 True\n"
+    assert list(tmp_path.glob("tuning/*")) == []
+
+
 def test_a_terminal_gets_a_progress_bar_that_is_wiped(tmp_path):
     screen, terminal = pty.openpty()
     # The bar only appears for work that takes a while.

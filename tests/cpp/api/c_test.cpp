@@ -54,6 +54,20 @@ TEST_F(CApi, RunsWithStridesOffsetsScalarsAndAWorkspace) {
   EXPECT_THAT(c, ElementsAre(14, 30, 20, 44));
 }
 
+TEST_F(CApi, AnInterruptStopsATuningWithNothingWritten) {
+  const char* options[] = {"strategy", "autotune", nullptr};
+  ASSERT_EQ(fusemm_parse("A @ A + 1", options, &function), FUSEMM_OK);
+  const DLTensor input = matrix(a.data());
+  const DLTensor result = matrix(c.data());
+  const fusemm_argument argument = {&input};
+  fusemm_set_interrupt_check([] { return 1; });
+  EXPECT_EQ(fusemm_run(function, &argument, 1, &result, 1, nullptr), FUSEMM_INTERRUPTED);
+  fusemm_set_interrupt_check(nullptr);
+  EXPECT_THAT(c, ElementsAre(0, 0, 0, 0));
+  ASSERT_EQ(fusemm_run(function, &argument, 1, &result, 1, nullptr), FUSEMM_OK) << fusemm_last_error();
+  EXPECT_THAT(c, ElementsAre(84, 13, 25, 12));
+}
+
 TEST_F(CApi, RefusalsNameTheirCause) {
   const auto refusal = [](fusemm_status status) {
     return std::to_string(status) + ": " + fusemm_last_error();

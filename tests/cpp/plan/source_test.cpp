@@ -65,6 +65,15 @@ TEST_F(Sources, CompileForChipsThatAreNewerThanTheCompiler) {
   for (const int capability : {103, 110, 121, 990}) EXPECT_GT(compile(call, capability), 1000) << capability;
 }
 
+TEST_F(Sources, StopCompilingOnAnInterrupt) {
+  if (cuda::nvrtc_info().major == 12 && cuda::nvrtc_info().minor < 8) GTEST_SKIP() << "it cannot be stopped";
+  const Call call(graph_of("A @ B", {{64, 64}, {64, 64}}, DType::f16), random_);
+  set_interrupt_check([] { return 1; });
+  EXPECT_THROW(compile(call, 90), Interrupted);
+  set_interrupt_check(nullptr);
+  EXPECT_GT(compile(call, 90), 1000);
+}
+
 TEST(Nvrtc, TakesTheNearestTargetThatRunsOnTheChip) {
   const cuda::NvrtcInfo compiler{"", 12, 8, {70, 75, 80, 86, 87, 89, 90, 100, 101, 120}};
   EXPECT_EQ(cuda::target_for(86, compiler), "sm_86");
