@@ -144,7 +144,7 @@ class ProgramWriter {
     }
     for (std::size_t i = 0; i < step_.stores.size(); ++i) {
       const lower::Store& store = step_.stores[i];
-      // A pack's integers need no saturating.
+      // A pack only moves bits.
       const std::string_view value =
           launch_.work->is_pack ? element_type(store.target.dtype) : type_at(store.value);
       declare("store", i, port_type(launch_.stores[i], store.target.dtype, value));

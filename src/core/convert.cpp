@@ -55,6 +55,12 @@ std::int64_t saturate_to(std::int64_t value, DType dtype) {
   return std::clamp(value, -largest - 1, largest);
 }
 
+std::int64_t wrap_to(std::int64_t value, DType dtype) {
+  if (dtype == DType::u8) return value & 0xff;
+  const int spare_bits = 64 - bits_of(dtype);
+  return value << spare_bits >> spare_bits;
+}
+
 template <class T>
 T read_as(const void* address) {
   T value;
@@ -103,7 +109,8 @@ Element convert(Element value, DType from, DType to) {
   const bool from_real = is_floating(from);
   if (to == DType::boolean) return {.integer = (from_real ? value.real != 0 : value.integer != 0) ? 1 : 0};
   if (is_integer(to)) {
-    return {.integer = saturate_to(from_real ? truncate_to_integer(value.real) : value.integer, to)};
+    return {.integer =
+                from_real ? saturate_to(truncate_to_integer(value.real), to) : wrap_to(value.integer, to)};
   }
   if (from_real) return {.real = round_to(value.real, to)};
   if (to == DType::f64) return {.real = static_cast<double>(value.integer)};

@@ -19,8 +19,8 @@ struct Element {
   std::int64_t integer = 0;
 };
 
-/// What a cast gives. To floating point: the nearest value, in one rounding. To an integer: truncated and
-/// saturated, with 0 for NaN. To bool: whether it is not 0.
+/// What a cast gives. To floating point: the nearest value, in one rounding. From there to an integer:
+/// truncated and saturated, with 0 for NaN. Between integers: the low bits. To bool: whether it is not 0.
 Element convert(Element value, DType from, DType to);
 
 /// The address need not be aligned. Any byte but 0 is a true bool.

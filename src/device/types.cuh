@@ -141,24 +141,32 @@ FUSEMM_INLINE u8 to_fp8(f32 value) {
 #endif
 }
 
+template <class T>
+FUSEMM_INLINE T saturated(i32 value) {
+  if constexpr (sizeof(T) >= sizeof(i32)) {
+    return value;
+  } else {
+    constexpr i32 kHighest = kSame<T, u8> ? 255 : (1 << (8 * sizeof(T) - 1)) - 1;
+    constexpr i32 kLowest = kSame<T, u8> ? 0 : -kHighest - 1;
+    return static_cast<T>(tile::smaller(tile::larger(value, kLowest), kHighest));
+  }
+}
+
 template <class T, class From>
 FUSEMM_INLINE T to_integer(From value) {
   if constexpr (kReal<From>) {
     // The conversion instruction saturates, but gives NaN a value that depends on the types.
     if (value != value) return 0;
     if constexpr (kSame<T, i64>) return __double2ll_rz(value);
-    if constexpr (kSame<From, f32>) return to_integer<T>(__float2int_rz(value));
-    return to_integer<T>(__double2int_rz(value));
-  } else if constexpr (kSame<T, From> || kSame<T, i64> || kSame<From, bool>) {
-    return value;
+    if constexpr (kSame<From, f32>) return saturated<T>(__float2int_rz(value));
+    return saturated<T>(__double2int_rz(value));
   } else {
-    constexpr From kHighest = kSame<T, u8> ? 255 : (i64{1} << (8 * sizeof(T) - 1)) - 1;
-    constexpr From kLowest = kSame<T, u8> ? 0 : -kHighest - 1;
-    return static_cast<T>(tile::smaller(tile::larger(value, kLowest), kHighest));
+    return static_cast<T>(value);
   }
 }
 
-/// A register as it is stored: rounded to nearest even, or for integers truncated; fp8 and integers saturate.
+/// A register as it is stored. Reals round to nearest even, or truncate to integers, and saturate in those
+/// and in fp8. Integers wrap.
 template <class T, class From>
 FUSEMM_INLINE T narrow(From value) {
   if constexpr (kReal<T>) {

@@ -86,6 +86,11 @@ class Conversions {
         {DType::boolean, DType::i32, rows<Bool, std::int32_t>},
         {DType::u8, DType::i32, rows<std::uint8_t, std::int32_t>},
         {DType::i8, DType::i32, rows<std::int8_t, std::int32_t>},
+        {DType::i16, DType::i32, rows<std::int16_t, std::int32_t>},
+        {DType::i64, DType::i32, rows<std::int64_t, std::int32_t>},
+        {DType::i32, DType::u8, rows<std::int32_t, std::uint8_t>},
+        {DType::i32, DType::i8, rows<std::int32_t, std::uint8_t>},
+        {DType::i32, DType::i16, rows<std::int32_t, std::int16_t>},
         {DType::i32, DType::boolean, rows<std::int32_t, Bool>},
         {DType::i32, DType::i64, rows<std::int32_t, std::int64_t>},
     };

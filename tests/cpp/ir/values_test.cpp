@@ -128,7 +128,7 @@ const Example kExamples[] = {
      {kNan, -kInf, 0},
      {1, 0, 0, 0, 1, 0, 0, 0, 1, 1, 1, 0}},
     {"a = f32_3 > 1; b = f32_3 < 3; a & b, a ^ b, ~a | ~b", {}, {0, 1, 0, 1, 0, 1, 1, 0, 1}},
-    {"int32_1 < 2 ** 32, masked_fill(int8_1, True, -2.7), (int8_1 * 200).to(int8)", {}, {1, -2, 127}},
+    {"int32_1 < 2 ** 32, masked_fill(int8_1, True, -2.7), (int8_1 * 200).to(int8)", {}, {1, -2, -56}},
     {"True + True, round(2.5), maximum(1, nan), where(1 < 2, 3, 4.5), abs(-2), 7 / 2",
      {},
      {2, 2, kNan, 3, 2, 3.5}},

@@ -44,7 +44,7 @@ TEST(Convert, EveryGapRoundsToTheNearestAndTiesToEven) {
   }
 }
 
-TEST(Convert, OnlyFp8AndIntegersSaturate) {
+TEST(Convert, RealsSaturateOnlyInFp8AndIntegers) {
   const auto from_real = [](double value, DType to) { return convert({.real = value}, DType::f64, to); };
   EXPECT_EQ(from_real(65519, DType::f16).real, 65504);
   EXPECT_EQ(from_real(65520, DType::f16).real, kInf);
@@ -57,7 +57,12 @@ TEST(Convert, OnlyFp8AndIntegersSaturate) {
   EXPECT_EQ(from_real(kInf, DType::i64).integer, std::numeric_limits<std::int64_t>::max());
   EXPECT_EQ(from_real(kNotANumber, DType::i32).integer, 0);
   EXPECT_EQ(from_real(kNotANumber, DType::boolean).integer, 1);
-  EXPECT_EQ(convert({.integer = -300}, DType::i32, DType::i8).integer, -128);
+}
+
+TEST(Convert, IntegersWrap) {
+  EXPECT_EQ(convert({.integer = -300}, DType::i32, DType::i8).integer, -44);
+  EXPECT_EQ(convert({.integer = -100}, DType::i8, DType::u8).integer, 156);
+  EXPECT_EQ(convert({.integer = 0x180000000}, DType::i64, DType::i32).integer, -0x80000000LL);
 }
 
 TEST(Convert, LongIntegersRoundOnce) {

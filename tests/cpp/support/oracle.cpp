@@ -30,8 +30,10 @@ double distance(double a, double b) {
   return std::isfinite(a - b) ? std::abs(a - b) : kInfinity;
 }
 
-double cast_to(double value, DType dtype) {
-  const Element element = convert({.real = value}, DType::f64, dtype);
+double cast_to(double value, DType dtype, DType from = DType::f64) {
+  const Element element = is_floating(from)
+                              ? convert({.real = value}, from, dtype)
+                              : convert({.integer = static_cast<std::int64_t>(value)}, from, dtype);
   return is_floating(dtype) ? element.real : static_cast<double>(element.integer);
 }
 
@@ -50,8 +52,13 @@ Estimate in_register(Estimate x, DType registers) {
   return x;
 }
 
-Estimate converted(const Estimate& x, DType dtype) {
+Estimate converted(const Estimate& x, DType from, DType dtype) {
   if (is_unknown(x)) return x;
+  if (is_integer(from) && is_integer(dtype)) {
+    // Wrapping keeps no order, and a double does not hold the low bits of the longest integers.
+    if (bits_of(dtype) == 64) return x;
+    return x.error == 0 && std::abs(x.value) < 0x1p53 ? Estimate{cast_to(x.value, dtype, from), 0} : kUnknown;
+  }
   const double value = cast_to(x.value, dtype);
   if (x.error == 0) return {value, 0};
   if (dtype == DType::boolean) return {value, std::abs(x.value) <= x.error ? 1.0 : 0.0};
@@ -64,7 +71,7 @@ double apply(Op op, double a, double b) {
     case Op::neg: return -a;
     case Op::abs: return std::fabs(a);
     case Op::sqrt: return std::sqrt(a);
-    case Op::rsqrt: return std::sqrt(1 / a);
+    case Op::rsqrt: return 1 / std::sqrt(a);
     case Op::floor: return std::floor(a);
     case Op::round: return std::rint(a);
     case Op::exp: return std::exp(a);
@@ -220,7 +227,7 @@ class Oracle {
   [[nodiscard]] Estimates stored(ir::NodeId id) const {
     Estimates rounded = values_[id];
     if (graph_.nodes[id].op == Op::input) return rounded;
-    for (Estimate& x : rounded) x = converted(x, graph_.nodes[id].dtype);
+    for (Estimate& x : rounded) x = converted(x, graph_.nodes[id].dtype, graph_.nodes[id].dtype);
     return rounded;
   }
 
@@ -277,8 +284,9 @@ class Oracle {
   [[nodiscard]] Estimate computed(const ir::Node& node, std::int64_t position) const {
     const DType registers = register_type(node.dtype);
     const Estimate& a = values_[node.operands[0]][position];
-    if (node.op == Op::promote) return converted(a, registers);
-    if (node.op == Op::cast) return converted(a, node.dtype);
+    const DType from = graph_.nodes[node.operands[0]].dtype;
+    if (node.op == Op::promote) return converted(a, from, registers);
+    if (node.op == Op::cast) return converted(a, from, node.dtype);
     if (node.op == Op::where)
       return a.error > 0 ? kUnknown : values_[node.operands[a.value != 0 ? 1 : 2]][position];
     const Estimate b = ir::info(node.op).operands == 2 ? values_[node.operands[1]][position] : Estimate{};
