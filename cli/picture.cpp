@@ -112,8 +112,8 @@ class Canvas {
 
   static std::vector<Box> boxes_of(const ir::Graph& graph) {
     // In the order of ir::OpKind.
-    constexpr std::array<std::string_view, 5> kColors = {"#dbeafe", "#fdba74", "#f3f4f6", "#dcfce7",
-                                                         "#f5d0fe"};
+    constexpr std::array<std::string_view, 6> kColors = {"#dbeafe", "#fdba74", "#f3f4f6",
+                                                         "#dcfce7", "#f5d0fe", "#ffffff"};
     constexpr int kNoBox = -1;
     std::vector<Box> boxes;
     std::vector<int> box_of;

@@ -82,10 +82,13 @@ Value ceil(const Value& x);
 Value trunc(const Value& x);
 /// Ties go to the even neighbour.
 Value round(const Value& x);
+/// Tensors that tie share the gradient. A tie with a number gives none, as in relu.
 Value maximum(const Value& a, const Value& b);
 Value minimum(const Value& a, const Value& b);
+/// At a bound, the gradient goes to x.
 Value clamp(const Value& x, const std::optional<Value>& low, const std::optional<Value>& high);
-/// Rounds to nearest even. To fp8 it saturates. To an integer it truncates and saturates, and NaN gives 0.
+/// Rounds to nearest even. To fp8 it saturates. From floating point to an integer it truncates and saturates,
+/// and NaN gives 0. Between integers it wraps.
 Value cast(const Value& x, DType dtype);
 
 // Conditions
@@ -101,6 +104,13 @@ Value operator&(const Value& a, const Value& b);
 Value operator|(const Value& a, const Value& b);
 Value operator^(const Value& a, const Value& b);
 Value operator~(const Value& x);
+Value isnan(const Value& x);
+/// These three see the range of the type of x: a sum of 70,000 is infinite in f16.
+Value isinf(const Value& x);
+Value isfinite(const Value& x);
+/// Unless they are given, the type's finite extremes stand for the infinities.
+Value nan_to_num(const Value& x, const Value& nan = 0.0, const std::optional<Value>& positive_infinity = {},
+                 const std::optional<Value>& negative_infinity = {});
 Value where(const Value& condition, const Value& if_true, const Value& if_false);
 Value masked_fill(const Value& x, const Value& mask, const Value& number);
 /// Zeros above, or below, a diagonal of the last two axes.
@@ -112,6 +122,7 @@ Value triu(const Value& x, std::int64_t diagonal = 0);
 Value exp(const Value& x);
 Value expm1(const Value& x);
 Value log(const Value& x);
+Value log10(const Value& x);
 Value log1p(const Value& x);
 Value tanh(const Value& x);
 Value erf(const Value& x);

@@ -29,6 +29,10 @@ FUSEMM_LIBRARY_FUNCTION(sin, sin)
 FUSEMM_LIBRARY_FUNCTION(cos, cos)
 #undef FUSEMM_LIBRARY_FUNCTION
 
+/// The library's f32 form misses some powers of ten.
+FUSEMM_INLINE f32 log10(f32 x) { return static_cast<f32>(::log10(static_cast<f64>(x))); }
+FUSEMM_INLINE f64 log10(f64 x) { return ::log10(x); }
+
 FUSEMM_INLINE f32 pow(f32 x, f32 y) { return ::powf(x, y); }
 /// The library's misses some whole powers of two.
 FUSEMM_INLINE f64 pow(f64 x, f64 y) { return x == 2 ? ::exp2(y) : ::pow(x, y); }

@@ -1,1 +1,1 @@
-target_sources(fusemm PRIVATE adjoints.cpp derivative.cpp saving.cpp)
+target_sources(fusemm PRIVATE adjoints.cpp derivative.cpp extremes.cpp saving.cpp)

@@ -9,6 +9,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "grad/extremes.hpp"
 #include "ir/builder.hpp"
 #include "ir/shapes.hpp"
 
@@ -18,6 +19,7 @@ namespace {
 using ir::Node;
 using ir::NodeId;
 using ir::Op;
+using ir::Tie;
 
 /// `x` with zeros before and after it along an axis, up to `size`.
 Value padded(const Value& x, int axis, std::int64_t before, std::int64_t size) {
@@ -114,10 +116,11 @@ class Propagation {
 
   void pass_on(NodeId id, const Value& g) {
     const Node& user = node(id);
+    if (is_clamp_between_tensors(user)) return through_clamp(user, g);
     const ir::OpKind kind = ir::info(user.op).kind;
     for (int side = 0; side < ir::info(user.op).operands; ++side) {
       const NodeId operand = user.operands.at(side);
-      if (!active_[operand]) continue;
+      if (!active_[operand] || is_flat(user, side)) continue;
       if (user.op == Op::matmul) {
         through_product(user, side, g);
       } else if (user.op == Op::slice) {
@@ -204,17 +207,21 @@ class Propagation {
     switch (user.op) {
       case Op::promote:
       case Op::cast:
+      case Op::with_gradient:
+      case Op::with_zero_gradient:
       case Op::add: return g;
       case Op::neg: return -g;
       case Op::sub: return side == 0 ? g : -g;
       case Op::mul: return g * (side == 0 ? b() : a());
       case Op::div: return side == 0 ? g / b() : -(g / b()) * (a() / b());
-      case Op::abs: return g * sign(a());
+      // Unlike sign, this gives 0 for a NaN that a later `where` leaves out.
+      case Op::abs: return g * where(a() > 0, 1, where(a() < 0, -1, 0));
       case Op::sqrt: return 0.5 * g / y();
       case Op::rsqrt: return -0.5 * g * y() * square(y());
       case Op::exp: return g * y();
       case Op::expm1: return g * exp(a());
       case Op::log: return g / a();
+      case Op::log10: return g * std::numbers::log10e / a();
       case Op::log1p: return g / (1 + a());
       case Op::tanh: return g * (1 - square(y()));
       case Op::sigmoid: return g * y() * (1 - y());
@@ -232,19 +239,31 @@ class Propagation {
     }
   }
 
-  /// Two tensors that tie share the gradient. A tie with a constant gives none, as in relu.
   [[nodiscard]] Value through_extreme(NodeId id, int side, const Value& g) const {
     const Node& user = node(id);
+    const Tie tie = ir::tie_of(user);
     const NodeId rival = user.operands.at(1 - side);
     NodeId source = rival;
     while (node(source).op == Op::expand || node(source).op == Op::reshape) source = node(source).operands[0];
-    const bool is_constant = node(source).op == Op::constant;
+    const bool is_zero = node(source).op == Op::constant && node(source).literal.real == 0;
     // Against 0 the result tells as much as the operand, even when rounded, and it is often stored anyway.
-    const Value own =
-        primal_.value(is_constant && node(source).literal.real == 0 ? id : user.operands.at(side));
-    const Value other = primal_.value(rival);
-    const Value loses = user.op == Op::maximum ? own <= other : own >= other;
-    return where(loses, is_constant ? Value(0) : where(own == other, 0.5 * g, 0), g);
+    const Value own = primal_.value(is_zero && gives_nothing(tie) ? id : user.operands.at(side));
+    return extreme_gradient({user.op, tie, side, own, primal_.value(rival)}, g);
+  }
+
+  [[nodiscard]] bool is_clamp_between_tensors(const Node& user) const {
+    if (user.op != Op::minimum || node(user.operands[0]).op != Op::maximum) return false;
+    return ir::tie_of(user) == Tie::closed_range || ir::tie_of(user) == Tie::open_range;
+  }
+
+  void through_clamp(const Node& user, const Value& g) {
+    const Node& raised = node(user.operands[0]);
+    const std::array operands = {raised.operands[0], raised.operands[1], user.operands[1]};
+    const std::array gradients = clamp_gradients(primal_.value(operands[0]), primal_.value(operands[1]),
+                                                 primal_.value(operands[2]), g, ir::tie_of(user));
+    for (std::size_t index = 0; index < operands.size(); ++index) {
+      if (active_[operands.at(index)]) add(operands.at(index), gradients.at(index));
+    }
   }
 
   const ir::Graph& graph_;

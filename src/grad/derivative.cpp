@@ -10,6 +10,7 @@
 #include "grad/adjoints.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/roundings.hpp"
 
 namespace fusemm::grad {
 namespace {
@@ -53,8 +54,8 @@ std::vector<bool> active_nodes(const ir::Graph& graph, const std::vector<int>& p
     bool found =
         node.op == Op::input && std::count(positions.begin(), positions.end(), position_of(node)) > 0;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
-      found = found || active[node.operands.at(side)];
-    active.push_back(found && carries_gradient(node) && !is_step_function(node));
+      found = found || (active[node.operands.at(side)] && !is_flat(node, side));
+    active.push_back(found && carries_gradient(node));
   }
   return active;
 }
@@ -65,13 +66,11 @@ Value rebuilt(const Node& node, const NodeValues& nodes, const NodeValues& argum
   // The input of a packed matrix has an axis more than the argument.
   if (node.op == Op::input) return reshape(arguments[position_of(node)].value(), node.shape);
   if (node.op == Op::constant) return ir::filled({}, node.dtype, node.literal);
-  const auto operand = [&](int side) { return nodes[node.operands.at(side)].value(); };
-  switch (ir::info(node.op).operands) {
-    case 0: return ir::make(node);
-    case 1: return ir::make(node, {operand(0)});
-    case 2: return ir::make(node, {operand(0), operand(1)});
-    default: return ir::make(node, {operand(0), operand(1), operand(2)});
-  }
+  // The backward pass does not obtain an origin, to which it would pass nothing.
+  if (node.op == Op::with_zero_gradient && !nodes[node.operands[1]]) return nodes[node.operands[0]].value();
+  std::vector<Value> operands;
+  for (const NodeId operand : ir::operands_of(node)) operands.push_back(nodes[operand].value());
+  return ir::make(node, operands);
 }
 
 }  // namespace
@@ -122,10 +121,6 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
 
 std::vector<int> Derivative::positions_behind(NodeId id) const {
   if (!is_floating(graph_.nodes[id].dtype)) return {};
-  // What is empty, and a product with K = 0, has become a constant and forgotten where it came from.
-  const auto is_empty = [](const Value& argument) { return element_count(argument.shape()) == 0; };
-  if (std::any_of(arguments_.begin(), arguments_.end(), is_empty)) return positions_;
-
   std::vector<bool> leads(id + 1);
   leads[id] = true;
   std::vector<int> found;
@@ -147,8 +142,13 @@ std::vector<Value> Derivative::forward(std::span<const Value> arguments) const {
   for (const Node& node : graph_.nodes) nodes.emplace_back(rebuilt(node, nodes, given));
   std::vector<Value> outputs;
   outputs.reserve(outputs_.size());
-  for (const Output& output : outputs_)
-    outputs.push_back(ir::promote(nodes[output.node].value(), output.dtype));
+  for (const Output& output : outputs_) {
+    const Value value = ir::promote(nodes[output.node].value(), output.dtype);
+    // A saved value is no result, so it must not make comparisons round that otherwise would not.
+    const bool is_saved_rounded =
+        outputs.size() >= graph_.results.size() && is_floating(output.dtype) && bits_of(output.dtype) == 16;
+    outputs.push_back(is_saved_rounded ? ir::as_stored(value, output.dtype) : value);
+  }
   return outputs;
 }
 

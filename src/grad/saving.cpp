@@ -37,7 +37,7 @@ class Chooser {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     if (sources_.stored[id].is_needed) {
-      if (kind == OpKind::layout && node.op != Op::concat) {
+      if ((kind == OpKind::layout && node.op != Op::concat) || node.op == Op::with_zero_gradient) {
         sources_.stored[node.operands[0]].is_needed = true;
       } else if (kind != OpKind::source) {
         sources_.stored[id].output = save({id, node.dtype});
@@ -46,21 +46,29 @@ class Chooser {
     if (sources_.values[id].is_needed && kind != OpKind::source) sources_.values[id].output = choose(id);
 
     // A saved reduction was made of unrounded values, and exp(x - logsumexp(x)) must meet the same ones.
-    const bool is_saved_reduction = kind == OpKind::reduction && sources_.values[id].is_needed;
+    const bool is_saved_reduction =
+        is_reduced(node) && is_floating(node.dtype) && sources_.values[id].is_needed;
     if (kind == OpKind::product || !(is_saved_reduction || must_be_exact_[id])) return;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       must_be_exact_[node.operands.at(side)] = true;
   }
 
  private:
+  /// An annotated reduction is saved with its annotation, which a second derivative needs.
+  [[nodiscard]] bool is_reduced(const ir::Node& node) const {
+    const Op op = node.op == Op::with_gradient ? graph_.nodes[node.operands[0]].op : node.op;
+    return ir::info(op).kind == OpKind::reduction;
+  }
+
   /// The output that holds the node's value, or -1 to compute it again.
   int choose(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
     const Output exact{id, register_type(node.dtype)};
     const Output enough = must_be_exact_[id] ? exact : Output{id, node.dtype};
-    // A comparison with a reduced value may come out differently a second time.
-    const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id];
-    if (ir::info(node.op).kind == OpKind::reduction) return save(exact);
+    // A comparison with a reduced value may come out differently a second time, unless it is of integers.
+    const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
+                            !is_integer(graph_.nodes[node.operands[0]].dtype);
+    if (is_reduced(node)) return save(exact);
     if (is_fragile || std::find(outputs_.begin(), outputs_.end(), enough) != outputs_.end())
       return save(enough);
 
@@ -72,8 +80,8 @@ class Chooser {
       if (!must_be_exact_[id] || !is_wide) return save(enough);
       operand_form = &sources_.stored;
     }
-    for (int side = 0; side < ir::info(node.op).operands; ++side)
-      (*operand_form)[node.operands.at(side)].is_needed = true;
+    const int count = node.op == Op::with_zero_gradient ? 1 : ir::info(node.op).operands;
+    for (const NodeId operand : ir::operands_of(node).first(count)) (*operand_form)[operand].is_needed = true;
     return -1;
   }
 

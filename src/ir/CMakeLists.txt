@@ -1,8 +1,10 @@
 target_sources(
   fusemm
-  PRIVATE arguments.cpp
+  PRIVATE annotations.cpp
+          arguments.cpp
           arithmetic.cpp
           builder.cpp
+          clamps.cpp
           evaluate.cpp
           expression.cpp
           fold.cpp
@@ -12,6 +14,7 @@ target_sources(
           print.cpp
           products.cpp
           reductions.cpp
+          roundings.cpp
           shapes.cpp
           tokens.cpp
           types.cpp

@@ -142,6 +142,12 @@ std::optional<std::int64_t> Arguments::optional_integer(int index) const {
   return has(index) ? std::optional(integer(index)) : std::nullopt;
 }
 
+double Arguments::real(int index, double fallback) const {
+  if (is<double>(index)) return std::get<double>(terms_.at(index));
+  if (has(index) && !is<std::int64_t>(index)) refuse(index, "a constant number");
+  return has(index) ? static_cast<double>(integer(index)) : fallback;
+}
+
 Integers Arguments::integers(int index) const {
   if (is<Integers>(index)) return std::get<Integers>(terms_.at(index));
   if (is<std::int64_t>(index)) return {integer(index)};

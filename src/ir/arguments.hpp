@@ -44,6 +44,8 @@ class Arguments {
     return has(index) ? integer(index) : fallback;
   }
   [[nodiscard]] std::optional<std::int64_t> optional_integer(int index) const;
+  /// An integer or a float that is part of the program.
+  [[nodiscard]] double real(int index, double fallback) const;
   /// A list of integers, or just one.
   [[nodiscard]] Integers integers(int index) const;
   [[nodiscard]] Dims dims(int index) const { return Dims(integers(index)); }

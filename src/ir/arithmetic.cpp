@@ -1,13 +1,14 @@
 // Operators, conditions and the pointwise primitives.
 #include <cmath>
-#include <utility>
 
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
+#include "ir/annotations.hpp"
 #include "ir/builder.hpp"
+#include "ir/clamps.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -46,11 +47,6 @@ Value binary(Op op, const Matched& pair) {
   return ir::make({.op = op, .dtype = pair.a.dtype(), .shape = pair.a.shape()}, {pair.a, pair.b});
 }
 
-bool is_wide_integer(const Value& x) {
-  const auto literal = ir::literal_of(x);
-  return literal && !std::in_range<std::int32_t>(literal->integer);
-}
-
 /// A number meets a tensor that is rounded to 16 bits in that type, or `mask == -1e4` would never hold.
 Value comparable(const Value& x, const Value& other, DType dtype) {
   const bool is_rounded =
@@ -62,8 +58,7 @@ Value comparable(const Value& x, const Value& other, DType dtype) {
 }
 
 Value compare(Op op, const Value& a, const Value& b) {
-  DType dtype = ir::result_type(a, b);
-  if (is_integer(dtype) && (is_wide_integer(a) || is_wide_integer(b))) dtype = DType::i64;
+  const DType dtype = ir::result_type(a, b);
   const Matched pair = matched(op, comparable(a, b, dtype), comparable(b, a, dtype), dtype);
   return ir::make({.op = op, .dtype = DType::boolean, .shape = pair.a.shape()}, {pair.a, pair.b});
 }
@@ -92,9 +87,10 @@ void refuse_bool(std::string_view what, DType dtype) {
 Value ones_like(const Value& x) { return ir::with_weakness(full(x.shape(), 1, x.dtype()), ir::is_weak(x)); }
 
 Value integer_power(const Value& base, std::int64_t exponent) {
-  if (exponent == 0) return ones_like(base);
+  if (exponent == 0) return ir::with_zero_gradient(ones_like(base), base);
   if (exponent == 1) return base;
-  const Value even = square(integer_power(base, exponent / 2));
+  const Value half = integer_power(base, exponent / 2);
+  const Value even = half * half;
   return exponent % 2 == 0 ? even : even * base;
 }
 
@@ -106,7 +102,20 @@ std::optional<Value> cheap_power(const Value& base, double exponent) {
   return integer_power(exponent < 0 ? reciprocal(base) : base, static_cast<std::int64_t>(std::abs(exponent)));
 }
 
+/// PyTorch's `maximum` takes no number. Here that is a threshold, as in relu.
+ir::Tie tie_between(const Value& a, const Value& b) {
+  const auto is_number = [](const Value& x) { return ir::is_weak(x) && ir::literal_of(x); };
+  return is_number(a) || is_number(b) ? ir::Tie::flat : ir::Tie::shared;
+}
+
 }  // namespace
+
+Value ir::extreme_of(Op op, const Value& a, const Value& b, Tie tie) {
+  const Matched pair = matched(op, a, b, result_type(a, b));
+  Node node = {.op = op, .dtype = pair.a.dtype(), .shape = pair.a.shape()};
+  if (is_floating(node.dtype) && tie != Tie::shared) node.attributes = {static_cast<std::int64_t>(tie)};
+  return make(node, {pair.a, pair.b});
+}
 
 Value operator+(const Value& a, const Value& b) {
   const DType dtype = arithmetic_type(a, b);
@@ -143,7 +152,8 @@ Value operator-(const Value& x) {
 
 Value pow(const Value& base, const Value& exponent) {
   const Matched pair = matched(Op::pow, base, exponent, arithmetic_type(base, exponent));
-  const auto literal = ir::literal_of(pair.b);
+  // The exponent of a narrow integer must not wrap.
+  const auto literal = ir::literal_of(is_floating(pair.a.dtype()) ? pair.b : exponent);
   if (is_floating(pair.a.dtype())) {
     const auto cheap = literal ? cheap_power(pair.a, literal->real) : std::nullopt;
     return cheap ? *cheap : binary(Op::pow, pair);
@@ -163,6 +173,7 @@ Value rsqrt(const Value& x) { return unary(Op::rsqrt, ir::floating(x)); }
 Value exp(const Value& x) { return unary(Op::exp, ir::floating(x)); }
 Value expm1(const Value& x) { return unary(Op::expm1, ir::floating(x)); }
 Value log(const Value& x) { return unary(Op::log, ir::floating(x)); }
+Value log10(const Value& x) { return unary(Op::log10, ir::floating(x)); }
 Value log1p(const Value& x) { return unary(Op::log1p, ir::floating(x)); }
 Value tanh(const Value& x) { return unary(Op::tanh, ir::floating(x)); }
 Value sigmoid(const Value& x) { return unary(Op::sigmoid, ir::floating(x)); }
@@ -171,13 +182,9 @@ Value erfc(const Value& x) { return unary(Op::erfc, ir::floating(x)); }
 Value sin(const Value& x) { return unary(Op::sin, ir::floating(x)); }
 Value cos(const Value& x) { return unary(Op::cos, ir::floating(x)); }
 
-Value maximum(const Value& a, const Value& b) {
-  return binary(Op::maximum, matched(Op::maximum, a, b, ir::result_type(a, b)));
-}
+Value maximum(const Value& a, const Value& b) { return ir::extreme_of(Op::maximum, a, b, tie_between(a, b)); }
 
-Value minimum(const Value& a, const Value& b) {
-  return binary(Op::minimum, matched(Op::minimum, a, b, ir::result_type(a, b)));
-}
+Value minimum(const Value& a, const Value& b) { return ir::extreme_of(Op::minimum, a, b, tie_between(a, b)); }
 
 Value operator<(const Value& a, const Value& b) { return compare(Op::less, a, b); }
 Value operator<=(const Value& a, const Value& b) { return compare(Op::less_equal, a, b); }

@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/expression.hpp"
+#include "ir/roundings.hpp"
 #include "ir/types.hpp"
 
 namespace fusemm::ir {
@@ -74,7 +75,7 @@ class Flattener {
     ids_[&expression] = entry->second;
     if (!fresh) return;
     nodes_.push_back(node);
-    if (!literal_of(value) && ++counted_ > limit_) refuse_size();
+    if (!literal_of(value) && !is_as_stored(node) && ++counted_ > limit_) refuse_size();
   }
 
   int limit_;
@@ -118,6 +119,7 @@ Graph Builder::finish(const std::vector<Value>& results) {
     tensors.push_back(settled(result));
   }
   Graph graph = Flattener(kMaxNodes).graph_of(tensors);
+  if (const auto rounded = with_needed_roundings(graph)) graph = flattened(*rounded);
   graph.argument_names = names_;
   trace_->open = false;
   return graph;

@@ -27,7 +27,7 @@ class Builder {
   /// argument may have several: each is the argument's double, converted to the node's register type.
   Value scalar(const std::string& name);
 
-  /// A weak floating-point result becomes f32.
+  /// A weak floating-point result becomes f32. The graph has the roundings of ir/roundings.hpp.
   Graph finish(const std::vector<Value>& results);
 
  private:

@@ -8,6 +8,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "ir/annotations.hpp"
 #include "ir/fold.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -18,14 +19,16 @@ namespace {
 DType exact_type(const Expression& expression) {
   const Node& node = expression.node;
   const DType registers = register_type(node.dtype);
-  if (node.op == Op::input || node.op == Op::cast) return node.dtype;
-  if (node.op != Op::promote && info(node.op).kind != OpKind::layout) return registers;
+  // `as_stored` comes after its users are built, and must not change them when the graph's text is parsed.
+  if (node.op == Op::input || (node.op == Op::cast && !is_as_stored(node))) return node.dtype;
+  const OpKind kind = info(node.op).kind;
+  if (node.op != Op::promote && kind != OpKind::layout && kind != OpKind::annotation) return registers;
   const DType inherited = expression.operands[0]->exact;
   if (node.op == Op::concat && expression.operands[1]->exact != inherited) return registers;
   return holds(registers, inherited) ? inherited : registers;
 }
 
-Expression linked(const Node& node, std::initializer_list<Value> operands) {
+Expression linked(const Node& node, std::span<const Value> operands) {
   Expression expression;
   expression.node = node;
   expression.weak = info(node.op).kind == OpKind::pointwise && node.op != Op::promote && node.op != Op::cast;
@@ -64,9 +67,15 @@ Expression::~Expression() {
   }
 }
 
-Value make(const Node& node, std::initializer_list<Value> operands) {
+Value make(const Node& node, std::span<const Value> operands) {
   const Expression expression = linked(node, operands);
-  if (element_count(node.shape) == 0) return filled(node.shape, node.dtype);
+  if (info(node.op).kind == OpKind::annotation) return expression.to_value();
+  if (element_count(node.shape) == 0 && node.op != Op::input) {
+    Value empty = filled(node.shape, node.dtype);
+    for (const Value& operand : operands)
+      empty = is_detach(node) ? empty : with_zero_gradient(empty, operand);
+    return empty;
+  }
   if (info(node.op).kind == OpKind::layout && node.op != Op::concat) {
     if (const auto literal = literal_of(*operands.begin())) return filled(node.shape, node.dtype, *literal);
   }
@@ -74,10 +83,21 @@ Value make(const Node& node, std::initializer_list<Value> operands) {
     std::array<Literal, 3> literals;
     std::transform(operands.begin(), operands.end(), literals.begin(),
                    [](const Value& operand) { return inside(operand).node.literal; });
-    return number(node.dtype,
-                  fold(node.op, is_floating(std::data(operands)[operands.size() - 1].dtype()), literals));
+    return number(node.dtype, fold(node.op, is_floating(operands.back().dtype()), literals));
   }
   return expression.to_value();
+}
+
+std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite) {
+  std::vector<Value> values;
+  const auto values_at = [&values](std::span<const NodeId> ids) {
+    std::vector<Value> found;
+    for (const NodeId id : ids) found.push_back(values[id]);
+    return found;
+  };
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
+    values.push_back(rewrite(id, values_at(operands_of(graph.nodes[id]))));
+  return values_at(graph.results);
 }
 
 Value filled(const Dims& shape, DType dtype, Literal literal) {
@@ -86,8 +106,8 @@ Value filled(const Dims& shape, DType dtype, Literal literal) {
   if (std::isnan(literal.real)) literal.real = std::numeric_limits<double>::quiet_NaN();
   Value x = linked({.op = Op::constant, .dtype = dtype, .literal = literal}, {}).to_value();
   const Dims ones = with_rank({}, shape.size());
-  if (!shape.empty()) x = linked({.op = Op::reshape, .dtype = dtype, .shape = ones}, {x}).to_value();
-  if (shape != ones) x = linked({.op = Op::expand, .dtype = dtype, .shape = shape}, {x}).to_value();
+  if (!shape.empty()) x = linked({.op = Op::reshape, .dtype = dtype, .shape = ones}, {&x, 1}).to_value();
+  if (shape != ones) x = linked({.op = Op::expand, .dtype = dtype, .shape = shape}, {&x, 1}).to_value();
   return x;
 }
 

@@ -3,9 +3,12 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "fusemm/value.hpp"
 #include "ir/graph.hpp"
@@ -39,7 +42,16 @@ inline const Expression& inside(const Value& value) { return *Expression::of(val
 
 /// The one way to make a node from operands, which must already obey the rules in graph.hpp. Weak constants
 /// fold. A value with no elements, or a rearranged constant, becomes a broadcast constant.
-Value make(const Node& node, std::initializer_list<Value> operands = {});
+Value make(const Node& node, std::span<const Value> operands);
+inline Value make(const Node& node, std::initializer_list<Value> operands = {}) {
+  return make(node, std::span(operands.begin(), operands.size()));
+}
+
+/// Gives a node's new value, from those of its operands.
+using Rewrite = std::function<Value(NodeId, std::vector<Value>)>;
+
+/// The results of a graph whose nodes are each rewritten, in order.
+std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite);
 
 /// A constant, broadcast to `shape`. The literal must fit register_type(dtype).
 Value filled(const Dims& shape, DType dtype, Literal literal = {});

@@ -55,6 +55,7 @@ double real_arithmetic(Op op, double a, double b) {
     case Op::exp: return std::exp(a);
     case Op::expm1: return std::expm1(a);
     case Op::log: return std::log(a);
+    case Op::log10: return std::log10(a);
     case Op::log1p: return std::log1p(a);
     case Op::tanh: return std::tanh(a);
     case Op::sigmoid: return std::exp(std::min(a, 0.0)) / (1 + std::exp(-std::abs(a)));

@@ -1,17 +1,30 @@
 // Pointwise functions that are built from primitives. They run once per element, so each is the cheapest form
 // that does not cancel.
+#include <limits>
 #include <numbers>
 
+#include "core/convert.hpp"
 #include "core/dtype.hpp"
-#include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
+#include "ir/builder.hpp"
+#include "ir/clamps.hpp"
 #include "ir/types.hpp"
 
 namespace fusemm {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 /// Each element's column minus its row.
 Value diagonal_of(const Value& x) { return arange(x.size(-1)) - unsqueeze(arange(x.size(-2)), 1); }
+
+double largest_of(DType dtype) {
+  if (dtype == DType::f64) return std::numeric_limits<double>::max();
+  if (dtype == DType::f32) return std::numeric_limits<float>::max();
+  // The code before that of infinity, unless the type saturates.
+  const std::uint16_t code = encode_float(kInfinity, dtype);
+  return decode_float(bits_of(dtype) == 8 ? code : code - 1, dtype);
+}
 
 }  // namespace
 
@@ -20,15 +33,27 @@ Value sign(const Value& x) {
   return x.dtype() == DType::boolean ? x : where(x > 0, 1, where(x < 0, -1, floor(x)));
 }
 
-Value square(const Value& x) { return x * x; }
+Value square(const Value& x) { return pow(x, 2); }
 Value reciprocal(const Value& x) { return 1 / x; }
 Value ceil(const Value& x) { return is_floating(x.dtype()) ? -floor(-x) : x; }
-Value trunc(const Value& x) { return is_floating(x.dtype()) ? where(x < 0, ceil(x), floor(x)) : x; }
+// With -0.0 the test is not the function's own `x < 0`, which may be made of a rounded x.
+Value trunc(const Value& x) { return is_floating(x.dtype()) ? where(x < -0.0, ceil(x), floor(x)) : x; }
 
 Value clamp(const Value& x, const std::optional<Value>& low, const std::optional<Value>& high) {
-  if (!low && !high) throw InvalidArgument("clamp needs a lower bound, an upper bound or both");
-  const Value raised = low ? maximum(x, *low) : x;
-  return high ? minimum(raised, *high) : raised;
+  return ir::clamp(x, low, high, ir::Bounds::closed);
+}
+
+Value isnan(const Value& x) { return x != x; }  // NOLINT(misc-redundant-expression)
+Value isinf(const Value& x) { return abs(x) == kInfinity; }
+Value isfinite(const Value& x) { return abs(x) < kInfinity; }
+
+Value nan_to_num(const Value& x, const Value& nan, const std::optional<Value>& positive_infinity,
+                 const std::optional<Value>& negative_infinity) {
+  if (!is_floating(x.dtype())) return x;
+  const double largest = largest_of(x.dtype());
+  const Value capped = masked_fill(x, x == kInfinity, positive_infinity.value_or(largest));
+  return masked_fill(masked_fill(capped, x == -kInfinity, negative_infinity.value_or(-largest)), isnan(x),
+                     nan);
 }
 
 Value masked_fill(const Value& x, const Value& mask, const Value& number) {
@@ -56,7 +81,7 @@ Value gelu_tanh(const Value& x) {
   return real * sigmoid(real * (kLinear + kCubic * square(real)));
 }
 
-Value hardsigmoid(const Value& x) { return clamp(x + 3.0, 0, 6) * (1.0 / 6); }
+Value hardsigmoid(const Value& x) { return ir::hardtanh(x + 3.0, 0, 6) * (1.0 / 6); }
 Value hardswish(const Value& x) { return x * hardsigmoid(x); }
 
 Value softplus(const Value& x, const Value& beta, const Value& threshold) {

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "fusemm/tensor.hpp"
@@ -14,7 +16,7 @@ namespace fusemm::ir {
 
 using NodeId = int;
 
-/// Constants and their broadcasts do not count.
+/// Constants, their broadcasts and `as_stored` do not count.
 inline constexpr int kMaxNodes = 4096;
 
 /// A number in the program. A node with floating-point registers reads `real`; any other reads `integer`.
@@ -28,6 +30,20 @@ struct Literal {
            a.integer == b.integer;
   }
 };
+
+/// How a floating-point `maximum` or `minimum` is differentiated where its operands are equal.
+enum class Tie : std::uint8_t {
+  shared,        ///< Half for each.
+  flat,          ///< Nothing, as in relu.
+  closed,        ///< All for operand 0, which is clamped to the other.
+  open,          ///< Nothing for operand 0, which is clamped to a number. Unlike `flat`, nothing for NaN.
+  closed_range,  ///< On minimum(maximum(x, low), high): as one clamp between two tensors, all for x.
+  open_range,    ///< The same, with half for x.
+};
+
+/// By Tie, as the text form has them.
+inline constexpr std::string_view kTieNames[] = {"shared", "flat",         "closed",
+                                                 "open",   "closed_range", "open_range"};
 
 /// `dtype` is the type that the array library would give. The value itself is held, unrounded, in
 /// register_type(dtype). Broadcasts and promotions are explicit, so that:
@@ -45,16 +61,18 @@ struct Node {
   Dims shape;
   std::array<NodeId, 3> operands{};  ///< The first info(op).operands are in use.
 
-  /// | Op            | Attributes                                                  |
-  /// |---------------|-------------------------------------------------------------|
-  /// | input, scalar | the argument's position; a scalar has rank 0                |
-  /// | arange        | start, step; rank 1, i64                                    |
-  /// | reshape       | none; or 1 for `detach`, which keeps the shape              |
-  /// | permute       | for each axis, the operand's axis                           |
-  /// | expand        | none; the rank stays, and axes of size 1 grow               |
-  /// | slice         | axis, start, step (never 0)                                 |
-  /// | concat        | axis                                                        |
-  /// | a reduction   | the axes, ascending                                         |
+  /// | Op               | Attributes                                                |
+  /// |------------------|-----------------------------------------------------------|
+  /// | input, scalar    | the argument's position; a scalar has rank 0              |
+  /// | arange           | start, step; rank 1, i64                                  |
+  /// | reshape          | none; or 1 for `detach`, which keeps the shape            |
+  /// | permute          | for each axis, the operand's axis                         |
+  /// | expand           | none; the rank stays, and axes of size 1 grow             |
+  /// | slice            | axis, start, step (never 0)                               |
+  /// | concat           | axis                                                      |
+  /// | cast             | none; or 1 for `as_stored`                                |
+  /// | maximum, minimum | a Tie, unless that is `shared`                            |
+  /// | a reduction      | the axes, ascending                                       |
   Dims attributes;
   Literal literal;  ///< Of a constant, which has rank 0.
 
@@ -62,6 +80,14 @@ struct Node {
 };
 
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
+inline bool is_as_stored(const Node& node) { return node.op == Op::cast && !node.attributes.empty(); }
+inline Tie tie_of(const Node& extreme) {
+  return extreme.attributes.empty() ? Tie::shared : static_cast<Tie>(extreme.attributes[0]);
+}
+
+inline std::span<const NodeId> operands_of(const Node& node) {
+  return std::span(node.operands).first(info(node.op).operands);
+}
 
 /// Nodes stand after their operands. No two are equal, and each is needed by a result.
 struct Graph {

@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
+#include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
@@ -46,8 +47,8 @@ Value joined(std::span<const Value> pieces, int axis) {
   if (pieces.size() == 1) return pieces[0];
   const Value front = joined(pieces.first(pieces.size() / 2), axis);
   const Value back = joined(pieces.subspan(pieces.size() / 2), axis);
-  if (front.size(axis) == 0) return back;
-  if (back.size(axis) == 0) return front;
+  if (front.size(axis) == 0) return ir::with_zero_gradient(back, front);
+  if (back.size(axis) == 0) return ir::with_zero_gradient(front, back);
   Dims shape = front.shape();
   if (__builtin_add_overflow(shape[axis], back.size(axis), &shape[axis])) {
     throw InvalidArgument("cat: the result has more elements than 63 bits can count");

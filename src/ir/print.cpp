@@ -130,18 +130,23 @@ class Printer {
     for (const NodeId operand : operands) words.push_back(mention(operand));
     if (info(user.op).kind != OpKind::pointwise || operands.size() < 2) return words;
     // The last two operands share a type, so one of them may be a bare number.
+    Tie implied = Tie::shared;
     for (const std::size_t index : {operands.size() - 1, operands.size() - 2}) {
       if (node(operands[index]).op != Op::constant) continue;
       words[index] = spell_literal(node(operands[index]));
+      implied = Tie::flat;
       break;
     }
+    const bool has_tie = (user.op == Op::maximum || user.op == Op::minimum) && is_floating(user.dtype);
+    if (has_tie && tie_of(user) != implied)
+      words.push_back(text("tie=\"{}\"", kTieNames[static_cast<int>(tie_of(user))]));
     return words;
   }
 
   [[nodiscard]] std::string definition(const Node& defined) const {
     const std::vector<std::string> words = spell_operands(defined);
     const std::string operands = join(words, ", ");
-    const std::string_view name = info(defined.op).name;
+    const std::string_view name = is_as_stored(defined) ? "as_stored" : info(defined.op).name;
     const Dims& attributes = defined.attributes;
     if (!infix_symbol(defined.op).empty())
       return text("{} {} {}", words[0], infix_symbol(defined.op), words[1]);

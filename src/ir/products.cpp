@@ -2,6 +2,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
+#include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
@@ -45,9 +46,10 @@ Value matmul(const Value& a, const Value& b) {
 
   const auto batched = [&](const Dims& last) { return ir::spliced(last, 0, 0, *batch); };
   const DType dtype = product_type(a.dtype(), b.dtype());
-  const Value product = k == 0 ? ir::filled(batched({m, n}), dtype)
-                               : ir::make({.op = ir::Op::matmul, .dtype = dtype, .shape = batched({m, n})},
-                                          {expand(left, batched({m, k})), expand(right, batched({k, n}))});
+  const Value product =
+      k == 0 ? ir::with_zero_gradient(ir::with_zero_gradient(ir::filled(batched({m, n}), dtype), a), b)
+             : ir::make({.op = ir::Op::matmul, .dtype = dtype, .shape = batched({m, n})},
+                        {expand(left, batched({m, k})), expand(right, batched({k, n}))});
   Dims shape = *batch;
   if (a.rank() > 1) shape.push_back(m);
   if (b.rank() > 1) shape.push_back(n);
@@ -61,7 +63,7 @@ Value linear(const Value& x, const Value& weight, const std::optional<Value>& bi
 
 Value addmm(const Value& c, const Value& a, const Value& b, const Value& alpha, const Value& beta) {
   const Value product = alpha * matmul(a, b);
-  const Value addend = beta * c;
+  const Value addend = beta * ir::widened_for(c, ir::result_type(product, c));
   if (ir::try_broadcast(addend.shape(), product.shape()) != product.shape()) {
     throw InvalidArgument(text("addmm: c has shape {}, which must broadcast to the product's, {}",
                                to_string(addend.shape()), to_string(product.shape())));
@@ -69,7 +71,7 @@ Value addmm(const Value& c, const Value& a, const Value& b, const Value& alpha, 
   const auto literal = ir::literal_of(beta);
   if (!literal) return product + where(beta == 0, false, addend);
   if (literal->real != 0 || literal->integer != 0) return product + addend;
-  return ir::promote(product, ir::result_type(product, addend));
+  return ir::with_zero_gradient(ir::promote(product, ir::result_type(product, addend)), c);
 }
 
 }  // namespace fusemm

@@ -6,6 +6,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
@@ -54,7 +55,9 @@ Value reduce(Op op, const Value& x, const Dims& axes, bool keepdim) {
   const Value kept =
       reduced_count(x, axes) > 0
           ? ir::make(node, {operand})
-          : ir::filled(node.shape, node.dtype, {.real = reduction_of_nothing(op, x, node.attributes)});
+          : ir::with_zero_gradient(
+                ir::filled(node.shape, node.dtype, {.real = reduction_of_nothing(op, x, node.attributes)}),
+                x);
   return keepdim && x.rank() > 0 ? kept : squeeze(kept, node.attributes);
 }
 
@@ -78,6 +81,14 @@ Value below_maximum(const Value& x, std::int64_t axis) {
 
 Value ir::sumexp(const Value& x, const Dims& axes, bool keepdim) {
   return reduce(Op::sumexp, floating(x), axes, keepdim);
+}
+
+Value ir::chosen_at(const Value& extreme, const Value& position, const Value& x, std::int64_t axis) {
+  if (x.rank() == 0) return extreme;
+  Dims along = with_rank({}, x.rank());
+  along[axis_in(x.shape(), axis)] = x.size(axis);
+  const Value is_chosen = reshape(arange(x.size(axis)), along) == position;
+  return is_floating(x.dtype()) ? with_gradient(extreme, sum(where(is_chosen, x, 0), {axis}, true)) : extreme;
 }
 
 Value sum(const Value& x, const Dims& axes, bool keepdim) {

@@ -1,8 +1,10 @@
 #include "ir/types.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <array>
+#include <optional>
 
+#include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -33,11 +35,7 @@ Literal promoted_literal(Literal literal, DType from, DType to) {
     return {.real =
                 is_floating(from) ? static_cast<float>(literal.real) : static_cast<float>(literal.integer)};
   }
-  if (register_type(to) == DType::i32 && !std::in_range<std::int32_t>(literal.integer)) {
-    throw InvalidArgument(text("the number {} does not fit {}: cast the tensor to int64 first",
-                               literal.integer, to_string(to)));
-  }
-  return literal;
+  return {.integer = convert({.integer = literal.integer}, from, to).integer};
 }
 
 }  // namespace
@@ -55,11 +53,18 @@ DType common_type(DType a, DType b) {
   return high == DType::e5m2 ? DType::f16 : DType::f32;
 }
 
-DType result_type(const Value& a, const Value& b) {
-  if (precedence_of(a) == precedence_of(b)) return common_type(a.dtype(), b.dtype());
-  const Value& major = precedence_of(a) > precedence_of(b) ? a : b;
-  const Value& minor = precedence_of(a) > precedence_of(b) ? b : a;
-  return kind_of(minor.dtype()) > kind_of(major.dtype()) ? settled_type(minor) : major.dtype();
+DType result_type(std::initializer_list<Value> values) {
+  std::array<std::optional<DType>, 3> by_precedence;
+  for (const Value& x : values) {
+    std::optional<DType>& common = by_precedence.at(precedence_of(x));
+    common = common_type(common.value_or(x.dtype()), x.dtype());
+  }
+  auto [found, without_axes, with_axes] = by_precedence;
+  if ((without_axes || with_axes) && found == DType::f64) found = DType::f32;
+  for (const std::optional<DType> major : {without_axes, with_axes}) {
+    if (major && (!found || kind_of(*major) >= kind_of(*found))) found = major;
+  }
+  return found.value();
 }
 
 bool is_weak(const Value& x) { return inside(x).weak; }
@@ -69,6 +74,10 @@ Value settled(const Value& x) { return promote(x, settled_type(x)); }
 Value floating(const Value& x) {
   if (is_floating(x.dtype())) return x;
   return is_weak(x) ? with_weakness(promote(x, DType::f64), true) : promote(x, DType::f32);
+}
+
+Value widened_for(const Value& x, DType dtype) {
+  return is_floating(x.dtype()) || is_weak(x) ? x : promote(x, dtype);
 }
 
 Value converted(const Value& x, DType dtype) {
@@ -93,8 +102,10 @@ Value promote(const Value& x, DType dtype) {
     scalar.weak = false;
     return scalar.to_value();
   }
-  if (source.node.op == Op::promote && register_type(source.operand(0).dtype()) == register_type(from)) {
-    return promote(source.operand(0), dtype);
+  if (source.node.op == Op::promote) {
+    const DType first = source.operand(0).dtype();
+    const bool wraps = is_integer(from) && !holds(from, first);
+    if (register_type(first) == register_type(from) && !wraps) return promote(source.operand(0), dtype);
   }
   return make({.op = Op::promote, .dtype = dtype, .shape = x.shape()}, {x});
 }

@@ -1,6 +1,7 @@
 #include "ir/vocabulary.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <numbers>
@@ -9,9 +10,12 @@
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "fusemm/error.hpp"
+#include "ir/annotations.hpp"
 #include "ir/arguments.hpp"
 #include "ir/builder.hpp"
+#include "ir/clamps.hpp"
 #include "ir/reductions.hpp"
+#include "ir/roundings.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
 
@@ -59,7 +63,9 @@ Outcome over_axes_as(Args a) {
 
 template <Reducer reducer>
 Outcome over_truths(Args a) {
-  return reducer(cast(a.value(0), DType::boolean), a.axes(1), a.flag(2));
+  const Value truth = reducer(cast(a.value(0), DType::boolean), a.axes(1), a.flag(2));
+  // PyTorch's masks were once bytes.
+  return a.value(0).dtype() == DType::u8 ? promote(truth, DType::u8) : truth;
 }
 
 /// PyTorch's `max` and `min` are three functions each.
@@ -68,7 +74,16 @@ Outcome max_or_min(Args a) {
   const Value x = a.value(0);
   if (!a.has(1)) return extreme(x, {}, a.flag(2));
   if (!a.is<std::int64_t>(1) || is_weak(x)) return pairwise(x, a.value(1));
-  return Values{extreme(x, a.axes(1), a.flag(2)), position(x, a.axes(1), a.flag(2))};
+  const Dims axes = a.axes(1);
+  const Value place = position(x, axes, true);
+  const Value found = chosen_at(extreme(x, axes, true), place, x, axes[0]);
+  return a.flag(2) ? Values{found, place} : Values{squeeze(found, axes), squeeze(place, axes)};
+}
+
+template <Op op, Value (*function)(const Value&, const Value&)>
+Outcome with_tie(Args a) {
+  if (!a.has(2)) return function(a.value(0), a.value(1));
+  return extreme_of(op, a.value(0), a.value(1), static_cast<Tie>(find_name("tie", a.word(2), kTieNames)));
 }
 
 template <int number>
@@ -83,9 +98,6 @@ Value full_like(Args a, const Value& number, int dtype) {
 // Functions that only the vocabulary has.
 
 Value itself(const Value& x) { return x; }
-Value is_nan(const Value& x) { return x != x; }  // NOLINT(misc-redundant-expression)
-Value is_infinite(const Value& x) { return abs(x) == std::numeric_limits<double>::infinity(); }
-Value is_finite(const Value& x) { return abs(x) < std::numeric_limits<double>::infinity(); }
 Value log_sigmoid(const Value& x) {
   const Value real = floating(x);
   // Unlike minimum and abs, these choices have the right gradient at 0.
@@ -101,7 +113,8 @@ Value binary_log(const Value& x) {
   // The power stays well within the normal numbers. What is left beyond it is too small to spoil the sum.
   const int largest = real.dtype() == DType::f64 ? 1000 : 120;
   const Value whole = clamp(round(log(real) * std::numbers::log2e), -largest, largest);
-  return whole + log(real / pow(2.0, whole)) * std::numbers::log2e;
+  const Value exact = whole + log(real / pow(2.0, whole)) * std::numbers::log2e;
+  return with_gradient(exact, log(real) * std::numbers::log2e);
 }
 
 Value reversed_axes(const Value& x) {
@@ -125,6 +138,21 @@ Outcome divide_integers(Args a) {
   const bool truncated_up = rest != 0 && (rest < 0) != (divisor < 0);
   if (remainder) return Value(truncated_up ? rest + divisor : rest);
   return Value(dividend / divisor - (truncated_up ? 1 : 0));
+}
+
+Value scaled_other(Args a) {
+  return a.has(2) ? a.value(2) * widened_for(a.value(1), result_type(a.value(0), a.value(1))) : a.value(1);
+}
+
+Outcome call_addcmul(Args a) {
+  const DType dtype = result_type({a.value(0), a.value(1), a.value(2)});
+  const Value factor = is_floating(dtype) ? a.value(3, true) : converted(a.value(3, true), dtype);
+  return converted(a.value(0) + factor * widened_for(a.value(1), dtype) * a.value(2), dtype);
+}
+
+Bounds bounds_at(Args a, int index) {
+  constexpr std::string_view kRules[] = {"closed", "open"};
+  return a.has(index) ? static_cast<Bounds>(find_name("bounds", a.word(index), kRules)) : Bounds::closed;
 }
 
 Outcome call_div(Args a) {
@@ -164,8 +192,7 @@ Outcome call_arange(Args a) {
 Value variance(Args a) {
   // PyTorch reads a bool in second place as `unbiased`.
   if (a.is<bool>(1)) return var(a.value(0), {}, a.flag(3), a.flag(1) ? 1 : 0);
-  const std::int64_t correction = a.integer(4, !a.has(2) || a.flag(2) ? 1 : 0);
-  return var(a.value(0), a.axes(1), a.flag(3), static_cast<double>(correction));
+  return var(a.value(0), a.axes(1), a.flag(3), a.real(4, !a.has(2) || a.flag(2) ? 1 : 0));
 }
 
 /// Where nothing varies the gradient is 0, although that of the root is infinite.
@@ -309,8 +336,8 @@ constexpr Word kWords[] = {
     {"outer", "input|a vec2|b", of_two<outer>},
 
     // Arithmetic
-    {"add", kScaled, FUSEMM_BUILD(a.value(0) + (a.has(2) ? a.value(2) * a.value(1) : a.value(1)))},
-    {"sub subtract", kScaled, FUSEMM_BUILD(a.value(0) - (a.has(2) ? a.value(2) * a.value(1) : a.value(1)))},
+    {"add", kScaled, FUSEMM_BUILD(a.value(0) + scaled_other(a))},
+    {"sub subtract", kScaled, FUSEMM_BUILD(a.value(0) - scaled_other(a))},
     {"mul multiply", kTwo, of_two<operator*>},
     {"div divide true_divide", "input|x1 other|x2 * rounding_mode", call_div},
     {"floor_divide", kTwo, divide_integers<false>},
@@ -328,16 +355,18 @@ constexpr Word kWords[] = {
     {"ceil", kOne, of_one<ceil>},
     {"trunc", kOne, of_one<trunc>},
     {"round rint", "input|a decimals", call_round},
-    {"maximum", kTwo, of_two<maximum>},
-    {"minimum", kTwo, of_two<minimum>},
-    {"clamp clip", "input|a min|a_min max|a_max", FUSEMM_BUILD(clamp(a.value(0), a.optional_value(1), a.optional_value(2)))},
-    {"clamp_min", "input min", of_two<maximum>},
-    {"clamp_max", "input max", of_two<minimum>},
-    {"addcmul", "input tensor1 tensor2 * value", FUSEMM_BUILD(a.value(0) + a.value(3, true) * a.value(1) * a.value(2))},
+    {"maximum", "input|x1 other|x2 * tie", with_tie<Op::maximum, maximum>},
+    {"minimum", "input|x1 other|x2 * tie", with_tie<Op::minimum, minimum>},
+    {"clamp clip", "input|a min|a_min max|a_max * bounds",
+     FUSEMM_BUILD(clamp(a.value(0), a.optional_value(1), a.optional_value(2), bounds_at(a, 3)))},
+    {"clamp_min", "input min * bounds", FUSEMM_BUILD(clamp(a.value(0), a.value(1), {}, bounds_at(a, 2)))},
+    {"clamp_max", "input max * bounds", FUSEMM_BUILD(clamp(a.value(0), {}, a.value(1), bounds_at(a, 2)))},
+    {"addcmul", "input tensor1 tensor2 * value", call_addcmul},
 
     // Types
     {"cast to astype type type_as", "input|x dtype|other", FUSEMM_BUILD(cast(a.value(0), a.dtype(1)))},
     {"promote", "input|x dtype", FUSEMM_BUILD(promote(a.value(0), a.dtype(1)))},
+    {"as_stored", "input|x dtype", FUSEMM_BUILD(as_stored(a.value(0), a.dtype(1)))},
     {"bool", kOne, cast_to<DType::boolean>},
     {"int", kOne, cast_to<DType::i32>},
     {"long", kOne, cast_to<DType::i64>},
@@ -361,9 +390,13 @@ constexpr Word kWords[] = {
     {"logical_or", kTwo, of_truths<operator|>},
     {"logical_xor", kTwo, of_truths<operator^>},
     {"logical_not", kOne, FUSEMM_BUILD(a.value(0) == false)},
-    {"isnan", kOne, of_one<is_nan>},
-    {"isinf", kOne, of_one<is_infinite>},
-    {"isfinite", kOne, of_one<is_finite>},
+    {"isnan", kOne, of_one<isnan>},
+    {"isinf", kOne, of_one<isinf>},
+    {"isfinite", kOne, of_one<isfinite>},
+    {"isposinf", kOne, FUSEMM_BUILD(a.value(0) == HUGE_VAL)},
+    {"isneginf", kOne, FUSEMM_BUILD(a.value(0) == -HUGE_VAL)},
+    {"nan_to_num", "input|x nan posinf neginf",
+     FUSEMM_BUILD(nan_to_num(a.value(0), a.value(1, 0.0), a.optional_value(2), a.optional_value(3)))},
     {"where", "condition input|x other|y", FUSEMM_BUILD(where(a.value(0), a.value(1), a.value(2)))},
     {"masked_fill", "input mask value", FUSEMM_BUILD(masked_fill(a.value(0), a.value(1), a.value(2)))},
     {"tril", "input|m diagonal|k", FUSEMM_BUILD(tril(a.value(0), a.integer(1, 0)))},
@@ -375,7 +408,7 @@ constexpr Word kWords[] = {
     {"expm1", kOne, of_one<expm1>},
     {"log", kOne, of_one<log>},
     {"log2", kOne, of_one<binary_log>},
-    {"log10", kOne, FUSEMM_BUILD(log(a.value(0)) * std::numbers::log10e)},
+    {"log10", kOne, of_one<log10>},
     {"log1p", kOne, of_one<log1p>},
     {"tanh", kOne, of_one<tanh>},
     {"erf", kOne, of_one<erf>},
@@ -385,8 +418,8 @@ constexpr Word kWords[] = {
     {"sigmoid expit", kOne, of_one<sigmoid>},
     {"logsigmoid log_sigmoid", kOne, of_one<log_sigmoid>},
     {"relu", kOne, of_one<relu>},
-    {"relu6", kOne, FUSEMM_BUILD(clamp(a.value(0), 0, 6))},
-    {"hardtanh", "input min_val max_val", FUSEMM_BUILD(clamp(a.value(0), a.value(1, -1), a.value(2, 1)))},
+    {"relu6", kOne, FUSEMM_BUILD(hardtanh(a.value(0), 0, 6))},
+    {"hardtanh", "input min_val max_val", FUSEMM_BUILD(hardtanh(a.value(0), a.value(1, -1), a.value(2, 1)))},
     {"leaky_relu", "input|x negative_slope", FUSEMM_BUILD(leaky_relu(a.value(0), a.value(1, 0.01)))},
     {"elu", "input|x alpha", FUSEMM_BUILD(elu(a.value(0), a.value(1, 1)))},
     {"gelu", "input|x approximate", call_gelu},
@@ -419,9 +452,13 @@ constexpr Word kWords[] = {
     {"rms_norm", "input|x normalized_shape weight eps", call_rms_norm},
     {"layer_norm", "input|x normalized_shape weight bias eps", call_layer_norm},
 
+    // Gradients
+    {"detach", kOne, of_one<detach>},
+    {"with_gradient", "value model", of_two<with_gradient>},
+    {"with_zero_gradient", "value origin", of_two<with_zero_gradient>},
+
     // Layout
     {"contiguous clone copy ascontiguousarray", "input|a", of_one<itself>},
-    {"detach", kOne, of_one<detach>},
     {"reshape view", "input|a shape|size|newshape...", FUSEMM_BUILD(reshape(a.value(0), a.dims(1)))},
     {"reshape_as view_as", "input other", FUSEMM_BUILD(reshape(a.value(0), a.value(1).shape()))},
     {"flatten", "input start_dim end_dim", FUSEMM_BUILD(flatten(a.value(0), a.integer(1, 0), a.integer(2, -1)))},

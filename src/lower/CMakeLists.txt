@@ -1,6 +1,7 @@
 target_sources(
   fusemm
   PRIVATE axes.cpp
+          bare_graph.cpp
           coding.cpp
           describe.cpp
           digits.cpp

@@ -6,6 +6,7 @@
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
+#include "lower/bare_graph.hpp"
 #include "lower/group.hpp"
 #include "lower/quantized.hpp"
 #include "lower/sweep.hpp"
@@ -119,9 +120,7 @@ Pipeline lower_plain(const Problem& problem, const Limits& limits) {
   }
 }
 
-}  // namespace
-
-Pipeline lower(const Problem& problem, const Limits& limits) {
+Pipeline lower_bare(const Problem& problem, const Limits& limits) {
   const auto is_quantized = [](const Layout& layout) { return layout.quantized.has_value(); };
   if (std::none_of(problem.arguments.begin(), problem.arguments.end(), is_quantized)) {
     return lower_plain(problem, limits);
@@ -130,6 +129,14 @@ Pipeline lower(const Problem& problem, const Limits& limits) {
   if (replace_stand_ins(pipeline, problem)) return pipeline;
   // The other operand's reshapes have split an axis so that a stand-in cannot be read where it lies.
   return lower_plain(with_explicit_decoding(problem, Limits{}), limits);
+}
+
+}  // namespace
+
+Pipeline lower(const Problem& problem, const Limits& limits) {
+  std::optional<ir::Graph> bare = bare_graph(problem.graph);
+  return bare ? lower_bare({std::move(*bare), problem.arguments, problem.results}, limits)
+              : lower_bare(problem, limits);
 }
 
 }  // namespace fusemm::lower

@@ -40,7 +40,8 @@ Key key_of(const Instruction& instruction) {
           c,
           instruction.slot,
           std::bit_cast<std::int64_t>(instruction.literal.real),
-          instruction.literal.integer};
+          instruction.literal.integer,
+          instruction.is_as_stored ? 1 : 0};
 }
 
 /// Adds to a list only what it does not yet hold.

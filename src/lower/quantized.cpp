@@ -55,9 +55,10 @@ class Rewriter {
   }
 
   Problem run() {
-    for (const ir::Node& node : nodes_) values_.push_back(rewrite(node));
-    std::vector<Value> results;
-    for (const ir::NodeId id : in_codes_.graph.results) results.push_back(values_[id]);
+    const std::vector<Value> results =
+        ir::rewritten(in_codes_.graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
+          return values_.emplace_back(rewrite(nodes_[id], operands));
+        });
     Problem rewritten{ir::flattened(results), {}, in_codes_.results};
     for (const Layout& layout : in_codes_.arguments) {
       rewritten.arguments.push_back(layout.quantized ? Layout{.strides = {1}} : layout);
@@ -67,20 +68,14 @@ class Rewriter {
   }
 
  private:
-  [[nodiscard]] Value rewrite(const ir::Node& node) const {
+  [[nodiscard]] Value rewrite(const ir::Node& node, std::span<const Value> operands) const {
     if (node.op == ir::Op::matmul && node.dtype != DType::f64) return product(node);
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
       const auto position = static_cast<int>(node.attributes[0]);
       const auto& form = in_codes_.arguments[position].quantized;
       if (form) return cast(StoredValues(*form, position).decoded(), node.dtype);
     }
-    const auto operand = [&](int index) { return values_[node.operands[index]]; };
-    switch (ir::info(node.op).operands) {
-      case 0: return ir::make(node);
-      case 1: return ir::make(node, {operand(0)});
-      case 2: return ir::make(node, {operand(0), operand(1)});
-      default: return ir::make(node, {operand(0), operand(1), operand(2)});
-    }
+    return ir::make(node, operands);
   }
 
   [[nodiscard]] Value product(const ir::Node& node) const {

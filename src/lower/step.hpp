@@ -94,6 +94,7 @@ struct Instruction {
   ir::Literal literal;
   /// Only stores of 16 bits or fewer depend on it, and through no comparison, rounding or reduction.
   bool may_approximate = false;
+  bool is_as_stored = false;  ///< A `cast` that the numerical rules ask for, and not the program.
 };
 
 /// How many of the operands are in use. A product's are not instructions.

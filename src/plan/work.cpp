@@ -30,6 +30,7 @@ int weight_of(const lower::Instruction& instruction) {
     case Op::expm1:
     case Op::erf: return 22;
     case Op::log1p: return 30;
+    case Op::log10: return 60;
     case Op::erfc: return is_fast ? 18 : 45;
     case Op::sin:
     case Op::cos:

@@ -53,6 +53,17 @@ std::string describe_words(std::string_view label, const Words& words) {
   return described;
 }
 
+/// Stored records hold these words, so an operation keeps them for as long as it costs about the same.
+void add_operations(const lower::Instruction& instruction, Words& operations) {
+  const ir::OpInfo& op = ir::info(instruction.op);
+  if (instruction.op == ir::Op::log10) {
+    operations.insert({"log", "mul"});
+  } else if (op.kind == ir::OpKind::reduction ||
+             (op.kind == ir::OpKind::pointwise && !instruction.is_as_stored)) {
+    operations.emplace(op.name);
+  }
+}
+
 std::string describe_step(const lower::Problem& problem, const lower::Step& step, Sizes sizes) {
   const auto size = [&](std::int64_t exact) { return sizes == Sizes::exact ? exact : bucket_of(exact); };
   std::string described = step.batches > 1 ? text("{} of ", size(step.batches)) : "";
@@ -67,10 +78,7 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
   Words operations;
   Words stores;
   for (const lower::Access& load : step.loads) loads.insert(describe_access(load, "mn", problem));
-  for (const lower::Instruction& instruction : step.program) {
-    const ir::OpInfo& op = ir::info(instruction.op);
-    if (op.kind == ir::OpKind::pointwise || op.kind == ir::OpKind::reduction) operations.emplace(op.name);
-  }
+  for (const lower::Instruction& instruction : step.program) add_operations(instruction, operations);
   for (const lower::Store& store : step.stores) stores.insert(describe_access(store.target, "mn", problem));
   for (const lower::Reduction& reduction : step.reductions) {
     stores.insert(text("{}({}{})", ir::info(reduction.op).name, reduction.over_rows ? "m" : "",

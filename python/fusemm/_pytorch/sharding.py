@@ -11,6 +11,7 @@ from .._libraries import Shape
 
 REDUCTIONS = {"sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "sumexp"}
 _SPELLINGS = {"equal": "eq"}
+_TIES = ("shared", "flat", "closed", "open", "closed_range", "open_range")  # As in src/ir/graph.hpp.
 
 
 class Node(NamedTuple):
@@ -86,7 +87,10 @@ class Sharding:
             return self._product(node)
         if node.op in REDUCTIONS:
             return self._reduction(node)
-        if node.op == "reshape":
+        if node.op == "with_zero_gradient":
+            kept, origin = (self._parts[operand] for operand in node.operands)
+            return Part(self._emit(node.op, kept.value, origin.value), kept.axis)
+        if node.op == "reshape" and not node.attributes:
             return self._reshape(node)
         # The latest operand is the likeliest to come from a product, whose epilogue should stay local.
         held = (self._parts[operand].axis for operand in sorted(node.operands, reverse=True))
@@ -118,8 +122,13 @@ class Sharding:
             along, start, step = node.attributes
             stop = start + node.shape[along] * step
             return self._emit("slice", *operands, along, start, stop if stop >= 0 else None, step)
+        if node.op == "reshape":
+            return self._emit("detach", *operands)
         if node.op in ("cast", "promote"):
-            return self._emit(node.op, *operands, _native.DType(node.dtype))
+            word = "as_stored" if node.attributes else node.op
+            return self._emit(word, *operands, _native.DType(node.dtype))
+        if node.op in ("maximum", "minimum") and node.attributes:
+            return self._emit(node.op, *operands, _TIES[node.attributes[0]])
         return self._emit(_SPELLINGS.get(node.op, node.op), *operands)
 
     def _part_shape(self, node: Node, axis: int | None) -> list[int]:
@@ -177,7 +186,7 @@ class Sharding:
             chosen = emit("where", emit("eq", ranks, winner), emit("add", each, emit("mul", ranks, size)), 0)
             return Part(emit("sum", chosen, axes, True), None)
         if node.op == "sumexp":
-            tops = gathered("amax")
+            tops = emit("detach", gathered("amax"))
             scaled = emit("mul", each, emit("exp", emit("sub", tops, emit("amax", tops, axes, True))))
             # A part that is all masked has no maximum to subtract, and adds nothing.
             return Part(emit("sum", emit("where", emit("eq", tops, -inf), 0, scaled), axes, True), None)

@@ -130,7 +130,8 @@ class Functions {
       // These two convert a multiple of x to an integer.
       case Op::expm1: return {-1e8, 80};
       case Op::tanh: return {-1e8, 1e8};
-      case Op::log: return {std::numeric_limits<T>::min(), kLargest};
+      case Op::log:
+      case Op::log10: return {std::numeric_limits<T>::min(), kLargest};
       case Op::log1p: return {-0.999, 1e30};
       case Op::erf: return {-1e4, 1e4};
       case Op::erfc: return {-1e4, 4};
@@ -148,9 +149,10 @@ class Functions {
   /// The standard library's function for a scalar, and xsimd's for a batch.
   template <Op kOp, class X>
   static X call(X x) {
-    using std::expm1, std::log, std::log1p, std::tanh, std::erf, std::erfc, std::sin, std::cos;
+    using std::expm1, std::log, std::log10, std::log1p, std::tanh, std::erf, std::erfc, std::sin, std::cos;
     if constexpr (kOp == Op::expm1) return expm1(x);
     if constexpr (kOp == Op::log) return log(x);
+    if constexpr (kOp == Op::log10) return log10(x);
     if constexpr (kOp == Op::log1p) return log1p(x);
     if constexpr (kOp == Op::tanh) return tanh(x);
     if constexpr (kOp == Op::erf) return erf(x);

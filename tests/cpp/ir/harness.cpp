@@ -93,6 +93,7 @@ bool is_valid(const Node& node, const std::vector<Node>& operands) {
     case OpKind::reduction: return is_valid_reduction(node, operands[0]);
     case OpKind::product: return is_valid_product(node, operands[0], operands[1]);
     case OpKind::layout: return is_valid_layout(node, operands[0]);
+    case OpKind::annotation: return node.dtype == operands[0].dtype && node.shape == operands[0].shape;
     default: return node.op == Op::input || node.shape.size() == (node.op == Op::arange ? 1 : 0);
   }
 }

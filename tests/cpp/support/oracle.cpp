@@ -77,6 +77,7 @@ double apply(Op op, double a, double b) {
     case Op::exp: return std::exp(a);
     case Op::expm1: return std::expm1(a);
     case Op::log: return std::log(a);
+    case Op::log10: return std::log10(a);
     case Op::log1p: return std::log1p(a);
     case Op::tanh: return std::tanh(a);
     case Op::sigmoid: return 1 / (1 + std::exp(-a));
@@ -240,7 +241,7 @@ class Oracle {
     const ir::OpKind kind = ir::info(node.op).kind;
     Estimates result(element_count(node.shape));
     if (result.empty()) return result;
-    if (node.op == Op::reshape) return values_[node.operands[0]];
+    if (node.op == Op::reshape || kind == ir::OpKind::annotation) return values_[node.operands[0]];
     if (kind == ir::OpKind::product) return product(node);
     if (kind == ir::OpKind::reduction) return reduction(node);
     std::int64_t position = 0;

@@ -197,7 +197,8 @@ class Generator {
   NodeId unary(NodeId x) {
     const auto op = static_cast<Op>(random_.between(static_cast<int>(Op::neg), static_cast<int>(Op::cos)));
     x = op <= Op::abs ? numeric(x) : floating(x);
-    const bool needs_positive = op == Op::sqrt || op == Op::rsqrt || op == Op::log || op == Op::log1p;
+    const bool needs_positive =
+        op == Op::sqrt || op == Op::rsqrt || op == Op::log || op == Op::log10 || op == Op::log1p;
     if (needs_positive && !random_.one_in(4)) x = add({Op::abs, dtype(x), shape(x), {x}});
     return add({op, dtype(x), shape(x), {x}});
   }
