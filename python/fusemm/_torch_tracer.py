@@ -12,10 +12,12 @@ from . import _native
 from ._libraries import Shape, Torch, is_dtype
 from ._native import InvalidArgument, Unsupported
 from ._proxy import VIEWS, Proxy, Tracer, axes_of, call_handler, captured
+from ._pytorch import clamps
 
 _FACTORIES = {"arange", "full", "zeros", "ones", "tensor", "as_tensor", "scalar_tensor"}
 _METADATA = {"__get__", "size", "dim", "numel", "stride", "__len__", "is_floating_point", "element_size"}
 _SYNONYMS = {"linalg_matmul": "matmul"}
+_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
 # The types that autocast converts, and the operations of the language for which it does.
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -48,6 +50,8 @@ class TorchTracer(Tracer):
 
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
         self.ran_without_gradients |= not torch.is_grad_enabled()
+        if name in _CLAMPS and not clamps.is_closed():
+            kwargs["bounds"] = "open"
         if (dtype := self._autocast_type(name, args, kwargs)) is not None:
             args = tuple(self._autocast(arg, dtype) for arg in args)
             kwargs = {keyword: self._autocast(arg, dtype) for keyword, arg in kwargs.items()}
@@ -185,6 +189,19 @@ def _new_filled(number: int) -> Callable[..., Any]:
     return make
 
 
+def _scaled_product(name: str) -> Callable[..., Any]:
+    def product(tracer: TorchTracer, *args: Any, **kwargs: Any) -> Any:
+        result = tracer.apply(name, *args, **kwargs)
+        tensors: list[Any] = list(filter(_is_tensor_proxy, (*args, *kwargs.values())))
+        if result.dtype.is_floating_point and not any(x.dtype.is_floating_point for x in tensors):
+            raise Unsupported(
+                f"{name} of integers truncates a float alpha or beta: give ints, or use @ and *"
+            )
+        return result
+
+    return product
+
+
 def _size(tracer: TorchTracer, input: Proxy, dim: int | None = None) -> Any:
     return input.shape if dim is None else input.shape[axes_of("size", dim, input.ndim)[0]]
 
@@ -198,6 +215,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "new_full": _new_full,
     "new_zeros": _new_filled(0),
     "new_ones": _new_filled(1),
+    **{name: _scaled_product(name) for name in ("addmm", "baddbmm", "addmv")},
     "dim": lambda tracer, input: input.ndim,
     "numel": lambda tracer, input: input._count(),
     "size": _size,
