@@ -25,6 +25,8 @@ _OPERATORS: dict[str, np.ufunc] = {
 # The other ufuncs have the same name in the language, if it has them.
 _UFUNC_NAMES = {ufunc.__name__: name for name, ufunc in _OPERATORS.items()} | {"fabs": "abs"}
 
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+
 # These find their operands' types themselves. The other functions make an array of a Python number.
 _PROMOTING = {"where", "dot"}
 
@@ -40,6 +42,9 @@ class NumpyTracer(Tracer):
     def operate(self, name: str, *operands: object) -> Any:
         if name not in _OPERATORS or all(map(_is_weak, operands)):
             return self.apply(name, *operands)
+        # NumPy's ** squares by another ufunc, which gives bools another type.
+        if name == "pow" and type(operands[1]) is int and operands[1] == 2:
+            return self.ufunc(np.square, operands[0])
         return self.ufunc(_OPERATORS[name], *operands)
 
     def ufunc(self, ufunc: np.ufunc, *operands: object) -> Any:
@@ -50,6 +55,13 @@ class NumpyTracer(Tracer):
             *loop, gives = ufunc.resolve_dtypes((*map(_type_of, operands), None))
         except TypeError as error:
             raise InvalidArgument(f"{ufunc.__name__} cannot take {operands}: {error}") from None
+        if stray := [x for x, dtype in zip(operands, loop, strict=True) if _is_out_of_range(x, dtype)]:
+            # NumPy compares such a number as it is, where PyTorch wraps it.
+            if name not in _COMPARISONS:
+                raise InvalidArgument(f"{ufunc.__name__} cannot take {stray[0]}: it does not fit {loop[0]}")
+            loop = [np.dtype(np.int64 if _is_out_of_range(stray[0], np.dtype(np.int32)) else np.int32)] * len(
+                loop
+            )
         result = self.apply(name, *self._in_types(operands, loop))
         # An int8 product is int32 in every library.
         if name != "matmul" and result.dtype != gives:
@@ -111,6 +123,12 @@ def _is_weak(operand: object) -> bool:
     return operand._value.is_weak if isinstance(operand, Proxy) else not isinstance(operand, np.generic)
 
 
+def _is_out_of_range(operand: object, dtype: Any) -> bool:
+    if not isinstance(operand, int) or dtype.kind not in "iu":
+        return False
+    return not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+
+
 def _type_of(operand: Any) -> Any:
     """A dtype or, for a number that gives way to any array's type, `int` or `float`."""
     if not _is_weak(operand):
@@ -133,6 +151,9 @@ def _sum(tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, ke
 
 
 def _mean(tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    if dtype is not None and np.dtype(dtype).kind in "iu":  # The sum wraps before it is divided.
+        total = _sum(tracer, a, axis, dtype, keepdims=keepdims)
+        return _astype(tracer, total / (a.size // max(total.size, 1)), dtype)
     terms = a if dtype is None else _astype(tracer, a, dtype)
     mean = _reduce(tracer, "mean", tracer.widened(terms), axis, keepdims)
     return mean if dtype is None or mean.dtype == dtype else _astype(tracer, mean, dtype)
@@ -149,6 +170,12 @@ def _spread(name: str) -> Callable[..., Any]:
 
 def _reducer(name: str) -> Callable[..., Any]:
     return lambda tracer, a, axis=None, *, keepdims=False: _reduce(tracer, name, a, axis, keepdims)
+
+
+def _truth(name: str) -> Callable[..., Any]:
+    return lambda tracer, a, axis=None, *, keepdims=False: _reduce(
+        tracer, name, tracer.cast(a, np.dtype(bool)), axis, keepdims
+    )
 
 
 def _astype(tracer: NumpyTracer, x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -173,6 +200,12 @@ def _clip(
     if low is None and high is None:
         return _copy(tracer, a)
     return tracer.apply("clamp", *tracer.together("clip", a, low, high))
+
+
+def _nan_to_num(
+    tracer: NumpyTracer, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    return tracer.apply("nan_to_num", x, nan, posinf, neginf)
 
 
 def _round(tracer: NumpyTracer, a: Any, decimals: int = 0) -> Any:
@@ -256,11 +289,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "std": _spread("std"),
     "max": _reducer("amax"),
     "min": _reducer("amin"),
-    **{name: _reducer(name) for name in ("amax", "amin", "argmax", "argmin", "any", "all")},
+    **{name: _reducer(name) for name in ("amax", "amin", "argmax", "argmin")},
+    "any": _truth("any"),
+    "all": _truth("all"),
     "astype": _astype,
     "copy": _copy,
     "where": _where,
     "clip": _clip,
+    "nan_to_num": _nan_to_num,
+    "isposinf": lambda tracer, x: tracer.apply("isposinf", x),
+    "isneginf": lambda tracer, x: tracer.apply("isneginf", x),
     "round": _round,
     "around": _round,
     "dot": _dot,
