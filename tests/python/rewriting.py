@@ -2,7 +2,7 @@
 
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from fusemm._pytorch.backend import _Pass
+from fusemm._pytorch.backend import _JointPass, _Pass
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 
@@ -13,10 +13,14 @@ def rewritten(fn, decisions, options=None, **keywords):
         module.recompile()
         return make_boxed_func(module)
 
+    def partition(joint, inputs, **more):
+        _JointPass(None)(joint.graph)
+        return min_cut_rematerialization_partition(joint, inputs, **more)
+
     backend = aot_autograd(
         fw_compiler=compiler,
         decompositions=select_decomp_table(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     return torch.compile(fn, backend=backend, fullgraph=True, **keywords)

@@ -55,7 +55,7 @@ LAYERS = {
     "unknown": (through_a_sort, [""], "from a later kernel"),
     "transposed_self": (lambda x, w, v, r: (h := x @ x.mT) + h.mT, [""], "a second kernel"),
     "broadcast": (lambda x, w, v, r: (x @ w[:, :1]) * r, [""], "broadcasts the product"),
-    "exponent": (lambda x, w, v, r: (x @ w * 0 + 1000).log10().floor(), ["mul add"], "not in the language"),
+    "exponent": (lambda x, w, v, r: (x @ w * 0 + 1000).log10().floor(), ["mul add log10 floor"], None),
     "integer_cast": (lambda x, w, v, r: (x @ w * 100).int().to(torch.int8), ["mul"], "torch.int32"),
     "two_products_meet": (lambda x, w, v, r: x @ w + x @ w[:, :4] @ w[:4], ["add", "", ""], None),
     "mutation": (saved_and_overwritten, ["add"], None),

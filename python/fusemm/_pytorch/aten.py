@@ -28,15 +28,14 @@ _VIEWS = {
     for name in ("reshape", "view", "permute", "squeeze", "unsqueeze", "slice", "select")
 } | {aten.expand: "expand", aten.alias: "clone"}
 _REDUCTIONS = {getattr(aten, name): name for name in ("sum", "mean", "amax", "amin")}
-# The language's log10 may miss a whole number by a bit, which a floor after it would show.
 _POINTWISE = {
     getattr(aten, name): name
     for name in """add sub mul div pow neg abs sqrt rsqrt reciprocal floor ceil trunc round maximum minimum
-    clamp_min clamp_max exp exp2 expm1 log log2 log1p sin cos tanh erf erfc sigmoid relu where
+    clamp_min clamp_max exp exp2 expm1 log log2 log10 log1p sin cos tanh erf erfc sigmoid relu where
     lt le gt ge eq ne isnan isinf logical_and logical_or logical_not bitwise_and bitwise_or bitwise_not
     clone""".split()  # noqa: SIM905
 } | {prims.convert_element_type: "promote"}
-_COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne}
+COMPARISONS = {aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne}
 _CONSTANTS = {aten.full, aten.scalar_tensor}
 _ROOT_OF_A_HALF = 0.5**0.5
 
@@ -116,7 +115,7 @@ def obstacle(node: Node) -> str | None:
     is_known = is_view(node) or is_pointwise(node) or is_reduction(node) or operator in (*PRODUCTS, aten.cat)
     if not is_known or not is_tensor(node) or node.kwargs.get("rounding_mode") or node.kwargs.get("decimals"):
         return "it is not in the language"
-    # PyTorch's integers wrap, and its fp8 overflows, where ours saturate.
+    # Our conversions to integers and to fp8 saturate, where PyTorch's do not.
     if example(node).dtype not in (*REALS, torch.bool):
         return f"its result is {example(node).dtype}"
     for source in (node, *node.all_input_nodes):
@@ -166,7 +165,7 @@ def spell(node: Node, name: Callable[[Node], str], is_inside: Callable[[Any], bo
 
 def _rounded_bound(node: Node) -> float | None:
     """The number of a comparison, if PyTorch rounds it to a 16-bit tensor's type: -1e4 is -9984 in bf16."""
-    if operator_of(node) not in _COMPARISONS or not isinstance(node.args[1], int | float):
+    if operator_of(node) not in COMPARISONS or not isinstance(node.args[1], int | float):
         return None
     dtype = example(node.args[0]).dtype
     if dtype not in (torch.float16, torch.bfloat16):

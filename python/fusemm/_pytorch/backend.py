@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from .. import _native
 from .._native import InvalidArgument
-from . import aten, epilogues
+from . import aten, comparisons, epilogues
 
 
 @dataclass(frozen=True)
@@ -54,36 +54,58 @@ def backend(
     patches = (list_mode_options(mode) if mode else {}) | given
     earlier = patches.get("post_grad_custom_pre_pass", inductor_config.post_grad_custom_pre_pass)
     patches["post_grad_custom_pre_pass"] = _Pass(ours, report, earlier)
+    earlier = patches.get("joint_custom_post_pass", inductor_config.joint_custom_post_pass)
+    patches["joint_custom_post_pass"] = _JointPass(earlier)
     return compile_fx(module, inputs, config_patches=patches)
 
 
-class _Pass(CustomGraphPass):  # type: ignore[misc]
+class _ChainedPass(CustomGraphPass):  # type: ignore[misc]
+    """Takes the place of the user's own passes, and runs them first."""
+
+    def __init__(self, earlier: Any) -> None:
+        self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
+
+    def __deepcopy__(self, memo: object) -> _ChainedPass:
+        """Inductor copies its settings, and a copy of the report would tell no one."""
+        return self
+
+    def uuid(self) -> Any:
+        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        return None if self._earlier else get_hash_for_files(sources, _native.VERSION)
+
+    def __call__(self, graph: Graph) -> None:
+        for earlier in self._earlier:
+            earlier(graph)
+
+
+class _JointPass(_ChainedPass):
+    """Runs before a graph is cut into its forward and backward passes."""
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        comparisons.save_searched_values(graph)
+
+
+class _Pass(_ChainedPass):
     """Runs on each forward and backward graph, once it is functional and before products are rewritten."""
 
     def __init__(
         self, options: dict[str, Any], report: Callable[[Decision], object] | None, earlier: Any
     ) -> None:
+        super().__init__(earlier)
         self._options, self._report = options, report
-        self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
         self._allows_tf32 = _allows_tf32()
-
-    def __deepcopy__(self, memo: object) -> _Pass:
-        """Inductor copies its settings, and a copy of the report would tell no one."""
-        return self
 
     def uuid(self) -> Any:
         """A graph from Inductor's cache never passes through here, so with a report there is no cache."""
-        if self._report is not None or self._earlier:
+        if self._report is not None or (sources := super().uuid()) is None:
             return None
-        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
-        return get_hash_for_files(
-            sources, repr((_native.VERSION, sorted(self._options.items()), self._allows_tf32))
-        )
+        return sources + repr((sorted(self._options.items()), self._allows_tf32)).encode()
 
     def __call__(self, graph: Graph) -> None:
-        for earlier in self._earlier:
-            earlier(graph)
+        super().__call__(graph)
         _split_into_slices(graph)
+        comparisons.drop_widenings(graph)
         taken: set[Node] = set()
         for product in _nodes_of(graph, *aten.PRODUCTS, *aten.OTHER_PRODUCTS):
             if product in taken or not product.users:
@@ -94,6 +116,7 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
             if choice.region is not None:
                 taken.update(choice.region.products)
                 choice.region.replace(self._options_for(product))
+        comparisons.round_operands(graph)
         graph.lint()
 
     def _options_for(self, product: Node) -> dict[str, Any]:
