@@ -1,0 +1,138 @@
+"""PyTorch's samples of every operator are refused by jit, or have eager's values, types and gradients."""
+
+from itertools import islice
+
+import fusemm
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.uint8, torch.bool]
+ERROR = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+# Python itself refuses an unbound method, such as Tensor.uniform_, on what is no tensor.
+REFUSALS = (fusemm.Unsupported, fusemm.InvalidArgument, TypeError, AttributeError)
+
+PRODUCTS = "matmul __rmatmul__ mm bmm mv dot linear addmm addmm.decomposed baddbmm addmv"
+
+# Every sample of these runs, in every type for which PyTorch has it.
+WHOLLY_ACCEPTED = """abs add sub mul true_divide neg addcmul clamp clamp_min clamp_max maximum minimum
+    ceil floor trunc round sign square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos
+    tanh erf erfc sigmoid relu relu6 leaky_relu elu gelu silu mish logsigmoid softplus hardtanh
+    hardsigmoid hardswish glu eq ne lt le gt ge isnan isinf isposinf isneginf isfinite nan_to_num where
+    masked_fill tril triu logical_and max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim
+    argmax argmin logsumexp var std softmax log_softmax layer_norm rms_norm reshape view flatten permute
+    movedim expand flip chunk split stack outer"""
+# Some samples of these ask for more than the language has.
+PARTLY_ACCEPTED = PRODUCTS + " pow to half float long bool narrow cat transpose any all amax amin sum mean"
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".").removeprefix("nn.functional.")
+
+
+def as_function(op, sample):
+    """A function of the sample's tensors alone, and those tensors."""
+    leaves, nesting = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    rest = [None if place in places else leaf for place, leaf in enumerate(leaves)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        first, args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(rest)], nesting)
+        if op.op is getattr(torch.Tensor, op.name, None):
+            return getattr(first, op.name)(*args, **kwargs)
+        return op.op(first, *args, **kwargs)
+
+    return function, [leaves[place] for place in places]
+
+
+def outcome(function, tensors, dtype_of=lambda tensor: tensor.dtype):
+    """The results, and then a gradient or None for each tensor that requires one."""
+    args = [t.detach().to(dtype_of(t)).requires_grad_(t.requires_grad) for t in tensors]
+    results = tree_leaves(function(*args))
+    tracked, wanted = ([t for t in group if t.requires_grad] for group in (results, args))
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randint(1, 4, t.shape, generator=generator).to(t.dtype) for t in tracked]
+    gradients = torch.autograd.grad(tracked, wanted, weights, allow_unused=True) if tracked else ()
+    return [*results, *gradients]
+
+
+def widened(tensor):
+    return torch.float64 if tensor.is_floating_point() else tensor.dtype
+
+
+def as_summed(tensor):
+    """An int8 product is int32 here, and wraps in PyTorch."""
+    return torch.int32 if tensor.dtype == torch.int8 else tensor.dtype
+
+
+def is_close(got, want, error):
+    if not got.is_floating_point():
+        return torch.equal(got, want)
+    got, want = got.double(), want.to(got.dtype).double()
+    # Where terms cancel, the error is that of the terms.
+    typical = want.abs().nan_to_num(0, 0, 0).mean().item() if want.numel() else 0
+    return torch.allclose(got, want, rtol=error, atol=error * max(typical, 0.1), equal_nan=True)
+
+
+def describe(value):
+    return None if value is None else (value.dtype, value.shape, value.requires_grad)
+
+
+def is_accepted(op, sample):
+    """Fails if the sample is accepted and comes out wrong."""
+    function, tensors = as_function(op, sample)
+    if op.name == "byte" and tensors[0].is_floating_point():
+        tensors = [tensors[0].abs()]  # Out of range PyTorch's result is undefined, and ours saturates.
+    try:
+        found = outcome(fusemm.jit(function), tensors)
+    except REFUSALS:
+        return False
+    is_product = name_of(op) in PRODUCTS.split()
+    eager = outcome(function, tensors, as_summed) if is_product else outcome(function, tensors)
+    label = f"{name_of(op)} of {sample.summary()}"
+    assert list(map(describe, found)) == list(map(describe, eager)), label
+    error = max(ERROR.get(t.dtype, 0) for t in (*tensors, *eager) if t is not None)
+    for index, (got, want) in enumerate(zip(found, eager, strict=True)):
+        if got is not None and not is_close(got, want, error):
+            # Eager has errors of its own: it rounds to 16 bits at each step.
+            closer = outcome(function, tensors, widened)[index]
+            assert is_close(got, closer, error), f"{label}: {got} for {want}"
+    return True
+
+
+def samples_of(op, dtype):
+    has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    return op.sample_inputs("cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point)
+
+
+def verdicts_on(op):
+    """Whether each sample is accepted. An operator that is refused at first is not tried further."""
+    types = [dtype for dtype in TYPES if dtype in op.supported_dtypes("cpu")]
+    if not types or not any(is_accepted(op, sample) for sample in islice(samples_of(op, types[0]), 8)):
+        return [False]
+    return [is_accepted(op, sample) for dtype in types for sample in samples_of(op, dtype)]
+
+
+# Jiterator's operators are for GPUs alone.
+OPERATORS = {name_of(op): op for op in op_db if not op.name.startswith("jiterator")}
+
+
+@pytest.mark.parametrize("name", WHOLLY_ACCEPTED.split())
+def test_every_sample_is_right(name):
+    assert all(verdicts_on(OPERATORS[name]))
+
+
+@pytest.mark.parametrize("name", PARTLY_ACCEPTED.split())
+def test_some_samples_are_right_and_none_is_wrong(name):
+    assert any(verdicts_on(OPERATORS[name]))
+
+
+def test_no_other_operator_is_wrong():
+    others = OPERATORS.keys() - {*WHOLLY_ACCEPTED.split(), *PARTLY_ACCEPTED.split()}
+    accepted = [name for name in sorted(others) if any(verdicts_on(OPERATORS[name]))]
+    assert {"__radd__", "log_softmax.with_dtype"} <= set(accepted)
