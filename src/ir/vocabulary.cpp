@@ -141,7 +141,9 @@ Outcome divide_integers(Args a) {
 }
 
 Value scaled_other(Args a) {
-  return a.has(2) ? a.value(2) * widened_for(a.value(1), result_type(a.value(0), a.value(1))) : a.value(1);
+  if (!a.has(2)) return a.value(1);
+  const DType dtype = result_type(a.value(0), a.value(1));
+  return (dtype == DType::boolean ? cast(a.value(2), dtype) : a.value(2)) * widened_for(a.value(1), dtype);
 }
 
 Outcome call_addcmul(Args a) {

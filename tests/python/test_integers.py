@@ -77,7 +77,15 @@ def test_an_operand_wraps_before_its_product_and_a_result_after(target):
 
 def test_result_types(target):
     def typed(a, flags):
-        return F.hardtanh(a), F.hardtanh(a, -2.5, 2.5), F.relu6(a), a.clamp(0.5, 2), flags.square(), flags**2
+        return (
+            F.hardtanh(a),
+            F.hardtanh(a, -2.5, 2.5),
+            F.relu6(a),
+            a.clamp(0.5, 2),
+            flags.square(),
+            flags**2,
+            flags.add(flags, alpha=2),
+        )
 
     a = torch.arange(-4, 9, dtype=torch.int16, device=target.device)
     torch.testing.assert_close(target.jit(typed)(a, a > 0), typed(a, a > 0))
