@@ -36,6 +36,12 @@ def reductions(x, w):
     return h.sum(-1), h.mean(), h.amax(-1), h.logsumexp(-1), h.amin(0), h.argmax(-1), h.argmin(), h.var(-1)
 
 
+def ties(x, w):
+    """The first rank holds four of a row's seven maxima."""
+    h = x @ w.mT - (x @ w.mT).detach() + (torch.arange(8) < 7)
+    return h.amax(-1), h.max(-1).values, h.clamp(0, 1), h.clamp(x[:, :1] * 0, h.detach()), h.relu(), h**0
+
+
 def masked_softmax(x, w):
     return (x @ w.mT).masked_fill(torch.arange(w.shape[0]) >= 3, -torch.inf).softmax(-1)
 
@@ -93,7 +99,8 @@ def main(store, rank):
     check(mlp, [((2, 3, 4), None), columns, columns, rows, ((4,), None)], [None], ["all_reduce"])
     check(by_head, [x, columns, ((6, 2), None)], [0], [])
     check(reductions, [x, columns], [None, None, None, None, 0, None, None, None])
-    check(masked_softmax, [x, columns], [1])
+    check(ties, [x, columns], [None, None, 1, 1, 1, None])
+    check(masked_softmax, [x, columns], [1], ["all_gather"] * 3)
     check(lambda x, w: F.layer_norm(x @ w.mT, (8,)), [x, columns], [1], ["all_gather"] * 2)
     check(lambda x, w: F.glu(x @ w.mT), [x, columns], [None], ["all_gather"])
     check(lambda x, w: (x @ w.mT).relu(), [((6, 4), 0), ((8, 4), None)], [0], [])

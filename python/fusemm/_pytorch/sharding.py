@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from .._libraries import Shape
 
 REDUCTIONS = {"sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "sumexp"}
 _SPELLINGS = {"equal": "eq"}
-_TIES = ("shared", "flat", "closed", "open", "closed_range", "open_range")  # As in src/ir/graph.hpp.
+# A graph is differentiated before it is split, so these are just their first operands.
+_ANNOTATIONS = {"with_gradient", "with_zero_gradient"}
 
 
 class Node(NamedTuple):
@@ -45,6 +47,14 @@ class Part(NamedTuple):
     axis: int | None
 
 
+def _needed(nodes: list[Node], results: Iterable[int]) -> list[int]:
+    found = set(results)
+    for index in filter(found.__contains__, reversed(range(len(nodes)))):
+        node = nodes[index]
+        found.update(node.operands[:1] if node.op in _ANNOTATIONS else node.operands)
+    return sorted(found)
+
+
 class Sharding:
     """`order` has every Local after its operands, and `results` the graph's."""
 
@@ -55,10 +65,10 @@ class Sharding:
         self._nodes = [Node(*node) for node in nodes]
         self._axes, self._rank, self._ranks = axes, rank, ranks
         self.order: list[Local] = []
-        self._parts: list[Part] = []
+        self._parts: dict[int, Part] = {}
         self._wholes: dict[int, Local] = {}
-        for node in self._nodes:
-            self._parts.append(self._shard(node))
+        for index in _needed(self._nodes, results):
+            self._parts[index] = self._shard(self._nodes[index])
         self.results = [self._parts[result] for result in results]
 
     def _emit(self, op: str, *terms: Any) -> Local:
@@ -83,14 +93,13 @@ class Sharding:
     def _shard(self, node: Node) -> Part:
         if not node.operands:
             return self._source(node)
+        if node.op in _ANNOTATIONS:
+            return self._parts[node.operands[0]]
         if node.op == "matmul":
             return self._product(node)
         if node.op in REDUCTIONS:
             return self._reduction(node)
-        if node.op == "with_zero_gradient":
-            kept, origin = (self._parts[operand] for operand in node.operands)
-            return Part(self._emit(node.op, kept.value, origin.value), kept.axis)
-        if node.op == "reshape" and not node.attributes:
+        if node.op == "reshape":
             return self._reshape(node)
         # The latest operand is the likeliest to come from a product, whose epilogue should stay local.
         held = (self._parts[operand].axis for operand in sorted(node.operands, reverse=True))
@@ -122,13 +131,9 @@ class Sharding:
             along, start, step = node.attributes
             stop = start + node.shape[along] * step
             return self._emit("slice", *operands, along, start, stop if stop >= 0 else None, step)
-        if node.op == "reshape":
-            return self._emit("detach", *operands)
         if node.op in ("cast", "promote"):
             word = "as_stored" if node.attributes else node.op
             return self._emit(word, *operands, _native.DType(node.dtype))
-        if node.op in ("maximum", "minimum") and node.attributes:
-            return self._emit(node.op, *operands, _TIES[node.attributes[0]])
         return self._emit(_SPELLINGS.get(node.op, node.op), *operands)
 
     def _part_shape(self, node: Node, axis: int | None) -> list[int]:
@@ -186,7 +191,7 @@ class Sharding:
             chosen = emit("where", emit("eq", ranks, winner), emit("add", each, emit("mul", ranks, size)), 0)
             return Part(emit("sum", chosen, axes, True), None)
         if node.op == "sumexp":
-            tops = emit("detach", gathered("amax"))
+            tops = gathered("amax")
             scaled = emit("mul", each, emit("exp", emit("sub", tops, emit("amax", tops, axes, True))))
             # A part that is all masked has no maximum to subtract, and adds nothing.
             return Part(emit("sum", emit("where", emit("eq", tops, -inf), 0, scaled), axes, True), None)
