@@ -181,7 +181,8 @@ Outcome call_glu(Args a) {
 }
 
 Outcome call_dropout(Args a) {
-  if (!a.has(2) || a.flag(2)) throw Unsupported("dropout is supported only with training=False");
+  const bool drops = (!a.has(2) || a.flag(2)) && (a.is<Value>(1) || a.real(1, 0.5) != 0);
+  if (drops) throw Unsupported("dropout is supported only with training=False or a constant p of 0");
   return a.value(0);
 }
 
