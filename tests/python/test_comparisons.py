@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import HOST, Target, needs_gpu
 from rewriting import rewritten
 from torch.utils.checkpoint import checkpoint
 
@@ -103,6 +104,12 @@ def test_a_mask_agrees_with_the_value_beside_it(target, dtype, bound):
     torch.testing.assert_close(found, list(masks(h)))
 
 
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 11), (torch.float64, 23)])
+def test_a_power_of_ten_has_a_whole_logarithm(target, dtype, count):
+    powers = torch.tensor([float(10**n) for n in range(count)], dtype=dtype, device=target.device)
+    assert target.jit(torch.log10)(powers).tolist() == list(range(count))
+
+
 SEARCHES = {
     "amax": lambda h: h.amax(-1),
     "amin_of_gelu": lambda h: F.gelu(h).amin(-1),
@@ -114,7 +121,9 @@ SEARCHES = {
 }
 
 
-def assert_gradient_finds_the_maximum(target, compile_, name, dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", SEARCHES)
+def test_the_back_end_s_gradient_finds_the_maximum(target, name, dtype):
     def searched(x, w):
         return SEARCHES[name](x @ w)
 
@@ -124,16 +133,12 @@ def assert_gradient_finds_the_maximum(target, compile_, name, dtype):
     x = values.to(target.device, dtype).requires_grad_()
     w = torch.eye(16, dtype=dtype, device=target.device)
     torch.compiler.reset()
-    got, want = (torch.autograd.grad(fn(x, w).sum(), x)[0] for fn in (compile_(searched), searched))
+    compiled = rewritten(searched, [], target.options)
+    got, want = (torch.autograd.grad(fn(x, w).sum(), x)[0] for fn in (compiled, searched))
     torch.testing.assert_close(got, want, rtol=0.05, atol=0.01)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", SEARCHES)
-def test_the_back_end_s_gradient_finds_the_maximum(target, name, dtype):
-    assert_gradient_finds_the_maximum(target, lambda fn: rewritten(fn, [], target.options), name, dtype)
-
-
+@pytest.mark.parametrize("target", [HOST, pytest.param(Target("cuda"), marks=needs_gpu)], ids=["cpu", "cuda"])
 def test_inductor_s_kernels_compare_as_ours_do(target):
     def searched(x, w):
         h = x @ w

@@ -49,6 +49,14 @@ TEST_F(Sources, StoreEveryTypeOnTheOldestGpuAndThroughTma) {
   }
 }
 
+TEST_F(Sources, WrapNarrowIntegers) {
+  const Call call(
+      graph_of("H = A @ mT(B); return cast(H, uint8), log10(cast(H, int16) + 1), cast(H.long(), int8)",
+               {{40, 32}, {32, 32}}, DType::i8),
+      random_);
+  for (const int capability : {75, 90}) EXPECT_NO_THROW(compile(call, capability));
+}
+
 TEST_F(Sources, HoldOneCopyOfALongProgram) {
   constexpr int kLinks = 600;
   std::string source = "H = cast(A @ B, f32)\n";

@@ -1,1 +1,1 @@
-fusemm_add_test(tune_test search_test.cpp store_test.cpp threads_test.cpp)
+fusemm_add_test(tune_test key_test.cpp search_test.cpp store_test.cpp threads_test.cpp)
