@@ -52,7 +52,7 @@ struct Facts {
   bool fits = false;             ///< No element needs rounding to `half`, or wrapping to a narrow integer.
   bool shows = false;       ///< Some of its elements are among the results, rounded, or a maximum of them is.
   bool is_stored = false;   ///< Some of its elements are rounded already.
-  bool only_steers = true;  ///< It is read only as the condition of `where`.
+  bool only_steers = true;  ///< It is read only to choose a formula.
 };
 
 class Rounder {
@@ -84,10 +84,18 @@ class Rounder {
  private:
   [[nodiscard]] const Node& node(NodeId id) const { return graph_.nodes[id]; }
 
+  /// Activations choose by a sign, and `std` stops a gradient by where(x == 0, 0, x).
+  [[nodiscard]] bool chooses_formula(const Node& user) const {
+    if (user.op != Op::where) return false;
+    const Node& test = node(user.operands[0]);
+    return test.op == Op::less || (test.op == Op::equal && user.operands[1] == test.operands[1] &&
+                                   user.operands[2] == test.operands[0]);
+  }
+
   void tell_operands(NodeId id) {
     const Node& user = node(id);
     for (int side = 0; side < info(user.op).operands; ++side)
-      facts_[user.operands.at(side)].only_steers &= user.op == Op::where && side == 0;
+      facts_[user.operands.at(side)].only_steers &= side == 0 && chooses_formula(user);
     const bool casts = user.op == Op::cast && !is_as_stored(user);
     for (const NodeId operand : casts ? operands_of(user) : chosen_operands(user)) {
       // The branches of a `where` show only in part, and its condition is often about them.
@@ -157,7 +165,7 @@ class Rounder {
     bool meets_rounded = false;
     for (const NodeId operand : operands_of(comparison)) {
       const Facts& facts = facts_[operand];
-      // Functions such as `sign` and `std` choose their formula so, and that formula is unrounded.
+      // The formula that it chooses is of the unrounded value.
       if (facts.number == 0 && facts_[id].only_steers) return false;
       const bool is_infinite = facts.number && is_half(dtype) && std::isinf(rounded_to(dtype, *facts.number));
       meets_rounded |= is_infinite || facts.is_stored || facts.shows;

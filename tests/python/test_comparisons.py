@@ -59,6 +59,15 @@ def test_numpy_s_guards_see_the_range_too():
         np.testing.assert_equal(fusemm.jit(guarded)(x), guarded(x))
 
 
+def test_a_guard_against_zero_sees_an_underflow(target):
+    def guarded(x):
+        h = x * x
+        return h, torch.where(h == 0, 1, h), h.trunc(), (-h).trunc(), x.var(), x.std()
+
+    x = torch.tensor([1e-4, 1.5e-4], dtype=torch.float16, device=target.device)
+    torch.testing.assert_close(target.jit(guarded)(x), guarded(x), rtol=0, atol=1e-7)
+
+
 def test_a_widened_sum_is_not_rounded(target):
     found = target.jit(lambda x, w: (x @ w).float().isinf())(*near_overflow(target))
     assert not found.any()
