@@ -25,24 +25,25 @@ def _kept(formula: Callable[..., Any], /, **options: Any) -> Function:
     return Function(formula, options)
 
 
-def _finder(formula: Callable[..., Any], options: dict[str, Any]) -> Callable[[], Any]:
-    return partial(_function, formula, options)
-
-
-def _function(formula: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+def _run(formula: Callable[..., Any], options: dict[str, Any], out: Any, *args: Any) -> Any:
     if is_compiling():
         from ._pytorch import dynamo
 
-        return partial(dynamo.call_found, _finder, (formula, options))
+        return dynamo.call(partial(_run_eagerly, formula, options), formula, options, args, {}, out)
+    return _run_eagerly(formula, options, *args, out=out)
+
+
+def _run_eagerly(formula: Callable[..., Any], options: dict[str, Any], *args: Any, out: Any) -> Any:
     try:
-        return _kept(formula, **options)
+        function = _kept(formula, **options)
     except TypeError:  # No valid option lacks a hash, so this will say which one is wrong.
-        return Function(formula, options)
+        function = Function(formula, options)
+    return function(*args, out=out)
 
 
 def matmul(a: Any, b: Any, out: Any = None, out_dtype: Any = None, **options: Any) -> Any:
     """a @ b, rounded once, to `out_dtype` if that is given."""
-    return _function(_matmul, options)(a, b, out_dtype, out=out)
+    return _run(_matmul, options, out, a, b, out_dtype)
 
 
 def addmm(
@@ -50,4 +51,4 @@ def addmm(
 ) -> Any:
     """beta * c + alpha * (a @ b). With beta == 0, c is not read."""
     unread = not isinstance(beta, Proxy) and beta == 0
-    return _function(_addmm, options)(c, a, b, alpha, 0 if unread else beta, out=out)
+    return _run(_addmm, options, out, c, a, b, alpha, 0 if unread else beta)

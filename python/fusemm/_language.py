@@ -10,8 +10,8 @@ from typing import Any
 
 from ._function import Function
 from ._libraries import name_of_dtype
-from ._proxy import ACTIVE
 from ._pytorch import is_compiling
+from ._tracer import ACTIVE
 
 Axes = int | Sequence[int] | None
 
@@ -21,10 +21,10 @@ def _build(name: str, keywords: tuple[str, ...], *operands: object) -> Any:
     tracer = ACTIVE.get()
     assert tracer is not None
     if name == "cast":
-        return tracer.cast(*operands)
+        return tracer.enter(tracer.cast, *operands)
     count = len(operands) - len(keywords)
     positional = [operands[:count]] if name in ("cat", "stack") else operands[:count]
-    return tracer.apply(name, *positional, **dict(zip(keywords, operands[count:], strict=True)))
+    return tracer.enter(tracer.apply, name, *positional, **dict(zip(keywords, operands[count:], strict=True)))
 
 
 _RUN = Function(_build, {"strategy": "auto"})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _native
 from ._native import InvalidArgument, Unsupported
@@ -34,6 +35,7 @@ class Library(ABC):
     """`gpu` is always a CUDA device's index, or None for the host."""
 
     name: str
+    array_class: type
     is_mutable = True
     plain: _native.PlainTensors | None = None  # Reads the usual tensors, in place of `export`.
 
@@ -74,8 +76,12 @@ class Library(ABC):
         """The library's own form of it, if tracing needs one."""
         return None
 
-    def type_settings(self, gpu: int | None) -> Hashable:
-        """The library's state that decides the types in a trace, or None while it is the usual one."""
+    def gpu_of(self, tensor: Any) -> int | None:
+        """The message of its error follows the tensor's name."""
+        return None
+
+    def settings(self, gpu: int | None) -> Hashable:
+        """All of the library's own state on which a call depends."""
         return None
 
     def result_type(self, dtype: str) -> str:
@@ -86,23 +92,30 @@ class Library(ABC):
         """Follows every run. `overwritten` are the outputs that existed before it."""
 
 
+class TorchSettings(NamedTuple):
+    is_grad_enabled: bool
+    is_inference: bool
+    default_dtype: Any
+    autocast: Any  # The type in which products run, or None.
+    foreign_mode: type | None  # A TorchFunctionMode that may change what operations mean.
+    is_recorded: bool  # Whether a dispatch mode or a tracer must see each call.
+
+
+def first_foreign(modes: Iterable[type]) -> type | None:
+    """PyTorch's own modes only record operations, or choose a device."""
+    return next((mode for mode in modes if not mode.__module__.startswith("torch.")), None)
+
+
 class Torch(Library):
     name = "PyTorch"
 
     def __init__(self) -> None:
         import torch
 
-        self._torch = torch
+        self._torch, self.array_class = torch, torch.Tensor
         self._forward_ad = torch.autograd.forward_ad
         self._exchanges = _native.can_exchange(torch.Tensor)
-        default_dtype, float32 = torch.get_default_dtype, torch.float32
-        modes = (
-            torch._C._len_torch_dispatch_stack,
-            torch._C._is_tracing,
-            torch._C._is_any_autocast_enabled,
-            lambda: default_dtype() is not float32,
-        )
-        self.plain = _native.PlainTensors(torch, modes) if self._exchanges else None
+        self.plain = _native.PlainTensors(torch)
         # The public way makes a Stream object, which takes longer than the rest of a call.
         self._raw_stream: Callable[[int], int] = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -141,9 +154,27 @@ class Torch(Library):
     def device(self, gpu: int | None) -> Any:
         return self._torch.device("cpu") if gpu is None else self._torch.device("cuda", gpu)
 
-    def type_settings(self, gpu: int | None) -> Hashable:
-        settings = self.autocast(gpu), self._torch.get_default_dtype()
-        return None if settings == (None, self._torch.float32) else settings
+    def gpu_of(self, tensor: Any) -> int | None:
+        if tensor.is_cpu:
+            return None
+        if not tensor.is_cuda:
+            raise Unsupported(f"is on {tensor.device}, but the known devices are cpu and cuda")
+        return int(tensor.device.index)
+
+    def settings(self, gpu: int | None) -> Hashable:
+        """The fields of TorchSettings, in a plain tuple because every call makes one."""
+        core = self._torch._C
+        return (
+            core.is_grad_enabled(),
+            core.is_inference_mode_enabled(),
+            core.get_default_dtype(),
+            self.autocast(gpu) if core._is_any_autocast_enabled() else None,
+            self._foreign_mode() if core._is_torch_function_mode_enabled() else None,
+            core._len_torch_dispatch_stack() > 0 or core._is_tracing(),
+        )
+
+    def _foreign_mode(self) -> type | None:
+        return first_foreign(map(type, self._torch.overrides._get_current_function_mode_stack()))
 
     def autocast(self, gpu: int | None) -> Any:
         """The type in which products run just now, whatever that of their operands."""
@@ -184,7 +215,7 @@ class NumPy(Library):
     def __init__(self) -> None:
         import numpy
 
-        self._numpy = numpy
+        self._numpy, self.array_class = numpy, numpy.ndarray
 
     def dtype(self, name: str) -> Any:
         try:
@@ -203,7 +234,7 @@ class CuPy(NumPy):
         import cupy
 
         super().__init__()
-        self._cupy = cupy
+        self._cupy, self.array_class = cupy, cupy.ndarray
 
     def _capsule(self, tensor: Any, **keywords: object) -> object:
         # We run on CuPy's stream, so there is nothing to wait for.
@@ -224,6 +255,9 @@ class CuPy(NumPy):
         _native.keep_if_captured(memory, gpu, self.stream(gpu))
         return memory
 
+    def gpu_of(self, tensor: Any) -> int | None:
+        return int(tensor.device.id)
+
     def stream(self, gpu: int | None) -> int:
         with self._cupy.cuda.Device(gpu):
             return int(self._cupy.cuda.get_current_stream().ptr)
@@ -242,13 +276,17 @@ class Jax(NumPy):
         import jax.numpy
 
         super().__init__()
-        self._jax = jax
+        self._jax, self.array_class = jax, jax.Array
 
     def _capsule(self, tensor: Any, **keywords: object) -> object:
         return super()._capsule(tensor.block_until_ready())
 
-    def type_settings(self, gpu: int | None) -> Hashable:
-        return "x64" if self._jax.config.jax_enable_x64 else None
+    def gpu_of(self, tensor: Any) -> int | None:
+        device = next(iter(tensor.devices()))
+        return None if device.platform == "cpu" else int(device.local_hardware_id)
+
+    def settings(self, gpu: int | None) -> Hashable:
+        return bool(self._jax.config.jax_enable_x64)
 
     def result_type(self, dtype: str) -> str:
         narrow = {"int64": "int32", "f64": "f32"}
@@ -266,10 +304,27 @@ class Jax(NumPy):
             _native.wait_for_default_stream(gpu)
 
 
+def has_own_dispatch(kind: Any) -> bool:
+    """Of a subclass of torch.Tensor."""
+    return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def is_subclass(kind: type, module: str, name: str) -> bool:
     """Whether `kind` derives from `module.name`, without importing the module."""
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(kind, base)
+
+
+# What a subclass may define without changing any result. A memmap's subscripts only change the class.
+_HARMLESS = re.compile(
+    r"__(new|init\w*|doc|module|repr|str|\w*copy|reduce\w*|\wetstate|array_(finalize|wrap|priority)|getitem)__"
+)
+
+
+def _overridden(kind: type, base: type) -> str | None:
+    """An operation of `base` to which the subclass gives another meaning."""
+    names = (name for parent in kind.__mro__[: kind.__mro__.index(base)] for name in vars(parent))
+    return next((name for name in names if name in vars(base) and not _HARMLESS.fullmatch(name)), None)
 
 
 def _library_type(kind: type) -> Callable[[], Library] | None:
@@ -277,26 +332,28 @@ def _library_type(kind: type) -> Callable[[], Library] | None:
         return Unsupported(f"{kind.__module__}.{kind.__qualname__} is not supported: {reason}")
 
     if is_subclass(kind, "torch", "Tensor"):
-        if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+        if has_own_dispatch(kind):
             raise refusal("it has a __torch_dispatch__ of its own, so it is not plain memory")
         return Torch
-    if is_subclass(kind, "numpy", "matrix") or is_subclass(kind, "numpy.ma", "MaskedArray"):
-        raise refusal("its arithmetic is not an ndarray's")
-    if is_subclass(kind, "numpy", "ndarray"):
-        return NumPy
-    if is_subclass(kind, "cupy", "ndarray"):
-        return CuPy
+    for module, library in (("numpy", NumPy), ("cupy", CuPy)):
+        if is_subclass(kind, module, "ndarray"):
+            if name := _overridden(kind, sys.modules[module].ndarray):
+                raise refusal(f"it has its own {name}, so its arithmetic is not an ndarray's")
+            return library
     if is_subclass(kind, "jax.core", "Tracer"):
         raise refusal("it has no memory, so call fusemm outside JAX's transformations")
     if is_subclass(kind, "jax", "Array"):
         return Jax
-    if hasattr(kind, "__dlpack__"):
+    if hasattr(kind, "__dlpack__") and not is_subclass(kind, "numpy", "generic"):
         raise refusal("tensors must come from PyTorch, NumPy, CuPy or JAX, each of which has a from_dlpack")
     return None
 
 
 class _Kinds(dict[type, object]):
-    """For the type of an argument: its Library, `float` if it is a run-time scalar, or else None."""
+    """For the type of an argument: its Library, `float` if it is a run-time scalar, or else None.
+
+    A Quantized or a Packed has the class of what it holds.
+    """
 
     def __init__(self) -> None:
         self._libraries: dict[object, Library] = {}
@@ -312,10 +369,26 @@ class _Kinds(dict[type, object]):
 
 
 KINDS = _Kinds()
+HELD: set[type] = set()  # Quantized and Packed, which act as tensors.
 
 
-def is_tensor(value: object) -> bool:
-    return isinstance(KINDS[type(value)], Library)
+_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"), ("jax", "Array"))
+
+
+def register_held(kind: Any, native: type) -> None:
+    # With this, PyTorch's functions take it, and show it to the tracer.
+    kind.__torch_function__ = classmethod(lambda *args, **kwargs: NotImplemented)
+    KINDS[kind] = native
+    HELD.add(kind)
+
+
+def is_held(value: object) -> bool:
+    return type(value) in HELD
+
+
+def is_array(value: object) -> bool:
+    """Whether it is a tensor of a known library, even one that cannot be an operand, or acts as one."""
+    return is_held(value) or any(is_subclass(type(value), *array) for array in _ARRAYS)
 
 
 def is_dtype(value: object) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from . import _native
-from ._libraries import Jax, is_tensor, name_of_dtype
+from ._libraries import HELD, Jax, is_held, name_of_dtype
 from ._native import InvalidArgument, Unsupported
-from ._proxy import Proxy, Tracer, axes_of, call_handler, captured, listed
+from ._proxy import Proxy, StandIn, axes_of, call_handler, listed
+from ._tracer import Tracer
 
 # The language's name for each of Python's operators, and its ufunc.
 _OPERATORS: dict[str, np.ufunc] = {
@@ -32,12 +34,26 @@ _PROMOTING = {"where", "dot"}
 
 
 class NumpyTracer(Tracer):
-    def proxy(self, value: _native.Value) -> Proxy:
+    def _new_proxy(self, value: _native.Value) -> Proxy:
         return NumpyProxy(self, value)
 
-    def argument(self, value: _native.Value, given: object) -> Proxy:
-        proxy = super().argument(value, given)
-        return self.promote(proxy, given.dtype) if isinstance(given, np.floating) else proxy
+    def stand_in_of(self, proxy: Proxy, kind: type | None = None) -> Any:
+        if kind is not None and issubclass(kind, np.floating):
+            proxy = self.promote(proxy, np.dtype(kind))
+        if kind is not None and kind not in HELD:
+            vars(proxy)["_argument_class"] = kind
+        return proxy
+
+    def _made_inside(self, array: Any) -> Proxy:
+        """NumPy runs as usual on arrays that are no stand-ins, and the guards watch those that it reads."""
+        if is_held(array):
+            return super()._made_inside(array)
+        for source, attribute in self.reads.transposed:
+            if _placement(getattr(source, attribute)) == _placement(array):
+                return self.apply(attribute, self.capture(source))  # type: ignore[no-any-return]
+        proxy = self.operand("constant", self.outline_of("an array that the function has made", array))
+        self.reads.hold_operand(array.copy())
+        return proxy
 
     def operate(self, name: str, *operands: object) -> Any:
         if name not in _OPERATORS or all(map(_is_weak, operands)):
@@ -91,8 +107,6 @@ class NumpyTracer(Tracer):
     def _promotes(self, name: str, operands: Any) -> bool:
         """Whether NumPy's rules for types apply. For JAX, bf16 and fp8, PyTorch's are nearer."""
         for operand in operands:
-            if is_tensor(operand):
-                raise captured(name, operand)
             if not isinstance(operand, Proxy | np.generic | int | float):
                 raise InvalidArgument(f"{name} cannot take {operand!r}: pass an array as an argument")
         proxies = [operand for operand in operands if isinstance(operand, Proxy)]
@@ -117,6 +131,18 @@ class NumpyTracer(Tracer):
         if name not in _PROMOTING and args and isinstance(args[0], Proxy) and args[0]._value.is_weak:
             args = (self.promote(args[0], args[0].dtype), *args[1:])
         return call_handler(name, _FUNCTIONS[name], self, *args, **kwargs)
+
+
+def _placement(array: Any) -> object:
+    """Equal for two arrays if they are one view of one memory."""
+    interface = getattr(array, "__array_interface__", None) or getattr(
+        array, "__cuda_array_interface__", None
+    )
+    return (
+        object()
+        if interface is None
+        else (interface["data"], interface["shape"], interface["strides"], array.dtype)
+    )
 
 
 def _is_weak(operand: object) -> bool:
@@ -184,12 +210,12 @@ def _astype(tracer: NumpyTracer, x: Any, dtype: Any, *, copy: bool = True) -> An
 
 
 def _copy(tracer: NumpyTracer, a: Any) -> Any:
-    return tracer.proxy(a._value)
+    return tracer.result("copy", a._value, [a])
 
 
 def _where(tracer: NumpyTracer, condition: Any, x: Any, y: Any) -> Any:
     if isinstance(condition, Proxy) and condition.dtype != np.bool_:
-        condition = condition != 0
+        condition = tracer.operate("ne", condition, 0)
     return tracer.apply("where", condition, *tracer.together("where", x, y))
 
 
@@ -329,36 +355,64 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class NumpyProxy(Proxy):
+class NumpyProxy(StandIn):
     _tracer: NumpyTracer
+
+    def _plain_class(self) -> type:
+        if (given := vars(self).get("_argument_class")) is not None:
+            return given  # type: ignore[no-any-return]
+        if self._value.is_weak:
+            return super()._plain_class()
+        library = self._tracer.library
+        is_scalar = self.ndim == 0 and library.array_class is np.ndarray  # As NumPy's reductions give.
+        return self.dtype.type if is_scalar else library.array_class
+
+    def _is_mutable(self) -> bool:
+        return self._tracer.library.is_mutable and self.ndim > 0
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._tracer.enter(self._tracer.call, name, *args, **kwargs)
 
     @property
     def size(self) -> int:
-        return self._count()
+        return prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return self._tracer.apply("T", self)
+
+    @property
+    def mT(self) -> Any:
+        return self._tracer.apply("mT", self)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        return self._tracer.call("reshape", self, shape[0] if len(shape) == 1 else shape, **kwargs)
+        return self._call("reshape", self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
-        return self._tracer.call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
-
-    def _is_mutable(self) -> bool:
-        return super()._is_mutable() and self.ndim > 0  # NumPy's reductions give immutable scalars.
+        return self._call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     def __imatmul__(self, other: object) -> Any:
         return self._overwrite("matmul", self @ other) if self._is_mutable() else self @ other
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return self._method(name, np.ndarray, lambda *args, **kwargs: self._tracer.call(*args, **kwargs))
+        kind = self._plain_class()
+        if name.startswith("_") or not hasattr(kind, name):
+            raise AttributeError(f"a traced {kind.__name__} has no attribute {name!r}")
+        if not callable(getattr(kind, name)):
+            raise Unsupported(f"the attribute {name} is not part of fusemm's language")
+        return lambda *args, **kwargs: self._call(name, self, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **kwargs: object) -> Any:
         if method != "__call__":
             raise Unsupported(f"{ufunc.__name__}.{method} is not part of the language")
         if kwargs:
             raise Unsupported(f"{ufunc.__name__} cannot be traced with the keyword {next(iter(kwargs))}")
-        return self._tracer.ufunc(ufunc, *operands)
+        return self._tracer.enter(self._tracer.ufunc, ufunc, *operands)
 
     def __array_function__(self, func: Any, types: object, args: Any, kwargs: Any) -> Any:
         if func is np.linalg.matmul:
-            return self._tracer.ufunc(np.matmul, *args, **kwargs)
-        return self._tracer.call(func.__name__, *args, **kwargs)
+            return self._tracer.enter(self._tracer.ufunc, np.matmul, *args, **kwargs)
+        name = func.__name__
+        if getattr(np, name, None) is not func:
+            raise Unsupported(f"{func.__module__}.{name} is not part of the language")
+        return self._call(name, *args, **kwargs)

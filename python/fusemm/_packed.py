@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NoReturn, final
 
 from . import _native
-from ._libraries import KINDS, Library, Shape
+from ._libraries import KINDS, Library, Shape, register_held
 from ._native import InvalidArgument, Unsupported
-from ._proxy import ACTIVE
+from ._tracer import ACTIVE
 
 
 @final
@@ -58,4 +58,4 @@ class Packed:
         return f"Packed(shape={list(self.shape)}, dtype={self._held.dtype})"
 
 
-KINDS[Packed] = _native.Packed
+register_held(Packed, _native.Packed)

@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from ._libraries import KINDS
-from ._native import Call, InvalidArgument
+from ._native import Call, InvalidArgument, Unsupported
 from ._trace import Trace
 
 
 class Prepared:
-    """A call that is compiled and bound. A tensor can change its memory, so each run looks again."""
+    """A call that is compiled and bound. What it was bound to can change, so each run looks again."""
 
     def __init__(
-        self, call: Call, trace: Trace, labels: tuple[str, ...], values: tuple[object, ...], out: object
+        self, body: object, leaves: tuple[Any, ...], trace: Trace, operands: tuple[Any, ...], out: object
     ) -> None:
-        self._trace, self._outputs = trace, trace.outputs(out)
-        self._launch = call.prepare(trace.program, trace.labels, self._outputs)
-        self._read = functools.partial(Call, KINDS, labels + trace.labels, values + self._outputs, True)
-        self._placement = self._read().placement
+        self._library, self._gpu, _ = trace.context
+        if not self._library.is_mutable:
+            raise Unsupported(f"prepare reuses its outputs, but {self._library.name}'s arrays are immutable")
+        if trace.obstacle is not None:
+            raise Unsupported(f"the function cannot be prepared, since {trace.obstacle}")
+        call, compiled = trace.program.bind(operands)
+        self._outputs = compiled.allocate() if out is None else trace.outputs_in(out)
+        self._launch = call.prepare(compiled.specialization, compiled.labels, self._outputs)
+        self._body, self._leaves, self._trace = body, leaves, trace
+        self._arguments = trace.operands(leaves, ())
+        self._labels = trace.program.labels(len(operands)) + compiled.labels
+        self._placement = self._current_placement()
         self._new_outputs = self._outputs if out is None else ()
-        self._streams = {trace.library.stream(trace.gpu)}
+        self._streams = {self._library.stream(self._gpu)}
+
+    def _current_placement(self) -> bytes:
+        captured = self._trace.guards.run(self._body, self._leaves)
+        if captured is None:
+            raise InvalidArgument(
+                "something that the function reads has changed since prepare: prepare again"
+            )
+        return Call(KINDS, self._labels, self._arguments + captured + self._outputs, True).placement
 
     def __call__(self) -> Any:
-        trace = self._trace
-        if self._read().placement != self._placement:
+        library, gpu = self._library, self._gpu
+        if self._current_placement() != self._placement:
             raise InvalidArgument(
                 "a tensor has changed its memory, type or shape since prepare: prepare again"
             )
-        if trace.gpu is None:
+        if gpu is None:
             self._launch.run_on_host()
         else:
-            stream = trace.library.stream(trace.gpu)
+            stream = library.stream(gpu)
             if stream not in self._streams:
-                trace.library.lend_to_stream(self._new_outputs, trace.gpu)
+                library.lend_to_stream(self._new_outputs, gpu)
                 self._streams.add(stream)
             self._launch.run_on_stream(stream)
-        trace.library.finish(trace.gpu, self._outputs)
-        return trace.pack(self._outputs)
+        library.finish(gpu, self._outputs)
+        return self._trace.pack(self._outputs)

@@ -1,97 +1,18 @@
-"""What a traced function gets in place of its tensors, as far as all libraries agree."""
+"""The values of a function that is being traced, as far as all libraries agree."""
 
 from __future__ import annotations
 
 import inspect
-import operator
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from math import prod
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
-from ._libraries import KINDS, Library, Shape, is_dtype, is_tensor, name_of_dtype
+from ._libraries import Shape, is_array
 from ._native import InvalidArgument, Unsupported
 
-# In eager code, these may return the very memory of their first operand.
-VIEWS = frozenset(
-    """T mT t matrix_transpose transpose swapaxes swapdims permute movedim moveaxis reshape reshape_as view
-    view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to slice select narrow
-    chunk split split_with_sizes tensor_split unbind contiguous detach dropout pos positive
-    cast type type_as float double half bfloat16 bool int long""".split()  # noqa: SIM905
-)
-
-
-class Tracer:
-    """One trace. Subclasses speak for a library."""
-
-    def __init__(self, library: Library, gpu: int | None) -> None:
-        self.library = library
-        self.gpu = gpu
-        self.ran_without_gradients = False
-
-    def proxy(self, value: _native.Value) -> Proxy:
-        return Proxy(self, value)
-
-    def argument(self, value: _native.Value, given: object) -> Proxy:
-        proxy = self.proxy(value)
-        proxy._aliases.append(lambda: given)  # The caller's tensor, which never goes away.
-        return proxy
-
-    def interception(self) -> AbstractContextManager[object]:
-        """Catches the library's calls that involve no proxy."""
-        return nullcontext()
-
-    def operate(self, name: str, *operands: object) -> Any:
-        """Applies one of Python's operators."""
-        return self.apply(name, *operands)
-
-    def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        """Builds an operation of the language, by PyTorch's rules."""
-        outcome = _native.apply(
-            name,
-            [self.term(name, arg) for arg in args],
-            {keyword: self.term(name, arg) for keyword, arg in kwargs.items()},
-        )
-        proxies = tuple(map(self.proxy, outcome if isinstance(outcome, tuple) else (outcome,)))
-        source = args[0] if args else kwargs.get("input")
-        if name in VIEWS and isinstance(source, Proxy):
-            for proxy in proxies:
-                proxy._become_alias_of(source)
-        return proxies if isinstance(outcome, tuple) else proxies[0]
-
-    def term(self, name: str, value: Any) -> object:
-        """An operand of `name`, as the extension module takes it."""
-        if isinstance(value, Proxy):
-            return value._value
-        if value is None or isinstance(value, bool | str):
-            return value
-        if isinstance(value, list | tuple):
-            return [self.term(name, item) for item in value]
-        if is_tensor(value) or KINDS[type(value)] in (_native.Quantized, _native.Packed):
-            raise captured(name, value)
-        if is_dtype(value):
-            return _native.DType(name_of_dtype(value))
-        if KINDS[type(value)] is float:
-            return float(value)
-        if hasattr(value, "__index__"):
-            return operator.index(value)
-        raise InvalidArgument(f"{name} cannot take {value!r}, a {type(value).__name__}")
-
-    def cast(self, x: object, dtype: object) -> Any:
-        return self.apply("cast", x, self.library.dtype(name_of_dtype(dtype)))
-
-
-ACTIVE: ContextVar[Tracer | None] = ContextVar("fusemm's tracer", default=None)
-
-
-def captured(name: str, tensor: Any) -> InvalidArgument:
-    return InvalidArgument(
-        f"{name} got a tensor of shape {list(tensor.shape)} that was captured from outside the function, "
-        "or made without its arguments: pass it as an argument (or, for indices, use fusemm.arange)"
-    )
+if TYPE_CHECKING:
+    from ._tracer import Tracer
 
 
 def call_handler(name: str, handler: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -115,39 +36,6 @@ def axes_of(name: str, axis: Any, rank: int) -> list[int]:
     return axes
 
 
-def _binary(name: str) -> Callable[[Proxy, object], Any]:
-    return lambda self, other: self._tracer.operate(name, self, other)
-
-
-def _reflected(name: str) -> Callable[[Proxy, object], Any]:
-    return lambda self, other: self._tracer.operate(name, other, self)
-
-
-def _augmented(name: str) -> Callable[[Proxy, object], Any]:
-    def update(self: Proxy, other: object) -> Any:
-        result = self._tracer.operate(name, self, other)
-        return self._overwrite(name, result) if self._is_mutable() else result
-
-    return update
-
-
-def _unary(name: str) -> Callable[[Proxy], Any]:
-    return lambda self: self._tracer.operate(name, self)
-
-
-def _needs_data(use: str) -> Callable[..., NoReturn]:
-    def refuse(self: Proxy, *args: object, **kwargs: object) -> NoReturn:
-        hint = (
-            "pass an int or a bool to make it part of the program" if self._value.is_weak else "use where()"
-        )
-        raise Unsupported(
-            f"{use} needs the contents of {self!r}, which are unknown while tracing: "
-            f"control flow and plain Python cannot depend on a traced value, so {hint}"
-        )
-
-    return refuse
-
-
 class Proxy:
     """A tensor or a run-time scalar in a function that is being traced."""
 
@@ -156,14 +44,15 @@ class Proxy:
         self._value = value
         # What would share this one's memory in eager code, itself included. They all share the list.
         self._aliases: list[Callable[[], object]] = [weakref.ref(self)]
+        self._scalars: frozenset[int] = (
+            frozenset()
+        )  # The positions of the float arguments that it follows from.
+        self._requires_grad = False
 
     def _become_alias_of(self, source: Proxy) -> None:
         if self._value.dtype == source._value.dtype:
             self._aliases = source._aliases
             self._aliases.append(weakref.ref(self))
-
-    def _is_mutable(self) -> bool:
-        return self._tracer.library.is_mutable and not self._value.is_weak
 
     def _overwrite(self, name: str, result: Proxy) -> Proxy:
         """An in-place operation is a new value under the old name, as long as nothing else could see it."""
@@ -178,51 +67,10 @@ class Proxy:
                 f"in-place {name} cannot put {new!r} into {old!r}: shape and kind must stay"
             )
         self._value = _native.apply("promote", [new, _native.DType(old.dtype)], {})
+        self._requires_grad = result._requires_grad
         return self
 
-    def _method(self, name: str, tensor_type: type, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Answers __getattr__ for what `tensor_type` has and this class has not."""
-        if name.startswith("_") or not hasattr(tensor_type, name):
-            raise AttributeError(f"a traced {tensor_type.__name__} has no attribute {name!r}")
-        if not callable(getattr(tensor_type, name)):
-            raise Unsupported(f"the attribute {name} is not part of fusemm's language")
-        return lambda *args, **kwargs: call(name, self, *args, **kwargs)
-
-    def __repr__(self) -> str:
-        return repr(self._value)
-
-    @property
-    def shape(self) -> Shape:
-        return self._value.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self._value.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self._tracer.library.dtype(self._value.dtype)
-
-    @property
-    def T(self) -> Any:
-        return self._tracer.apply("T", self)
-
-    @property
-    def mT(self) -> Any:
-        return self._tracer.apply("mT", self)
-
-    def _count(self) -> int:
-        return prod(self._value.shape)
-
-    def __len__(self) -> int:
-        if self.ndim == 0:
-            raise TypeError("len() of a value of rank 0")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
-
-    def __getitem__(self, index: object) -> Any:
+    def _subscript(self, index: object) -> Any:
         apply, result, axis = self._tracer.apply, self, 0
         for item in _spelled_out(index, self.ndim):
             if item is None:
@@ -237,11 +85,102 @@ class Proxy:
             axis += 1
         return result
 
-    def __setitem__(self, index: object, value: object) -> NoReturn:
+    def _assign(self, *args: object) -> NoReturn:
         raise Unsupported(
             "assignment to elements (__setitem__) is not part of the language: use where() or cat()"
         )
 
+    def _needs_data(self, use: str) -> NoReturn:
+        if self.ndim == 0:
+            self._tracer.pass_as_they_are(self._scalars)
+        raise Unsupported(
+            f"{use} needs the contents of {self._value!r}, which are unknown while tracing: "
+            "control flow and plain Python cannot depend on a traced value, so use where()"
+        )
+
+    def __repr__(self) -> str:
+        if self._value.is_weak:
+            self._tracer.pass_as_they_are(self._scalars)
+        return repr(self._value)
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._tracer.library.dtype(self._value.dtype)
+
+
+# The special methods and methods that ask for a tensor's contents, and what messages call them.
+USES_OF_DATA = {
+    "__bool__": "if, while, and, or, not or bool()",
+    "__float__": "float() or a math function",
+    "__int__": "int()",
+    "__round__": "round()",
+    "__index__": "an index or a size",
+    "__hash__": "a set or a dict",
+    "__array__": "conversion to an array",
+    "item": "item()",
+    "tolist": "tolist()",
+}
+
+
+def _binary(name: str) -> Callable[[StandIn, object], Any]:
+    return lambda self, other: self._operate(name, self, other)
+
+
+def _reflected(name: str) -> Callable[[StandIn, object], Any]:
+    return lambda self, other: self._operate(name, other, self)
+
+
+def _augmented(name: str) -> Callable[[StandIn, object], Any]:
+    def update(self: StandIn, other: object) -> Any:
+        result = self._operate(name, self, other)
+        return self._overwrite(name, result) if self._is_mutable() else result
+
+    return update
+
+
+def _unary(name: str) -> Callable[[StandIn], Any]:
+    return lambda self: self._operate(name, self)
+
+
+def _refusing(use: str) -> Callable[..., NoReturn]:
+    return lambda self, *args, **kwargs: self._needs_data(use)
+
+
+class StandIn(Proxy):
+    """A proxy that the function itself gets. It has Python's operators, and passes `isinstance`."""
+
+    def _plain_class(self) -> type:
+        """That of what the plain function would have."""
+        return (bool, int, float)[_kind(self._value.dtype)]
+
+    __class__ = property(lambda self: self._plain_class())
+
+    def _is_mutable(self) -> bool:
+        return False
+
+    def _operate(self, name: str, *operands: object) -> Any:
+        return self._tracer.enter(self._tracer.operate, name, *operands)
+
+    def __getitem__(self, index: object) -> Any:
+        return self._subscript(index)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() of a value of rank 0")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    __setitem__ = Proxy._assign
     __add__, __radd__, __iadd__ = _binary("add"), _reflected("add"), _augmented("add")
     __sub__, __rsub__, __isub__ = _binary("sub"), _reflected("sub"), _augmented("sub")
     __mul__, __rmul__, __imul__ = _binary("mul"), _reflected("mul"), _augmented("mul")
@@ -256,15 +195,11 @@ class Proxy:
     __lshift__, __rshift__ = _binary("bitwise_left_shift"), _binary("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
-    __hash__ = object.__hash__
     __neg__, __pos__, __abs__, __invert__ = _unary("neg"), _unary("pos"), _unary("abs"), _unary("invert")
 
-    __bool__ = _needs_data("if, while, and, or, not or bool()")
-    __float__ = _needs_data("float() or a math function")
-    __int__, __round__ = _needs_data("int()"), _needs_data("round()")
-    __index__ = _needs_data("an index or a size")
-    __array__ = _needs_data("conversion to an array")
-    item, tolist = _needs_data("item()"), _needs_data("tolist()")
+
+for _name, _use in USES_OF_DATA.items():
+    setattr(StandIn, _name, _refusing(_use))
 
 
 def _kind(dtype: str) -> int:
@@ -275,7 +210,7 @@ def _spelled_out(index: object, rank: int) -> list[Any]:
     """The integers, slices and Nones of a subscript, with slices in place of its ellipsis."""
     items = list(index) if isinstance(index, tuple) else [index]
     for item in items:
-        is_integer = hasattr(item, "__index__") and not isinstance(item, bool | Proxy) and not is_tensor(item)
+        is_integer = hasattr(item, "__index__") and not isinstance(item, bool | Proxy) and not is_array(item)
         if not (is_integer or item is None or item is ... or isinstance(item, slice)):
             raise Unsupported(
                 "indexing by a tensor, a list or a mask (a gather) is not part of the language: "

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, final
 
 from . import _native
-from ._libraries import KINDS, Library, Shape, name_of_dtype
+from ._libraries import KINDS, Library, Shape, name_of_dtype, register_held
 from ._native import InvalidArgument, Unsupported
-from ._proxy import ACTIVE
-from ._trace import point_at_nvrtc
+from ._program import point_at_nvrtc
+from ._tracer import ACTIVE
 
 Block = str | int | tuple[int, int]
 PathName = str | os.PathLike[str]
@@ -135,6 +135,8 @@ class Quantized:
     @property
     def mT(self) -> Quantized:
         """The same memory, with the last two axes swapped."""
+        if (tracer := ACTIVE.get()) is not None:
+            return tracer.enter(tracer.apply, "mT", self)  # type: ignore[no-any-return]
         return object.__new__(Quantized)._hold(self._held.transposed(), self._library)
 
     @property
@@ -172,7 +174,7 @@ class Quantized:
         )
 
 
-KINDS[Quantized] = _native.Quantized
+register_held(Quantized, _native.Quantized)
 
 
 def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quantized:

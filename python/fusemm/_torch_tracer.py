@@ -1,21 +1,20 @@
-"""Traces PyTorch code."""
+"""What PyTorch's operations mean for the tracer: their names, types and gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from . import _native
-from ._libraries import Shape, Torch, is_dtype
-from ._native import InvalidArgument, Unsupported
-from ._proxy import VIEWS, Proxy, Tracer, axes_of, call_handler, captured
+from ._libraries import Shape, is_dtype
+from ._native import InvalidArgument, Unsupported, Value
+from ._proxy import Proxy, call_handler
 from ._pytorch import clamps
+from ._torch_stand_ins import TorchStandIns
+from ._tracer import CONVERSIONS, VIEWS, leaves_of
 
-_FACTORIES = {"arange", "full", "zeros", "ones", "tensor", "as_tensor", "scalar_tensor"}
-_METADATA = {"__get__", "size", "dim", "numel", "stride", "__len__", "is_floating_point", "element_size"}
 _SYNONYMS = {"linalg_matmul": "matmul"}
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
@@ -31,25 +30,29 @@ if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUD
     _WIDENED_ON_CUDA.add("rms_norm")
 
 
-class Extreme(NamedTuple):
-    values: Any
-    indices: Any
-
-
-class TorchTracer(Tracer):
-    library: Torch
-
-    def proxy(self, value: _native.Value) -> Proxy:
-        return TorchProxy(self, value)
-
-    @contextmanager
-    def interception(self) -> Iterator[None]:
-        # A trace serves calls with and without gradients alike.
-        with _Interception(self), torch.enable_grad():
-            yield
+class TorchTracer(TorchStandIns):
+    def result(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
+        """It requires a gradient if eager PyTorch's would."""
+        is_flat = (
+            name == "detach"
+            or name.endswith("_like")
+            or not self.library.dtype(value.dtype).is_floating_point
+        )
+        sources = [] if is_flat else operands[:1] if name.endswith("_as") else operands
+        requires_grad = any(source._requires_grad for source in sources)
+        if requires_grad and not (name in CONVERSIONS and value.dtype == operands[0]._value.dtype):
+            requires_grad = torch.is_grad_enabled()
+            if requires_grad and not self.outer.is_grad_enabled:
+                raise Unsupported(
+                    "the function turns gradients on, but is called with them off: enable them outside it"
+                )
+            if self.outer.is_grad_enabled and not requires_grad:
+                value = _native.apply("detach", [value], {})
+        proxy = super().result(name, value, operands)
+        proxy._requires_grad = requires_grad
+        return proxy
 
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        self.ran_without_gradients |= not torch.is_grad_enabled()
         if name in _CLAMPS and not clamps.is_closed():
             kwargs["bounds"] = "open"
         if (dtype := self._autocast_type(name, args, kwargs)) is not None:
@@ -92,7 +95,6 @@ class TorchTracer(Tracer):
         return super().apply("promote", operand, dtype)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A function or a method, under PyTorch's name."""
         name = _SYNONYMS.get(name, name.removeprefix("special_"))
         kwargs.pop("_stacklevel", None)
         self._drop_placement(name, kwargs)
@@ -101,12 +103,15 @@ class TorchTracer(Tracer):
         if name in _HANDLERS:
             return call_handler(name, _HANDLERS[name], self, *args, **kwargs)
         result = self.apply(name, *args, **kwargs)
-        return Extreme(*result) if name in ("max", "min") and isinstance(result, tuple) else result
+        has_indices = name in ("max", "min") and isinstance(result, tuple)
+        return getattr(torch.return_types, name)(result) if has_indices else result
 
     def _in_place(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
         plain = name.removesuffix("_")
         if not (args and isinstance(args[0], Proxy) and _native.is_known(plain)) or plain in VIEWS:
             raise Unsupported(f"the in-place operation {name} is not part of the language")
+        if args[0]._requires_grad and not torch.is_grad_enabled():
+            raise Unsupported(f"{name} under no_grad would change a value but not its gradient: use detach()")
         return args[0]._overwrite(plain, self.call(plain, *args, **kwargs))
 
     def _drop_placement(self, name: str, kwargs: dict[str, Any]) -> None:
@@ -142,7 +147,7 @@ def _has_default_type(name: str, result: Any, args: tuple[object, ...], kwargs: 
         return operand.dtype.is_floating_point if _is_tensor_proxy(operand) else is_dtype(operand)
 
     is_f32 = _is_tensor_proxy(result) and result.dtype == torch.float32
-    return is_f32 and name != "float" and not any(map(gives_type, _leaves((*args, *kwargs.values()))))
+    return is_f32 and name != "float" and not any(map(gives_type, leaves_of((*args, *kwargs.values()))))
 
 
 def _to(
@@ -157,12 +162,10 @@ def _to(
     for target in targets:
         if isinstance(target, Proxy) or is_dtype(target):
             dtype = target.dtype if isinstance(target, Proxy) else target
-        elif isinstance(target, torch.Tensor):
-            raise captured("to", target)
         elif not isinstance(target, bool | torch.memory_format):
             tracer.check_device("to", target)
     result = x if dtype is None else tracer.cast(x, dtype)
-    return tracer.proxy(result._value) if copy or any(flags[1:]) else result
+    return tracer.apply("clone", result) if copy or any(flags[1:]) else result
 
 
 def _as_tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
@@ -175,7 +178,9 @@ def _as_tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
 
 def _tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
     """Unlike as_tensor, it copies, and stops gradients."""
-    return _as_tensor(tracer, data.detach().clone() if _is_tensor_proxy(data) else data, dtype)
+    if _is_tensor_proxy(data):
+        data = tracer.apply("clone", tracer.apply("detach", data))
+    return _as_tensor(tracer, data, dtype)
 
 
 def _new_full(tracer: TorchTracer, x: Proxy, size: Shape, fill_value: Any, dtype: Any = None) -> Any:
@@ -202,10 +207,6 @@ def _scaled_product(name: str) -> Callable[..., Any]:
     return product
 
 
-def _size(tracer: TorchTracer, input: Proxy, dim: int | None = None) -> Any:
-    return input.shape if dim is None else input.shape[axes_of("size", dim, input.ndim)[0]]
-
-
 # What the language lacks, or means differently.
 _HANDLERS: dict[str, Callable[..., Any]] = {
     "to": _to,
@@ -216,69 +217,4 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "new_zeros": _new_filled(0),
     "new_ones": _new_filled(1),
     **{name: _scaled_product(name) for name in ("addmm", "baddbmm", "addmv")},
-    "dim": lambda tracer, input: input.ndim,
-    "numel": lambda tracer, input: input._count(),
-    "size": _size,
-    "is_floating_point": lambda tracer, input: input.dtype.is_floating_point,
 }
-
-
-class TorchProxy(Proxy):
-    _tracer: TorchTracer
-
-    @property
-    def shape(self) -> Any:
-        return torch.Size(self._value.shape)
-
-    @property
-    def device(self) -> Any:
-        return self._tracer.library.device(self._tracer.gpu)
-
-    @property
-    def is_cuda(self) -> bool:
-        return self._tracer.gpu is not None
-
-    @property
-    def requires_grad(self) -> bool:
-        """A trace serves calls with and without gradients alike."""
-        return False
-
-    def where(self, condition: object, other: object) -> Any:
-        """The one method whose tensor is not the first operand of its function."""
-        return self._tracer.call("where", condition, self, other)
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return self._method(name, torch.Tensor, lambda *args, **kwargs: self._tracer.call(*args, **kwargs))
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        """Lets PyTorch's functions take proxies. While a trace lasts, its interception comes first."""
-        raise InvalidArgument(f"{func.__name__} got a traced value outside its trace")
-
-    # NumPy's scalars must leave their operators to ours.
-    __array_ufunc__ = None
-
-
-def _leaves(values: Iterable[object]) -> Iterator[object]:
-    for value in values:
-        yield from _leaves(value) if isinstance(value, list | tuple) else (value,)
-
-
-class _Interception(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, tracer: TorchTracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        operands = list(_leaves((*args, *kwargs.values())))
-        tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-        if tensors and name not in _METADATA:
-            raise captured(name, tensors[0])
-        if name in _FACTORIES or any(isinstance(operand, Proxy) for operand in operands):
-            return self._tracer.call(name, *args, **kwargs)
-        with torch._C.DisableTorchFunction():  # It is no part of a graph that the caller is exporting.
-            result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and not tensors:
-            raise Unsupported(f"{name} is not part of the language: pass its result as an argument")
-        return result

@@ -12,6 +12,7 @@
 #include "fusemm/error.hpp"
 #include "fusemm/packed.hpp"
 #include "fusemm/quantized.hpp"
+#include "guards.hpp"
 #include "ir/print.hpp"
 #include "native_work.hpp"
 #include "plain_tensors.hpp"
@@ -21,38 +22,59 @@ namespace {
 
 nb::bytes to_bytes(const api::Key& key) { return nb::bytes(key.bytes().data(), key.bytes().size()); }
 
+std::int64_t address_of(nb::handle object) { return reinterpret_cast<std::intptr_t>(object.ptr()); }
+
+std::int64_t hint_of(nb::handle value) {
+  int overflow = 0;
+  if (PyLong_CheckExact(value.ptr())) return PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  return PyUnicode_CheckExact(value.ptr()) ? nb::hash(value) : address_of(value);
+}
+
 /// The arguments of one call, read once. It keeps their memory alive, and lasts no longer than the call.
 class Call {
  public:
   /// `kinds` gives, for a type, its library, `float` if it is a scalar's, this module's Quantized or Packed
-  /// if it is the package's, or None if it is a constant's. With `only_plain`, a call that is not plain is
-  /// left unread.
-  Call(nb::object kinds, const nb::tuple& labels, const nb::tuple& values, bool runs, bool only_plain = false)
-      : kinds_(std::move(kinds)), runs_(runs), only_plain_(only_plain) {
-    arguments_.reserve(values.size());
-    exported_.reserve(values.size() + 2);
-    for (std::size_t position = 0; position < values.size(); ++position) {
-      const bool is_constant = !read_argument(values[position], labels[position]);
-      constant_flags_.push_back(is_constant);
-    }
+  /// if it is the package's, or None if it is no operand's.
+  Call(nb::object kinds, bool runs) : kinds_(std::move(kinds)), runs_(runs) {}
+
+  Call(nb::object kinds, const nb::tuple& labels, const nb::tuple& values, bool runs)
+      : Call(std::move(kinds), runs) {
+    reserve(values.size());
+    for (std::size_t position = 0; position < values.size(); ++position)
+      read_argument(values[position], labels[position]);
     if (!library_.is_valid()) throw InvalidArgument("no argument is a tensor: a call needs at least one");
-    only_plain_ = false;
   }
 
-  /// Whether PyTorch has no part in the call, but for its memory.
-  [[nodiscard]] bool is_plain() const { return plain_ != nullptr && !plain_->is_any_mode_on(); }
+  /// Adds arguments. False, and the call is of no use, if one is wrong or PyTorch needs to see it.
+  bool read_plainly(const nb::tuple& values) {
+    static const nb::handle label = interned("an argument");
+    reserve(values.size());
+    only_plain_ = true;
+    try {
+      for (const nb::handle value : values) read_argument(value, label);
+    } catch (const Error&) {
+      return false;
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return false;
+    }
+    only_plain_ = false;
+    return is_plain_ && library_.is_valid();
+  }
 
   [[nodiscard]] nb::object library() const { return library_; }
-  [[nodiscard]] nb::object constants() const { return constants_; }
   [[nodiscard]] nb::object gpu() const { return is_on_gpu() ? nb::cast(device_.index) : nb::none(); }
 
-  /// All that a trace depends on, but for the constants' values.
-  [[nodiscard]] nb::bytes key() const {
-    api::Key key = api::Specialization::key_of(arguments_);
-    for (const bool is_constant : constant_flags_.span()) key.add(is_constant ? 1 : 0);
-    key.add(device_);
-    key.add(reinterpret_cast<std::intptr_t>(library_.ptr()));
-    return to_bytes(key);
+  /// The library, the device, and the operands' types and shapes.
+  [[nodiscard]] nb::bytes key() const { return to_bytes(operand_key()); }
+
+  /// That, with the Python types and the library's settings. It tells integers apart, and other objects
+  /// only by their addresses: the guards must check those.
+  [[nodiscard]] nb::tuple shortcut_key(nb::handle form) const {
+    static const nb::handle settings = interned("settings");
+    api::Key key = operand_key();
+    for (const std::int64_t hint : hints_.span()) key.add(hint);
+    return nb::make_tuple(to_bytes(key), form, library_.attr(settings)(gpu()));
   }
 
   /// Where every tensor is, and how it lies.
@@ -65,14 +87,11 @@ class Call {
     return to_bytes(key);
   }
 
-  /// A value for each position, or None for a constant.
+  /// A value for each operand.
   [[nodiscard]] nb::list declare(ir::Builder& builder, const nb::tuple& names) const {
     nb::list values;
-    auto argument = arguments_.begin();
-    for (const bool is_constant : constant_flags_.span()) {
-      const auto name = nb::cast<std::string>(names[values.size()]);
-      values.append(is_constant ? nb::none() : nb::cast(api::declare(builder, name, *argument++)));
-    }
+    for (const Argument& argument : arguments_)
+      values.append(api::declare(builder, nb::cast<std::string>(names[values.size()]), argument));
     return values;
   }
 
@@ -87,9 +106,9 @@ class Call {
     launch(traced, with_outputs(traced, labels, outputs));
   }
 
-  /// For a plain call, into contiguous tensors that were allocated for it. False, with nothing run, if they
-  /// are not plain too.
+  /// Into contiguous tensors that were allocated for it. False, with nothing run, if they are not plain.
   bool run_into_new(const api::Specialization& traced, const nb::tuple& outputs) {
+    if (plain_ == nullptr) return false;
     api::SmallVector<TensorView, 4> views;
     for (const nb::handle output : outputs) {
       const std::optional<TensorView> view = plain_->read_new(output);
@@ -119,6 +138,18 @@ class Call {
  private:
   [[nodiscard]] bool is_on_gpu() const { return device_.kind == Device::Kind::cuda; }
 
+  [[nodiscard]] api::Key operand_key() const {
+    api::Key key = api::Specialization::key_of(arguments_);
+    key.add(device_);
+    key.add(address_of(library_));
+    return key;
+  }
+
+  void reserve(std::size_t more) {
+    arguments_.reserve(arguments_.size() + more);
+    exported_.reserve(exported_.size() + more + 2);
+  }
+
   void launch(const api::Specialization& traced, const api::Operands& operands) {
     if (!is_on_gpu())
       return on_host_threads([&] { traced.variant_to_run(operands, nullptr)->run(operands, {}); });
@@ -141,18 +172,17 @@ class Call {
     plain_ = nb::cast<const PlainTensors*>(library.attr(plain));
   }
 
-  /// False for a constant.
-  bool read_argument(const nb::object& value, const nb::object& label) {
+  void read_argument(nb::handle value, nb::handle label) {
+    hints_.push_back(address_of(value.type()));
     if (PyFloat_CheckExact(value.ptr())) {
       arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
-      return true;
+      return;
     }
     const nb::object kind = kinds_[value.type()];
-    const bool is_scalar = kind.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type);
-    if (is_scalar || kind.is_none()) {
-      constants_ = constants_ + nb::make_tuple(nb::make_tuple(label, value));
-      if (is_scalar) arguments_.emplace_back(nb::cast<double>(nb::float_(value)));
-      return is_scalar;
+    if (kind.is_none()) return hints_.push_back(hint_of(value));
+    if (kind.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
+      arguments_.emplace_back(nb::cast<double>(nb::float_(value)));
+      return;
     }
     const bool is_first = !library_.is_valid();
     if (PyType_Check(kind.ptr())) {
@@ -162,7 +192,6 @@ class Call {
       arguments_.emplace_back(read_tensor(kind, value, label).view);
     }
     if (is_first) device_ = arguments_.back().tensor().device;
-    return true;
   }
 
   Argument read_held(nb::handle value, nb::handle label) {
@@ -189,12 +218,13 @@ class Call {
           "one library",
           nb::str(label).c_str(), nb::inst_name(tensor).c_str(), nb::str(library_.attr("name")).c_str()));
     }
-    if (const std::optional<TensorView> view = plain_ != nullptr ? plain_->read(tensor) : std::nullopt) {
+    if (const auto plain = plain_ != nullptr ? plain_->read(tensor) : std::nullopt) {
       exported_.push_back(nb::borrow(tensor));
-      return {*view};
+      hints_.push_back(plain->requires_grad ? 1 : 0);
+      return {plain->view};
     }
-    if (only_plain_) {
-      plain_ = nullptr;
+    if (only_plain_ && plain_ != nullptr) {
+      is_plain_ = false;
       return {};
     }
     exported_.push_back(library_.attr(export_tensor)(tensor, label, runs_));
@@ -231,50 +261,69 @@ class Call {
 
   nb::object kinds_;
   bool runs_;
-  bool only_plain_;
+  bool only_plain_ = false;
+  bool is_plain_ = true;
   nb::object library_;
   const PlainTensors* plain_ = nullptr;
   Device device_;
   std::vector<Argument> arguments_;
   std::vector<TensorView> outputs_;
   std::vector<nb::object> exported_;
-  api::SmallVector<char, 32> constant_flags_;  ///< By position.
-  nb::object constants_ = nb::tuple();         ///< (label, value) of whatever is neither tensor nor float.
+  api::SmallVector<std::int64_t, 32> hints_;
 };
 
-/// The results of a plain call that has been traced before, as Function.__call__ would give them. Else None.
-nb::object run_if_warm(const nb::object& kinds, nb::handle convention, const nb::tuple& values,
-                       nb::handle out, nb::handle key_of) {
-  static const nb::handle labels = interned("labels");
-  static const nb::handle traces = interned("traces");
-  static const nb::handle outputs_for = interned("outputs");
-  static const nb::handle allocators = interned("allocators");
-  static const nb::handle program = interned("program");
+/// The fields of the tuple of this name in _program.py.
+struct Shortcut {
+  explicit Shortcut(nb::handle tuple) : fields(nb::borrow<nb::tuple>(tuple)) {}
+
+  template <class T = nb::object>
+  [[nodiscard]] T field(int index) const {
+    return nb::borrow<T>(PyTuple_GET_ITEM(fields.ptr(), index));
+  }
+
+  nb::tuple fields;
+  nb::tuple steps = field<nb::tuple>(0);
+  nb::tuple captured = field<nb::tuple>(1);
+  nb::object key = field(2);
+  nb::object specialization = field(3);
+  nb::tuple allocators = field<nb::tuple>(4);
+  nb::tuple labels = field<nb::tuple>(5);
+  nb::object unpack = field(6);
+  nb::object pack = field(7);
+};
+
+nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tuple& values) {
+  Call call(kinds, true);
+  return call.read_plainly(values) ? nb::object(call.shortcut_key(form)) : nb::none();
+}
+
+/// The results of a plain call whose like has run before, if nothing that it reads has changed. Else None.
+nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::handle form,
+                       nb::handle function, const nb::tuple& values, nb::handle out) {
   static const nb::handle finish = interned("finish");
-  static const nb::handle pack = interned("pack");
-  std::optional<Call> call;
-  try {
-    call.emplace(kinds, nb::cast<nb::tuple>(convention.attr(labels)), values, true, true);
-  } catch (const std::exception&) {
+  Call call(kinds, true);
+  if (!call.read_plainly(values)) return nb::none();
+  const nb::object found = shortcuts.get(call.shortcut_key(form), nb::none());
+  if (found.is_none()) return found;
+  const Shortcut shortcut(found);
+  const nb::object captured = run_guards(shortcut.steps, shortcut.captured, function, values);
+  if (captured.is_none()) return captured;
+  if (shortcut.captured.size() > 0 &&
+      !(call.read_plainly(nb::borrow<nb::tuple>(captured)) && call.key().equal(shortcut.key))) {
     return nb::none();
   }
-  if (!call->is_plain()) return nb::none();
-  const nb::object key =
-      nb::len(call->constants()) == 0 ? call->key() : key_of(call->key(), call->constants());
-  const nb::object trace = nb::cast<nb::dict>(convention.attr(traces)).get(key, nb::none());
-  if (trace.is_none()) return trace;
 
-  const auto& traced = nb::cast<const api::Specialization&>(trace.attr(program));
+  const auto& traced = nb::cast<const api::Specialization&>(shortcut.specialization);
+  nb::list made;
   if (out.is_none()) {
-    nb::list made;
-    for (const nb::handle allocate : nb::cast<nb::list>(trace.attr(allocators))) made.append(allocate());
-    const nb::tuple outputs(made);
-    return call->run_into_new(traced, outputs) ? trace.attr(pack)(outputs) : nb::none();
+    for (const nb::handle allocate : shortcut.allocators) made.append(allocate());
   }
-  const auto outputs = nb::cast<nb::tuple>(trace.attr(outputs_for)(out));
-  call->run(traced, nb::cast<nb::tuple>(trace.attr(labels)), outputs);
-  call->library().attr(finish)(call->gpu(), outputs);
-  return trace.attr(pack)(outputs);
+  const nb::tuple outputs(out.is_none() ? nb::object(made) : shortcut.unpack(out));
+  if (!out.is_none() || !call.run_into_new(traced, outputs)) {
+    call.run(traced, shortcut.labels, outputs);
+    call.library().attr(finish)(call.gpu(), out.is_none() ? nb::tuple() : outputs);
+  }
+  return shortcut.pack(outputs);
 }
 
 void finish_trace(api::Specialization* self, ir::Builder& builder, const nb::list& results,
@@ -308,7 +357,6 @@ void bind_calls(nb::module_& module) {
   nb::class_<Call>(module, "Call")
       .def(nb::init<nb::object, const nb::tuple&, const nb::tuple&, bool>())
       .def_prop_ro("library", &Call::library)
-      .def_prop_ro("constants", &Call::constants)
       .def_prop_ro("gpu", &Call::gpu)
       .def_prop_ro("key", &Call::key)
       .def_prop_ro("placement", &Call::placement)
@@ -316,7 +364,9 @@ void bind_calls(nb::module_& module) {
       .def("plan", &Call::plan)
       .def("run", &Call::run)
       .def("prepare", &Call::prepare);
-  module.def("run_if_warm", &run_if_warm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("shortcut_key", &shortcut_key);
+  module.def("run_if_warm", &run_if_warm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg().none());
   module.def("can_exchange", &can_exchange);
   module.attr("MAX_SPECIALIZATIONS") = api::kMaxSpecializations;
 }

@@ -7,6 +7,8 @@
 #include "bindings.hpp"
 #include "core/dtype.hpp"
 #include "grad/derivative.hpp"
+#include "ir/builder.hpp"
+#include "ir/expression.hpp"
 #include "lower/lower.hpp"
 
 namespace fusemm::python {
@@ -26,6 +28,16 @@ nb::tuple list_nodes(const api::Specialization& traced) {
                                 to_tuple(node.attributes), number_of(node)));
   }
   return nb::make_tuple(nodes, to_tuple(traced.graph().results));
+}
+
+std::vector<Value> replay(const api::Specialization& traced, const std::vector<Value>& arguments) {
+  const ir::Graph& graph = traced.graph();
+  return ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
+    const ir::Node& node = graph.nodes[id];
+    if (node.op == ir::Op::input) return arguments.at(node.attributes[0]);
+    if (node.op == ir::Op::scalar) return ir::promote(arguments.at(node.attributes[0]), node.dtype);
+    return node.op == ir::Op::constant ? ir::filled({}, node.dtype, node.literal) : ir::make(node, operands);
+  });
 }
 
 std::size_t count_steps(const api::Specialization& traced, const nb::list& strides, std::int64_t row_span) {
@@ -54,6 +66,7 @@ void bind_graphs(nb::module_& module) {
       .def_prop_ro("kept_arguments", &Derivative::kept_arguments)
       .def_prop_ro("kept_outputs", &Derivative::kept_outputs)
       .def_prop_ro("dependencies", &Derivative::dependencies);
+  module.def("replay", &replay);
   module.def("list_nodes", &list_nodes);
   module.def("count_steps", &count_steps);
 }

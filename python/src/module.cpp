@@ -199,6 +199,7 @@ void bind_module(nb::module_& module) {
   bind_packed(module);
   bind_quantized(module);
   bind_graphs(module);
+  bind_guards(module);
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "plain_tensors.hpp"
 
-#include <algorithm>
-
 #include "core/dtype.hpp"
 
 namespace fusemm::python {
@@ -20,27 +18,24 @@ bool is_view_of_null(nb::handle tensor, const TensorView& view) {
 
 }  // namespace
 
-PlainTensors::PlainTensors(const nb::module_& torch, nb::tuple modes)
+PlainTensors::PlainTensors(const nb::module_& torch)
     : tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
-      modes_(std::move(modes)),
       exchange_(tensor_type_) {}
 
-bool PlainTensors::is_any_mode_on() const {
-  return std::any_of(modes_.begin(), modes_.end(), [](nb::handle is_on) { return is_true(is_on()); });
-}
-
-std::optional<TensorView> PlainTensors::read(nb::handle tensor) const {
+std::optional<PlainTensors::Plain> PlainTensors::read(nb::handle tensor) const {
   static const nb::handle requires_grad = interned("requires_grad");
   static const nb::handle is_neg = interned("is_neg");
   static const nb::handle level = interned("_current_level");
   if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
-  if (is_true(tensor.attr(requires_grad)) && is_true(is_grad_enabled_())) return std::nullopt;
+  const bool is_wanted = is_true(tensor.attr(requires_grad));
+  if (is_wanted && is_true(is_grad_enabled_())) return std::nullopt;
   if (nb::cast<int>(forward_ad_.attr(level)) >= 0 || is_true(tensor.attr(is_neg)())) return std::nullopt;
   const std::optional<TensorView> view = exchange_.try_view(tensor);
-  return view && !is_view_of_null(tensor, *view) ? view : std::nullopt;
+  if (!view || is_view_of_null(tensor, *view)) return std::nullopt;
+  return Plain{*view, is_wanted};
 }
 
 std::optional<TensorView> PlainTensors::read_new(nb::handle tensor) const {
@@ -48,7 +43,7 @@ std::optional<TensorView> PlainTensors::read_new(nb::handle tensor) const {
 }
 
 void bind_plain_tensors(nb::module_& module) {
-  nb::class_<PlainTensors>(module, "PlainTensors").def(nb::init<const nb::module_&, nb::tuple>());
+  nb::class_<PlainTensors>(module, "PlainTensors").def(nb::init<const nb::module_&>());
 }
 
 }  // namespace fusemm::python

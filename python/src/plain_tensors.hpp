@@ -12,12 +12,15 @@ namespace fusemm::python {
 /// It only ever accepts or passes: what it passes on takes the long way, which has the error messages.
 class PlainTensors {
  public:
-  /// Each of `modes` is a function that says whether some mode of PyTorch must see or change calls now.
-  PlainTensors(const nb::module_& torch, nb::tuple modes);
+  struct Plain {
+    TensorView view;
+    bool requires_grad;
+  };
 
-  [[nodiscard]] bool is_any_mode_on() const;
-  /// Nothing, unless the tensor is strided memory that means just what it holds, and needs no gradient.
-  [[nodiscard]] std::optional<TensorView> read(nb::handle tensor) const;
+  explicit PlainTensors(const nb::module_& torch);
+
+  /// Nothing, unless the tensor is strided memory that means just what it holds, and needs no gradient now.
+  [[nodiscard]] std::optional<Plain> read(nb::handle tensor) const;
   /// The same of a tensor that was just allocated, and so has no history to look for.
   [[nodiscard]] std::optional<TensorView> read_new(nb::handle tensor) const;
 
@@ -26,7 +29,6 @@ class PlainTensors {
   nb::object parameter_type_;
   nb::object is_grad_enabled_;
   nb::object forward_ad_;
-  nb::tuple modes_;
   Exchange exchange_;
 };
 

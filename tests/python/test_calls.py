@@ -53,6 +53,47 @@ def test_results_keep_their_container():
     assert fusemm.jit(lambda a, b: pair(a @ b, a.sum()))(A, B).total == 15
 
 
+def test_arguments_and_results_nest():
+    pair = collections.namedtuple("pair", "left right")
+
+    def fn(operands, extra, *, more):
+        h = operands.left @ operands.right[0] * extra["gain"]
+        return {"h": [h + extra["bias"], None], 2: (h.sum(), more[0], h.shape)}, pair(h, extra["gain"] > 1)
+
+    fused = fusemm.jit(lambda *args: fn(*args[:2], more=args[2]))
+    for gain in (2.0, 2.0, 0.5):
+        args = pair(A, [B]), collections.OrderedDict(gain=gain, bias=B[0] * gain), ["mode"]
+        np.testing.assert_equal(fused(*args), fn(*args[:2], more=args[2]))
+    assert type(fused(*args)[1]) is pair
+    assert "`args[1]['bias']`" in fused.text(*args)
+
+
+def test_out_has_the_form_of_the_results_or_is_flat():
+    fused = fusemm.jit(lambda a: {"up": a + 1, "down": [a - 1, None]})
+    up, down = np.empty_like(A), np.empty_like(A)
+    for out in ((up, down), {"up": up, "down": [down, None]}):
+        result = fused(A, out=out)
+        assert result["up"] is up and result["down"][0] is down
+    same(up - down, np.full_like(A, 2))
+    with pytest.raises(InvalidArgument, match="very form"):
+        fused(A, out={"down": [down, None], "up": up})
+
+
+def test_keys_that_are_equal_but_differ_are_told_apart():
+    fused = fusemm.jit(lambda table: [value * key for key, value in table.items()])
+    for key in (1, True, 1.0):
+        same(fused({key: A > 2})[0], (A > 2) * key)
+
+
+def test_a_container_that_holds_itself_or_is_changed_is_refused():
+    endless = [A]
+    endless.append(endless)
+    with pytest.raises(InvalidArgument, match="nested 256 deep"):
+        fusemm.jit(lambda items: items[0])(endless)
+    with pytest.raises(Unsupported, match="changes a list"):
+        fusemm.jit(lambda items: items.pop())([A])
+
+
 def test_floats_change_without_a_trace_and_constants_do_not():
     fused, traces = counting(lambda a, k: a * k)
     for k in (1.0, 2.0, -0.0, 1, 2, 1, True, np.int8(2)):
@@ -87,7 +128,7 @@ def test_a_new_layout_needs_no_trace_and_a_repeat_no_plan():
 def test_traces_are_bounded():
     fused, traces = counting(lambda a, k: a + k)
     for k in [*range(1100), 1099, 0]:
-        fused.text(A, k)
+        fused(A, k)
     assert len(traces) == 1101
 
 
@@ -166,15 +207,15 @@ def strided(shape, strides):
 BAD_CALLS = [
     (lambda: affine(A, B, 1.0, 2), InvalidArgument, "takes.*too many"),
     (lambda: affine(A, B, gain=1.0), InvalidArgument, "gain"),
-    (lambda: affine(1.0, 2.0), InvalidArgument, "no argument is a tensor"),
-    (lambda: affine(A, {}), InvalidArgument, "argument 'b' is a dict"),
-    (lambda: affine(A, [B]), InvalidArgument, "argument 'b' holds a tensor"),
+    (lambda: fusemm.jit(lambda a: a * 2)(1.0), InvalidArgument, "no argument is a tensor"),
+    (lambda: affine(A, {}), InvalidArgument, "matmul cannot take {}"),
+    (lambda: affine(A, [B.astype(complex)]), Unsupported, r"argument 'b\[0\]' has complex128"),
     (lambda: affine(A, B, shift=2**64), InvalidArgument, "64-bit"),
     (lambda: affine(A, A), InvalidArgument, r"\[2, 3\] and \[2, 3\]"),
     (lambda: affine(A, B.astype(np.complex64)), Unsupported, "argument 'b' has complex64"),
     (lambda: affine(A, B.astype(">f4")), Unsupported, "argument 'b'.*byte order"),
     (lambda: affine(A, np.ma.array(B)), Unsupported, "MaskedArray"),
-    (lambda: affine(A.reshape(*[1] * 7, 2, 3), B), InvalidArgument, "argument 'a' has rank 9"),
+    (lambda: affine(A.reshape(*[1] * 7, 2, 3), B), InvalidArgument, "argument 'a'.*rank 9"),
     (
         lambda: affine(np.zeros(25, np.uint8)[1:].view(np.float32).reshape(2, 3), B),
         InvalidArgument,

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusemm import Unsupported
-from fusemm._pytorch.dispatch import _autocast_as
+from fusemm._pytorch.symbolic import autocast_as
 from harness import HOST, listed
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -144,8 +144,13 @@ def test_the_backward_pass_of_a_dense_layer_is_one_pointwise_step_and_two_produc
     args = leaves((2, 40, 32), (48, 32), (48,))
     result = fusemm.jit(lambda x, w, v: F.gelu(F.linear(x, w, v)))(*args)
     node = result.grad_fn
-    assert node.passes.forward.plan(*args).launches == 1
-    assert node.passes.backward((True, False)).plan(*node.saved_tensors, result).launches == 3
+
+    def launches(program, *operands):
+        call, compiled = program.bind(operands, runs=False)
+        return call.plan(compiled.specialization, (), ()).launches
+
+    assert launches(node.passes.forward, *args) == 1
+    assert launches(node.passes.backward((True, False)), *node.saved_tensors, result) == 3
 
 
 def test_only_what_the_backward_pass_reads_must_stay_unchanged():
@@ -197,14 +202,63 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: -gradient)
 
 
-@pytest.mark.parametrize("part", [Reversed.apply, torch.no_grad()(lambda x: x * 2)])
-def test_a_gradient_that_tracing_cannot_see_is_refused(part):
+class StraightThrough(Reversed):
+    forward = staticmethod(lambda context, x: x)
+
+
+def with_backward_hook(register):
+    module = torch.nn.ReLU()
+    getattr(module, register)(lambda module, gradients, *rest: tuple(-each for each in gradients))
+    return module
+
+
+def changed_under_no_grad(h):
+    with torch.no_grad():
+        return h.clamp_(max=0.5)
+
+
+PARAMETER = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (Reversed.apply, "autograd.Function"),
+        (StraightThrough.apply, "autograd.Function"),
+        (lambda h: h * StraightThrough.apply(PARAMETER) if h.requires_grad else h, "autograd.Function"),
+        (with_backward_hook("register_full_backward_hook"), "backward hook"),
+        (with_backward_hook("register_full_backward_pre_hook"), "backward hook"),
+        (lambda h: (h.register_hook(torch.neg) if h.requires_grad else None, h)[1], "register_hook"),
+        (changed_under_no_grad, "under no_grad"),
+    ],
+)
+def test_a_gradient_that_tracing_cannot_see_is_refused(part, cause):
     (x,) = leaves((2, 2))
     fused = fusemm.jit(lambda x: part(x @ x))
     with torch.no_grad():
         torch.testing.assert_close(fused(x), part(x @ x))
-    with pytest.raises(Unsupported, match="turns gradients off"):
+    with pytest.raises(Unsupported, match=cause):
         fused(x)
+
+
+def test_a_part_under_no_grad_is_a_constant():
+    def fn(x, w):
+        with torch.no_grad():
+            top, same = (x @ w).amax(), x.double()
+        return same @ w / top + w.data
+
+    args = leaves((2, 2), (2, 2))
+    torch.testing.assert_close(gradients(fusemm.jit(fn), args), gradients(fn, args))
+    with torch.no_grad(), pytest.raises(Unsupported, match="turns gradients on"):
+        fusemm.jit(torch.enable_grad()(fn))(*args)
+
+
+def test_a_gradient_that_is_not_plain_memory_is_taken():
+    args, rows = leaves((2, 2), (2, 2)), torch.tensor([1, 1])
+    got = gradients(lambda a, b: F.embedding(rows, fusemm.matmul(a, b), sparse=True), args)
+    torch.testing.assert_close(got, gradients(lambda a, b: (a @ b)[rows], args))
+    assert not any(each.any() for each in gradients(lambda a, b: fusemm.matmul(a, b).sgn(), args))
 
 
 def test_other_kinds_of_differentiation_are_refused():
@@ -265,7 +319,7 @@ def test_result_types_under_autocast_are_pytorch_s(device):
         ]
 
     # Fake tensors need no GPU, but torch.autocast would ask for one.
-    with FakeTensorMode(), _autocast_as(device, torch.float16):
+    with FakeTensorMode(), autocast_as(device, torch.float16):
         args = [torch.empty(shape, device=device) for shape in ((4, 4), (4, 4), (4,))]
         got, want = ([result.dtype for result in fn(*args)] for fn in (fusemm.jit(everything), everything))
     assert got == want

@@ -147,8 +147,6 @@ def test_a_numpy_scalar_argument_keeps_its_type_and_may_change(kind):
 
 
 REFUSALS = [
-    (lambda h: h + np.arange(8), InvalidArgument, "captured.*fusemm.arange"),
-    (lambda h: np.ones(8) * h, InvalidArgument, "captured"),
     (lambda h: h + [1] * 8, InvalidArgument, "pass an array"),
     (lambda h: np.asarray(h), Unsupported, "conversion to an array"),
     (lambda h: np.cumsum(h), Unsupported, "cumsum"),

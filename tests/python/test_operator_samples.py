@@ -1,6 +1,6 @@
 """PyTorch's samples of every operator are refused by jit, or have eager's values, types and gradients."""
 
-from itertools import islice
+from itertools import count, islice
 
 import fusemm
 import pytest
@@ -13,8 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.uint8, torch.bool]
 ERROR = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# Python itself refuses an unbound method, such as Tensor.uniform_, on what is no tensor.
-REFUSALS = (fusemm.Unsupported, fusemm.InvalidArgument, TypeError, AttributeError)
+REFUSALS = (fusemm.Unsupported, fusemm.InvalidArgument)
+SAMPLE_NUMBERS = count()
 
 PRODUCTS = "matmul __rmatmul__ mm bmm mv dot linear addmm addmm.decomposed baddbmm addmv"
 
@@ -34,20 +34,26 @@ def name_of(op):
     return f"{op.name}.{op.variant_test_name}".rstrip(".").removeprefix("nn.functional.")
 
 
-def as_function(op, sample):
-    """A function of the sample's tensors alone, and those tensors."""
+def as_functions(op, sample):
+    """The plain and the fused function of the sample's tensors alone, and those tensors."""
     leaves, nesting = tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    rest = [None if place in places else leaf for place, leaf in enumerate(leaves)]
 
-    def function(*tensors):
+    def filled(tensors):
         given = dict(zip(places, tensors, strict=True))
-        first, args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(rest)], nesting)
-        if op.op is getattr(torch.Tensor, op.name, None):
-            return getattr(first, op.name)(*args, **kwargs)
+        return tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)], nesting)
+
+    def apply(first, args, kwargs):
         return op.op(first, *args, **kwargs)
 
-    return function, [leaves[place] for place in places]
+    def fused(*tensors):
+        operands = filled(tensors)
+        # As arguments, floats are run-time scalars. In a closure they are constants.
+        if next(SAMPLE_NUMBERS) % 2 or not tensors:
+            return fusemm.jit(apply)(*operands)
+        return fusemm.jit(lambda anchor: apply(*operands))(torch.ones(()))
+
+    return lambda *tensors: apply(*filled(tensors)), fused, [leaves[place] for place in places]
 
 
 def outcome(function, tensors, dtype_of=lambda tensor: tensor.dtype):
@@ -85,11 +91,11 @@ def describe(value):
 
 def is_accepted(op, sample):
     """Fails if the sample is accepted and comes out wrong."""
-    function, tensors = as_function(op, sample)
+    function, fused, tensors = as_functions(op, sample)
     if op.name == "byte" and tensors[0].is_floating_point():
         tensors = [tensors[0].abs()]  # Out of range PyTorch's result is undefined, and ours saturates.
     try:
-        found = outcome(fusemm.jit(function), tensors)
+        found = outcome(fused, tensors)
     except REFUSALS:
         return False
     is_product = name_of(op) in PRODUCTS.split()
@@ -107,7 +113,7 @@ def is_accepted(op, sample):
 
 def samples_of(op, dtype):
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    return op.sample_inputs("cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point)
+    return op.sample_inputs_func(op, "cpu", dtype, has_gradient and dtype.is_floating_point)
 
 
 def verdicts_on(op):

@@ -122,7 +122,7 @@ def test_refusals_name_the_cause():
         (fusemm.InvalidArgument, "axis is 'k'", lambda: fusemm.Packed(w, "k")),
         (fusemm.InvalidArgument, "one library", lambda: fusemm.matmul(w.numpy(), packed)),
         (fusemm.InvalidArgument, "Packed", lambda: fusemm.matmul(w, w, out=packed)),
-        (fusemm.Error, "argument", lambda: fusemm.jit(lambda x: x @ packed)(w)),
+        (fusemm.InvalidArgument, "one library", lambda: fusemm.jit(lambda x: x @ packed)(w.numpy())),
         (fusemm.Unsupported, "gradient", lambda: fusemm.Packed(w.clone().requires_grad_())),
         (fusemm.Unsupported, "inside a traced", lambda: fusemm.jit(fusemm.Packed)(w)),
         (fusemm.Unsupported, "pack it again", lambda: pickle.dumps(packed)),

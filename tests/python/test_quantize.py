@@ -319,9 +319,7 @@ def test_misuse_is_explained():
         fusemm.quantize(x, "int8", "row", torch.float64)
     with pytest.raises(fusemm.InvalidArgument, match="must be a Quantized"):
         fusemm.dequantize(x)
-    with pytest.raises(fusemm.InvalidArgument, match="pass it as an argument"):
-        jit(lambda x: x @ q.mT)(x)
-    with pytest.raises(fusemm.InvalidArgument, match="as an argument"):
+    with pytest.raises(fusemm.InvalidArgument, match="one library"):
         jit(lambda x: x @ q.mT)(x.numpy())
     with pytest.raises(fusemm.Unsupported, match="outside the function"):
         jit(lambda x: fusemm.quantize(x, "int8", "row"))(x)

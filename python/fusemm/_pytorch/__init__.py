@@ -13,6 +13,22 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def has_symbols(values: Sequence[Any]) -> bool:
+    """Whether a number or a size is symbolic, as while a graph is exported."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    symbols = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    for value in values:
+        kind = type(value)
+        is_unusual = (
+            kind is not torch.Tensor and kind is not torch.nn.Parameter and issubclass(kind, torch.Tensor)
+        )
+        if kind in symbols or (is_unusual and torch.SymInt in map(type, value.shape)):
+            return True
+    return False
+
+
 def needs_dispatch(values: Sequence[Any]) -> bool:
     """Whether PyTorch must see a call: for gradients, for a tensor that is not memory, or to record it."""
     torch = sys.modules.get("torch")

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from .._libraries import LONG_NAMES, name_of_dtype
-from .sizes import hint_of
+from .operands import hint_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

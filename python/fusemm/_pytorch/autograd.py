@@ -3,54 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import _native
 from .._native import Unsupported
-from .program import Program, TensorType, Types, gpu_of, is_symbolic, proxies, type_of
-from .sizes import hint_of
+from .._program import Program, TensorType, Types, type_of_value
+from .operands import Run, hint_of, is_symbolic, type_of
 
 Flags = tuple[bool, ...]
 
 
-def call(program: Program, values: Sequence[Any]) -> Any:
+def call(program: Program, values: Sequence[Any], run: Run) -> tuple[Any, ...]:
+    """`run` runs each pass."""
     wanted = tuple(getattr(value, "requires_grad", False) for value in values)
-    passes = _passes(program, tuple(type_of(value, hint_of) for value in values), gpu_of(values), wanted)
+    passes = _passes(program, tuple(type_of(value, hint_of) for value in values), wanted)
     if any(map(is_symbolic, values)):
         fixed = passes
         passes = program.derived(("any size", fixed.outline), lambda: _PassesOfAnySize(program, fixed))
-    return passes.pack(_Node.apply(passes, *values)[: passes.results])
+    return tuple(_Node.apply(run, passes, *values)[: passes.results])
 
 
-def _passes(program: Program, types: Types, gpu: int | None, wanted: Flags) -> _Passes:
-    return program.derived(("passes", types, gpu, wanted), lambda: _Passes(program, types, gpu, wanted))
+def _passes(program: Program, types: Types, wanted: Flags) -> _Passes:
+    return program.derived(("passes", types, wanted), lambda: _Passes(program, types, wanted))
 
 
 class _Passes:
-    """A derivative for one set of types and shapes. All positions count the program's arguments."""
+    """A derivative for one set of types and shapes. All positions count the program's operands."""
 
-    def __init__(self, program: Program, types: Types, gpu: int | None, wanted: Flags) -> None:
-        trace, declared = program.traced(types, gpu)
-        if trace.ran_without_gradients:
-            raise Unsupported(
-                "the function turns gradients off for a part of it, as no_grad and autograd.Function do, "
-                "so it cannot be differentiated: use detach()"
-            )
-        self._places = declared.positions
+    def __init__(self, program: Program, types: Types, wanted: Flags) -> None:
+        graph = program.graph(types)
+        self._places = graph.positions
         differentiated = [index for index, position in enumerate(self._places) if wanted[position]]
-        self._derivative = _native.Derivative(trace.program, declared.values, differentiated)
+        self._derivative = _native.Derivative(graph.specialization, graph.arguments, differentiated)
         self._differentiated = [self._places[index] for index in differentiated]
 
-        self.types, self.gpu, self.wanted = types, gpu, wanted
-        self.pack, self.results = trace.pack, len(trace.labels)
+        self.types, self.wanted, self.results = types, wanted, len(graph.result_types)
         self.kept_arguments = tuple(self._places[index] for index in self._derivative.kept_arguments)
         self.kept_outputs = tuple(self._derivative.kept_outputs)
         self.dependencies = tuple(
             frozenset(self._places[index] for index in found) for found in self._derivative.dependencies
         )
-        self.forward = Program(self.build_forward, program._given_options, program._names)
+        self.forward = Program(self.build_forward, program.options, program.names(len(types)))
 
     @property
     def outline(self) -> object:
@@ -59,7 +55,7 @@ class _Passes:
             (kind.dtype, len(kind.shape)) if isinstance(kind, TensorType) else type(kind)
             for kind in self.types
         ]
-        return *kinds, self.gpu, self.wanted, self.kept_arguments, self.kept_outputs, self.dependencies
+        return *kinds, self.wanted, self.kept_arguments, self.kept_outputs, self.dependencies
 
     def reached(self, seeded: Flags) -> list[int]:
         """The arguments to which the gradients of the seeded outputs lead."""
@@ -74,28 +70,28 @@ class _Passes:
     def backward(self, seeded: Flags) -> Program:
         return self.forward.derived(
             ("backward", seeded),
-            lambda: self.forward.like(lambda *values: self.build_backward(seeded, values)),
+            lambda: Program(partial(self.build_backward, seeded), self.forward.options),
         )
 
-    def build_forward(self, *values: Any) -> Any:
-        return proxies(self._derivative.forward([values[position]._value for position in self._places]))
+    def build_forward(self, values: Sequence[Any]) -> Any:
+        return self._derivative.forward([values[position] for position in self._places])
 
     def build_backward(self, seeded: Flags, values: Sequence[Any]) -> Any:
-        given = iter(value._value for value in values)
+        given = iter(values)
         kept = [next(given) for _ in self.kept_arguments + self.kept_outputs]
         found = self._derivative.backward(kept, [next(given) if on else None for on in seeded])
-        return proxies([found[self._differentiated.index(position)] for position in self.reached(seeded)])
+        return [found[self._differentiated.index(position)] for position in self.reached(seeded)]
 
 
 class _PassesOfAnySize(_Passes):
     """Differentiates again for the sizes that each run of a compiled graph has."""
 
     def __init__(self, program: Program, example: _Passes) -> None:
-        super().__init__(program, example.types, example.gpu, example.wanted)
+        super().__init__(program, example.types, example.wanted)
         self._program = program
 
     def _for(self, types: Types) -> _Passes:
-        passes = _passes(self._program, types, self.gpu, self.wanted)
+        passes = _passes(self._program, types, self.wanted)
         if passes.outline != self.outline:
             raise Unsupported("the function saves other values at these sizes: compile it with dynamic=False")
         return passes
@@ -104,8 +100,8 @@ class _PassesOfAnySize(_Passes):
         shapes = [getattr(value, "shape", (value,)) for value in values if not isinstance(value, float)]
         return [size for shape in shapes for size in shape]
 
-    def build_forward(self, *values: Any) -> Any:
-        return self._for(tuple(map(type_of, values))).build_forward(*values)
+    def build_forward(self, values: Sequence[Any]) -> Any:
+        return self._for(tuple(map(type_of_value, values))).build_forward(values)
 
     def build_backward(self, seeded: Flags, values: Sequence[Any]) -> Any:
         given = iter(values)
@@ -123,13 +119,13 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     """The saved values are outputs like the results, which is what lets a second derivative see them."""
 
     @staticmethod
-    def forward(context: Any, passes: _Passes, *values: Any) -> Any:
-        outputs = passes.forward(*values)
+    def forward(context: Any, run: Run, passes: _Passes, *values: Any) -> Any:
+        outputs = run(passes.forward, values)
         kept = [values[position] for position in passes.kept_arguments]
         kept += [outputs[index] for index in passes.kept_outputs]
         context.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in kept))
         context.others = [None if isinstance(value, torch.Tensor) else value for value in kept]
-        context.passes, context.sizes = passes, passes.sizes(values)
+        context.run, context.passes, context.sizes = run, passes, passes.sizes(values)
         context.placements = [getattr(value, "placements", None) for value in values]
         context.set_materialize_grads(False)
         context.mark_non_differentiable(
@@ -144,18 +140,26 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         results: list[Any] = [None] * len(passes.wanted)
         if reached := passes.reached(seeded):
             kept = zip(context.saved_tensors, context.others, strict=True)
-            found = passes.backward(seeded)(
+            operands = (
                 *context.sizes,
                 *(other if tensor is None else tensor for tensor, other in kept),
-                *(gradient.resolve_neg() for gradient in gradients if gradient is not None),
+                *(_in_memory(gradient) for gradient in gradients if gradient is not None),
             )
+            found = context.run(passes.backward(seeded), operands)
             for position, gradient in zip(reached, found, strict=True):
                 results[position] = _placed(gradient, context.placements[position])
-        return None, *results
+        return None, None, *results
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:
         raise Unsupported("an argument carries a forward-mode gradient, which fusemm does not compute")
+
+
+def _in_memory(gradient: Any) -> Any:
+    """PyTorch hands on gradients that are sparse, lazily zero or lazily negated."""
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
 
 
 def _placed(gradient: Any, placements: Any) -> Any:

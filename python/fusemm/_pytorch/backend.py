@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import getitem
@@ -13,11 +15,12 @@ from torch._inductor import config as inductor_config
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.fx import Graph, Node
+from torch.autograd import forward_ad
+from torch.fx import Graph, GraphModule, Node
 
 from .. import _native
 from .._native import InvalidArgument
-from . import aten, comparisons, epilogues
+from . import aten, comparisons, dispatch, epilogues  # noqa: F401  (It has the operator's kernel.)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,24 @@ def backend(
     patches["post_grad_custom_pre_pass"] = _Pass(ours, report, earlier)
     earlier = patches.get("joint_custom_post_pass", inductor_config.joint_custom_post_pass)
     patches["joint_custom_post_pass"] = _JointPass(earlier)
-    return compile_fx(module, inputs, config_patches=patches)
+    original = copy.deepcopy(module.graph)  # Inductor rewrites the module's.
+    return _keeping_tangents(
+        compile_fx(module, inputs, config_patches=patches), GraphModule(module, original)
+    )
+
+
+def _keeping_tangents(compiled: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled kernels would drop a forward-mode gradient, so a call that has one runs uncompiled."""
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        tensors = (
+            (arg for arg in args if isinstance(arg, torch.Tensor)) if forward_ad._current_level >= 0 else ()
+        )
+        has_tangent = any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+        return (plain if has_tangent else compiled)(*args)
+
+    return run
 
 
 class _ChainedPass(CustomGraphPass):  # type: ignore[misc]

@@ -3,55 +3,61 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import MethodType
+import warnings
 from typing import Any
 
 import torch
 
-from .._function import Function, _constant_key, _Convention, remember
-from .._libraries import KINDS, is_tensor
+from .._libraries import KINDS
 from .._native import InvalidArgument, Unsupported
-from .._packed import Packed
-from .._proxy import listed
-from .._quantized import Quantized
-from . import autograd, operator
-from .program import TORCH, Program, gpu_of
+from .._program import Program
+from . import autograd, needs_dispatch, operator
 
 
-def call(function: Function, convention: _Convention, values: Sequence[Any], out: Any) -> Any:
+def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    if (results := program.run_if_warm(operands)) is not None:
+        return results
+    return call(program, operands) if needs_dispatch(operands) else program.run(operands)
+
+
+def call(program: Program, operands: tuple[Any, ...], out: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """For a call that needs it."""
     if torch._C._is_tracing():
         raise Unsupported("torch.jit.trace cannot record fusemm: use torch.export or torch.compile")
     if torch._C._are_functorch_transforms_active():
         raise Unsupported("torch.func cannot transform fusemm: use torch.autograd")
-    if not isinstance(function, Program):
-        function, values = _as_program(function, convention, values)
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    labels = [
-        label
-        for label, value in zip(function.labels(len(values)), values, strict=True)
-        if isinstance(value, torch.Tensor)
-    ]
-    for label, tensor in zip(labels, tensors, strict=True):
-        if tensor.device != tensors[0].device:
+    tensors = {place: operand for place, operand in enumerate(operands) if isinstance(operand, torch.Tensor)}
+    if len(tensors) < len(operands):
+        operands = tuple(
+            float(operand) if KINDS.get(type(operand)) is float else operand for operand in operands
+        )
+
+    first = min(tensors)
+    for place, tensor in tensors.items():
+        if tensor.device != tensors[first].device:
+            labels = program.labels(len(operands))
             raise InvalidArgument(
-                f"{label} is on {tensor.device}, but {labels[0]} is on {tensors[0].device}: "
+                f"{labels[place]} is on {tensor.device}, but {labels[first]} is on {tensors[first].device}: "
                 "all tensors of a call must be on one device"
             )
-        if out is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise Unsupported(f"{label} requires a gradient, so out cannot be given outside torch.no_grad()")
+    wanted = (
+        [place for place, tensor in tensors.items() if tensor.requires_grad]
+        if torch.is_grad_enabled()
+        else []
+    )
+    if wanted and out:
+        label = program.labels(len(operands))[wanted[0]]
+        raise Unsupported(f"{label} requires a gradient, so out cannot be given outside torch.no_grad()")
 
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return autograd.call(function, values)
-    if any(map(_is_distributed, tensors)):
+    if wanted:
+        return autograd.call(program, operands, run)
+    if any(map(_is_distributed, tensors.values())):
         from . import parallel
 
-        results = parallel.call(function, values)
+        results = parallel.call(program, operands, run)
     else:
-        results = operator.call(function, values)
-    return results if out is None else _copied(results, out)
+        results = operator.call(program, operands)
+    return copied(results, out) if out else results
 
 
 def _is_distributed(tensor: object) -> bool:
@@ -59,93 +65,46 @@ def _is_distributed(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def _copied(results: Any, out: Any) -> Any:
-    sources, targets = listed(results), listed(out)
-    if len(sources) != len(targets):
-        raise InvalidArgument(f"the function has {len(sources)} results, but out has {len(targets)} tensors")
-    for index, (source, target) in enumerate(zip(sources, targets, strict=True)):
+def copied(results: tuple[Any, ...], out: tuple[Any, ...]) -> tuple[Any, ...]:
+    for index, (source, target) in enumerate(zip(results, out, strict=True)):
         if not isinstance(target, torch.Tensor) or _outline(target) != _outline(source):
             raise InvalidArgument(f"output {index} must be a tensor with {_outline(source)}")
-    for source, target in zip(sources, targets, strict=True):
+    for source, target in zip(results, out, strict=True):
         target.copy_(source)
-    return (
-        getattr(type(results), "_make", type(results))(targets) if sources[0] is not results else targets[0]
-    )
+    return out
 
 
 def _outline(tensor: Any) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.device
 
 
-def _concrete(value: Any) -> Any:
-    """Of the symbolic numbers, only a size that is an argument of its own stays one."""
-    if type(value) in (tuple, list, torch.Size):
-        return type(value)(int(item) if isinstance(item, torch.SymInt) else _concrete(item) for item in value)
-    if isinstance(value, torch.SymBool):
-        return bool(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
+def _is_aligned(tensor: Any) -> bool:
+    return bool(tensor.data_ptr() % tensor.element_size() == 0)
 
 
-def _as_program(
-    function: Function, convention: _Convention, given: Sequence[Any]
-) -> tuple[Program, list[Any]]:
-    """The function with its constants and the state of autocast built in, and its other arguments."""
-    values: list[Any] = []
-    constants: dict[int, Any] = {}
-    for position, (label, value) in enumerate(zip(convention.labels, given, strict=True)):
-        value = value if isinstance(value, torch.Tensor) else _concrete(value)
-        if isinstance(value, torch.Tensor | torch.SymInt | Quantized | Packed):
-            values.append(value)
-        elif is_tensor(value):
-            raise InvalidArgument(
-                f"{label} is of type {type(value).__name__}: all must be tensors of one library, here PyTorch"
-            )
-        elif KINDS[type(value)] is float:
-            values.append(float(value))
-        else:
-            constants[position] = value
-
-    gpu = gpu_of(values)
-    keys = ((place, _constant_key(convention.labels[place], c)) for place, c in constants.items())
-    key = (TORCH.type_settings(gpu), *keys)
-    program = convention.programs.get(key)
-    if program is None:
-        body = _with_constants(_weakly(function._fn), convention, constants, TORCH.autocast(gpu))
-        names = [name for position, name in enumerate(convention.names) if position not in constants]
-        program = remember(convention.programs, key, Program(body, function._given_options, names))
-    return program, values
-
-
-def _weakly(fn: Callable[..., Any]) -> Callable[[], Any]:
-    """A jit method's programs last as long as its instance, so they must not hold that."""
-    if isinstance(fn, MethodType) and type(fn.__self__).__weakrefoffset__:
-        return weakref.WeakMethod(fn)
-    return lambda: fn
-
-
-def _with_constants(
-    find: Callable[[], Any], convention: _Convention, constants: dict[int, Any], autocast: Any
-) -> Callable[..., Any]:
-    def body(*operands: Any) -> Any:
-        rest = iter(operands)
-        values = [
-            constants[place] if place in constants else next(rest) for place in range(len(convention.names))
-        ]
-        # A compiled graph traces new sizes long after the caller's autocast has ended.
-        with _autocast_as(TORCH.device(gpu_of(operands)).type, autocast):
-            return convention.apply(find(), values)
-
-    return body
-
-
-@contextmanager
-def _autocast_as(device: str, dtype: Any) -> Iterator[None]:
-    """Unlike torch.autocast, it leaves no mark in a graph that is being exported."""
-    was_enabled, old_dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, dtype is not None)
-    torch.set_autocast_dtype(device, dtype or old_dtype)
+def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]:
+    """Where a graph's `torch.ops.fusemm.run` comes back to us."""
+    read = operator.read(description)
     try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, was_enabled)
-        torch.set_autocast_dtype(device, old_dtype)
+        results = list(run(read.program, read.operands(tensors, sizes)))
+    except InvalidArgument:
+        if all(map(_is_aligned, tensors)):
+            raise
+        # Weights that are mapped from a file can start at any byte, and PyTorch's own kernels take them.
+        warnings.warn(
+            "fusemm copies a tensor at every call, since its address is no multiple of its element size: "
+            "clone such weights once, after loading them",
+            stacklevel=1,
+        )
+        return _kernel(description, [each if _is_aligned(each) else each.clone() for each in tensors], sizes)
+    # The shapes of a named program were only fitted.
+    if read.name and (found := [(result.dtype, result.shape) for result in results]) != read.results(sizes):
+        raise Unsupported(
+            f"the function gives {found} at these sizes, but was compiled to give {read.results(sizes)}: "
+            "compile it with dynamic=False"
+        )
+    return results
+
+
+operator.LIBRARY.impl("run", _kernel, "CPU")
+operator.LIBRARY.impl("run", _kernel, "CUDA")

@@ -1,98 +1,175 @@
-"""Takes a call past Dynamo, which cannot read the extension module, as one node of its graph.
+"""A call as one node of Dynamo's graph. Dynamo reads this file's bytecode, but not that of the function.
 
-Such a node takes only tensors and plain numbers. The function and its other arguments wait here under a name.
+The function is traced while Dynamo compiles. Its guards join Dynamo's, and the tensors that it captures
+become inputs. Where that cannot be done the graph breaks, and the call runs as it does without Dynamo.
 """
 
 from __future__ import annotations
 
-import ctypes
 import uuid
 import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 
-from .._packed import Packed
-from .._quantized import Quantized
-from . import dispatch  # noqa: F401  (Its import defines the operator, which must not wait for a fake mode.)
+from .._arguments import Arguments
+from .._libraries import Torch, first_foreign, is_held
+from .._native import Unsupported, are_equal
+from .._nested import flatten, unflatten
+from .._outline import TensorOutline
+from .._program import Options
+from .._reads import Guards
+from .._trace import Tracing, with_constants
+from . import dispatch
+from .frame import Frame, Recipe
+from .operands import is_symbolic
+from .symbolic import AnySize, split_symbols, weakly
 
 _CALLS: dict[str, Callable[..., Any]] = {}
 
 
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _guard_on_mode(function._module)
-    # Dynamo hands on no object of ours, but it guards on an id.
-    return call_found(_at, (id(function),), *args, **kwargs)
-
-
-def call_method(function: object, instance: object, /, *args: Any, **kwargs: Any) -> Any:
-    _guard_on_mode(instance)
-    return call_found(_method_at, (id(function), id(instance)), *args, **kwargs)
-
-
-def call_found(locate: Callable[..., Any], where: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
-    """`locate(*where)` runs while compiling, and gives what finds the function whenever the node runs."""
-    values = (*args, *kwargs.values())
-    constants = tuple(
-        (place, *_as_constant(value)) for place, value in enumerate(values) if not _fits_in_graph(value)
+def call(
+    eagerly: Any, body: Any, options: dict[str, Any], args: Any, kwargs: dict[str, Any], out: Any
+) -> Any:
+    """`eagerly` takes the same arguments as the body, and `out`."""
+    leaves: list[Any] = []
+    out_leaves: list[Any] = []
+    forms = (
+        tuple(kwargs),
+        flatten((*args, *kwargs.values()), leaves),
+        flatten(out, out_leaves),
+        tuple(options),
     )
-    name = _register(locate, where, len(args), tuple(kwargs), constants)
-    return _node(name, *(value for value in values if _fits_in_graph(value)))
+    # _trace_call reads `given`, and sets one of the two after it.
+    given = forms, torch.autograd.forward_ad._current_level, body, leaves, out_leaves, [*options.values()]  # noqa: F841
+    obstacle, node = "Dynamo has left this frame to Python", None
+    comptime(_trace_call)
+    if node is None:
+        torch._dynamo.graph_break(msg=obstacle)
+        return _without_dynamo(eagerly, args, kwargs, out)
+    name, operands, tree, constants = node
+    return unflatten(tree, with_constants(_node(name, *operands), constants))
 
 
-def _guard_on_mode(module: object) -> bool:
-    """Dynamo compiles again after train() or eval() only if it has seen the mode read."""
-    return getattr(module, "training", None) is True
-
-
-def _fits_in_graph(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(_fits_in_graph(item) for item in value)
-    return isinstance(value, torch.Tensor) or type(value) in (int, float, bool)
-
-
-def _as_constant(value: object) -> tuple[bool, object]:
-    return (True, id(value)) if isinstance(value, Quantized | Packed) else (False, value)
-
-
-def _itself(value: object) -> object:
-    return value
-
-
-def _at(address: int) -> Callable[[], Any]:
-    """The frame that is being compiled keeps the object alive."""
-    return weakref.ref(ctypes.cast(address, ctypes.py_object).value)
-
-
-def _method_at(function_address: int, instance_address: int) -> Callable[[], Any]:
-    function, instance = _at(function_address), _at(instance_address)
-    return lambda: function().__get__(instance())
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(
-    locate: Callable[..., Any],
-    where: tuple[Any, ...],
-    positional: int,
-    keywords: tuple[str, ...],
-    constants: tuple[tuple[int, bool, Any], ...],
-) -> str:
-    find = locate(*where)
-    held = [(place, _at(value) if by_id else partial(_itself, value)) for place, by_id, value in constants]
-
-    def run(*operands: Any) -> Any:
-        values = list(operands)
-        for place, constant in held:
-            values.insert(place, constant())
-        return find()(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
-
-    name = uuid.uuid4().hex
-    _CALLS[name] = run
-    return name
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _without_dynamo(function: Any, args: Any, kwargs: dict[str, Any], out: Any) -> Any:
+    return function(*args, **kwargs, out=out)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(name: str, *operands: Any) -> Any:
     return _CALLS[name](*operands)
+
+
+def _trace_call(context: Any) -> None:
+    frame = Frame(context)
+    forms, dual_level, body, leaves, out, options = frame.items(frame.local("given"))
+    try:
+        if frame.constant(dual_level) >= 0:
+            raise Unsupported("a graph does not see forward-mode gradients")
+        if (mode := first_foreign(frame.function_modes())) is not None:
+            raise Unsupported(f"the TorchFunctionMode {mode.__name__} is active")
+        keywords, tree, out_tree, option_names = frame.constant(forms)
+        arguments = Arguments(keywords, tree, tuple(frame.items(leaves)))
+        site = _CallSite(frame, body, arguments, dict(zip(option_names, frame.items(options), strict=True)))
+        inputs = site.inputs + site.targets(unflatten(out_tree, map(frame.constant_if_any, frame.items(out))))
+    except torch._dynamo.exc.RestartAnalysis:
+        raise
+    # Without Dynamo the call may work, or else it raises this where the user can catch it.
+    except Exception as error:
+        frame.set_local("obstacle", f"fusemm cannot be part of the graph: {error}")
+        return
+    name = uuid.uuid4().hex
+    _CALLS[name] = site.node.run
+    frame.guard(site.node.holds)
+    frame.set_local("node", (name, inputs, site.trace.results.tree, site.trace.results.constants))
+
+
+class _CallSite:
+    """Traces a call whose body, leaves and options are Dynamo's variables."""
+
+    def __init__(self, frame: Frame, body: Any, arguments: Arguments, options: dict[str, Any]) -> None:
+        variables = arguments.leaves
+        roots = [frame.recipe(body), *map(frame.recipe_of_argument, variables)]
+        choices = {name: frame.recipe(option) for name, option in options.items()}
+        function, *found = (root(frame.values) for root in roots)
+        examples = [frame.example(variable, leaf) for variable, leaf in zip(variables, found, strict=True)]
+        arguments, outline, sizes = split_symbols(function, arguments._replace(leaves=tuple(examples)))
+        outline = outline._replace(leaves=tuple(map(_with_real_class, outline.leaves, variables)))
+        chosen = {name: choice(frame.values) for name, choice in choices.items()}
+        tracing = Tracing(function, Options(chosen), arguments, outline, must_repeat=True, sizes=sizes)
+        self.trace, captured = tracing.run()
+        if not isinstance(self.trace.context.library, Torch):
+            raise Unsupported(f"its tensors are from {self.trace.context.library.name}")
+
+        any_size = AnySize(self.trace, outline, sizes, is_guarded=True)
+        operands = [*(examples[position] for position in any_size.positions), *captured]
+        inputs = [variables[position] for position in any_size.positions]
+        inputs += frame.inputs_for(self.trace.guards, function, arguments.leaves)
+        self.inputs = tuple(
+            variable for variable, x in zip(inputs, operands, strict=True) if _fits_in_graph(x)
+        )
+        self.node = _Node(any_size, self.trace.guards, roots, [*choices.values()], operands)
+        self.node.start_from(frame.values)
+
+    def targets(self, out: Any) -> tuple[Any, ...]:
+        return () if out is None else self.trace.outputs_in(out)
+
+
+class _Node:
+    """All that the compiled frame needs of a call. It keeps none of the caller's objects alive."""
+
+    def __init__(
+        self,
+        any_size: AnySize,
+        guards: Guards,
+        roots: list[Recipe],
+        options: list[Recipe],
+        operands: list[Any],
+    ) -> None:
+        self._any_size, self._guards, self._roots, self._options = any_size, guards, roots, options
+        self._count, self._has_symbols = len(operands), any(map(is_symbolic, operands))
+        self._held = {at: weakref.ref(operand) for at, operand in enumerate(operands) if is_held(operand)}
+        self._floats = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x) and not is_held(x)}
+
+    def start_from(self, values: Sequence[Any]) -> None:
+        self._chosen = tuple([option(values) for option in self._options])
+        self._witness(values)
+
+    def holds(self, *values: Any) -> bool:
+        """Whether the graph serves a call in which the frame's sources have these values."""
+        function, *leaves = [root(values) for root in self._roots]
+        captured = self._guards.run(function, tuple(leaves))
+        if captured is None or not are_equal(
+            tuple([option(values) for option in self._options]), self._chosen
+        ):
+            return False
+        if self._held:
+            operands = [*(leaves[position] for position in self._any_size.positions), *captured]
+            if any(operands[at] is not held() for at, held in self._held.items()):
+                return False
+        if self._has_symbols:
+            self._witness(values)
+        return True
+
+    def _witness(self, values: Sequence[Any]) -> None:
+        alive, roots = weakly(values), self._roots
+        self._any_size.witness = lambda: tuple(root(alive()) for root in roots)
+
+    def run(self, *given: Any) -> tuple[Any, ...]:
+        if self._held or self._floats:
+            others = self._floats | {at: held() for at, held in self._held.items()}
+            given = tuple(with_constants(given, dict(sorted(others.items()))))
+        program, operands, out = self._any_size.program, given[: self._count], given[self._count :]
+        return dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
+
+
+def _fits_in_graph(operand: object) -> bool:
+    return isinstance(operand, torch.Tensor | torch.SymInt)
+
+
+def _with_real_class(leaf: Any, variable: Any) -> Any:
+    """In place of that of its fake tensor."""
+    return leaf._replace(kind=variable.python_type()) if type(leaf) is TensorOutline else leaf

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import uuid
-import warnings
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,13 +15,11 @@ from typing import Any
 
 import torch
 
-from .._function import parse
-from .._native import MAX_SPECIALIZATIONS, InvalidArgument, Unsupported
-from .._packed import Packed
-from .._proxy import listed
-from .._quantized import Quantized
-from .program import TORCH, Program, gpu_of, is_symbolic, type_of
-from .sizes import hint_of, result_types
+from .._libraries import is_held
+from .._native import MAX_SPECIALIZATIONS, Unsupported
+from .._program import Options, Program
+from .operands import TORCH, hint_of, is_symbolic, type_of
+from .sizes import result_types
 
 _VERSION = 1
 _TENSOR = "tensor"
@@ -56,46 +53,50 @@ def describe(source: dict[str, Any], arguments: Sequence[Any], results: Sequence
     return json.dumps({"version": _VERSION, **source, "arguments": arguments, "results": results})
 
 
-def call(program: Program, values: Sequence[Any]) -> Any:
+def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
     results = result_types(program, values)
-    trace = program.traced(tuple(type_of(value, hint_of) for value in values), gpu_of(values))[0]
     sizes: list[Any] = []
 
     def spell(value: Any) -> Any:
         if isinstance(value, torch.SymInt):
             sizes.append(value)
             return [len(sizes) - 1]
-        if isinstance(value, Quantized | Packed):
+        if is_held(value):
             return _name_of(value)
         return _TENSOR if isinstance(value, torch.Tensor) else value
 
     source: dict[str, Any]
-    if any(map(is_symbolic, values)) or program._given_options.get("config") is not None:
+    if any(map(is_symbolic, values)) or program.options.given.get("config") is not None:
         source = {"name": _name_of(program)}
     else:
-        source = {"text": trace.program.text, "options": program._given_options}
+        graph = program.graph(tuple(type_of(value, hint_of) for value in values))
+        source = {"text": graph.specialization.text, "options": program.options.given}
         values = [value for value in values if not isinstance(value, int)]
     shapes = [(kind.dtype, [spell(size) for size in kind.shape]) for kind in results]
     description = describe(source, [spell(value) for value in values], shapes)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    return trace.pack(tuple(RUN(description, tensors, sizes)))
+    return tuple(RUN(description, tensors, sizes))
 
 
-class _Description:
+class Description:
     def __init__(self, description: str) -> None:
         fields = json.loads(description)
         if fields["version"] != _VERSION:
             raise Unsupported(f"the graph holds a program of version {fields['version']}, not {_VERSION}")
         self.name: str | None = fields.get("name")
-        self.parsed = None if self.name else parse(fields["text"], **fields["options"])
+        self._parsed = None if self.name else Program.from_text(fields["text"], Options(fields["options"]))
         self._arguments, self._results = fields["arguments"], fields["results"]
         self._takes_only_tensors = all(argument == _TENSOR for argument in self._arguments)
 
-    def arguments(self, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+    @property
+    def program(self) -> Program:
+        return self._parsed or _named(self.name or "")
+
+    def operands(self, tensors: list[Any], sizes: list[Any]) -> tuple[Any, ...]:
         if self._takes_only_tensors:
-            return tensors
+            return tuple(tensors)
         rest = iter(tensors)
-        return [next(rest) if item == _TENSOR else _resolve(item, sizes) for item in self._arguments]
+        return tuple(next(rest) if item == _TENSOR else _resolve(item, sizes) for item in self._arguments)
 
     def results(self, sizes: list[Any]) -> list[tuple[Any, tuple[Any, ...]]]:
         return [
@@ -104,7 +105,7 @@ class _Description:
         ]
 
 
-_read = lru_cache(maxsize=4 * MAX_SPECIALIZATIONS)(_Description)
+read = lru_cache(maxsize=4 * MAX_SPECIALIZATIONS)(Description)
 
 
 def _resolve(item: Any, sizes: list[Any]) -> Any:
@@ -113,48 +114,25 @@ def _resolve(item: Any, sizes: list[Any]) -> Any:
     return sizes[item[0]] if isinstance(item, list) else item
 
 
-def _is_aligned(tensor: Any) -> bool:
-    return bool(tensor.data_ptr() % tensor.element_size() == 0)
-
-
-def _run(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]:
-    read = _read(description)
-    try:
-        results = listed((read.parsed or _named(read.name or ""))(*read.arguments(tensors, sizes)))
-    except InvalidArgument:
-        if all(map(_is_aligned, tensors)):
-            raise
-        # Weights that are mapped from a file can start at any byte, and PyTorch's own kernels take them.
-        warnings.warn(
-            "fusemm copies a tensor at every call, since its address is no multiple of its element size: "
-            "clone such weights once, after loading them",
-            stacklevel=1,
-        )
-        return _run(description, [each if _is_aligned(each) else each.clone() for each in tensors], sizes)
-    # The shapes of a named program were only fitted.
-    if read.name and (found := [(result.dtype, result.shape) for result in results]) != read.results(sizes):
-        raise Unsupported(
-            f"the function gives {found} at these sizes, but was compiled to give {read.results(sizes)}: "
-            "compile it with dynamic=False"
-        )
-    return results
-
-
 def _infer(description: str, tensors: list[Any], sizes: list[Any]) -> list[Any]:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise Unsupported("a recorded graph's fusemm.run cannot be differentiated symbolically: use no_grad")
-    return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in _read(description).results(sizes)]
+    return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in read(description).results(sizes)]
 
 
-# torch.library.custom_op would more than double the host time of a call. Gradients are the function's own
-# business, and it takes any strides, so Inductor need not copy.
-_LIBRARY = torch.library.Library("fusemm", "DEF")
-_LIBRARY.define(
+def _refuse_transform(*args: object) -> None:
+    raise Unsupported("torch.func cannot transform fusemm: use torch.autograd")
+
+
+# torch.library.custom_op would more than double the host time of a call. Gradients are the business of the
+# kernel, which is in dispatch.py. It takes any strides, so Inductor need not copy.
+LIBRARY = torch.library.Library("fusemm", "DEF")
+LIBRARY.define(
     "run(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
     tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
 )
-_LIBRARY.impl("run", _run, "CPU")
-_LIBRARY.impl("run", _run, "CUDA")
-_LIBRARY.impl("run", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("fusemm::run", _infer, lib=_LIBRARY)
+LIBRARY.impl("run", torch.library.fallthrough_kernel, "Autograd")
+# Without this, the fallthrough would make torch.func take the results for constants.
+LIBRARY.impl("run", _refuse_transform, "FuncTorchDynamicLayerFrontMode")
+torch.library.register_fake("fusemm::run", _infer, lib=LIBRARY)
 RUN = torch.ops.fusemm.run.default

@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _native
 from .._native import InvalidArgument, Unsupported
-from .program import Program, gpu_of, proxies, type_of
+from .._program import Program
+from .operands import Run, type_of
 from .sharding import REDUCTIONS, Local, Sharding
 
 _COLLECTIVES = {"all_reduce", "all_gather"}
@@ -20,19 +21,20 @@ _REGISTERS = dict.fromkeys(("e4m3", "e5m2", "f16", "bf16"), "f32") | dict.fromke
 )
 
 
-def call(program: Program, values: Sequence[Any]) -> Any:
-    mesh = _mesh_of(program, values)
-    types, gpu = tuple(map(type_of, values)), gpu_of(values)
-    trace, declared = program.traced(types, gpu)
-    given = [values[position] for position in declared.positions]
+def call(program: Program, values: Sequence[Any], run: Run) -> tuple[Any, ...]:
+    """`run` runs each local program."""
+    mesh, types = _mesh_of(program, values), tuple(map(type_of, values))
+    graph = program.graph(types)
+    given = [values[position] for position in graph.positions]
     arguments = [_in_equal_parts(value) if isinstance(value, DTensor) else value for value in given]
     axes = [_axis_of(argument) for argument in arguments]
     place = (mesh.get_local_rank(), mesh.size())
     schedule = program.derived(
-        ("ranks", types, *axes, place), lambda: _Schedule(program, Sharding(trace.program, axes, *place))
+        ("ranks", types, *axes, place),
+        lambda: _Schedule(program, Sharding(graph.specialization, axes, *place)),
     )
     local = [argument.to_local() if isinstance(argument, DTensor) else argument for argument in arguments]
-    return trace.pack(schedule.run(mesh, local))
+    return schedule.run(mesh, local, run)
 
 
 def _mesh_of(program: Program, values: Sequence[Any]) -> Any:
@@ -91,13 +93,13 @@ class _Stage:
         self.body: list[Local] = []
         self.passed_on: list[Local] = []
         self.results: list[Local] = []
-        self.program = program.like(self._build)
+        self.program = Program(self._build, program.options)
 
-    def _build(self, *given: Any) -> Any:
+    def _build(self, given: list[Any]) -> Any:
         count = len(given) - len(self.inputs)
         built = {
-            value: _promoted(proxy._value, self._types[_source_of(value)])
-            for value, proxy in zip(self.inputs, given[count:], strict=True)
+            value: _promoted(passed, self._types[_source_of(value)])
+            for value, passed in zip(self.inputs, given[count:], strict=True)
         }
 
         def term(item: Any) -> Any:
@@ -106,10 +108,10 @@ class _Stage:
         for value in self.body:
             is_argument = value.op == "argument"
             terms = term(list(value.terms))
-            built[value] = given[terms[0]]._value if is_argument else _native.apply(value.op, terms, {})
+            built[value] = given[terms[0]] if is_argument else _native.apply(value.op, terms, {})
         self._types.update({value: built[value].dtype for value in self.passed_on})
         passed_on = [_unrounded(built[value], value) for value in self.passed_on]
-        return proxies([built[value] for value in self.results] + passed_on)
+        return [built[value] for value in self.results] + passed_on
 
 
 class _Schedule:
@@ -146,7 +148,7 @@ class _Schedule:
                     stage.body.insert(0, value)
                     needed.update(value.operands)
 
-    def run(self, mesh: Any, arguments: list[Any]) -> tuple[Any, ...]:
+    def run(self, mesh: Any, arguments: list[Any], run: Run) -> tuple[Any, ...]:
         passed: dict[Local, Any] = {}
         results: dict[Local, Any] = {}
         for stage in self._stages:
@@ -154,7 +156,7 @@ class _Schedule:
                 if value not in passed:
                     placement = Partial() if value.op == "all_reduce" else Shard(value.terms[1])
                     passed[value] = _distributed(passed[value.operands[0]], mesh, placement).full_tensor()
-            outputs = stage.program(*arguments, *(passed[value] for value in stage.inputs))
+            outputs = run(stage.program, (*arguments, *(passed[value] for value in stage.inputs)))
             results.update(zip(stage.results, outputs, strict=False))
             passed.update(zip(stage.passed_on, outputs[len(stage.results) :], strict=True))
         return tuple(

@@ -12,9 +12,9 @@ from torch.fx import Node
 
 from .. import _native
 from .._native import Error
+from .._program import Options, Program, TensorType, Types
 from . import aten, operator
-from .program import Declaration, TensorType, Types, type_of
-from .sizes import hint_of
+from .operands import hint_of, type_of
 
 # A row that is reduced and then used must fit in a tile. Rows up to this leave a GPU its usual tiles.
 ROW_SPAN = 128
@@ -180,12 +180,5 @@ def _stored_type(node: Node) -> TensorType:
 
 @lru_cache(maxsize=256)  # The layers of a model are alike.
 def _lowered(text: str, types: Types, strides: tuple[tuple[int, ...], ...]) -> tuple[list[TensorType], int]:
-    builder, parsed = _native.Builder(), _native.Program(text)
-    declared = Declaration(types, None).declare(builder, parsed.argument_names)
-    results = parsed.evaluate(
-        [kind if value is None else value for kind, value in zip(types, declared, strict=True)]
-    )
-    program = _native.Specialization(builder, list(results), _native.Options({}))
-    return [TensorType(*kind) for kind in program.result_types], _native.count_steps(
-        program, list(strides), ROW_SPAN
-    )
+    graph = Program.from_text(text, Options({})).graph(types)
+    return graph.result_types, _native.count_steps(graph.specialization, list(strides), ROW_SPAN)

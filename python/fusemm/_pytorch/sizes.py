@@ -14,25 +14,14 @@ from typing import Any
 
 import torch
 
-from .._native import Unsupported
-from .program import Program, TensorType, gpu_of, type_of
+from .._program import Program, TensorType
+from .operands import hint_of, type_of
 
 # Values for some symbols. The others keep those of the example.
 Probe = dict[Any, int]
 
 # Dynamic sizes start at 2. The two ends show a slice that clips.
 _SMALLEST, _FAR = 2, 1_000_003
-
-
-def hint_of(size: Any) -> int:
-    """A size's value in the example that is being compiled. Asking adds no guard."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    if size.node.hint is None:
-        raise Unsupported(
-            f"the size {size} depends on a tensor's contents, so no program can be traced for it"
-        )
-    return int(size.node.hint)
 
 
 def result_types(program: Program, values: Sequence[Any]) -> list[TensorType]:
@@ -49,7 +38,7 @@ def result_types(program: Program, values: Sequence[Any]) -> list[TensorType]:
 
 class _Prober:
     def __init__(self, program: Program, values: Sequence[Any]) -> None:
-        self._program, self._values, self._gpu = program, values, gpu_of(values)
+        self._program, self._values = program, values
         sizes = [size for value in values for size in getattr(value, "shape", (value,))]
         self._sizes = list(
             {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}.values()
@@ -75,9 +64,7 @@ class _Prober:
 
     def results(self, probe: Probe) -> list[TensorType]:
         types = tuple(type_of(value, lambda size: self._number(size, probe)) for value in self._values)
-        return [
-            TensorType(*result) for result in self._program.traced(types, self._gpu)[0].program.result_types
-        ]
+        return self._program.graph(types).result_types
 
     def _is_valid(self, probe: Probe) -> bool:
         try:

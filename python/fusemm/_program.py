@@ -1,0 +1,184 @@
+"""A graph that takes its operands by position, and reads nothing else. Functions are traced into these."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from . import _native
+from ._libraries import KINDS, Shape
+from ._native import Call, Specialization, Value
+
+T = TypeVar("T")
+
+
+def remember(entries: dict[Hashable, T], key: Hashable, value: T) -> T:
+    """Adds to a cache, from which the oldest go when it is full."""
+    if len(entries) >= _native.MAX_SPECIALIZATIONS:
+        for oldest in list(entries)[: _native.MAX_SPECIALIZATIONS // 8]:
+            entries.pop(oldest, None)
+    entries[key] = value
+    return value
+
+
+class Options:
+    """As the user gave them, and checked. The environment's defaults are read here, once."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.resolved = _native.Options(given)
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+# Operands without their data: a tensor's type, a size, or None for a run-time scalar.
+Types = tuple[TensorType | int | None, ...]
+
+
+def type_of_value(value: Value | int) -> TensorType | int | None:
+    if isinstance(value, int):
+        return value
+    return None if value.is_weak else TensorType(value.dtype, value.shape)
+
+
+def declare(builder: _native.Builder, name: str, kind: TensorType | None) -> Value:
+    if kind is None:
+        return builder.scalar(name)
+    return builder.tensor(name, _native.DType(kind.dtype), list(kind.shape))
+
+
+class Graph(NamedTuple):
+    """A program, built on types alone. Its arguments are the operands that are not sizes."""
+
+    specialization: Specialization
+    arguments: list[Value]
+    positions: list[int]  # Of the arguments among the operands.
+
+    @property
+    def result_types(self) -> list[TensorType]:
+        return [TensorType(*kind) for kind in self.specialization.result_types]
+
+
+class Compiled:
+    """A program, built for one library, device and set of operand types."""
+
+    def __init__(self, specialization: Specialization, call: Call) -> None:
+        self.specialization, self.key = specialization, call.key
+        self.library, self.gpu = call.library, call.gpu
+        types = specialization.result_types
+        self.allocators = tuple(self.library.allocator(*kind, self.gpu) for kind in types)
+        self.labels = tuple(f"output {index}" for index in range(len(types)))
+        if self.gpu is not None:
+            point_at_nvrtc()
+
+    def allocate(self) -> tuple[Any, ...]:
+        return tuple([allocate() for allocate in self.allocators])
+
+    def run(self, call: Call, given: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+        """Into the given outputs, or else new ones."""
+        outputs = given or self.allocate()
+        call.run(self.specialization, self.labels, outputs)
+        self.library.finish(self.gpu, given)
+        return outputs
+
+
+class Shortcut(NamedTuple):
+    """All that python/src/calls.cpp needs to repeat a call by itself. It reads the fields by position."""
+
+    steps: tuple[Any, ...]  # These two are the guards.
+    captured: tuple[int, ...]
+    key: bytes
+    specialization: Specialization
+    allocators: tuple[Callable[[], Any], ...]
+    labels: tuple[str, ...]
+    unpack: Callable[[Any], tuple[Any, ...]]  # From `out` to the outputs.
+    pack: Callable[[tuple[Any, ...]], Any]  # From the outputs to the results.
+
+    @staticmethod
+    def to(compiled: Compiled, guards: Any = ((), ()), unpack: Any = tuple, pack: Any = tuple) -> Shortcut:
+        steps, captured = guards
+        ready = compiled.key, compiled.specialization, compiled.allocators, compiled.labels
+        return Shortcut(steps, captured, *ready, unpack, pack)
+
+
+Body = Callable[[list[Any]], Sequence[Value]]
+
+
+class Program:
+    """Takes tensors, Quantized, Packed, floats and sizes. Its body gets a Value for all but the sizes."""
+
+    def __init__(self, body: Body, options: Options, names: Sequence[str] = ()) -> None:
+        self.build, self.options, self._names = body, options, tuple(names)
+        self._derived: dict[Hashable, Any] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+
+    @staticmethod
+    def from_text(text: str, options: Options) -> Program:
+        parsed = _native.Program(text)
+        return Program(parsed.evaluate, options, parsed.argument_names)
+
+    def names(self, count: int) -> tuple[str, ...]:
+        return self._names or tuple(f"arg{index}" for index in range(count))
+
+    def labels(self, count: int) -> tuple[str, ...]:
+        """What messages call the operands."""
+        return tuple(f"argument '{name}'" for name in self.names(count))
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps what follows from the program."""
+        found: T | None = self._derived.get(key)
+        return remember(self._derived, key, make()) if found is None else found
+
+    def graph(self, types: Types) -> Graph:
+        def build() -> Graph:
+            builder = _native.Builder()
+            named = zip(self.names(len(types)), types, strict=True)
+            values = [kind if isinstance(kind, int) else declare(builder, name, kind) for name, kind in named]
+            arguments = {place: value for place, value in enumerate(values) if not isinstance(value, int)}
+            return Graph(self._finish(builder, values), list(arguments.values()), list(arguments))
+
+        return self.derived(("graph", types), build)
+
+    def bind(self, operands: tuple[Any, ...], runs: bool = True) -> tuple[Call, Compiled]:
+        call = Call(KINDS, self.labels(len(operands)), operands, runs)
+        sizes = {place: operand for place, operand in enumerate(operands) if type(operand) is int}
+
+        def build() -> Compiled:
+            builder = _native.Builder()
+            names = tuple(name for place, name in enumerate(self.names(len(operands))) if place not in sizes)
+            declared = iter(call.declare(builder, names))
+            values = [sizes[place] if place in sizes else next(declared) for place in range(len(operands))]
+            return Compiled(self._finish(builder, values), call)
+
+        return call, self.derived((call.key, *sizes.items()), build)
+
+    def _finish(self, builder: _native.Builder, values: list[Any]) -> Specialization:
+        return Specialization(builder, list(self.build(values)), self.options.resolved)
+
+    def run_if_warm(self, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        results: tuple[Any, ...] | None = _native.run_if_warm(
+            KINDS, self._shortcuts, (), None, operands, None
+        )
+        return results
+
+    def run(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """On the operands' memory, unseen by their library."""
+        call, compiled = self.bind(operands)
+        if (key := _native.shortcut_key(KINDS, (), operands)) is not None:
+            remember(self._shortcuts, key, Shortcut.to(compiled))
+        return compiled.run(call)
+
+
+@cache
+def point_at_nvrtc() -> None:
+    """NVIDIA's pip packages put it where the system's loader does not look."""
+    folders = [
+        Path(root, "nvidia", package, "lib") for package in ("cu13", "cuda_nvrtc") for root in sys.path
+    ]
+    _native.search_for_nvrtc_in([str(folder.absolute()) for folder in folders if folder.is_dir()])

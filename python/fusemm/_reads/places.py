@@ -1,0 +1,183 @@
+"""The places outside a function that it has read, each with the guard that reads it again."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import CellType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+from .._libraries import is_array
+from .guards import MISSING, Check, Load, Step
+from .objects import CONTAINERS, FIELDS, is_class, is_constant, native_base
+
+_NAMESPACES = ("_parameters", "_buffers", "_modules")  # nn.Module shows their members as its own attributes.
+
+
+@dataclass(eq=False)
+class Place:
+    step: int
+    value: Any
+    name: str  # As the user would write it. That of a namespace is the prefix of its members'.
+    is_used: bool = False  # Whether code that is not followed may have seen into the value.
+
+
+def has_visible_state(value: object) -> bool:
+    """Whether reading its attributes and items tells all about it, so that an equal object would do."""
+    kind = type(value)
+    if kind is FunctionType:
+        return "<" in value.__qualname__  # type: ignore[attr-defined]  # Others are made only once.
+    base = native_base(kind)
+    is_plain = base in (object, CellType, int, float, str) or base in FIELDS or issubclass(base, CONTAINERS)
+    return is_plain or is_array(value)
+
+
+class Places:
+    """An object is outside the function if it has a place. All others were made while the function ran."""
+
+    def __init__(self, found: Callable[[Place], None]) -> None:
+        self.steps: list[Step] = []
+        self.values: list[Any] = []
+        self._by_id: dict[int, Place] = {}
+        self._loads: set[Hashable] = set()
+        self._contents: list[tuple[Any, list[Any]]] = []
+        self._found = found
+
+    def of(self, value: object) -> Place | None:
+        return self._by_id.get(id(value))
+
+    def add(
+        self, load: Load, source: Place | None, argument: Any, value: Any, check: Check, expected: Any
+    ) -> int:
+        self.steps.append(Step(load, -1 if source is None else source.step, argument, check, expected))
+        self.values.append(value)
+        return len(self.steps) - 1
+
+    def assume(self, load: Load, argument: Any, value: Any, name: str) -> Place:
+        """A place that needs no check."""
+        place = Place(self.add(load, None, argument, value, Check.ANY, None), value, name)
+        return self._by_id.setdefault(id(value), place)
+
+    def shared(self, value: Any) -> Place:
+        """That of a class, a module or a module's namespace, which are never the function's own."""
+        if (place := self.of(value)) is not None:
+            return place
+        if is_class(value):
+            return self.assume(Load.CALL, weakref.ref(value), value, value.__name__)
+        return self.assume(Load.FIXED, value, value, value.__name__ if type(value) is ModuleType else "")
+
+    def read(self, load: Load, source: Place | None, argument: Any, value: Any, name: str = "") -> Any:
+        """Notes that a load gave `value`, and returns it. Only the first counts: the function may write."""
+        key = (load, source, argument)
+        if key in self._loads:
+            return value
+        self._loads.add(key)
+        if is_constant(value):
+            self.add(load, source, argument, value, Check.EQUAL, value)
+        elif (known := self.of(value)) is not None:
+            self.add(load, source, argument, value, Check.IS_STEP, known.step)
+        else:
+            place = Place(self.add(load, source, argument, value, *_check_for(value)), value, name)
+            self._by_id[id(value)] = place
+            self._found(place)
+        return value
+
+    def attribute(self, owner: Place, name: str, label: str | None = None) -> Any:
+        """One that native code provides."""
+        try:
+            value = getattr(owner.value, name)
+        except (AttributeError, ValueError):  # An empty cell raises the second.
+            value = MISSING
+        return self.read(
+            Load.ATTRIBUTE, owner, name, value, joined(owner.name, name) if label is None else label
+        )
+
+    def item(self, table: Place, key: Any, label: str | None = None) -> Any:
+        if label is None:
+            is_namespace = type(key) is str and table.name[-1:] in ("", ".")
+            member = "" if key in _NAMESPACES else key
+            label = table.name + member if is_namespace else f"{table.name}[{key!r}]"
+        return self.read(Load.ITEM, table, key, dict.get(table.value, key, MISSING), label)
+
+    def length(self, container: Place) -> int:
+        return int(self.read(Load.LENGTH, container, None, len(container.value)))
+
+    def element(self, sequence: Place, index: int, label: str | None = None) -> Any:
+        base: Any = list if issubclass(type(sequence.value), list) else tuple
+        value = base.__getitem__(sequence.value, index)
+        return self.read(Load.INDEX, sequence, index, value, label or f"{sequence.name}[{index}]")
+
+    def contents(self, container: Place) -> list[Any]:
+        """Reads all of it. What comes back leads to all that it holds."""
+        value, kind = container.value, type(container.value)
+        self.keep_contents(value)
+        if self.length(container) == 0:
+            return []
+        if issubclass(kind, list | tuple) and not all(map(is_constant, value)):
+            return [self.element(container, index) for index in range(len(value))]
+        keys = self.read(Load.CALL, container, tuple, tuple(value), container.name)
+        if issubclass(kind, dict) and is_constant(keys):
+            return [self.item(container, key) for key in keys]
+        if issubclass(kind, dict | MappingProxyType):
+            return [keys, self.read(Load.CALL, container, _values_of, _values_of(value), container.name)]
+        return [keys]
+
+    def keep_contents(self, container: Any) -> None:
+        if issubclass(type(container), list | dict | set | deque | bytearray):
+            self._contents.append((container, _listed(container)))
+
+    def undo(self) -> None:
+        """Puts back what the function has changed."""
+        for container, old in reversed(self._contents):
+            if not _has_items(container, old):
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(zip(old[::2], old[1::2], strict=True))
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(old)
+        for step, old in zip(self.steps, self.values, strict=True):
+            _restore(step.load, self.values[step.source], step.argument, old)
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix.removesuffix('.')}.{name}" if prefix else name
+
+
+def _check_for(value: object) -> tuple[Check, Any]:
+    if has_visible_state(value):
+        return Check.TYPE_IS_REFERENT, weakref.ref(type(value))
+    if type(value).__weakrefoffset__:
+        return Check.IS_REFERENT, weakref.ref(value)
+    return Check.IS, value
+
+
+def _values_of(mapping: Any) -> tuple[Any, ...]:
+    return tuple(mapping.values())
+
+
+def _listed(container: Any) -> list[Any]:
+    return (
+        [part for pair in container.items() for part in pair] if isinstance(container, dict) else [*container]
+    )
+
+
+def _has_items(container: Any, items: list[Any]) -> bool:
+    return [*map(id, _listed(container))] == [*map(id, items)]
+
+
+def _restore(load: Load, owner: Any, key: Any, old: Any) -> None:
+    if load is Load.ITEM and dict.get(owner, key, MISSING) is not old:
+        _ = owner.pop(key) if old is MISSING else owner.update({key: old})
+    elif load is Load.CLASS_ATTRIBUTE and vars(owner).get(key, old) is not old:
+        _ = delattr(owner, key) if old is MISSING else setattr(owner, key, old)  # type: ignore[func-returns-value]
+    elif load is Load.ATTRIBUTE and old is not MISSING and _is_assignable(owner, key):
+        object.__setattr__(owner, key, old)
+
+
+def _is_assignable(owner: object, name: str) -> bool:
+    """Whether the attribute is a cell's or one of `__slots__`."""
+    return type(owner) is CellType or any(
+        name in vars(base).get("__slots__", ()) for base in type(owner).__mro__
+    )

@@ -1,0 +1,293 @@
+"""One run of a function on stand-ins: its operands, and the operations on them."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from . import _native
+from ._libraries import HELD, KINDS, is_array, is_dtype, name_of_dtype
+from ._native import Error, InvalidArgument, Unsupported, Value
+from ._outline import Context, TensorOutline, outline_of_tensor
+from ._program import TensorType, declare
+from ._proxy import Proxy, StandIn
+from ._reads import UNKNOWN, Follower, Observer, Reads
+
+# In eager code, these return their first operand itself if they have nothing to do.
+CONVERSIONS = frozenset(
+    "contiguous dropout pos positive cast type type_as float double half bfloat16 bool int long".split()  # noqa: SIM905
+)
+# These may return its very memory.
+VIEWS = CONVERSIONS | frozenset(
+    """T mT t matrix_transpose transpose swapaxes swapdims permute movedim moveaxis reshape reshape_as view
+    view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to slice select narrow
+    chunk split split_with_sizes tensor_split unbind detach""".split()  # noqa: SIM905
+)
+# These mean the same, and are as fast, whether a number is a constant or a run-time scalar.
+_TAKE_SCALARS = frozenset(
+    """add sub subtract mul multiply div divide true_divide lt le gt ge clamp clip clamp_min clamp_max maximum
+    minimum where masked_fill full full_like leaky_relu""".split()  # noqa: SIM905
+)
+
+# Each float that an operation got, with the operation's name. None for one that became a run-time scalar.
+Numbers = Sequence[tuple[str, float | None]]
+
+ACTIVE: ContextVar[Tracer | None] = ContextVar("fusemm's tracer", default=None)
+
+
+class Restart(BaseException):
+    """The function asks something of a stand-in that only the argument can answer."""
+
+
+def leaves_of(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        yield from leaves_of(value) if isinstance(value, list | tuple) else (value,)
+
+
+class Tracer(Observer):
+    """Subclasses speak for a library. The function gets stand-ins, and `enter` finds their proxies."""
+
+    def __init__(
+        self, context: Context, roots: tuple[object, ...], must_repeat: bool, earlier: Numbers
+    ) -> None:
+        """`earlier` are the numbers of the last trace for such arguments."""
+        self.library, self.gpu, self.settings = context
+        self.builder = _native.Builder()
+        self.reads = Reads(self, roots, must_repeat)
+        self.follower = Follower(self.reads)
+        self.operands: dict[str, TensorType | None] = {}
+        self.numbers: list[tuple[str, float | None]] = []
+        self.wanted_as_they_are: set[int] = set()  # Positions of arguments.
+        self.copied_containers: set[int] = set()  # The ids of the function's own copies of arguments.
+        self._earlier = earlier
+        self._arguments: dict[int, tuple[int, type]] = {}  # The position and class, by a stand-in's id.
+        self._captured: dict[int, Proxy] = {}
+        self._proxies: list[weakref.ref[Proxy]] = []
+
+    # What libraries differ in
+
+    def _new_proxy(self, value: Value) -> Proxy:
+        raise NotImplementedError
+
+    def interception(self) -> AbstractContextManager[object]:
+        """Catches the library's calls while the function runs."""
+        return nullcontext()
+
+    def stand_in_of(self, proxy: Proxy, kind: type | None = None) -> Any:
+        """`kind` is the class of the argument that it is for."""
+        return proxy
+
+    def proxy_of(self, stand_in: Any) -> Proxy:
+        assert isinstance(stand_in, Proxy)
+        return stand_in
+
+    def is_stand_in(self, value: object) -> bool:
+        return issubclass(type(value), StandIn)
+
+    def _made_inside(self, array: Any) -> Proxy:
+        """For an array that has no place outside the function."""
+        raise Unsupported(
+            f"a {type(array).__name__} of shape {list(array.shape)} was made or found in a way that cannot "
+            "be followed: pass it as an argument"
+        )
+
+    def can_capture_argument(self, kind: type) -> bool:
+        """Whether every use of such an argument is seen even if the function gets no stand-in for it."""
+        return kind in HELD or KINDS.get(kind) is float
+
+    def has_stand_in_for(self, kind: type) -> bool:
+        return True
+
+    # Operands
+
+    def proxy(self, value: Value) -> Proxy:
+        proxy = self._new_proxy(value)
+        self._proxies.append(weakref.ref(proxy))
+        return proxy
+
+    def operand(self, name: str, outline: TensorOutline | None) -> Proxy:
+        """Adds one to the program. Without an outline it is a run-time scalar."""
+        name = name or "operand"
+        while name in self.operands:
+            name += "_"
+        self.operands[name] = None if outline is None else outline.type
+        try:
+            proxy = self.proxy(declare(self.builder, name, self.operands[name]))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"argument '{name}' cannot be taken: {error}") from None
+        proxy._aliases.append(lambda: name)  # The caller's memory, which never goes away.
+        proxy._requires_grad = outline is not None and outline.requires_grad
+        return proxy
+
+    def argument(self, position: int, proxy: Proxy, kind: type) -> Any:
+        """The stand-in for an argument of this class."""
+        if proxy._value.is_weak:
+            proxy._scalars = frozenset([position])
+        stand_in = self.stand_in_of(proxy, kind)
+        self._arguments[id(stand_in)] = position, kind
+        return stand_in
+
+    def outline_of(self, name: str, array: Any) -> TensorOutline:
+        try:
+            return outline_of_tensor(array, self.library)
+        except Error as error:
+            raise type(error)(f"'{name}' {error}") from None
+
+    def capture(self, array: Any) -> Proxy:
+        """A tensor that the function has reached by itself becomes an operand too."""
+        place = self.reads.capture(array)
+        if place is None:
+            return self._made_inside(array)
+        if id(array) not in self._captured:
+            self._captured[id(array)] = self.operand(place.name, self.outline_of(place.name, array))
+            self.reads.as_operand(place)
+        return self._captured[id(array)]
+
+    def _number(self, name: str, number: float) -> object:
+        """One that has changed since the last trace may well change again, and must not compile each time."""
+        index = len(self.numbers)
+        was_for, was = self._earlier[index] if index < len(self._earlier) else ("", None)
+        varies = name in _TAKE_SCALARS and was_for == name and was != number
+        self.numbers.append((name, None if varies else number))
+        if not varies:
+            return number
+        self.reads.hold_operand(number)
+        return self.operand(f"number{index}", None)._value
+
+    def surviving_proxy(self) -> Proxy | None:
+        """Once the function has returned, only what it has stored somewhere is still alive."""
+        self._captured.clear()
+        return next((proxy for alive in self._proxies if (proxy := alive()) is not None), None)
+
+    # Operations
+
+    def enter(self, operation: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        """How the function's side calls an operation on proxies."""
+        if ACTIVE.get() is not self:
+            raise InvalidArgument("a traced value is used outside its trace")
+        with self.suspended():
+            keywords = {keyword: self.inward(arg) for keyword, arg in kwargs.items()}
+            return self._outward(operation(*map(self.inward, args), **keywords))
+
+    def inline(self, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside another traced function, a Function is simply part of it."""
+
+        def given(value: Any) -> Any:
+            is_unseen = is_array(value) and not self.sees_uses_of(value)
+            return self.enter(lambda proxy: proxy, value) if is_unseen else value
+
+        return self.follower.call(
+            body, tuple(map(given, args)), {key: given(arg) for key, arg in kwargs.items()}
+        )
+
+    def inward(self, value: Any) -> Any:
+        if self.is_stand_in(value):
+            return self.proxy_of(value)
+        if isinstance(value, list | tuple) and not isinstance(value, Proxy):
+            return (list if isinstance(value, list) else tuple)(map(self.inward, value))
+        return self.capture(value) if is_array(value) else value
+
+    def _outward(self, value: Any) -> Any:
+        if isinstance(value, Proxy):
+            return self.stand_in_of(value)
+        if isinstance(value, list | tuple) and any(isinstance(item, Proxy) for item in value):
+            return type(value)([self._outward(item) for item in value])
+        return value
+
+    def operate(self, name: str, *operands: object) -> Any:
+        """Applies one of Python's operators."""
+        return self.apply(name, *operands)
+
+    def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        """Builds an operation of the language, by PyTorch's rules."""
+        if not _native.is_known(name):
+            raise Unsupported(f"{name} is not part of the language")
+        outcome = _native.apply(
+            name,
+            [self.term(name, arg) for arg in args],
+            {keyword: self.term(name, arg) for keyword, arg in kwargs.items()},
+        )
+        operands = [leaf for leaf in leaves_of((*args, *kwargs.values())) if isinstance(leaf, Proxy)]
+        if isinstance(outcome, tuple):
+            return tuple(self.result(name, value, operands) for value in outcome)
+        return self.result(name, outcome, operands)
+
+    def result(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
+        proxy = self.proxy(value)
+        proxy._scalars = frozenset().union(*(operand._scalars for operand in operands))
+        if name in VIEWS and operands:
+            proxy._become_alias_of(operands[0])
+        return proxy
+
+    def term(self, name: str, value: Any) -> object:
+        """An operand of `name`, as the extension module takes it."""
+        if isinstance(value, Proxy):
+            return value._value
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, list | tuple):
+            return [self.term(name, item) for item in value]
+        if is_dtype(value):
+            return _native.DType(name_of_dtype(value))
+        if KINDS[type(value)] is float:
+            return self._number(name, float(value))
+        if hasattr(value, "__index__"):
+            return operator.index(value)
+        raise InvalidArgument(f"{name} cannot take {value!r}, a {type(value).__name__}")
+
+    def cast(self, x: object, dtype: object) -> Any:
+        return self.apply("cast", x, self.library.dtype(name_of_dtype(dtype)))
+
+    # Questions that a stand-in would answer wrongly
+
+    def pass_as_they_are(self, positions: Iterable[int]) -> None:
+        """Starts again, with no stand-ins for these arguments. It returns if there are none."""
+        if positions and ACTIVE.get() is self:
+            self.wanted_as_they_are.update(positions)
+            raise Restart
+
+    def _ask_the_argument(self, stand_in: Any, question: str) -> None:
+        position, kind = self._arguments.get(id(stand_in), (None, object))
+        if position is not None and self.can_capture_argument(kind):
+            self.pass_as_they_are([position])
+        if self.proxy_of(stand_in).ndim == 0:
+            self.pass_as_they_are(self.proxy_of(stand_in)._scalars)
+        raise Unsupported(
+            f"{question} cannot be traced for a {kind.__name__ if position is not None else 'value'}"
+        )
+
+    def check_type_test(self, stand_in: Any, classes: Any = None) -> None:
+        kind = self._arguments.get(id(stand_in), (None, stand_in.__class__))[1]
+        if classes is None and type(stand_in) is not kind:
+            self._ask_the_argument(stand_in, "type(), unlike isinstance(),")
+        if stand_in.__class__ is not kind and isinstance(stand_in, classes) != issubclass(kind, classes):
+            self._ask_the_argument(stand_in, "isinstance()")
+
+    def check_attribute(self, stand_in: Any, name: str) -> None:
+        kind = self._arguments.get(id(stand_in), (None, object))[1]
+        is_known = hasattr(stand_in.__class__, name)
+        if self.proxy_of(stand_in)._value.is_weak or (kind.__dictoffset__ and not is_known):
+            self._ask_the_argument(stand_in, f"the attribute {name}")
+
+    def check_identity_test(self, a: object, b: object) -> None:
+        for one, other in () if a is b else ((a, b), (b, a)):
+            if id(one) in self.copied_containers and (other is UNKNOWN or type(other) is type(one)):
+                raise Unsupported(f"`is` cannot be traced for a {type(one).__name__} among the arguments")
+            if self.is_stand_in(one) and self._may_be(one, other):
+                self._ask_the_argument(one, "`is` or id()")
+
+    def _may_be(self, stand_in: Any, other: object) -> bool:
+        """Whether the plain function could have one object for the two."""
+        proxy = self.proxy_of(stand_in)
+        if proxy._value.is_weak:
+            return other is UNKNOWN or isinstance(other, bool | float)
+        if self.is_stand_in(other) and self.proxy_of(other)._aliases is proxy._aliases:
+            return True
+        is_outside = other is UNKNOWN or id(other) in self._arguments
+        return id(stand_in) in self._arguments and (
+            is_outside or (is_array(other) and not self.is_stand_in(other))
+        )
