@@ -7,6 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 from . import _native
@@ -145,8 +146,17 @@ class Torch(Library):
         return getattr(self._torch, LONG_NAMES[name])
 
     def allocator(self, dtype: str, shape: Shape, gpu: int | None) -> Callable[[], Any]:
-        # PyTorch reads separate sizes in half the time of a tuple.
-        return partial(self._torch.empty, *shape or [()], dtype=self.dtype(dtype), device=self.device(gpu))
+        torch, element = self._torch, self.dtype(dtype)
+        anywhere = partial(torch.empty, shape, dtype=element, device=self.device(gpu))
+        if not self._exchanges:  # An old release.
+            return anywhere
+        # Inductor's way takes half the time, but knows only the current device.
+        inductor = torch._C._dynamo.guards
+        strides = tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        if gpu is None:
+            return partial(inductor._empty_strided_cpu, shape, strides, element)
+        here, current = inductor._empty_strided_cuda, torch._C._cuda_getDevice
+        return lambda: here(shape, strides, element) if current() == gpu else anywhere()
 
     def workspace(self, size: int, gpu: int) -> Any:
         return self._torch.empty(size, dtype=self._torch.uint8, device=gpu)

@@ -58,7 +58,7 @@ def test_functions_of_one_tensor(target, name):
 
 OF_THREE = {
     "clamp": lambda a, b, c: a.clamp(b, c),
-    "broadcast": lambda a, b, c: a[::9, None, None].clamp(b[:9:3, None], c[:3]),
+    "broadcast": lambda a, b, c: a[::9, None].clamp(b[:9:3], c[:3]),
     "one_bound": lambda a, b, c: (a.clamp(min=b), a.clamp_max(c)),
     "extremes": lambda a, b, c: torch.minimum(torch.maximum(a, b), c),
     "pow": lambda a, b, c: a**b + c,
