@@ -205,6 +205,10 @@ class _Text:
         return repr(self._body)
 
 
+class _Parsed(Function):
+    """What `parse` returns. Pickles of it, and of the models that hold it, name this class."""
+
+
 @overload
 def jit(fn: Callable[..., Any], /, **options: Any) -> Function: ...
 @overload
@@ -222,4 +226,4 @@ def parse(text: str, /, **options: Any) -> Function:
     """A function from the text form. Its free names are its keyword arguments."""
     if not isinstance(text, str):
         raise InvalidArgument(f"parse takes a str, but got a {type(text).__name__}")
-    return Function(_Text(text), options)
+    return _Parsed(_Text(text), options)
