@@ -75,7 +75,7 @@ class Function:
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """What such a call would do. Nothing runs."""
-        trace, operands = self._trace_for(Arguments.of(args, kwargs))
+        trace, operands = self._trace_for(Arguments.of(args, kwargs), is_for_a_call=False)
         call, compiled = trace.program.bind(operands, runs=False)
         return call.plan(
             compiled.specialization, compiled.labels, () if out is None else trace.outputs_in(out)
@@ -84,15 +84,16 @@ class Function:
     def prepare(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Callable[[], Any]:
         """Compiles and binds now. Each call of the result reads the tensors' current contents."""
         arguments = Arguments.of(args, kwargs)
-        return Prepared(self._body, arguments.leaves, *self._trace_for(arguments), out)
+        return Prepared(self._body, arguments.leaves, *self._trace_for(arguments, must_repeat=True), out)
 
     def text(self, /, *args: Any, **kwargs: Any) -> str:
         """The traced program, in the form that `parse` takes."""
         arguments = Arguments.of(args, kwargs)
-        return Tracing(self._body, self._options, arguments, outline_of(self._body, arguments)).run()[0].text
+        outline = outline_of(self._body, arguments)
+        return Tracing(self._body, self._options, arguments, outline, is_for_a_call=False).run()[0].text
 
-    def _trace_for(self, arguments: Arguments) -> tuple[Trace, tuple[Any, ...]]:
-        """One that is valid now, and its operands."""
+    def _trace_for(self, arguments: Arguments, **how: Any) -> tuple[Trace, tuple[Any, ...]]:
+        """One that is valid now, and its operands. `how` is for Tracing."""
         body, leaves = self._body, arguments.leaves
         outline = outline_of(body, arguments)
         known = self._traces.get(outline, ())
@@ -101,7 +102,9 @@ class Function:
             if captured is not None and (outline.context or fits(trace, captured)):
                 return trace, trace.operands(leaves, captured)
 
-        trace, captured = Tracing(body, self._options, arguments, outline, known[0] if known else None).run()
+        trace, captured = Tracing(
+            body, self._options, arguments, outline, known[0] if known else None, **how
+        ).run()
         lasting = [other for other in known[: _TRACES_FOR_AN_OUTLINE - 1] if other.obstacle is None]
         remember(self._traces, outline, (trace, *lasting))
         self._single_use_traces += trace.obstacle is not None

@@ -48,7 +48,7 @@ class NumpyTracer(Tracer):
         """NumPy runs as usual on arrays that are no stand-ins, and the guards watch those that it reads."""
         if is_held(array):
             return super()._made_inside(array)
-        for source, attribute in self.reads.transposed:
+        for source, attribute in self.reads.arrays.transposed:
             if _placement(getattr(source, attribute)) == _placement(array):
                 return self.apply(attribute, self.capture(source))  # type: ignore[no-any-return]
         proxy = self.operand("constant", self.outline_of("an array that the function has made", array))

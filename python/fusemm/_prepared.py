@@ -18,8 +18,6 @@ class Prepared:
         self._library, self._gpu, _ = trace.context
         if not self._library.is_mutable:
             raise Unsupported(f"prepare reuses its outputs, but {self._library.name}'s arrays are immutable")
-        if trace.obstacle is not None:
-            raise Unsupported(f"the function cannot be prepared, since {trace.obstacle}")
         call, compiled = trace.program.bind(operands)
         self._outputs = compiled.allocate() if out is None else trace.outputs_in(out)
         self._launch = call.prepare(compiled.specialization, compiled.labels, self._outputs)

@@ -47,7 +47,7 @@ class Proxy:
         self._scalars: frozenset[int] = (
             frozenset()
         )  # The positions of the float arguments that it follows from.
-        self._requires_grad = False
+        self._is_operand = self._requires_grad = False
 
     def _become_alias_of(self, source: Proxy) -> None:
         if self._value.dtype == source._value.dtype:
@@ -167,6 +167,10 @@ class StandIn(Proxy):
         return False
 
     def _operate(self, name: str, *operands: object) -> Any:
+        proxies = [operand for operand in operands if isinstance(operand, Proxy)]
+        is_python = all(isinstance(operand, int | float) for operand in operands)
+        if is_python and any(proxy._value.dtype == "bool" for proxy in proxies):  # It is an int to Python.
+            self._tracer.pass_as_they_are(frozenset().union(*(proxy._scalars for proxy in proxies)))
         return self._tracer.enter(self._tracer.operate, name, *operands)
 
     def __getitem__(self, index: object) -> Any:

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ._libraries import Torch, TorchSettings, has_own_dispatch
+from ._libraries import Shape, Torch, TorchSettings, has_own_dispatch
 from ._native import Unsupported, Value
 from ._outline import TensorOutline
 from ._proxy import USES_OF_DATA, Proxy, StandIn
-from ._reads import origin_of
+from ._reads import UNKNOWN, Query, origin_of
 from ._tracer import Tracer, leaves_of
 
 _MODULES = {
@@ -59,6 +60,7 @@ class TorchStandIns(Tracer):
         self.outer = TorchSettings._make(self.settings)  # type: ignore[arg-type]
         self._behind: dict[int, Proxy] = {}  # By the id of a stand-in, for as long as that lives.
         self._stand_ins: dict[int, Callable[[], Any]] = {}  # Weak references, by the id of a proxy.
+        self._until_the_end = ExitStack()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """A function or a method on proxies, under PyTorch's name."""
@@ -77,6 +79,7 @@ class TorchStandIns(Tracer):
             torch._C._DisableFuncTorch(),
             torch._C._EnableTorchFunction(),
             _Mode(self),
+            self._until_the_end,
         ):
             yield
 
@@ -111,8 +114,8 @@ class TorchStandIns(Tracer):
     def stand_in_of(self, proxy: Proxy, kind: type | None = None) -> Any:
         if type(proxy) is _Scalar:
             return proxy
-        if (known := self._stand_ins.get(id(proxy))) is not None:  # It has been changed in place.
-            return known().requires_grad_(proxy._requires_grad)
+        if (known := self._stand_ins.get(id(proxy))) is not None:  # As after an operation in place.
+            return known() if proxy._is_operand else known().requires_grad_(proxy._requires_grad)
         tensor = torch.empty(
             proxy.shape, dtype=proxy.dtype, device="meta", requires_grad=proxy._requires_grad
         )
@@ -122,6 +125,29 @@ class TorchStandIns(Tracer):
         behind[key] = proxy
         stand_ins[id(proxy)] = weakref.ref(tensor, lambda _: stand_ins.pop(id(behind.pop(key))))
         return tensor
+
+    def capture(self, array: Any) -> Proxy:
+        proxy = super().capture(array)
+        if self.sees_uses_of(array):  # It stands for itself.
+            self._stand_ins[id(proxy)] = weakref.ref(array)
+        return proxy
+
+    def goes_by_class(self, tested: type) -> bool:
+        return tested is torch.nn.Parameter or super().goes_by_class(tested)
+
+    def attribute_of(self, stand_in: Any, name: str) -> Any:
+        found = super().attribute_of(stand_in, name)
+        if name in ("size", "dim", "numel"):
+            return Query(partial(_described, self.proxy_of(stand_in).shape, name))
+        return self.library.device(self.gpu) if name == "device" else found
+
+    def entering_library(self, function: str, first_argument: Any) -> None:
+        if function.startswith("torch._dynamo.eval_frame."):  # Its own compiling has no place in ours.
+            self._until_the_end.enter_context(torch.compiler.set_stance("force_eager"))
+        elif function == "torch._tensor.__hash__":
+            self.check_identity_test(first_argument, UNKNOWN)
+        elif function == "torch.overrides.is_tensor_like" and type(first_argument) is _Scalar:
+            self.pass_as_they_are(first_argument._scalars)
 
     def inward(self, value: Any) -> Any:
         self._check_history(value)
@@ -138,6 +164,8 @@ class TorchStandIns(Tracer):
             )
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if str(func).startswith("profiler."):  # As torch.profiler.record_function calls.
+            return func(*args, **kwargs)
         name = _name_of(func)
         operands = [
             leaf for leaf in leaves_of((*args, *kwargs.values())) if hasattr(leaf, "__torch_function__")
@@ -179,7 +207,7 @@ class TorchStandIns(Tracer):
         for tensor in tensors:
             if self.is_stand_in(tensor):
                 continue
-            if (place := self.reads.capture(tensor)) is None:
+            if (place := self.reads.arrays.capture(tensor)) is None:
                 self._made_inside(tensor)
             assert place is not None
             if name in _PLACEMENT:
@@ -187,6 +215,11 @@ class TorchStandIns(Tracer):
         where = {"device": self.library.device(self.gpu), "is_meta": False}
         where |= {"is_cpu": self.gpu is None, "is_cuda": self.gpu is not None}
         return where[name] if name in where else func(*args, **kwargs)
+
+
+def _described(shape: Shape, method: str, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return getattr(torch.empty(shape, device="meta"), method)(*args, **kwargs)
 
 
 def _where(tracer: TorchStandIns, input: Proxy, condition: Any, other: Any) -> Any:

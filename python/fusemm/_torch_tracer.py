@@ -16,6 +16,7 @@ from ._torch_stand_ins import TorchStandIns
 from ._tracer import CONVERSIONS, VIEWS, leaves_of
 
 _SYNONYMS = {"linalg_matmul": "matmul"}
+_HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
 # The types that autocast converts, and the operations of the language for which it does.
@@ -33,14 +34,22 @@ if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUD
 class TorchTracer(TorchStandIns):
     def result(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
         """It requires a gradient if eager PyTorch's would."""
-        is_flat = (
-            name == "detach"
-            or name.endswith("_like")
-            or not self.library.dtype(value.dtype).is_floating_point
-        )
+        is_real = self.library.dtype(value.dtype).is_floating_point
+        is_flat = name == "detach" or name.endswith("_like") or not is_real
         sources = [] if is_flat else operands[:1] if name.endswith("_as") else operands
         requires_grad = any(source._requires_grad for source in sources)
-        if requires_grad and not (name in CONVERSIONS and value.dtype == operands[0]._value.dtype):
+        is_itself = name in CONVERSIONS and bool(operands) and value.dtype == operands[0]._value.dtype
+        if is_itself and name == "contiguous":
+            if requires_grad and self.outer.is_grad_enabled and not torch.is_grad_enabled():
+                raise Unsupported("contiguous under no_grad stops a gradient only if it copies: detach first")
+        # A cast to a 16-bit value's own type still rounds it.
+        elif (
+            is_itself
+            and not operands[0]._value.is_weak
+            and (operands[0]._is_operand or value.dtype in _HELD_EXACTLY)
+        ):
+            return operands[0]
+        if requires_grad and not is_itself:
             requires_grad = torch.is_grad_enabled()
             if requires_grad and not self.outer.is_grad_enabled:
                 raise Unsupported(

@@ -3,66 +3,28 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any
 
 from . import _native
 from ._arguments import Arguments
-from ._libraries import Torch, is_array
+from ._libraries import Torch
 from ._native import InvalidArgument, Unsupported, Value
-from ._nested import Tree, flatten, is_flat, unflatten
 from ._outline import Context, Outline, TensorOutline, context_of, is_operand, is_scalar, library_of
 from ._program import Options, Program, TensorType, type_of_value
-from ._proxy import Proxy
-from ._reads import Follower, Guards, Observer, Reads, is_constant
+from ._reads import Follower, Guards, Observer, Reads
+from ._results import Results, results_of
 from ._tracer import ACTIVE, Numbers, Restart, Tracer
 
-
-@dataclass(frozen=True)
-class Results:
-    """Where the program's outputs stand in what the function returns."""
-
-    tree: Tree
-    constants: dict[int, Any]  # The other leaves, by position.
-    count: int
-
-    def packer(self) -> Callable[[tuple[Any, ...]], Any]:
-        if self.tree is None:
-            return itemgetter(0)
-        return tuple if self.tree == (tuple, *[None] * self.count) else self._pack
-
-    def is_same_as(self, other: Results) -> bool:
-        return self.tree == other.tree and _is_same((*self.constants.items(),), (*other.constants.items(),))
-
-    def _pack(self, outputs: tuple[Any, ...]) -> Any:
-        return unflatten(self.tree, with_constants(outputs, self.constants))
-
-    def outputs_in(self, out: object) -> tuple[Any, ...]:
-        """`out` has the results' own form, or is a sequence of their tensors."""
-        leaves: list[Any] = []
-        tree = flatten(out, leaves)
-        if tree == self.tree and all(_is_same(leaves[at], leaf) for at, leaf in self.constants.items()):
-            return tuple(leaf for at, leaf in enumerate(leaves) if at not in self.constants)
-        if tree is not None and not is_flat(tree):
-            raise InvalidArgument("out must be a tuple of tensors, or have the very form of the results")
-        if len(leaves) != self.count:
-            raise InvalidArgument(f"the function has {self.count} results, but out has {len(leaves)} tensors")
-        return tuple(leaves)
-
-
-def with_constants(outputs: tuple[Any, ...], constants: dict[int, Any]) -> Iterator[Any]:
-    leaves = list(outputs)
-    for position, constant in constants.items():
-        leaves.insert(position, constant)
-    return iter(leaves)
-
-
-def _is_same(a: object, b: object) -> bool:
-    return _native.are_equal((a,), (b,))
+# Python 3.12 can crash if a thread sets its trace hook while another is inside its own.
+_ONE_AT_A_TIME = threading.RLock()
+os.register_at_fork(after_in_child=_ONE_AT_A_TIME._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -111,38 +73,60 @@ class Tracing:
     earlier: Trace | None = None  # The last trace for this outline.
     must_repeat: bool = False  # Whether to refuse a function that would have to be traced at every call.
     sizes: Collection[int] = ()  # The positions of integers that no guard need check.
+    is_for_a_call: bool = True  # If not, a function that changes what it reads must leave no mark.
 
     def run(self) -> tuple[Trace, tuple[Any, ...]]:
         """The trace, and the operands that the function has captured."""
         dynamo = sys.modules.get("torch._dynamo")
-        return (self._run if dynamo is None else dynamo.disable(self._run))()
+        with _ONE_AT_A_TIME:
+            return (self._run if dynamo is None else dynamo.disable(self._run))()
 
     def _run(self) -> tuple[Trace, tuple[Any, ...]]:
         names = self.arguments.names(self.body)
         context = self.outline.context or self._find_context(names)
+        records: list[Reads] = []
+        keeps_changes = False
+        try:
+            trace, captured = self._trace(context, names, records)
+            if trace.obstacle is not None and self.must_repeat:  # It may only have filled a cache.
+                first, (trace, captured) = trace, self._trace(context, names, records)
+                if trace.obstacle is not None or trace.text != first.text:
+                    raise Unsupported(
+                        f"the function must run in Python at every call, since {first.obstacle}"
+                    )
+            keeps_changes = self.is_for_a_call or trace.obstacle is None
+            return trace, captured
+        finally:
+            for reads in reversed(records):
+                if not keeps_changes:
+                    reads.undo()
+                reads.close()
+
+    def _trace(
+        self, context: Context, names: list[str], records: list[Reads]
+    ) -> tuple[Trace, tuple[Any, ...]]:
+        """Tries until the stand-ins suffice. The last attempt's record is added to `records`."""
         scalars = {position for position, leaf in enumerate(self.outline.leaves) if is_scalar(leaf)}
+        roots, numbers = (self.body, *self.arguments.leaves), self.earlier.numbers if self.earlier else ()
         as_they_are: set[int] = set()
         while True:
-            numbers = () if self.earlier is None else self.earlier.numbers
-            tracer = _tracer_type(context)(
-                context, (self.body, *self.arguments.leaves), self.must_repeat, numbers
-            )
+            tracer = _tracer_type(context)(context, roots, numbers)
+            records.append(tracer.reads)
             try:
                 return self._attempt(tracer, context, names, as_they_are)
             except BaseException as error:
-                tracer.reads.places.undo()
                 # Whatever could not take a stand-in for a float may take the float.
                 wanted = tracer.wanted_as_they_are or (scalars if isinstance(error, Exception) else set())
                 if wanted <= as_they_are:
                     raise
-                as_they_are |= wanted
-            finally:
-                tracer.reads.close()
+            as_they_are |= wanted
+            tracer.reads.undo()
+            records.pop().close()
 
     def _attempt(
         self, tracer: Tracer, context: Context, names: list[str], as_they_are: set[int]
     ) -> tuple[Trace, tuple[Any, ...]]:
-        token = ACTIVE.set(tracer)
+        settings, token = context.library.settings(context.gpu), ACTIVE.set(tracer)
         try:
             with tracer.interception():
                 values, results = self._call(tracer, names, as_they_are)
@@ -156,6 +140,10 @@ class Tracing:
                     "a list, but only results are ever computed: return it"
                 )
 
+        if context.library.settings(context.gpu) != settings:
+            tracer.reads.serves_once(f"it changes a setting of {context.library.name}")
+        if self.must_repeat and "is_inference_mode_enabled" in tracer.reads.natives:
+            tracer.reads.serves_once("it asks for the inference mode, which a graph does not keep")
         guards, captured = tracer.reads.finish()
         graph = _native.Specialization(tracer.builder, values, self.options.resolved)
         text, types = graph.text, tuple(tracer.operands.values())
@@ -164,10 +152,8 @@ class Tracing:
         else:
             program = Program(partial(_replay, graph, types), self.options, list(tracer.operands))
         positions = tuple(at for at, leaf in enumerate(self.outline.leaves) if is_operand(leaf))
-        obstacle = tracer.reads.obstacle
-        return Trace(
-            context, guards, obstacle, program, text, types, positions, tracer.numbers, results
-        ), captured
+        obstacle, numbers = tracer.reads.obstacle, tracer.numbers
+        return Trace(context, guards, obstacle, program, text, types, positions, numbers, results), captured
 
     def _call(self, tracer: Tracer, names: list[str], as_they_are: set[int]) -> tuple[list[Value], Results]:
         """No stand-in outlives this."""
@@ -183,7 +169,7 @@ class Tracing:
         if after.tree != self.arguments.tree or not all(map(is_, after.leaves, given)):
             raise Unsupported("the function changes a list or a dict among its arguments: return a new one")
         with tracer.suspended():
-            return _results(tracer, returned)
+            return results_of(tracer, returned)
 
     def _leaf(self, tracer: Tracer, position: int, name: str, as_it_is: bool) -> Any:
         leaf, outline = self.arguments.leaves[position], self.outline.leaves[position]
@@ -202,7 +188,7 @@ class Tracing:
     def _find_context(self, names: list[str]) -> Context:
         """No argument is a tensor, so the function runs until it comes upon one."""
         scout = _Scout()
-        reads = Reads(scout, (self.body, *self.arguments.leaves), False)
+        reads = Reads(scout, (self.body, *self.arguments.leaves))
         problem = None
         try:
             for index, name in enumerate(["self", *names]):
@@ -211,7 +197,7 @@ class Tracing:
         except (Restart, Exception) as error:
             problem = error
         finally:
-            reads.places.undo()
+            reads.undo()
             reads.close()
         if scout.context is None:
             raise InvalidArgument(
@@ -245,33 +231,6 @@ def _ids_of_containers(items: Any, tree: tuple[Any, ...]) -> Iterator[int]:
         if branch is not None:
             yield id(part)
             yield from _ids_of_containers(part, branch)
-
-
-def _results(tracer: Tracer, returned: object) -> tuple[list[Value], Results]:
-    leaves: list[Any] = []
-    tree = flatten(returned, leaves)
-    values, constants = [], {}
-    for position, leaf in enumerate(leaves):
-        if tracer.is_stand_in(leaf) or is_array(leaf):
-            values.append(_stored(tracer, tracer.inward(leaf)))
-        elif is_constant(leaf):
-            constants[position] = leaf
-        else:
-            raise InvalidArgument(
-                f"the function returned a {type(leaf).__name__}: it may return tensors and constants, "
-                "in tuples, lists and dicts"
-            )
-    if not values:
-        raise InvalidArgument(f"the function returned {returned!r}, but it must return at least one tensor")
-    return values, Results(tree, constants, len(values))
-
-
-def _stored(tracer: Tracer, result: Proxy) -> Value:
-    value = result._value
-    if value.is_weak:  # The plain function returns a float.
-        tracer.pass_as_they_are(result._scalars)
-    dtype = tracer.library.result_type(value.dtype)
-    return value if dtype == value.dtype else _native.apply("cast", [value, _native.DType(dtype)], {})
 
 
 def _replay(

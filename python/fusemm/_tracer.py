@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
+from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -51,13 +52,11 @@ def leaves_of(values: Iterable[object]) -> Iterator[object]:
 class Tracer(Observer):
     """Subclasses speak for a library. The function gets stand-ins, and `enter` finds their proxies."""
 
-    def __init__(
-        self, context: Context, roots: tuple[object, ...], must_repeat: bool, earlier: Numbers
-    ) -> None:
+    def __init__(self, context: Context, roots: tuple[object, ...], earlier: Numbers) -> None:
         """`earlier` are the numbers of the last trace for such arguments."""
         self.library, self.gpu, self.settings = context
         self.builder = _native.Builder()
-        self.reads = Reads(self, roots, must_repeat)
+        self.reads = Reads(self, roots)
         self.follower = Follower(self.reads)
         self.operands: dict[str, TensorType | None] = {}
         self.numbers: list[tuple[str, float | None]] = []
@@ -119,6 +118,7 @@ class Tracer(Observer):
             proxy = self.proxy(declare(self.builder, name, self.operands[name]))
         except InvalidArgument as error:
             raise InvalidArgument(f"argument '{name}' cannot be taken: {error}") from None
+        proxy._is_operand = True
         proxy._aliases.append(lambda: name)  # The caller's memory, which never goes away.
         proxy._requires_grad = outline is not None and outline.requires_grad
         return proxy
@@ -139,7 +139,7 @@ class Tracer(Observer):
 
     def capture(self, array: Any) -> Proxy:
         """A tensor that the function has reached by itself becomes an operand too."""
-        place = self.reads.capture(array)
+        place = self.reads.arrays.capture(array)
         if place is None:
             return self._made_inside(array)
         if id(array) not in self._captured:
@@ -260,18 +260,26 @@ class Tracer(Observer):
             f"{question} cannot be traced for a {kind.__name__ if position is not None else 'value'}"
         )
 
-    def check_type_test(self, stand_in: Any, classes: Any = None) -> None:
+    def check_type_test(self, stand_in: Any, classes: list[Any] | None = None) -> None:
         kind = self._arguments.get(id(stand_in), (None, stand_in.__class__))[1]
         if classes is None and type(stand_in) is not kind:
             self._ask_the_argument(stand_in, "type(), unlike isinstance(),")
-        if stand_in.__class__ is not kind and isinstance(stand_in, classes) != issubclass(kind, classes):
-            self._ask_the_argument(stand_in, "isinstance()")
+        for tested in classes or ():
+            if not self.goes_by_class(tested) or isinstance(stand_in, tested) != issubclass(kind, tested):
+                self._ask_the_argument(stand_in, f"isinstance() with {tested.__name__}")
 
-    def check_attribute(self, stand_in: Any, name: str) -> None:
-        kind = self._arguments.get(id(stand_in), (None, object))[1]
-        is_known = hasattr(stand_in.__class__, name)
-        if self.proxy_of(stand_in)._value.is_weak or (kind.__dictoffset__ and not is_known):
+    def goes_by_class(self, tested: type) -> bool:
+        """Whether being an instance of it depends on nothing but the class."""
+        is_usual = type(tested).__instancecheck__ in (type.__instancecheck__, ABCMeta.__instancecheck__)
+        return is_usual or tested.__module__.startswith("jax")
+
+    def attribute_of(self, stand_in: Any, name: str) -> Any:
+        kind, proxy = self._arguments.get(id(stand_in), (None, object))[1], self.proxy_of(stand_in)
+        is_known = hasattr(stand_in.__class__, name) and name != "__dict__"
+        is_hidden = is_known and name.startswith("_") and not hasattr(type(stand_in), name)
+        if proxy._value.is_weak or is_hidden or (kind.__dictoffset__ and not is_known):
             self._ask_the_argument(stand_in, f"the attribute {name}")
+        return getattr(proxy, name) if name in ("shape", "ndim", "dtype") else UNKNOWN
 
     def check_identity_test(self, a: object, b: object) -> None:
         for one, other in () if a is b else ((a, b), (b, a)):

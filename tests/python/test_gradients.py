@@ -231,6 +231,7 @@ PARAMETER = torch.nn.Parameter(torch.ones(2, dtype=torch.float64))
         (with_backward_hook("register_full_backward_pre_hook"), "backward hook"),
         (lambda h: (h.register_hook(torch.neg) if h.requires_grad else None, h)[1], "register_hook"),
         (changed_under_no_grad, "under no_grad"),
+        (torch.no_grad()(torch.Tensor.contiguous), "under no_grad"),
     ],
 )
 def test_a_gradient_that_tracing_cannot_see_is_refused(part, cause):

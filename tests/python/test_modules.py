@@ -3,6 +3,8 @@
 import copy
 import gc
 import random
+import sys
+import types
 import weakref
 
 import fusemm
@@ -288,3 +290,14 @@ def test_an_exported_graph_of_any_size():
         exported = torch.export.export(block, (torch.randn(3, 4),), dynamic_shapes=[{0: rows}]).module()
         x = torch.randn(7, 4)
         torch.testing.assert_close(exported(x), block.plain(x))
+        block.scale = 2.0
+        with pytest.raises(Unsupported, match="export again"):
+            exported(torch.randn(9, 4))
+
+
+def test_a_global_that_compiled_code_sets_in_another_module_is_seen(monkeypatch):
+    other = types.ModuleType("other")
+    monkeypatch.setitem(sys.modules, "other", other)
+    exec("gain = 1\ndef scaled(x): return x * gain\ndef set_gain(new): global gain; gain = new", vars(other))
+    fused = fusemm.jit(other.scaled)
+    assert compiled(lambda x: other.set_gain(3) or fused(x), fullgraph=False)(torch.ones(1)) == 3

@@ -1,8 +1,12 @@
 """A function that asks about its arguments gets the truth, or the call is refused."""
 
+import contextlib
+import functools
 import json
 import math
 import numbers
+import operator
+from collections.abc import Iterable
 
 import fusemm
 import numpy as np
@@ -37,6 +41,8 @@ FLOAT_QUESTIONS = {
     "math": lambda s: (math.sqrt(s), int(s), round(s), s // 2, max(s, 1.5)),
     "text": lambda s: (str(s), f"{s:.1f}", json.dumps(s)),
     "attributes": lambda s: (s.is_integer(), hasattr(s, "shape")),
+    "abstract": lambda s: (isinstance(s, Iterable), torch.overrides.is_tensor_like(s)),
+    "bools": lambda s: ((s > 0) + (s > 2), -(s > 2)),
     "itself": lambda s: s,
 }
 
@@ -75,7 +81,12 @@ TENSOR_QUESTIONS = {
     "is_tensor": lambda t: torch.is_tensor(t),
     "type": lambda t: type(t).__name__,
     "own attribute": lambda t: (getattr(t, "flag", None), hasattr(t, "doubled"), getattr(t, "block", None)),
-    "identity": lambda t: t is TENSOR,
+    "identity": lambda t: (t is TENSOR, operator.is_(t, TENSOR)),
+    "hash": lambda t: torch.is_tensor(t) and t in {TENSOR},
+    "typed class": lambda t: (isinstance(t, torch.FloatTensor), isinstance(t, nn.Buffer)),
+    "conversion": lambda t: (
+        torch.is_tensor(t) and (t.float() is t, [getattr(same, "flag", None) for same in [t.to(t.dtype)]][0])
+    ),
     "metadata": lambda t: (tuple(t.shape), t.ndim, t.dtype, str(t.device)),
 }
 
@@ -215,3 +226,59 @@ def test_an_operation_that_has_been_replaced(monkeypatch):
     fused(TENSOR)
     monkeypatch.setattr(F, "gelu", lambda x: x * 5)
     assert fused(TENSOR).tolist() == [5, 5]
+
+
+def test_a_stored_autocast_is_followed():
+    class Layer:
+        def __init__(self, **options):
+            self.precision = torch.autocast("cpu", **options)
+
+        @fusemm.jit
+        def product(self, x):
+            with self.precision:
+                return x @ x
+
+    layers = [Layer(dtype=torch.bfloat16), Layer(enabled=False), Layer(dtype=torch.half)] * 9
+    assert [layer.product(TENSOR).dtype for layer in layers] == [torch.bfloat16, torch.float, torch.half] * 9
+
+
+def profiled(fn):
+    def run(x):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.profiler.record_function("part"))
+            return fn(x)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        torch.compiler.disable,
+        functools.partial(torch.compile, backend="eager"),
+        profiled,
+    ],
+    ids=["autocast", "no_grad", "disable", "compile", "profiler"],
+)
+def test_a_helper_under_one_of_pytorch_s_decorators(wrap):
+    log, settings = [], {}
+    helper = wrap(lambda x: log.append(None) or x * settings["gain"])
+    fused = fusemm.jit(lambda x: helper(x) + 1)
+    for settings["gain"] in (2, 2, 2, 3, 3):
+        assert fused(TENSOR)[0] == settings["gain"] + 1
+    assert len(log) == 2
+
+
+def test_a_mode_that_the_function_leaves_on_is_set_by_every_call():
+    fused = fusemm.jit(lambda x: torch.set_grad_enabled(False) and x + 1)
+    for _ in range(3):
+        with torch.enable_grad():
+            fused(TENSOR)
+            assert not torch.is_grad_enabled()
+
+
+def test_an_attribute_of_a_result_is_refused():
+    with pytest.raises(Unsupported, match="attribute tag"):
+        fusemm.jit(lambda x: (h := x + 1, setattr(h, "tag", 1))[0])(TENSOR)

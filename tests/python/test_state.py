@@ -3,17 +3,24 @@
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import gc
+import importlib
 import itertools
+import logging
 import math
+import operator
 import os
 import random
 import sys
 import threading
 import time
 import types
+import typing
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import fusemm
 import numpy as np
@@ -90,6 +97,20 @@ class Forwarding:
         return getattr(self.target, name)
 
 
+@typing.runtime_checkable
+class HasNew(typing.Protocol):
+    new: float
+
+
+class Mode(enum.Enum):
+    FAST = {"gain": 2.0}  # noqa: RUF012
+
+
+@functools.cache
+def halved(size):
+    return size / 2
+
+
 def scaled(x):
     return x * GAIN
 
@@ -118,6 +139,9 @@ def world():
     )
     w.slotted.value = w.local.value = w.module.value = 2.0
     w.forwarding, w.partial = Forwarding(w.s), functools.partial(with_default, gain=2.0)
+    w.classes, w.proxy, w.ids, w.lookup = (Slotted,), weakref.proxy(w.s), {id(w.s): 2.0}, w.table.get
+    w.fraction, w.logger, w.options = Fraction(1, 2), logging.Logger("test"), {"clock": time.time}
+    w.getter = operator.itemgetter(-1)
     w.reference, w.method = weakref.ref(w.s), w.s.__call__
     return w
 
@@ -221,6 +245,33 @@ CHANGES = {
     "array's arithmetic": (lambda w, x: x * np.exp(w.array) + w.matrix[0], fill),
     "array's element": (lambda w, x: -x if w.array[0] > 1 else x, fill),
     "array's size": (lambda w, x: x * len(w.array), lambda w, patch: setattr(w, "array", np.ones(9))),
+    "classes": (
+        lambda w, x: -x if isinstance(w.s, w.classes) else x,
+        lambda w, patch: setattr(w, "classes", (Settings,)),
+    ),
+    "protocol": (
+        lambda w, x: -x if isinstance(w.s, HasNew) else x,
+        lambda w, patch: setattr(w.s, "new", 3.0),
+    ),
+    "weak proxy": (lambda w, x: x * w.proxy.value, set_value),
+    "id": (lambda w, x: x * w.ids.get(id(w.s), 3.0), lambda w, patch: setattr(w, "s", Derived())),
+    "native method": (lambda w, x: x * w.lookup("a"), set_item),
+    "import": (
+        lambda w, x: x * importlib.import_module(__name__).GAIN,
+        lambda w, patch: patch.setattr(THIS, "GAIN", 3),
+    ),
+    "enum": (
+        lambda w, x: x * Mode.FAST.value["gain"],
+        lambda w, patch: patch.setitem(Mode.FAST.value, "gain", 3),
+    ),
+    "fraction": (lambda w, x: x * float(w.fraction), lambda w, patch: setattr(w, "fraction", Fraction(1, 3))),
+    "log level": (
+        lambda w, x: -x if w.logger.isEnabledFor(10) else x,
+        lambda w, patch: setattr(w.logger, "disabled", True),
+    ),
+    "cached helper": (lambda w, x: x * halved(x.shape[-1] // 2) * w.s.value, set_value),
+    "truth of a dict": (lambda w, x: -x if w.options else x, lambda w, patch: w.options.clear()),
+    "stored getter": (lambda w, x: x * w.getter(w.items), append),
     "fused function": (lambda w, x: fusemm.jit(scaled)(x), lambda w, patch: patch.setattr(THIS, "GAIN", 3.0)),
 }
 
@@ -382,14 +433,49 @@ def test_a_function_that_changes_what_it_reads_runs_at_every_call():
     fused = fusemm.jit(fn)
     with pytest.warns(UserWarning, match="traced at every call.*changes something"):
         assert [fused(X)[1] for _ in range(9)] == [*range(1, 10)]
-    with pytest.raises(Unsupported, match="cannot be prepared"):
+    with pytest.raises(Unsupported, match="must run in Python at every call"):
         fused.prepare(X)
+    assert fused.plan(X).launches == 1 and calls == 9
+
+
+def swap(w):
+    w.s, w.other = w.other, w.s
+    return w.s.value
+
+
+def rotate(w):
+    w.pool.rotate()
+    return w.pool[0].value
+
+
+def count(w):
+    w.counts["calls"] += 1
+    return w.counts["calls"]
+
+
+@pytest.mark.parametrize("step", [swap, rotate, count])
+def test_a_change_happens_once_for_each_call(step):
+    ours, theirs = (world() for _ in range(2))
+    for w in (ours, theirs):
+        w.other, w.counts = Derived(3.0), collections.Counter(calls=5)
+        w.pool = collections.deque([w.s, w.other])
+    fused = fusemm.jit(lambda x, s: x * step(ours) * math.sqrt(s))
+    assert [fused(X, 1.0)[1] for _ in range(5)] == [step(theirs) for _ in range(5)]
+
+
+def test_threads_trace_at_once():
+    fused = fusemm.jit(lambda x: Settings()(scaled(x)))
+    with ThreadPoolExecutor(3) as threads:
+        sums = threads.map(lambda size: fused(np.ones(size)).sum(), range(1, 90))
+    assert list(sums) == [4 * size for size in range(1, 90)]
 
 
 def test_a_cache_that_the_function_fills_settles():
     table = {}
     counted = Counted(lambda x: x * table.setdefault("gain", 2.0) * functools.reduce(max, table.values()))
     assert [counted.check(X) for _ in range(4)] == [1, 2, 2, 2]
+    settings = Settings()
+    same(fusemm.jit(lambda x: x * settings.cached).prepare(X)(), X * 2)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from .._nested import flatten, unflatten
 from .._outline import TensorOutline
 from .._program import Options
 from .._reads import Guards
-from .._trace import Tracing, with_constants
+from .._results import with_constants
+from .._trace import Tracing
 from . import dispatch
 from .frame import Frame, Recipe
 from .operands import is_symbolic

@@ -6,6 +6,7 @@ the frame's locals and globals, by which guards and graphs find that value again
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
@@ -113,7 +114,7 @@ class Frame:
 
     def inputs_for(self, guards: Guards, function: Any, leaves: tuple[Any, ...]) -> list[Any]:
         """A variable for each tensor that the guards capture, and None for each other operand."""
-        values = guards._replace(captured=tuple(range(len(guards.steps)))).run(function, leaves)
+        values = guards.values(function, leaves)
         assert values is not None
         self._check_unchanged(guards.steps, values)
         inputs: list[Any] = []
@@ -148,7 +149,9 @@ class Frame:
         """Dynamo puts off what the compiled code writes, so the function has not seen that."""
         effects = self._tx.output.side_effects
         names = {step.argument for step in steps if type(step.argument) is str}
-        read = {id(value) for value in values}
+        # Dynamo takes a write to another module's global for one to an attribute of that module.
+        modules = (sys.modules.get(str(value.get("__name__"))) for value in values if type(value) is dict)
+        read = {id(value) for value in (*values, *modules)}
         for address, variable in effects.id_to_variable.items():
             is_global = isinstance(variable, variables.NewGlobalVariable)
             if (is_global or address in read) and effects.is_modified(variable):

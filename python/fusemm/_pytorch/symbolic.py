@@ -94,22 +94,31 @@ class AnySize:
         return trace.program.build([value for value in values if not isinstance(value, int)])
 
     def _trace(self, outline: Outline) -> Trace:
+        example, trace = self._example, self._traced(outline)
+        if self._is_guarded:
+            reads_the_same = trace.guards.read_the_same_as(example.guards)
+        else:  # An exporter puts code of its own in the function's way, so only the program can tell.
+            reads_the_same = self._traced(self._outline).text == example.text
+        if not (
+            reads_the_same and trace.names == example.names and trace.results.is_same_as(example.results)
+        ):
+            raise Unsupported(
+                "the function now reads or returns other Python values than when the graph was made: if they "
+                "depend on sizes, compile with dynamic=False, and else export again"
+            )
+        return trace
+
+    def _traced(self, outline: Outline) -> Trace:
         body, *leaves = self.witness()
         for position in self._sizes:
             leaves[position] = outline.leaves[position]
-        arguments, example = Arguments(outline.keywords, outline.tree, tuple(leaves)), self._example
-        with _as_set(TorchSettings._make(example.context.settings), example.context.gpu):  # type: ignore[arg-type]
-            tracing = Tracing(
-                body, self.program.options, arguments, outline, None, self._is_guarded, self._sizes
-            )
-            trace, _ = tracing.run()
-        is_alike = trace.names == example.names and trace.results.is_same_as(example.results)
-        if not is_alike or (self._is_guarded and not trace.guards.read_the_same_as(example.guards)):
-            raise Unsupported(
-                "the function reads or returns other Python values at these sizes than in the graph that was "
-                "compiled: compile it with dynamic=False"
-            )
-        return trace
+        arguments, (_, gpu, settings) = (
+            Arguments(outline.keywords, outline.tree, tuple(leaves)),
+            self._example.context,
+        )
+        tracing = Tracing(body, self.program.options, arguments, outline, None, self._is_guarded, self._sizes)
+        with _as_set(TorchSettings._make(settings), gpu):  # type: ignore[arg-type]
+            return tracing.run()[0]
 
 
 @contextmanager

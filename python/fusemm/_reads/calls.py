@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 import weakref
+from abc import ABCMeta
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
-from .code import Purity, Treatment, origin_of, purity_of, treatment_of
+from .._libraries import is_array
+from .code import Purity, Treatment, origin_of, purity_of, purity_of_unfollowed, treatment_of
 from .guards import MISSING
-from .objects import CONTAINERS, NATIVE_CALLABLES, is_class, is_constant, is_native
-from .record import UNKNOWN, Reads, Returned, Transposed
+from .objects import CONTAINERS, NATIVE_CALLABLES, is_cached_function, is_class, is_constant, is_native
+from .observer import UNKNOWN, Query, Returned, Transposed
+from .record import Reads
 
-SILENT: Any = object()  # The call only reports: nothing in it is followed.
 _GENERIC: Any = object()
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Silent(NamedTuple):
+    """The result of a call in which nothing is followed: it only reports, or a guard repeats it."""
+
+    result: Any
 
 
 def result_of_call(
@@ -26,12 +36,17 @@ def result_of_call(
 ) -> Any:
     """The last of `args` go by the keywords. Whatever the callee gets unseen counts as used."""
     if type(callee) is not MethodType and not is_class(callee) and not is_native(type(callee)):
-        method = reads.class_attribute(type(callee), "__call__")
+        method = reads.attributes.of_class(type(callee), "__call__")
         if type(method) is FunctionType and is_followed(method):
             callee = MethodType(method, callee)
     while type(callee) is MethodType:
         callee, args = callee.__func__, [callee.__self__, *args]
 
+    purity = purity_of_unfollowed(callee) if type(callee) is FunctionType else None
+    if purity is Purity.SETTING and (answer := _asked(reads, callee, args, keywords)) is not _GENERIC:
+        return Silent(answer)
+    if purity is Purity.UNCHECKED:
+        reads.serves_once(f"it uses {callee.__name__} in a way that cannot be followed")
     if type(callee) is FunctionType and is_followed(callee):
         reads.use_all(arg for arg in args if type(arg) is Transposed)
         return UNKNOWN if callee.__code__.co_flags & _SUSPENDS else Returned(callee.__code__)
@@ -58,44 +73,65 @@ class _Getter:
         return self.function(*subject, *self.args, **dict(self.keywords))
 
 
+def _with_arguments(function: Any, args: list[Any], keywords: tuple[str, ...]) -> _Getter:
+    count = len(args) - len(keywords)
+    return _Getter(function, tuple(args[:count]), tuple(zip(keywords, args[count:], strict=True)))
+
+
+def _asked(reads: Reads, function: Any, args: list[Any], keywords: tuple[str, ...], name: str = "") -> Any:
+    """Makes the call ahead of the function, and guards it. Only its first argument may vary."""
+    has_subject = len(args) > len(keywords) and not is_constant(args[0])
+    subject, rest = args[:has_subject], args[has_subject:]
+    if (
+        not all(map(is_constant, rest))
+        or not all(map(reads.places.of, subject))
+        or any(map(is_array, subject))
+    ):
+        return _GENERIC
+    try:
+        with reads.stand_ins.suspended():
+            return reads.answer(_with_arguments(function, rest, keywords), *subject, name=name)
+    except Exception:  # The call itself will raise it.
+        reads.serves_once(f"{function.__name__} has raised an error")
+        return UNKNOWN
+
+
 def _native_call(
     reads: Reads, frame: FrameType, callee: Any, args: list[Any], keywords: tuple[str, ...]
 ) -> Any:
     kind = type(callee)
     is_function = issubclass(kind, NATIVE_CALLABLES)
     module, name = origin_of(callee) if is_function or is_class(callee) else ("", "")
-    if (module, name) in (("builtins", "print"), ("_warnings", "warn"), ("builtins", "breakpoint")):
-        return SILENT
     owner = getattr(callee, "__self__", MISSING) if is_function else MISSING
-
-    if all(map(is_constant, args)):
-        count = len(args) - len(keywords)
-        given = tuple(args[:count]), tuple(zip(keywords, args[count:], strict=True))
-        try:
-            if callee is str or type(owner) is str:
-                return _Getter(callee, *given)()
-            if is_function and purity_of(module, name) is Purity.SETTING:
-                return reads.answer(_Getter(callee, *given))
-            if type(owner) is ContextVar and name == "get" and reads.places.of(owner):
-                return reads.answer(_Getter(ContextVar.get, *given), owner, name=owner.name)
-            is_cache = kind.__name__ == "_lru_cache_wrapper"
-            if (is_cache or issubclass(kind, weakref.ref)) and (place := reads.places.of(callee)):
-                with reads.stand_ins.suspended():
-                    return reads.answer(_Getter(kind.__call__, *given), callee, name=f"{place.name}()")
-        except (LookupError, TypeError, ValueError):  # The call itself will raise it.
-            reads.serves_once(f"{name or 'a cached function'} has raised an error")
-            return UNKNOWN
+    is_output = name in ("write", "flush") and any(owner is stream for stream in (sys.stdout, sys.stderr))
+    if is_output or (module, name) in (
+        ("builtins", "print"),
+        ("_warnings", "warn"),
+        ("builtins", "breakpoint"),
+    ):
+        return Silent(None)
+    if (kind is Query or callee is str or type(owner) is str) and all(map(is_constant, args)):
+        with suppress(LookupError, TypeError, ValueError):  # The call itself will raise it.
+            return _with_arguments(callee.answer if kind is Query else callee, args, keywords)()
+    if is_function and purity_of(module, name) is Purity.SETTING:
+        return _asked(reads, callee, args, keywords)
+    if type(owner) is ContextVar and name == "get":
+        return _asked(reads, ContextVar.get, [owner, *args], keywords, owner.name)
+    if issubclass(kind, weakref.ref) and (place := reads.places.of(callee)):
+        return _asked(reads, kind.__call__, [callee, *args], keywords, f"{place.name}()")
+    if is_cached_function(callee) and (place := reads.places.of(callee)):
+        return _asked(reads, callee, args, keywords, f"{place.name}()")
     if type(owner) is str and name in ("format", "format_map"):  # Its fields may name attributes.
         reads.use_all(args)
         for attribute in re.findall(r"\.(\w+)", owner):
-            reads.attribute_of_any(attribute)
+            reads.attributes.read_of_any(attribute)
     if keywords:
         return _GENERIC
     if issubclass(type(owner), list | dict) or name in ("__getattribute__", "__setattr__"):
         args = args if owner is MISSING else [owner, *args]
         handler = _METHODS.get(name)
     else:
-        handler = _BUILTINS.get(name) if module == "builtins" and owner is not callee else None
+        handler = _BUILTINS.get(name) if module in ("builtins", "_operator") and owner is not callee else None
     if handler is None or not _takes(handler, len(args)):
         return _GENERIC
     return handler(reads, frame, *args)
@@ -110,8 +146,8 @@ def _getattr(reads: Reads, frame: FrameType, owner: Any, name: Any, default: Any
     if type(name) is not str:
         return _GENERIC
     if owner is UNKNOWN:
-        reads.attribute_of_any(name, may_be_missing=True)
-    found = reads.attribute(owner, name)
+        reads.attributes.read_of_any(name, may_be_missing=True)
+    found = reads.attributes.read(owner, name)
     if found is MISSING:
         return UNKNOWN if default is MISSING else default
     if found is UNKNOWN or type(found) is Returned:
@@ -129,13 +165,30 @@ def _getattribute(reads: Reads, frame: FrameType, owner: Any, name: Any) -> Any:
     if type(name) is not str:
         reads.serves_once("it reads an attribute whose name cannot be followed")
     else:
-        reads.use(reads.attribute(owner, name), directly=False)
+        reads.use(reads.attributes.read(owner, name), directly=False)
     return UNKNOWN
 
 
+def _classes_in(reads: Reads, classes: Any) -> list[Any]:
+    if (place := reads.places.of(classes)) is not None and type(classes) is tuple:
+        reads.places.contents(place)
+    parts = classes if type(classes) is tuple else get_args(classes)
+    return [found for part in parts for found in _classes_in(reads, part)] if parts else [classes]
+
+
 def _isinstance(reads: Reads, frame: FrameType, value: Any, classes: Any) -> Any:
-    if reads.stand_ins.is_stand_in(value) and classes is not UNKNOWN:
-        reads.stand_ins.check_type_test(value, classes)
+    listed = [kind for kind in _classes_in(reads, classes) if is_class(kind)]
+    if reads.stand_ins.is_stand_in(value):
+        reads.stand_ins.check_type_test(value, listed)
+    elif reads.places.of(value) is not None:
+        # An abstract class or a protocol goes by more than the type.
+        for kind in (kind for kind in listed if isinstance(kind, ABCMeta)):
+            reads.answer(_Getter(isinstance, (kind,), ()), value)
+    return UNKNOWN
+
+
+def _issubclass(reads: Reads, frame: FrameType, kind: Any, classes: Any) -> Any:
+    _classes_in(reads, classes)
     return UNKNOWN
 
 
@@ -160,12 +213,20 @@ def inherited_by(kind: Any, instance: Any) -> Any:
 
 
 def _len(reads: Reads, frame: FrameType, value: Any) -> Any:
+    if is_array(value) or reads.stand_ins.is_stand_in(value):
+        shape = reads.attributes.read(value, "shape")
+        return shape[0] if isinstance(shape, tuple) and shape else _GENERIC
     place = reads.places.of(value)
     return reads.length(place) if place is not None and type(value) in CONTAINERS else _GENERIC
 
 
 def _id(reads: Reads, frame: FrameType, value: Any) -> Any:
     reads.compare_identities(value, UNKNOWN)
+    return UNKNOWN if reads.places.of(value) is None else reads.answer(id, value)
+
+
+def _is(reads: Reads, frame: FrameType, a: Any, b: Any) -> Any:
+    reads.compare_identities(a, b)
     return UNKNOWN
 
 
@@ -183,10 +244,11 @@ def _append(reads: Reads, frame: FrameType, sequence: Any, item: Any) -> Any:
 _BUILTINS: dict[str, Callable[..., Any]] = {
     "getattr": _getattr,
     **dict.fromkeys(("hasattr", "setattr", "delattr"), _inspects),
-    "vars": lambda reads, frame, owner: reads.attribute(owner, "__dict__"),
+    "vars": lambda reads, frame, owner: reads.attributes.read(owner, "__dict__"),
     "globals": lambda reads, frame: reads.places.shared(frame.f_globals).value,
     "isinstance": _isinstance,
-    "issubclass": lambda reads, frame, kind, classes: UNKNOWN,
+    "issubclass": _issubclass,
+    **dict.fromkeys(("is_", "is_not"), _is),
     "callable": lambda reads, frame, value: UNKNOWN,
     "type": _type,
     "super": _super,

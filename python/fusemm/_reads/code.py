@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from enum import Enum, auto
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 
@@ -35,7 +36,7 @@ _TRUSTED = _modules(
     """abc enum re typing typing_extensions inspect numbers numpy cupy jax ml_dtypes
     torch._jit_internal torch._ops torch._tensor torch._VF torch.amp torch.autograd.function
     torch.autograd.grad_mode torch.compiler torch.functional torch.nn.functional torch.nn.parameter
-    torch.overrides torch.utils._device torch.utils._python_dispatch"""
+    torch._dynamo torch.overrides torch.utils._device torch.utils._python_dispatch"""
 )
 _RANDOM_OR_FILES = _modules(
     "numpy.random cupy.random numpy.lib.npyio numpy.lib._npyio_impl numpy._core.memmap"
@@ -53,13 +54,29 @@ _OUTSIDE_WORLD = {"open", "input", "fromfile", "datetime64"}
 # These read attributes or variables that no bytecode names.
 _REFLECTIVE = {
     *("getattr", "hasattr", "setattr", "delattr", "vars", "dir", "globals", "locals", "eval", "exec"),
-    *("attrgetter", "methodcaller", "__import__", "__reduce_ex__", "__getstate__", "__dir__"),
+    *("_getframe", "attrgetter", "methodcaller", "__import__", "__reduce_ex__", "__getstate__", "__dir__"),
 }
 _KEYED = re.compile(
     r"is_grad_enabled|is_inference_mode_enabled|get_default_dtype|\w*autocast\w*|_has_torch_function\w*"
     r"|_set_grad_enabled|_log_api_usage_once|_are_functorch_transforms_active"
 )
 _GETTER = re.compile(r"_?(cuda_)?(is|get|has)[_A-Z]")
+# Python functions that are not followed, but whose answers may change.
+_ASKING = re.compile(
+    r"logging\.(isEnabledFor|getEffectiveLevel)|torch\.cuda\.(is_|get_|device_count|current_device)\w*"
+)
+_INSPECTING = ("inspect.getattr_static", "inspect.getmembers")
+
+
+def purity_of_unfollowed(function: FunctionType) -> Purity:
+    name = f"{function.__globals__.get('__name__')}.{function.__name__}"
+    return (
+        Purity.SETTING
+        if _ASKING.fullmatch(name)
+        else Purity.UNCHECKED
+        if name in _INSPECTING
+        else Purity.PURE
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -93,6 +110,8 @@ def purity_of(module: str, name: str) -> Purity:
             module == "torch" or _TORCH.match(module) or name in ("TensorBase", "_FunctionBase", "apply")
         )
         return Purity.REFUSED if name == "Generator" else Purity.TORCH if is_operation else Purity.UNCHECKED
+    if module == "sys" and name in ("exc_info", "exception", "intern", "_getframe"):
+        module = "builtins"
     if not _PURE.match(module) or _RANDOM_OR_FILES.match(module) or name in _OUTSIDE_WORLD:
         return Purity.REFUSED
     return Purity.UNCHECKED if name in _REFLECTIVE else Purity.PURE

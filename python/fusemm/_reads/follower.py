@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .._native import Error
@@ -78,25 +78,26 @@ class Follower:
         assert parent is not None
         caller = self._shadows.get(parent)
         treatment = Treatment.IGNORED if caller is not None and caller.is_silent else treatment_of(module)
-        if treatment is not Treatment.FOLLOWED:
+        if treatment is Treatment.IGNORED:
             return treatment
-        # Trusted code has helpers of its own, but may also call what the user gave it.
-        package = (
-            module.partition(".")[0] if caller is None and parent.f_code is not _CALL and module else None
-        )
-        if package in sys.stdlib_module_names:
-            return Treatment.TRUSTED
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if self._reads.enter(code, first, is_nested=code in self._nested_code):
-            return Treatment.FOLLOWED
-        if package == "torch":
-            return Treatment.TRUSTED
-        self._reads.serves_once(f"it comes to run {code.co_name} in a way that cannot be followed")
-        return Treatment.IGNORED
+        # Trusted code has helpers of its own, but may also call what the user gave it.
+        is_helper = caller is None and parent.f_code is not _CALL and module is not None
+        package = module.partition(".")[0] if is_helper and module else None
+        if treatment is Treatment.FOLLOWED and package not in sys.stdlib_module_names:
+            if self._reads.enter(code, first, is_nested=code in self._nested_code):
+                return Treatment.FOLLOWED
+            if package != "torch":
+                self._reads.serves_once(f"it comes to run {code.co_name} in a way that cannot be followed")
+                return Treatment.IGNORED
+        self._reads.enter_unfollowed(code, first)
+        self._reads.stand_ins.entering_library(f"{module}.{code.co_name}", first)
+        return Treatment.TRUSTED
 
     def _on_ignored_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "return":
             self._ignored = None
+            self._reads.use(arg if type(arg) is ModuleType else None)  # As from import_module.
         return self._on_ignored_event
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -105,7 +106,7 @@ class Follower:
         return self._on_event
 
     def _apply(self, frame: FrameType, event: str, arg: Any) -> None:
-        self._reads.end_instruction()
+        self._reads.arrays.end_instruction()
         shadow = self._shadows[frame]
         if event == "opcode":
             shadow.advance()

@@ -53,5 +53,9 @@ class Guards(NamedTuple):
         """The captured values, or None if anything has changed."""
         return _native.run_guards(self.steps, self.captured, function, arguments)
 
+    def values(self, function: object, arguments: tuple[object, ...]) -> tuple[Any, ...] | None:
+        """The same for all the steps."""
+        return _native.run_guards(self.steps, tuple(range(len(self.steps))), function, arguments)
+
     def read_the_same_as(self, other: Guards) -> bool:
         return self.captured == other.captured and _native.are_equal(self.steps, other.steps)

@@ -10,10 +10,13 @@ from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
+    ModuleType,
     SimpleNamespace,
     WrapperDescriptorType,
 )
@@ -57,7 +60,7 @@ _VALUES = {
     "re": "Pattern",
     "decimal": "Decimal",
     "datetime": "date time timedelta",
-    "numpy": "generic dtype",
+    "numpy": "number bool bool_ character datetime64 dtype",
     "torch": "dtype device layout memory_format finfo iinfo",
     "fusemm": "Config",
     "fusemm._native": "Config Tiling",
@@ -88,7 +91,12 @@ def _is_native(kind: type) -> bool:
 def _is_value_type(kind: type) -> bool:
     is_named = (base.__name__ in _VALUES.get(base.__module__, "").split() for base in kind.__mro__)
     # A Python subclass may have attributes too.
-    return issubclass(kind, enum.Enum) or (any(is_named) and (kind.__dictoffset__ == 0 or _is_native(kind)))
+    is_scalar = package_of(kind) == "ml_dtypes" and is_native(kind)
+    return (
+        is_scalar
+        or issubclass(kind, enum.Enum)
+        or (any(is_named) and (kind.__dictoffset__ == 0 or _is_native(kind)))
+    )
 
 
 is_native = _ByType(_is_native)
@@ -109,6 +117,21 @@ def is_constant(value: Any) -> bool:
 
 def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]  # Some of Cython's classes have a descriptor there.
+
+
+def is_native_field(kind: type) -> bool:
+    """Whether it is that of a descriptor which only reads its owner."""
+    return kind in (MemberDescriptorType, GetSetDescriptorType) or kind.__name__ == "_tuplegetter"
+
+
+def is_cached_function(value: object) -> bool:
+    return type(value).__name__ == "_lru_cache_wrapper"
+
+
+def receiver_of(native: object) -> Any:
+    """The object that a native method is bound to. None for a function."""
+    receiver = None if getattr(native, "__module__", None) else getattr(native, "__self__", None)
+    return None if type(receiver) is ModuleType else receiver
 
 
 def is_class(value: object) -> bool:

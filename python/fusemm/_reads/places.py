@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -128,17 +129,28 @@ class Places:
         if issubclass(type(container), list | dict | set | deque | bytearray):
             self._contents.append((container, _listed(container)))
 
+    def have_changed(self, now: tuple[Any, ...], ignored: list[Any]) -> bool:
+        """`now` are the steps' values. The guards alone would pass an object like the one it replaced."""
+        pairs = zip(self.steps, self.values, now, strict=True)
+        stored = ((old, new) for step, old, new in pairs if _is_stored(step, self.values[step.source]))
+        containers = (pair for pair in self._contents if not any(pair[0] is log for log in ignored))
+        return any(old is not new and not is_constant(old) for old, new in stored) or not all(
+            _has_items(*pair) for pair in containers
+        )
+
     def undo(self) -> None:
         """Puts back what the function has changed."""
         for container, old in reversed(self._contents):
             if not _has_items(container, old):
                 container.clear()
                 if isinstance(container, dict):
-                    container.update(zip(old[::2], old[1::2], strict=True))
+                    for key, value in zip(old[::2], old[1::2], strict=True):
+                        container[key] = value
                 else:
                     (container.update if isinstance(container, set) else container.extend)(old)
         for step, old in zip(self.steps, self.values, strict=True):
-            _restore(step.load, self.values[step.source], step.argument, old)
+            if _is_stored(step, owner := self.values[step.source]):
+                _restore(step, owner, old)
 
 
 def joined(prefix: str, name: str) -> str:
@@ -164,20 +176,25 @@ def _listed(container: Any) -> list[Any]:
 
 
 def _has_items(container: Any, items: list[Any]) -> bool:
-    return [*map(id, _listed(container))] == [*map(id, items)]
+    now = _listed(container)
+    return len(now) == len(items) and all(map(operator.is_, now, items))
 
 
-def _restore(load: Load, owner: Any, key: Any, old: Any) -> None:
-    if load is Load.ITEM and dict.get(owner, key, MISSING) is not old:
-        _ = owner.pop(key) if old is MISSING else owner.update({key: old})
-    elif load is Load.CLASS_ATTRIBUTE and vars(owner).get(key, old) is not old:
-        _ = delattr(owner, key) if old is MISSING else setattr(owner, key, old)  # type: ignore[func-returns-value]
-    elif load is Load.ATTRIBUTE and old is not MISSING and _is_assignable(owner, key):
-        object.__setattr__(owner, key, old)
+def _is_stored(step: Step, owner: object) -> bool:
+    """Whether it loads an object that is kept there, and not one that is made for each load."""
+    if step.load is not Load.ATTRIBUTE:
+        return step.load in (Load.ITEM, Load.CLASS_ATTRIBUTE)
+    slots = (name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ()))
+    return type(owner) is CellType or step.argument in slots
 
 
-def _is_assignable(owner: object, name: str) -> bool:
-    """Whether the attribute is a cell's or one of `__slots__`."""
-    return type(owner) is CellType or any(
-        name in vars(base).get("__slots__", ()) for base in type(owner).__mro__
-    )
+def _restore(step: Step, owner: Any, old: Any) -> None:
+    key = step.argument
+    if step.load is Load.ATTRIBUTE:
+        if old is not MISSING:
+            object.__setattr__(owner, key, old)
+    elif step.load is Load.CLASS_ATTRIBUTE:
+        if vars(owner).get(key, old) is not old:
+            delattr(owner, key) if old is MISSING else setattr(owner, key, old)
+    elif dict.get(owner, key, MISSING) is not old:
+        operator.delitem(owner, key) if old is MISSING else operator.setitem(owner, key, old)

@@ -16,10 +16,11 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from .calls import SILENT, inherited_by, result_of_call
+from .calls import Silent, inherited_by, result_of_call
 from .guards import MISSING
-from .objects import class_attribute, is_constant
-from .record import UNKNOWN, Reads, Returned, Transposed
+from .objects import CONTAINERS, class_attribute, is_class, is_constant
+from .observer import UNKNOWN, Returned, Transposed
+from .record import Reads
 
 _NULL: Any = object()  # Stands beside a function that is not a method.
 
@@ -34,8 +35,21 @@ _ONE_RESULT = re.compile(
 # These use one, and give none.
 _NO_RESULT = re.compile(r"POP_JUMP.*_(TRUE|FALSE)|LIST_(EXTEND|APPEND)|DICT_(MERGE|UPDATE)|SET_(ADD|UPDATE)")
 # Names and indices are often computed so.
-_OPERATORS = {"+": operator.add, "-": operator.sub, "%": operator.mod}
-_OPERATOR_NAMES = {"BINARY_ADD": "+", "BINARY_SUBTRACT": "-", "BINARY_MODULO": "%", "BINARY_SUBSCR": "[]"}
+_OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+}
+_OPERATOR_NAMES = {
+    "BINARY_ADD": "+",
+    "BINARY_SUBTRACT": "-",
+    "BINARY_MULTIPLY": "*",
+    "BINARY_FLOOR_DIVIDE": "//",
+    "BINARY_MODULO": "%",
+    "BINARY_SUBSCR": "[]",
+}
 
 Rule = Callable[["Shadow", dis.Instruction], None]
 
@@ -93,7 +107,14 @@ class Shadow:
         pass
 
     def _no_result(self, instruction: dis.Instruction) -> None:
-        self._reads.use_all(self._pop(1))
+        (value,) = self._pop(1)
+        if not (instruction.opname.startswith("POP_JUMP") and self._is_sized(value)):
+            self._reads.use(value)
+
+    def _is_sized(self, value: object) -> bool:
+        """Reads what the truth of an outside container depends on, if it is one."""
+        place = self._reads.places.of(value)
+        return place is not None and type(value) in CONTAINERS and self._reads.length(place) >= 0
 
     def _one_result(self, instruction: dis.Instruction) -> None:
         operands = self._pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))
@@ -107,13 +128,19 @@ class Shadow:
     def _computed(self, instruction: dis.Instruction, operands: list[Any]) -> Any:
         name = instruction.opname
         symbol = instruction.argrepr if name == "BINARY_OP" else _OPERATOR_NAMES.get(name)
+        if name in ("TO_BOOL", "UNARY_NOT") and self._is_sized(operands[0]):
+            return bool(operands[0]) == (name == "TO_BOOL")
         if symbol == "[]":
             found = self._reads.item(*operands)
             return UNKNOWN if found is MISSING else found
-        if name == "BUILD_TUPLE" and all(
-            type(item) in (type, str, int) or _is_type(item) for item in operands
-        ):
+        if name == "BUILD_TUPLE" and all(is_constant(item) or is_class(item) for item in operands):
             return tuple(operands)
+        if symbol == "|" or name == "BINARY_OR":  # The union of classes in a type test.
+            return (
+                tuple(operands)
+                if all(is_class(item) or type(item) is tuple for item in operands)
+                else UNKNOWN
+            )
         if not all(type(operand) in (str, int) for operand in operands):
             return UNKNOWN
         if name == "BUILD_STRING":
@@ -154,20 +181,20 @@ class Shadow:
 
     def _load_attribute(self, instruction: dis.Instruction) -> None:
         (owner,) = self._pop(1)
-        self._push_loaded(instruction, self._reads.attribute(owner, instruction.argval), 1)
+        self._push_loaded(instruction, self._reads.attributes.read(owner, instruction.argval), 1)
 
     def _load_inherited(self, instruction: dis.Instruction) -> None:
         _, kind, instance = self._pop(3)
         owner = inherited_by(kind, instance)
         self._reads.use(instance if owner is None else None)
-        self._push_loaded(instruction, self._reads.attribute(owner or UNKNOWN, instruction.argval), 3)
+        self._push_loaded(instruction, self._reads.attributes.read(owner or UNKNOWN, instruction.argval), 3)
 
     def _change_attribute(self, instruction: dis.Instruction) -> None:
         """The old value is read, so that the guard sees the change."""
         (owner,) = self._pop(1)
         if owner is UNKNOWN:
-            self._reads.attribute_of_any(instruction.argval, may_be_missing=True)
-        self._reads.attribute(owner, instruction.argval)
+            self._reads.attributes.read_of_any(instruction.argval, may_be_missing=True)
+        self._reads.attributes.read(owner, instruction.argval)
         self._store(instruction.opname == "STORE_ATTR")
 
     def _change_item(self, instruction: dis.Instruction) -> None:
@@ -219,8 +246,8 @@ class Shadow:
             self._reads.use_all(args)
             return self._push(UNKNOWN)
         result = result_of_call(self._reads, self._frame, callee, args, keywords)
-        self.is_silent = result is SILENT
-        self._push(None if self.is_silent else result)
+        self.is_silent = type(result) is Silent
+        self._push(result.result if self.is_silent else result)
 
     def _import(self, instruction: dis.Instruction) -> None:
         """Python's modules are outside whenever they are seen, so nothing need be known of this one yet."""
@@ -231,7 +258,7 @@ class Shadow:
         self._push(UNKNOWN)
 
     def _import_from(self, instruction: dis.Instruction) -> None:
-        self._push(self._reads.attribute(sys.modules.get(self._module, UNKNOWN), instruction.argval))
+        self._push(self._reads.attributes.read(sys.modules.get(self._module, UNKNOWN), instruction.argval))
 
     def _match_class(self, instruction: dis.Instruction) -> None:
         names = self._stack[-1] if self._stack else UNKNOWN
@@ -239,15 +266,11 @@ class Shadow:
         if instruction.arg or not is_constant(names):
             return self._reads.serves_once("it matches a class pattern by position")
         for name in names:
-            self._reads.attribute_of_any(name, may_be_missing=True)
+            self._reads.attributes.read_of_any(name, may_be_missing=True)
 
     def _uses_any_name(self, instruction: dis.Instruction) -> None:
         self._reads.serves_once(f"its bytecode has {instruction.opname}")
         self.forget()
-
-
-def _is_type(value: object) -> bool:
-    return issubclass(type(value), type)
 
 
 _RULES: dict[str, Rule] = {

@@ -1,0 +1,90 @@
+"""What a traced function returns, as the outputs of its program and the form around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from . import _native
+from ._libraries import is_array
+from ._native import InvalidArgument, Unsupported, Value
+from ._nested import Tree, flatten, is_flat, unflatten
+from ._proxy import Proxy
+from ._reads import is_constant
+from ._tracer import Tracer
+
+
+@dataclass(frozen=True)
+class Results:
+    """Where the program's outputs stand in what the function returns."""
+
+    tree: Tree
+    constants: dict[int, Any]  # The other leaves, by position.
+    count: int
+
+    def packer(self) -> Callable[[tuple[Any, ...]], Any]:
+        if self.tree is None:
+            return itemgetter(0)
+        return tuple if self.tree == (tuple, *[None] * self.count) else self._pack
+
+    def is_same_as(self, other: Results) -> bool:
+        return self.tree == other.tree and _is_same((*self.constants.items(),), (*other.constants.items(),))
+
+    def _pack(self, outputs: tuple[Any, ...]) -> Any:
+        return unflatten(self.tree, with_constants(outputs, self.constants))
+
+    def outputs_in(self, out: object) -> tuple[Any, ...]:
+        """`out` has the results' own form, or is a sequence of their tensors."""
+        leaves: list[Any] = []
+        tree = flatten(out, leaves)
+        if tree == self.tree and all(_is_same(leaves[at], leaf) for at, leaf in self.constants.items()):
+            return tuple(leaf for at, leaf in enumerate(leaves) if at not in self.constants)
+        if tree is not None and not is_flat(tree):
+            raise InvalidArgument("out must be a tuple of tensors, or have the very form of the results")
+        if len(leaves) != self.count:
+            raise InvalidArgument(f"the function has {self.count} results, but out has {len(leaves)} tensors")
+        return tuple(leaves)
+
+
+def with_constants(outputs: tuple[Any, ...], constants: dict[int, Any]) -> Iterator[Any]:
+    leaves = list(outputs)
+    for position, constant in constants.items():
+        leaves.insert(position, constant)
+    return iter(leaves)
+
+
+def _is_same(a: object, b: object) -> bool:
+    return _native.are_equal((a,), (b,))
+
+
+def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results]:
+    leaves: list[Any] = []
+    tree = flatten(returned, leaves)
+    values, constants = [], {}
+    for position, leaf in enumerate(leaves):
+        if tracer.is_stand_in(leaf) or is_array(leaf):
+            if tracer.sees_uses_of(leaf) and tracer.is_stand_in(leaf) and vars(leaf):
+                raise Unsupported(
+                    f"the function gives a result the attribute {next(iter(vars(leaf)))}: set it outside"
+                )
+            values.append(_stored(tracer, tracer.inward(leaf)))
+        elif is_constant(leaf):
+            constants[position] = leaf
+        else:
+            raise InvalidArgument(
+                f"the function returned a {type(leaf).__name__}: it may return tensors and constants, "
+                "in tuples, lists and dicts"
+            )
+    if not values:
+        raise InvalidArgument(f"the function returned {returned!r}, but it must return at least one tensor")
+    return values, Results(tree, constants, len(values))
+
+
+def _stored(tracer: Tracer, result: Proxy) -> Value:
+    value = result._value
+    if value.is_weak:  # The plain function returns a float.
+        tracer.pass_as_they_are(result._scalars)
+    dtype = tracer.library.result_type(value.dtype)
+    return value if dtype == value.dtype else _native.apply("cast", [value, _native.DType(dtype)], {})
