@@ -60,8 +60,13 @@ cached_name_of_dtype = cache(name_of_dtype)
 def outline_of_tensor(tensor: Any, library: Library, number: Number = int) -> TensorOutline:
     """The message of its error follows the tensor's name."""
     if library_of(tensor) is not library:
+        origin = (
+            f"was made for {tensor._library.name}"
+            if is_held(tensor)
+            else f"is of type {type(tensor).__name__}"
+        )
         raise InvalidArgument(
-            f"is of type {type(tensor).__name__}, but the call's first tensor is from {library.name}: "
+            f"{origin}, but the call's first tensor is from {library.name}: "
             "all must be tensors of one library"
         )
     if getattr(tensor, "is_nested", False):

@@ -181,6 +181,8 @@ class TorchStandIns(Tracer):
             _check_class("" if place is None else place.name, type(operand))
             self._check_history(operand)
 
+        if getattr(torch.Tensor, name, None) is func:  # The user may yet replace the method.
+            self.reads.attributes.of_class(torch.Tensor, name)
         if name in _METADATA or name in _PLACEMENT:
             return self._describe(name, func, operands, args, kwargs)
         if name in ("__repr__", "__format__"):

@@ -107,7 +107,10 @@ class TorchTracer(TorchStandIns):
         name = _SYNONYMS.get(name, name.removeprefix("special_"))
         kwargs.pop("_stacklevel", None)
         self._drop_placement(name, kwargs)
-        if kwargs.pop("inplace", False) or (name.endswith("_") and not name.startswith("_")):
+        # The only dropout in the language changes nothing.
+        if (kwargs.pop("inplace", False) and name != "dropout") or (
+            name.endswith("_") and not name.startswith("_")
+        ):
             return self._in_place(name, args, kwargs)
         if name in _HANDLERS:
             return call_handler(name, _HANDLERS[name], self, *args, **kwargs)

@@ -112,7 +112,9 @@ def test_a_hook_for_all_modules_is_seen():
 
 
 def test_a_module_on_a_device(target):
-    module = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.5), nn.Linear(32, 8), nn.LayerNorm(8))
+    module = nn.Sequential(
+        nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.5, inplace=True), nn.Linear(32, 8), nn.LayerNorm(8)
+    )
     module, x = module.eval().to(target.device), torch.randn(5, 16, device=target.device)
     fused = target.jit(module)
     for _ in range(2):

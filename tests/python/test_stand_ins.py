@@ -67,6 +67,10 @@ class Tagged(torch.Tensor):
         return self * 2
 
 
+def flag_of(tensor):
+    return getattr(tensor, "flag", None)
+
+
 def flagged():
     tensor = torch.ones(2)
     tensor.flag = "set"
@@ -84,9 +88,7 @@ TENSOR_QUESTIONS = {
     "identity": lambda t: (t is TENSOR, operator.is_(t, TENSOR)),
     "hash": lambda t: torch.is_tensor(t) and t in {TENSOR},
     "typed class": lambda t: (isinstance(t, torch.FloatTensor), isinstance(t, nn.Buffer)),
-    "conversion": lambda t: (
-        torch.is_tensor(t) and (t.float() is t, [getattr(same, "flag", None) for same in [t.to(t.dtype)]][0])
-    ),
+    "conversion": lambda t: torch.is_tensor(t) and (t.float() is t, flag_of(t.to(t.dtype))),
     "metadata": lambda t: (tuple(t.shape), t.ndim, t.dtype, str(t.device)),
 }
 
@@ -222,10 +224,12 @@ def test_another_s_operation_with_one_of_our_names_is_refused(fn):
 
 
 def test_an_operation_that_has_been_replaced(monkeypatch):
-    fused = fusemm.jit(lambda x: F.gelu(x))
+    fused = fusemm.jit(lambda x: F.gelu(x).relu())
     fused(TENSOR)
     monkeypatch.setattr(F, "gelu", lambda x: x * 5)
     assert fused(TENSOR).tolist() == [5, 5]
+    monkeypatch.setattr(torch.Tensor, "relu", lambda x: -x)
+    assert fused(TENSOR).tolist() == [-5, -5]
 
 
 def test_a_stored_autocast_is_followed():

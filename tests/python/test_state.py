@@ -111,6 +111,21 @@ def halved(size):
     return size / 2
 
 
+def first_new(items):
+    try:
+        return items[:][0].new
+    except AttributeError:
+        return 2
+
+
+def optional():
+    try:
+        import not_installed  # noqa: F401
+    except ImportError:
+        return 2
+    return 3
+
+
 def scaled(x):
     return x * GAIN
 
@@ -141,7 +156,7 @@ def world():
     w.forwarding, w.partial = Forwarding(w.s), functools.partial(with_default, gain=2.0)
     w.classes, w.proxy, w.ids, w.lookup = (Slotted,), weakref.proxy(w.s), {id(w.s): 2.0}, w.table.get
     w.fraction, w.logger, w.options = Fraction(1, 2), logging.Logger("test"), {"clock": time.time}
-    w.getter = operator.itemgetter(-1)
+    w.getter, w.polynomial = operator.itemgetter(-1), np.poly1d([1, 2])
     w.reference, w.method = weakref.ref(w.s), w.s.__call__
     return w
 
@@ -272,6 +287,19 @@ CHANGES = {
     "cached helper": (lambda w, x: x * halved(x.shape[-1] // 2) * w.s.value, set_value),
     "truth of a dict": (lambda w, x: -x if w.options else x, lambda w, patch: w.options.clear()),
     "stored getter": (lambda w, x: x * w.getter(w.items), append),
+    "new special method": (
+        lambda w, x: -x if w.slotted else x,
+        lambda w, patch: patch.setattr(Slotted, "__len__", lambda s: 0, raising=False),
+    ),
+    "caught error": (lambda w, x: x * first_new([w.s]), lambda w, patch: setattr(w.s, "new", 3.0)),
+    "optional module": (
+        lambda w, x: x * optional(),
+        lambda w, patch: patch.setitem(sys.modules, "not_installed", THIS),
+    ),
+    "polynomial": (
+        lambda w, x: x * float(w.polynomial(2)),
+        lambda w, patch: setattr(w, "polynomial", np.poly1d([3, 2])),
+    ),
     "fused function": (lambda w, x: fusemm.jit(scaled)(x), lambda w, patch: patch.setattr(THIS, "GAIN", 3.0)),
 }
 
@@ -453,12 +481,17 @@ def count(w):
     return w.counts["calls"]
 
 
-@pytest.mark.parametrize("step", [swap, rotate, count])
+def take_turns(w):
+    w.turns.append(w.turns.pop(0))
+    return w.turns[0].value
+
+
+@pytest.mark.parametrize("step", [swap, rotate, take_turns, count])
 def test_a_change_happens_once_for_each_call(step):
     ours, theirs = (world() for _ in range(2))
     for w in (ours, theirs):
         w.other, w.counts = Derived(3.0), collections.Counter(calls=5)
-        w.pool = collections.deque([w.s, w.other])
+        w.pool, w.turns = collections.deque([w.s, w.other]), [w.s, w.other]
     fused = fusemm.jit(lambda x, s: x * step(ours) * math.sqrt(s))
     assert [fused(X, 1.0)[1] for _ in range(5)] == [step(theirs) for _ in range(5)]
 

@@ -61,9 +61,10 @@ class Attributes:
         members = (member for base in type(owner).__mro__ for member in vars(base).values())
         slots = [member.__name__ for member in members if type(member) is MemberDescriptorType]
         # In attributes of this name, PyTorch's context managers keep the state that they will go back to.
-        for name in [*(own_attributes(owner) or ()), *slots]:
-            if not name.startswith("prev"):
-                self._reads.use(self._look_up(owner, name), directly=False)
+        names = [name for name in own_attributes(owner) or () if not name.startswith("prev")]
+        found = [self._own_attribute(owner, name) for name in names]
+        for value in found + [self._look_up(owner, name) for name in slots]:
+            self._reads.use(value, directly=False)
 
     def read(self, owner: Any, name: str) -> Any:
         """The value, without running any of the user's code. MISSING if there is none."""
@@ -79,7 +80,7 @@ class Attributes:
         elif is_constant(owner):
             return getattr(owner, name, MISSING) if kind is str else UNKNOWN
         if self._reads.stand_ins.is_stand_in(owner):
-            return self._of_stand_in(owner, name)
+            return self._reads.stand_ins.attribute_of(owner, name)
         if is_array(owner) and not _is_added_by_subclass(kind, name):
             return self._reads.arrays.attribute(owner, name)
         if issubclass(kind, (threading.local, *weakref.ProxyTypes)):
@@ -95,11 +96,6 @@ class Attributes:
         ):
             self._reads.use(owner, directly=False)  # Native code may look further.
         return found
-
-    def _of_stand_in(self, stand_in: Any, name: str) -> Any:
-        if is_array(stand_in):  # The user may replace a method of the library's class.
-            self.of_class(type(stand_in), name)
-        return self._reads.stand_ins.attribute_of(stand_in, name)
 
     def _look_up(self, owner: Any, name: str) -> Any:
         kind = type(owner)

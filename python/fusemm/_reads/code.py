@@ -50,6 +50,14 @@ _PURE = _modules(
 _TORCH = _modules(
     "torch._C._nn torch._C._special torch._C._linalg torch._C._fft torch._VariableFunctionsClass"
 )
+_AS_BUILTINS = {
+    "sys.exc_info",
+    "sys.exception",
+    "sys.intern",
+    "sys._getframe",
+    "sys._getframemodulename",
+    "posix.fspath",
+}
 _OUTSIDE_WORLD = {"open", "input", "fromfile", "datetime64"}
 # These read attributes or variables that no bytecode names.
 _REFLECTIVE = {
@@ -102,7 +110,11 @@ def origin_of(native: Any) -> tuple[str, str]:
 
 def purity_of(module: str, name: str) -> Purity:
     if module == "torch" or module.startswith("torch."):
-        if _KEYED.fullmatch(name) or name in ("device", "Size", "finfo", "iinfo", "dtype", "promote_types"):
+        if (
+            _KEYED.fullmatch(name)
+            or module == "torch.return_types"
+            or name in ("device", "Size", "finfo", "iinfo", "dtype", "promote_types")
+        ):
             return Purity.PURE
         if module in ("torch", "torch._C") and _GETTER.match(name):
             return Purity.SETTING
@@ -110,7 +122,7 @@ def purity_of(module: str, name: str) -> Purity:
             module == "torch" or _TORCH.match(module) or name in ("TensorBase", "_FunctionBase", "apply")
         )
         return Purity.REFUSED if name == "Generator" else Purity.TORCH if is_operation else Purity.UNCHECKED
-    if module == "sys" and name in ("exc_info", "exception", "intern", "_getframe"):
+    if f"{module}.{name}" in _AS_BUILTINS:
         module = "builtins"
     if not _PURE.match(module) or _RANDOM_OR_FILES.match(module) or name in _OUTSIDE_WORLD:
         return Purity.REFUSED

@@ -116,6 +116,8 @@ class Follower:
             ):  # If the function catches it, it takes a branch that it would not take.
                 self._reads.refuse(arg[1])
             shadow.forget()
+            if isinstance(arg[1], AttributeError) and arg[1].name is not None:
+                self._reads.attributes.read_of_any(arg[1].name, may_be_missing=True)
         elif event == "return":
             self._shadows.pop(frame).forget()
             caller = self._shadows.get(frame.f_back) if frame.f_back else None

@@ -8,6 +8,7 @@ may be any later value that the follower does not know.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -225,6 +226,8 @@ class Reads:
             if is_class(owner := receiver_of(value)):
                 self.classes[self.places.shared(owner).value] = None
             return [] if is_class(owner) else [owner]
+        elif issubclass(kind, weakref.ref) and place is not None:
+            return [self.answer(weakref.ref.__call__, value, name=f"{place.name}()")]
         elif not has_visible_state(value) and not issubclass(kind, (FunctionType, ModuleType, *_LOCKS)):
             self._check_opaque(value, place, directly)
 
@@ -315,7 +318,9 @@ class Reads:
                 self.places.add(Load.DISTINCT, None, tuple(steps), True, Check.EQUAL, True)
         guards = Guards(tuple(self.places.steps), tuple(self._captured))
         now = guards.values(self._roots[0], self._roots[1:])
-        if now is None or self.places.have_changed(now, ignored=[place.value for place in self._appended]):
+        if now is None or self.places.have_changed(
+            now, ignored=[place.value for place in self._appended if not place.is_used]
+        ):
             self.serves_once("it changes something that it reads")
         self.raise_refusal()
         return guards, tuple(self.places.values[step] for step in self._captured)

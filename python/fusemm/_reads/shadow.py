@@ -114,6 +114,8 @@ class Shadow:
     def _is_sized(self, value: object) -> bool:
         """Reads what the truth of an outside container depends on, if it is one."""
         place = self._reads.places.of(value)
+        for method in () if place is None else ("__bool__", "__len__"):
+            self._reads.attributes.of_class(type(value), method)
         return place is not None and type(value) in CONTAINERS and self._reads.length(place) >= 0
 
     def _one_result(self, instruction: dis.Instruction) -> None:
@@ -254,6 +256,8 @@ class Shadow:
         level, _ = self._pop(2)
         relative = "." * (level if type(level) is int else 0) + instruction.argval
         self._module = importlib.util.resolve_name(relative, self._frame.f_globals.get("__package__"))
+        if self._module not in sys.modules:  # The function may go on without it.
+            self._reads.places.item(self._reads.places.shared(sys.modules), self._module)
         self.is_silent = True
         self._push(UNKNOWN)
 
