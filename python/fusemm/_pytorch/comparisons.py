@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import aten
+from .operator import RUN
 
 # The result of each is among the elements of its first operand.
 _SELECTIONS = {
@@ -35,9 +36,22 @@ def drop_widenings(graph: Graph) -> None:
 
 def round_operands(graph: Graph) -> None:
     """Inductor holds 16-bit values unrounded too, and would compare them so with what our kernels stored."""
-    for node in filter(_is_test, graph.nodes):
-        if any(map(_has_16_bits, node.all_input_nodes)):
+    for node in filter(_is_test, list(graph.nodes)):
+        for operand in filter(_has_16_bits, node.all_input_nodes):
             node.meta["low_precision_pointwise_barrier"] = True
+            is_in_memory = _origin(operand).op == "placeholder" or _origin(operand).target is RUN
+            if aten.example(operand).is_cpu and not is_in_memory:
+                node.replace_input_with(operand, _through_its_bits(operand))
+
+
+def _through_its_bits(value: Node) -> Node:
+    """PyTorch 2.11's CPU kernels skip the barrier's two conversions, but cannot skip these."""
+    for dtype in (torch.int16, aten.example(value).dtype):
+        example = aten.example(value)
+        with value.graph.inserting_after(value), example.fake_mode:
+            value = value.graph.call_function(aten.aten.view.dtype, (value, dtype))
+            value.meta["val"] = example.view(dtype)
+    return value
 
 
 def save_searched_values(joint: Graph) -> None:
