@@ -67,7 +67,7 @@ class Function:
         if needs_dispatch(operands):
             from ._pytorch import dispatch
 
-            return trace.pack(dispatch.call(trace.program, operands, given))
+            return trace.pack(dispatch.call(trace.program, operands, given, trace.types))
         call, compiled = trace.program.bind(operands)
         if trace.obstacle is None and (key := shortcut_key(KINDS, form, leaves)) is not None:
             remember(self._shortcuts, key, Shortcut.to(compiled, trace.guards, trace.outputs_in, trace.pack))

@@ -28,7 +28,7 @@ def _is_sequence(kind: type) -> bool:
 def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Tree:
     """Appends to `leaves`."""
     kind = type(value)
-    if not _is_dict(kind) and not _is_sequence(kind):
+    if not issubclass(kind, (tuple, list, dict)) or not (_is_dict(kind) or _is_sequence(kind)):
         leaves.append(value)
         return None
     if depth > _MAX_DEPTH:

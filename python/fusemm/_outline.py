@@ -43,8 +43,8 @@ def library_of(value: Any) -> Library | None:
     kind = type(value)
     if kind not in KINDS and is_subclass(kind, "torch", "Tensor"):  # It may be PyTorch's to run.
         kind = next(base for base in kind.__mro__ if (base.__module__, base.__name__) == ("torch", "Tensor"))
-    found = value._library if is_held(value) else KINDS[kind]
-    return found if isinstance(found, Library) else None
+    found: Any = value._library if is_held(value) else KINDS[kind]
+    return None if found is float else found
 
 
 def context_of(tensor: Any) -> Context:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ._libraries import KINDS
-from ._native import Call, InvalidArgument, Unsupported
+from ._native import Call, InvalidArgument, Unsupported, run_guards
 from ._trace import Trace
 
 
@@ -21,7 +22,7 @@ class Prepared:
         call, compiled = trace.program.bind(operands)
         self._outputs = compiled.allocate() if out is None else trace.outputs_in(out)
         self._launch = call.prepare(compiled.specialization, compiled.labels, self._outputs)
-        self._body, self._leaves, self._trace = body, leaves, trace
+        self._run_guards, self._pack = partial(run_guards, *trace.guards, body, leaves), trace.pack
         self._arguments = trace.operands(leaves, ())
         self._labels = trace.program.labels(len(operands)) + compiled.labels
         self._placement = self._current_placement()
@@ -29,7 +30,7 @@ class Prepared:
         self._streams = {self._library.stream(self._gpu)}
 
     def _current_placement(self) -> bytes:
-        captured = self._trace.guards.run(self._body, self._leaves)
+        captured = self._run_guards()
         if captured is None:
             raise InvalidArgument(
                 "something that the function reads has changed since prepare: prepare again"
@@ -51,4 +52,4 @@ class Prepared:
                 self._streams.add(stream)
             self._launch.run_on_stream(stream)
         library.finish(gpu, self._outputs)
-        return self._trace.pack(self._outputs)
+        return self._pack(self._outputs)

@@ -201,7 +201,7 @@ CHANGES = {
         lambda w, patch: patch.setitem(with_default.__kwdefaults__, "shift", 1),
     ),
     "attribute": (lambda w, x: x * w.s.value, set_value),
-    "object": (lambda w, x: x * w.s.value, lambda w, patch: setattr(w, "s", Settings(3.0))),
+    "object": (lambda w, x: x * w.s.value, lambda w, patch: setattr(w, "s", Derived(3.0))),
     "class attribute": (lambda w, x: x * w.s.shared, lambda w, patch: patch.setattr(Settings, "shared", 3.0)),
     "hidden class attribute": (lambda w, x: x * w.s.shared, lambda w, patch: setattr(w.s, "shared", 3.0)),
     "class method": (
@@ -236,7 +236,7 @@ CHANGES = {
     "get": (lambda w, x: x * w.table.get("new", 2.0), lambda w, patch: w.table.update(new=3.0)),
     "in": (lambda w, x: -x if "new" in w.table else x, lambda w, patch: w.table.update(new=3.0)),
     "items": (lambda w, x: x * next(iter(w.table.items()))[1], set_item),
-    "keywords": (lambda w, x: (lambda a, b: x * a)(**w.table), set_item),
+    "keywords": (lambda w, x: (lambda a, **rest: x * a)(**w.table), set_item),
     "order": (lambda w, x: x * len(next(reversed(w.ordered))), lambda w, patch: w.ordered.update(new=1)),
     "length": (lambda w, x: x * len(w.items), append),
     "loop": (lambda w, x: sum(x * item for item in w.items), append),
@@ -321,7 +321,7 @@ WORLD_CHANGES = [
 ]
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     reads=st.lists(st.sampled_from(WORLD_CHANGES), min_size=1, max_size=4),
     steps=st.lists(

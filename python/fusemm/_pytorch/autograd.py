@@ -16,11 +16,11 @@ from .operands import Run, hint_of, is_symbolic, type_of
 Flags = tuple[bool, ...]
 
 
-def call(program: Program, values: Sequence[Any], run: Run) -> tuple[Any, ...]:
-    """`run` runs each pass."""
-    wanted = tuple(getattr(value, "requires_grad", False) for value in values)
-    passes = _passes(program, tuple(type_of(value, hint_of) for value in values), wanted)
-    if any(map(is_symbolic, values)):
+def call(program: Program, values: Sequence[Any], run: Run, types: Types = ()) -> tuple[Any, ...]:
+    """`run` runs each pass. A caller that knows the operands' types saves the time of finding them."""
+    wanted = tuple([getattr(value, "requires_grad", False) for value in values])
+    passes = _passes(program, types or tuple([type_of(value, hint_of) for value in values]), wanted)
+    if not types and any(map(is_symbolic, values)):
         fixed = passes
         passes = program.derived(("any size", fixed.outline), lambda: _PassesOfAnySize(program, fixed))
     return tuple(_Node.apply(run, passes, *values)[: passes.results])

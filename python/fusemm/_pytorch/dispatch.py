@@ -10,7 +10,7 @@ import torch
 
 from .._libraries import KINDS
 from .._native import InvalidArgument, Unsupported
-from .._program import Program
+from .._program import Program, Types
 from . import autograd, needs_dispatch, operator
 
 
@@ -20,8 +20,10 @@ def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return call(program, operands) if needs_dispatch(operands) else program.run(operands)
 
 
-def call(program: Program, operands: tuple[Any, ...], out: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-    """For a call that needs it."""
+def call(
+    program: Program, operands: tuple[Any, ...], out: tuple[Any, ...] = (), types: Types = ()
+) -> tuple[Any, ...]:
+    """For a call that needs it. `types` are the operands', if they are known."""
     if torch._C._is_tracing():
         raise Unsupported("torch.jit.trace cannot record fusemm: use torch.export or torch.compile")
     if torch._C._are_functorch_transforms_active():
@@ -50,7 +52,7 @@ def call(program: Program, operands: tuple[Any, ...], out: tuple[Any, ...] = ())
         raise Unsupported(f"{label} requires a gradient, so out cannot be given outside torch.no_grad()")
 
     if wanted:
-        return autograd.call(program, operands, run)
+        return autograd.call(program, operands, run, types)
     if any(map(_is_distributed, tensors.values())):
         from . import parallel
 
