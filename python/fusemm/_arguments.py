@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from ._libraries import is_subclass
+from ._kinds import is_subclass
 from ._native import InvalidArgument
 from ._nested import flatten, is_flat, names_of_leaves, unflatten
 

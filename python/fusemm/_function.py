@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from . import _native
 from ._arguments import Arguments
-from ._libraries import KINDS
+from ._kinds import KINDS
 from ._native import InvalidArgument, Plan, Unsupported, run_if_warm, shortcut_key
 from ._outline import outline_of
 from ._prepared import Prepared

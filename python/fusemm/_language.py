@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._function import Function
-from ._libraries import name_of_dtype
+from ._kinds import name_of_dtype
 from ._pytorch import is_compiling
 from ._tracer import ACTIVE
 

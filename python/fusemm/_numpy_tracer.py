@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._libraries import HELD, Jax, is_held, name_of_dtype
+from ._kinds import HELD, is_held, name_of_dtype
+from ._libraries import Jax
 from ._native import InvalidArgument, Unsupported
 from ._proxy import Proxy, StandIn, axes_of, call_handler, listed
 from ._tracer import Tracer

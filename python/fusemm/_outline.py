@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ._arguments import Arguments
-from ._libraries import KINDS, Library, Shape, is_held, is_subclass, name_of_dtype
+from ._kinds import KINDS, is_held, is_subclass, name_of_dtype
+from ._libraries import Library, Shape
 from ._native import Error, InvalidArgument, Unsupported
 from ._program import TensorType
 

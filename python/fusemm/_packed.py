@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NoReturn, final
 
 from . import _native
-from ._libraries import KINDS, Library, Shape, register_held
+from ._kinds import KINDS, register_held
+from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
 from ._tracer import ACTIVE
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ._libraries import KINDS
+from ._kinds import KINDS
 from ._native import Call, InvalidArgument, Unsupported, run_guards
 from ._trace import Trace
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from . import _native
-from ._libraries import KINDS, Shape
+from ._kinds import KINDS
+from ._libraries import Shape
 from ._native import Call, Specialization, Value
 
 T = TypeVar("T")

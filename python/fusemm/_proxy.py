@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
-from ._libraries import Shape, is_array
+from ._kinds import is_array
+from ._libraries import Shape
 from ._native import InvalidArgument, Unsupported
 
 if TYPE_CHECKING:

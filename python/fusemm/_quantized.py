@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, final
 
 from . import _native
-from ._libraries import KINDS, Library, Shape, name_of_dtype, register_held
+from ._kinds import KINDS, name_of_dtype, register_held
+from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
 from ._program import point_at_nvrtc
 from ._tracer import ACTIVE

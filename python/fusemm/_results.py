@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from . import _native
-from ._libraries import is_array
+from ._kinds import is_array
 from ._native import InvalidArgument, Unsupported, Value
 from ._nested import Tree, flatten, is_flat, unflatten
 from ._proxy import Proxy

@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import _native
-from ._libraries import name_of_dtype
+from ._kinds import name_of_dtype
 
 
 def tiling(

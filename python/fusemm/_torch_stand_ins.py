@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ._libraries import Shape, Torch, TorchSettings, has_own_dispatch
+from ._kinds import has_own_dispatch
+from ._libraries import Shape, Torch, TorchSettings
 from ._native import Unsupported, Value
 from ._outline import TensorOutline
 from ._proxy import USES_OF_DATA, Proxy, StandIn
@@ -199,9 +200,8 @@ class TorchStandIns(Tracer):
             return self.enter(Proxy._assign, *args)
         if name in _REFLECTED:
             return self.enter(self.call, _REFLECTED[name], args[1], args[0])
-        if (
-            func is torch.Tensor.where
-        ):  # The one method whose tensor is not the first operand of its function.
+        # The one method whose tensor is not the first operand of its function.
+        if func is torch.Tensor.where:
             return self.enter(_where, self, *args, **kwargs)
         return self.enter(self.call, _OPERATORS.get(name, name), *args, **kwargs)
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from . import _native
-from ._libraries import Shape, is_dtype
+from ._kinds import is_dtype
+from ._libraries import Shape
 from ._native import InvalidArgument, Unsupported, Value
 from ._proxy import Proxy, call_handler
 from ._pytorch import clamps

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from . import _native
-from ._libraries import HELD, KINDS, is_array, is_dtype, name_of_dtype
+from ._kinds import HELD, KINDS, is_array, is_dtype, name_of_dtype
 from ._native import Error, InvalidArgument, Unsupported, Value
 from ._outline import Context, TensorOutline, outline_of_tensor
 from ._program import TensorType, declare

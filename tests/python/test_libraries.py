@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from fusemm import InvalidArgument, Unsupported
-from fusemm._libraries import KINDS
+from fusemm._kinds import KINDS
 from harness import HOST, assert_matches, widen
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._libraries import KINDS
+from .._kinds import KINDS
 from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
 from . import autograd, needs_dispatch, operator

@@ -15,7 +15,8 @@ import torch
 from torch._dynamo.comptime import comptime
 
 from .._arguments import Arguments
-from .._libraries import Torch, first_foreign, is_held
+from .._kinds import is_held
+from .._libraries import Torch, first_foreign
 from .._native import Unsupported, are_equal
 from .._nested import flatten, unflatten
 from .._outline import TensorOutline

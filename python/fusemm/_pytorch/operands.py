@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .._libraries import KINDS, Torch, is_held
+from .._kinds import KINDS, is_held
+from .._libraries import Torch
 from .._native import Unsupported
 from .._outline import Number, cached_name_of_dtype
 from .._program import Program, TensorType

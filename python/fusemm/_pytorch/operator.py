@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._libraries import is_held
+from .._kinds import is_held
 from .._native import MAX_SPECIALIZATIONS, Unsupported
 from .._program import Options, Program
 from .operands import TORCH, hint_of, is_symbolic, type_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
-from .._libraries import is_held, is_subclass
+from .._kinds import is_held, is_subclass
 from .._native import Unsupported
 from .guards import Check, Load
 from .observer import UNKNOWN, Transposed

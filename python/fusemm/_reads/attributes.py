@@ -8,7 +8,7 @@ from enum import Enum
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .._libraries import is_array
+from .._kinds import is_array
 from .guards import MISSING, Load
 from .objects import (
     NATIVE_METHODS,

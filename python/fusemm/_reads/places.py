@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from .._libraries import is_array
+from .._kinds import is_array
 from .guards import MISSING, Check, Load, Step
 from .objects import CONTAINERS, FIELDS, is_class, is_constant, native_base
 

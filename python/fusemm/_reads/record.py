@@ -15,7 +15,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .._libraries import is_array, is_subclass
+from .._kinds import is_array, is_subclass
 from .._native import Unsupported
 from .arrays import Arrays
 from .attributes import Attributes
