@@ -45,9 +45,8 @@ class Proxy:
         self._value = value
         # What would share this one's memory in eager code, itself included. They all share the list.
         self._aliases: list[Callable[[], object]] = [weakref.ref(self)]
-        self._scalars: frozenset[int] = (
-            frozenset()
-        )  # The positions of the float arguments that it follows from.
+        # The positions of the float arguments that it follows from.
+        self._scalars: frozenset[int] = frozenset()
         self._is_operand = self._requires_grad = False
 
     def _become_alias_of(self, source: Proxy) -> None:

@@ -111,9 +111,8 @@ class Follower:
         if event == "opcode":
             shadow.advance()
         elif event == "exception":
-            if isinstance(
-                arg[1], Error
-            ):  # If the function catches it, it takes a branch that it would not take.
+            # If the function catches ours, it takes a branch that the plain one would not take.
+            if isinstance(arg[1], Error):
                 self._reads.refuse(arg[1])
             shadow.forget()
             if isinstance(arg[1], AttributeError) and arg[1].name is not None:
