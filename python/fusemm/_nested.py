@@ -25,6 +25,13 @@ def _is_sequence(kind: type) -> bool:
     return issubclass(kind, tuple) and (hasattr(kind, "_make") or kind.__module__.split(".")[0] == "torch")
 
 
+def items_of(container: Any) -> list[Any]:
+    """A dict's are its keys and values in turn."""
+    if isinstance(container, dict):
+        return [part for pair in container.items() for part in pair]
+    return [*container]
+
+
 def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Tree:
     """Appends to `leaves`."""
     kind = type(value)
@@ -35,8 +42,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Tree:
         raise InvalidArgument(
             f"tuples, lists and dicts may be nested {_MAX_DEPTH} deep, and not hold themselves"
         )
-    items = [part for pair in value.items() for part in pair] if _is_dict(kind) else value
-    return kind, *[flatten(item, leaves, depth + 1) for item in items]
+    return kind, *[flatten(item, leaves, depth + 1) for item in items_of(value)]
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:

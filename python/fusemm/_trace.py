@@ -16,6 +16,7 @@ from . import _native
 from ._arguments import Arguments
 from ._libraries import Torch
 from ._native import InvalidArgument, Unsupported, Value
+from ._nested import items_of
 from ._outline import Context, Outline, TensorOutline, context_of, is_operand, is_scalar, library_of
 from ._program import Options, Program, TensorType, type_of_value
 from ._reads import Follower, Guards, Observer, Reads
@@ -225,9 +226,8 @@ def _tracer_type(context: Context) -> type[Tracer]:
     return NumpyTracer
 
 
-def _ids_of_containers(items: Any, tree: tuple[Any, ...]) -> Iterator[int]:
-    parts = [part for pair in items.items() for part in pair] if isinstance(items, dict) else items
-    for part, branch in zip(parts, tree[1:], strict=True):
+def _ids_of_containers(container: Any, tree: tuple[Any, ...]) -> Iterator[int]:
+    for part, branch in zip(items_of(container), tree[1:], strict=True):
         if branch is not None:
             yield id(part)
             yield from _ids_of_containers(part, branch)

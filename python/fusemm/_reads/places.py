@@ -11,6 +11,7 @@ from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from .._kinds import is_array
+from .._nested import items_of
 from .guards import MISSING, Check, Load, Step
 from .objects import CONTAINERS, FIELDS, is_class, is_constant, native_base
 
@@ -127,7 +128,7 @@ class Places:
 
     def keep_contents(self, container: Any) -> None:
         if issubclass(type(container), list | dict | set | deque | bytearray):
-            self._contents.append((container, _listed(container)))
+            self._contents.append((container, items_of(container)))
 
     def have_changed(self, now: tuple[Any, ...], ignored: list[Any]) -> bool:
         """`now` are the steps' values. The guards alone would pass an object like the one it replaced."""
@@ -169,14 +170,8 @@ def _values_of(mapping: Any) -> tuple[Any, ...]:
     return tuple(mapping.values())
 
 
-def _listed(container: Any) -> list[Any]:
-    return (
-        [part for pair in container.items() for part in pair] if isinstance(container, dict) else [*container]
-    )
-
-
 def _has_items(container: Any, items: list[Any]) -> bool:
-    now = _listed(container)
+    now = items_of(container)
     return len(now) == len(items) and all(map(operator.is_, now, items))
 
 
