@@ -26,7 +26,6 @@ if(FUSEMM_FUZZ)
 endif()
 
 include(cmake/dependencies.cmake)
-include(cmake/folders.cmake)
 
 # What code inside the project compiles with. Users of the library see none of it.
 add_library(fusemm_internal INTERFACE)
@@ -41,8 +40,7 @@ target_compile_features(fusemm PUBLIC cxx_std_20)
 target_include_directories(fusemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(fusemm PRIVATE $<BUILD_INTERFACE:fusemm_internal>)
 
-fusemm_add_folders(src/*)
-fusemm_unite_by_folder(fusemm)
+add_subdirectory(src)
 include(cmake/install.cmake)
 
 if(FUSEMM_CLI)
@@ -55,5 +53,7 @@ endif()
 
 if(FUSEMM_TESTS)
   enable_testing()
-  fusemm_add_folders(tests/*)
+  add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
+  add_subdirectory(tests/project)
 endif()

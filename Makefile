@@ -131,7 +131,7 @@ test-cpp: release
 # The tests skip where they cannot load NVRTC, so the command shows first that they can.
 test-old-nvrtc: release $(OLD_NVRTC)
 	$(WITH_OLD_NVRTC) build/release/bin/fusemm info | grep 'NVRTC.* 12\.8'
-	$(WITH_OLD_NVRTC) build/release/tests/cpp/plan/plan_test --gtest_brief=1
+	$(WITH_OLD_NVRTC) build/release/tests/cpp/gpu/gpu_test --gtest_brief=1
 
 test-sanitize: build/sanitize/build.ninja $(NVRTC)
 	cmake --build build/sanitize

@@ -4,9 +4,9 @@
 
 #include "core/text.hpp"
 #include "core/words.hpp"
-#include "cuda/device.hpp"
-#include "cuda/nvrtc.hpp"
 #include "fusemm/error.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/nvrtc.hpp"
 
 namespace fusemm::cli {
 namespace {
@@ -56,8 +56,8 @@ Device choose_device(std::string_view name, const Options& options) {
   return device;
 }
 
-std::optional<plan::Gpu> gpu_of(Device device, const Options& options) {
-  return device.kind == Device::Kind::cuda ? cuda::gpu_of(device.index) : plan::find_gpu(options.platform);
+std::optional<gpu::Gpu> gpu_of(Device device, const Options& options) {
+  return device.kind == Device::Kind::cuda ? cuda::gpu_of(device.index) : gpu::find_gpu(options.platform);
 }
 
 }  // namespace fusemm::cli

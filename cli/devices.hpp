@@ -5,7 +5,7 @@
 
 #include "fusemm/options.hpp"
 #include "fusemm/tensor.hpp"
-#include "plan/gpu.hpp"
+#include "gpu/plan/gpu.hpp"
 
 namespace fusemm::cli {
 
@@ -13,7 +13,7 @@ namespace fusemm::cli {
 Device choose_device(std::string_view name, const Options& options);
 
 /// The GPU that a call is planned for, real or not.
-std::optional<plan::Gpu> gpu_of(Device device, const Options& options);
+std::optional<gpu::Gpu> gpu_of(Device device, const Options& options);
 
 /// In the Python environment that the program was installed into.
 void search_for_nvrtc_beside_program();

@@ -1,12 +1,12 @@
 #include "call.hpp"
 #include "core/integers.hpp"
 #include "devices.hpp"
+#include "gpu/plan/planner.hpp"
 #include "npu/planner.hpp"
 #include "npu/rules.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
 #include "picture.hpp"
-#include "plan/planner.hpp"
 #include "roofline.hpp"
 #include "tune/records.hpp"
 
@@ -14,7 +14,7 @@ namespace fusemm::cli {
 namespace {
 
 /// Replays the kernel's own scheduler.
-TileMap map_blocks(const plan::Launch& launch, bool is_swapped) {
+TileMap map_blocks(const gpu::Launch& launch, bool is_swapped) {
   const tile::Shape& shape = launch.shape;
   const tile::Schedule& schedule = launch.grid.schedule;
   const auto oriented = [&](std::int64_t row, std::int64_t column) {
@@ -59,13 +59,13 @@ std::vector<TileMap> map_tiles(const Call& call, const api::Variant& variant) {
     for (std::size_t step = 0; step < planned.steps.size(); ++step) {
       if (planned.steps[step]) add(step, map_cores(planned.steps[step]->choice.tiling));
     }
-  } else if (const std::optional<plan::Gpu> gpu = gpu_of(call.device(), call.options())) {
+  } else if (const std::optional<gpu::Gpu> gpu = gpu_of(call.device(), call.options())) {
     const tune::Choices choices = variant.record() != nullptr ? variant.record()->choices : tune::Choices();
-    const plan::GpuPlan planned = plan::make_plan(problem, call.options(), *gpu, choices);
+    const gpu::GpuPlan planned = gpu::make_plan(problem, call.options(), *gpu, choices);
     for (std::size_t step = 0; step < planned.steps.size(); ++step) {
       const bool is_swapped = planned.steps[step].config.swap_operands == true;
-      for (const plan::Launch& launch : planned.steps[step].launches) {
-        if (launch.loop < plan::Loop::naive) add(step, map_blocks(launch, is_swapped));
+      for (const gpu::Launch& launch : planned.steps[step].launches) {
+        if (launch.loop < gpu::Loop::naive) add(step, map_blocks(launch, is_swapped));
       }
     }
   }

@@ -1,9 +1,9 @@
 #include "cache/binaries.hpp"
 #include "commands.hpp"
 #include "cpu/machine.hpp"
-#include "cuda/device.hpp"
-#include "cuda/nvrtc.hpp"
 #include "devices.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/nvrtc.hpp"
 #include "output.hpp"
 #include "tune/rig.hpp"
 
@@ -29,7 +29,7 @@ std::string describe_cpu() {
 }
 
 std::string describe_gpu(int device) {
-  const plan::Gpu gpu = cuda::gpu_of(device);
+  const gpu::Gpu gpu = cuda::gpu_of(device);
   return text("{}, compute capability {}.{}, {} SMs, L2 {} MiB, {}", gpu.name, gpu.capability / 10,
               gpu.capability % 10, gpu.sms, gpu.l2_bytes >> 20,
               gpu.has_wgmma() ? "wgmma"

@@ -10,7 +10,7 @@ namespace fusemm::cli {
 namespace {
 
 /// Multiply-adds of one SM in one cycle.
-double peak_rate(const plan::Gpu& gpu, DType operand, Precision precision) {
+double peak_rate(const gpu::Gpu& gpu, DType operand, Precision precision) {
   if (operand == DType::f64) return std::max(gpu.f64_rate, gpu.f64_tensor_rate);
   if (!gpu.has_mma()) return gpu.f32_rate;
   if (operand == DType::f32) return precision == Precision::tf32 ? gpu.tensor_rate / 2 : gpu.f32_rate;
@@ -41,7 +41,7 @@ DType multiplied_type(const Call& call, const ir::Node& product) {
 }  // namespace
 
 Roofline roofline_of(const Call& call) {
-  const std::optional<plan::Gpu> gpu = gpu_of(call.device(), call.options());
+  const std::optional<gpu::Gpu> gpu = gpu_of(call.device(), call.options());
   const ir::Graph& graph = call.traced().graph();
   const auto bytes_in = [](const ir::Node& node) {
     return static_cast<double>(element_count(node.shape)) * static_cast<double>(bytes_of(node.dtype));

@@ -2,9 +2,9 @@
 
 #include <unistd.h>
 
-#include "cuda/memory.hpp"
-#include "cuda/reclaim.hpp"
 #include "fusemm/error.hpp"
+#include "gpu/cuda/memory.hpp"
+#include "gpu/cuda/reclaim.hpp"
 
 namespace fusemm::python {
 namespace {

@@ -6,11 +6,14 @@
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
-#include "cuda/nvrtc.hpp"
 #include "fusemm/error.hpp"
-#include "model/backend.hpp"
-#include "npu/chip.hpp"
+#include "gpu/codegen/codegen.hpp"
+#include "gpu/cuda/backend.hpp"
+#include "gpu/cuda/nvrtc.hpp"
+#include "gpu/model/replay.hpp"
+#include "npu/model/replay.hpp"
+#include "npu/rules.hpp"
+#include "target/model/region.hpp"
 
 namespace fusemm::api {
 namespace {
@@ -25,6 +28,54 @@ bool is_modelled(const Options& options, Device device) {
   return device.kind == Device::Kind::cpu && !options.platform.empty();
 }
 
+Plan summary_of(const gpu::GpuPlan& plan, const ir::Graph& graph) {
+  Plan summary = gpu::describe(plan, graph);
+  summary.source = gpu::source_of(plan);
+  return summary;
+}
+
+Plan summary_of(const npu::NpuPlan& plan, const ir::Graph& graph) { return npu::describe(plan, graph); }
+
+template <class ChipPlan>
+class ModelKernel final : public target::Kernel {
+ public:
+  ModelKernel(lower::Problem problem, ChipPlan plan) : problem_(std::move(problem)), plan_(std::move(plan)) {}
+
+  [[nodiscard]] const lower::Pipeline& pipeline() const override { return plan_.pipeline; }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.pipeline.workspace_bytes; }
+  [[nodiscard]] std::shared_ptr<void> allocate_workspace() const override {
+    return model::allocate(workspace_bytes());
+  }
+  [[nodiscard]] Plan describe() const override { return summary_of(plan_, problem_.graph); }
+  void run(const target::Arguments& arguments) const override { model::replay(problem_, plan_, arguments); }
+
+ private:
+  lower::Problem problem_;
+  ChipPlan plan_;
+};
+
+void check_platform(const Options& options) {
+  if (!options.platform.empty()) {
+    std::vector<std::string_view> known(std::begin(gpu::kGpuPlatforms), std::end(gpu::kGpuPlatforms));
+    for (const std::string_view name : npu::kNpuPlatforms) known.push_back(name);
+    find_name("platform", options.platform, known);
+  }
+  if (!options.config.tiling) return;
+  if (!npu::find_chip(options.platform)) {
+    throw InvalidArgument(
+        text("config is a tiling, so platform must be one of {}", join(npu::kNpuPlatforms, ", ")));
+  }
+  npu::check_record(*options.config.tiling);
+}
+
+std::unique_ptr<target::Kernel> make_model_kernel(const lower::Problem& problem, const Options& options) {
+  if (const std::optional<npu::Chip> chip = npu::find_chip(options.platform)) {
+    return std::make_unique<ModelKernel<npu::NpuPlan>>(problem, npu::make_plan(problem, options, *chip));
+  }
+  const gpu::Gpu gpu = gpu::find_gpu(options.platform).value();
+  return std::make_unique<ModelKernel<gpu::GpuPlan>>(problem, gpu::make_plan(problem, options, gpu));
+}
+
 }  // namespace
 
 Options resolve(Options options) {
@@ -37,13 +88,13 @@ Options resolve(Options options) {
   }
   check_config(options.config);
   if (options.backend == Backend::model && options.platform.empty()) options.platform = "h100";
-  model::check_platform(options);
+  check_platform(options);
   return options;
 }
 
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          Device device, cuda::Partition partition) {
-  if (is_modelled(options, device)) return model::make_kernel(problem, options);
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
+                                            Device device, cuda::Partition partition) {
+  if (is_modelled(options, device)) return make_model_kernel(problem, options);
   if (options.backend == Backend::model) {
     throw InvalidArgument(text("backend 'model' takes host tensors, but these are on {}", to_string(device)));
   }

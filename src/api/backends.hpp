@@ -5,18 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "cuda/device.hpp"
 #include "fusemm/options.hpp"
+#include "gpu/cuda/device.hpp"
 #include "lower/problem.hpp"
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::api {
 
 /// The options with their defaults filled in. Throws InvalidArgument for a value that is never right.
 Options resolve(Options options);
 
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          Device device, cuda::Partition partition);
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
+                                            Device device, cuda::Partition partition);
 
 /// Throws InvalidArgument when such a kernel is only good for its plan.
 void check_runnable(const Options& options, Device device);

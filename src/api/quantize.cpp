@@ -7,9 +7,9 @@
 #include "api/scaling.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
-#include "cuda/device.hpp"
-#include "cuda/memory.hpp"
 #include "fusemm/error.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/memory.hpp"
 #include "ir/shapes.hpp"
 #include "lower/stored_values.hpp"
 

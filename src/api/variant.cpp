@@ -7,8 +7,8 @@
 #include "api/aliasing.hpp"
 #include "api/backends.hpp"
 #include "core/dtype.hpp"
-#include "cuda/lease.hpp"
 #include "fusemm/error.hpp"
+#include "gpu/cuda/lease.hpp"
 #include "tune/tuner.hpp"
 
 namespace fusemm {
@@ -113,17 +113,17 @@ class Addresses {
 
   void add(cuda::Lease& lease) { leases_.push_back(&lease); }
 
-  /// Calls work(plan::Arguments), which may queue kernels on the stream.
+  /// Calls work(target::Arguments), which may queue kernels on the stream.
   template <class Work>
   void use(Device device, const CallOptions& call, Work work) const {
-    const plan::Arguments arguments{tensors_.span(), scalars_.span(), results_.span(), call.workspace,
-                                    call.stream};
+    const target::Arguments arguments{tensors_.span(), scalars_.span(), results_.span(), call.workspace,
+                                      call.stream};
     if (leases_.span().empty()) return work(arguments);
     cuda::with_leases(leases_.span(), device.index, call.stream, [&] { work(arguments); });
   }
 
-  void run(const plan::Kernel& kernel, Device device, const CallOptions& call) const {
-    use(device, call, [&](const plan::Arguments& arguments) { kernel.run(arguments); });
+  void run(const target::Kernel& kernel, Device device, const CallOptions& call) const {
+    use(device, call, [&](const target::Arguments& arguments) { kernel.run(arguments); });
   }
 
  private:
@@ -206,7 +206,7 @@ std::shared_ptr<const Variant> Variant::tuned(const Operands& operands, void* st
   if (tune::is_capturing(device_, stream)) return nullptr;
   std::optional<tune::Tuned> found;
   Addresses(operands).use(device_, {.stream = stream},
-                          [&](const plan::Arguments& arguments) { found = tuner_->tune(arguments); });
+                          [&](const target::Arguments& arguments) { found = tuner_->tune(arguments); });
   auto successor = std::make_shared<Variant>(*this);
   successor->tuner_.reset();
   if (found) successor->adopt(std::move(*found));
@@ -220,7 +220,7 @@ Plan Variant::describe() const {
   return plan;
 }
 
-const plan::Kernel& Variant::kernel_for(const CallOptions& call) const {
+const target::Kernel& Variant::kernel_for(const CallOptions& call) const {
   const bool is_short =
       record_ && call.workspace != nullptr && call.workspace_bytes < kernel_->workspace_bytes();
   return is_short && call.workspace_bytes >= untuned_kernel_->workspace_bytes() ? *untuned_kernel_ : *kernel_;
@@ -273,7 +273,7 @@ void Variant::run(const Operands& operands, const CallOptions& call) const {
 
 struct Launch::State {
   std::shared_ptr<const api::Variant> variant;
-  const plan::Kernel* kernel;
+  const target::Kernel* kernel;
   Device device;
   api::Addresses addresses;
   CallOptions call;
@@ -284,7 +284,7 @@ struct Launch::State {
 Launch api::Variant::prepare(const Operands& operands, const CallOptions& call,
                              std::shared_ptr<void> owner) const {
   check(operands, call);
-  const plan::Kernel& kernel = kernel_for(call);
+  const target::Kernel& kernel = kernel_for(call);
   kernel.compile();
   const bool is_on_gpu = device_.kind == Device::Kind::cuda;
   Launch::State state{shared_from_this(),  &kernel, device_,

@@ -7,11 +7,11 @@
 
 #include "api/cache.hpp"
 #include "api/operands.hpp"
-#include "cuda/device.hpp"
 #include "fusemm/function.hpp"
+#include "gpu/cuda/device.hpp"
 #include "ir/graph.hpp"
 #include "lower/problem.hpp"
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::tune {
 struct Record;
@@ -38,7 +38,7 @@ class Variant : public std::enable_shared_from_this<Variant> {
   Variant(const ir::Graph& graph, const Options& options, const Operands& operands,
           cuda::Partition partition);
 
-  [[nodiscard]] const plan::Kernel& kernel() const { return *kernel_; }
+  [[nodiscard]] const target::Kernel& kernel() const { return *kernel_; }
   [[nodiscard]] Plan describe() const;
   /// Null if the plan is the cost model's.
   [[nodiscard]] const tune::Record* record() const { return record_.get(); }
@@ -56,7 +56,7 @@ class Variant : public std::enable_shared_from_this<Variant> {
  private:
   void adopt(tune::Tuned tuned);
   /// A caller's workspace that was sized before a tuning stays valid: the cost model's plan runs in it.
-  [[nodiscard]] const plan::Kernel& kernel_for(const CallOptions& call) const;
+  [[nodiscard]] const target::Kernel& kernel_for(const CallOptions& call) const;
   /// All that the key leaves open: the addresses.
   void check(const Operands& operands, const CallOptions& call) const;
   void check_workspace(const Operands& operands, const CallOptions& call) const;
@@ -64,8 +64,8 @@ class Variant : public std::enable_shared_from_this<Variant> {
   Options options_;
   Device device_;
   std::vector<Extent> extents_;  ///< By operand.
-  std::shared_ptr<const plan::Kernel> kernel_;
-  std::shared_ptr<const plan::Kernel> untuned_kernel_;
+  std::shared_ptr<const target::Kernel> kernel_;
+  std::shared_ptr<const target::Kernel> untuned_kernel_;
   std::shared_ptr<const tune::Record> record_;
   std::shared_ptr<const tune::Tuner> tuner_;
 };

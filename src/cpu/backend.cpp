@@ -63,7 +63,7 @@ std::string describe_schedule(const Schedule& schedule) {
   return text("{}: {} micro-kernel, on {}", to_string(schedule.config), kernel, threads);
 }
 
-class CpuKernel final : public plan::Kernel {
+class CpuKernel final : public target::Kernel {
  public:
   CpuKernel(const lower::Problem& problem, const Options& options, const Machine& machine)
       : graph_(problem.graph),
@@ -104,8 +104,8 @@ class CpuKernel final : public plan::Kernel {
 
   void compile() const override { thread_memory(scratch_bytes_); }
 
-  void run(const plan::Arguments& given) const override {
-    plan::Arguments arguments = given;
+  void run(const target::Arguments& given) const override {
+    target::Arguments arguments = given;
     const bool borrows = given.workspace == nullptr && workspace_bytes_ <= kKeptWorkspaceBytes;
     std::byte* const scratch = thread_memory(scratch_bytes_ + (borrows ? workspace_bytes_ : 0));
     std::shared_ptr<void> own;
@@ -132,12 +132,12 @@ class CpuKernel final : public plan::Kernel {
 
 }  // namespace
 
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options) {
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options) {
   return make_kernel(problem, options, this_machine());
 }
 
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          const Machine& machine) {
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
+                                            const Machine& machine) {
   check_options(options);
   return std::make_unique<CpuKernel>(problem, options, machine);
 }

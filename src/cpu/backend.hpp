@@ -8,16 +8,16 @@
 #include "cpu/machine.hpp"
 #include "fusemm/options.hpp"
 #include "lower/problem.hpp"
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::cpu {
 
 /// Plans a problem for this machine. Throws Unsupported if the options pin what the CPU cannot do.
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options);
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options);
 
 /// The same for another SIMD level, thread count or cache size than this_machine() gives.
-std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                          const Machine& machine);
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
+                                            const Machine& machine);
 
 /// What autotuning should time at options.level, the cost model's choice first. Each agrees with
 /// options.config and is accepted by make_kernel, and each level's list starts with that of the level below.

@@ -8,17 +8,17 @@
 #include "cpu/mover.hpp"
 #include "cpu/patch.hpp"
 #include "cpu/prefetch.hpp"
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::cpu {
 
 struct Call {
   const lower::Pipeline& pipeline;
-  const plan::Arguments& arguments;
+  const target::Arguments& arguments;
   std::byte* shared;  ///< The part of the workspace that follows the temporaries.
 
   [[nodiscard]] std::byte* address(const lower::Access& access) const {
-    return plan::address_of(access.buffer, pipeline, arguments);
+    return target::address_of(access.buffer, pipeline, arguments);
   }
 };
 

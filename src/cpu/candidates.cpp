@@ -59,7 +59,7 @@ bool is_accepted(const lower::Problem& problem, Options options, const Config& c
 
 std::vector<Config> tuning_candidates(const lower::Problem& problem, const Options& options,
                                       const Machine& machine) {
-  const std::unique_ptr<plan::Kernel> kernel = make_kernel(problem, options, machine);
+  const std::unique_ptr<target::Kernel> kernel = make_kernel(problem, options, machine);
   const std::vector<lower::Step>& steps = kernel->pipeline().steps;
   const lower::Step* step = largest_product(kernel->pipeline());
   if (step == nullptr || options.strategy == Strategy::naive) return {options.config};

@@ -27,9 +27,9 @@ class CpuPlanner final : public Planner {
     return found;
   }
 
-  [[nodiscard]] std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem,
-                                                          const Options& options,
-                                                          const Choices& choices) const override {
+  [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem,
+                                                            const Options& options,
+                                                            const Choices& choices) const override {
     if (choices.size() != 1) throw Unsupported(text("the CPU takes one config, not {}", choices.size()));
     Options chosen = options;
     chosen.config = choices[0];

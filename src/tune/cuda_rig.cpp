@@ -2,10 +2,10 @@
 #include <new>
 
 #include "core/text.hpp"
-#include "cuda/backend.hpp"
-#include "cuda/device.hpp"
-#include "cuda/memory.hpp"
-#include "cuda/module.hpp"
+#include "gpu/cuda/backend.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/memory.hpp"
+#include "gpu/cuda/module.hpp"
 #include "tune/devices.hpp"
 
 namespace fusemm::tune {
@@ -40,19 +40,19 @@ class CudaPlanner final : public Planner {
 
   [[nodiscard]] std::vector<Choices> candidates(const lower::Problem& problem,
                                                 const Options& options) const override {
-    return plan::alternatives(plan::make_plan(problem, options, gpu_), options, options.level);
+    return gpu::alternatives(gpu::make_plan(problem, options, gpu_), options, options.level);
   }
 
-  [[nodiscard]] std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem,
-                                                          const Options& options,
-                                                          const Choices& choices) const override {
+  [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem,
+                                                            const Options& options,
+                                                            const Choices& choices) const override {
     return cuda::make_kernel(problem, options, device_, partition_, choices);
   }
 
  private:
   int device_;
   cuda::Partition partition_;
-  plan::Gpu gpu_;
+  gpu::Gpu gpu_;
 };
 
 /// Its device is current for as long as it lives.
@@ -110,7 +110,7 @@ class CudaRig final : public Rig {
   }
 
   void prepare_eviction() {
-    const plan::Gpu gpu = cuda::gpu_of(device_, cuda::partition_of(device_, stream_));
+    const gpu::Gpu gpu = cuda::gpu_of(device_, cuda::partition_of(device_, stream_));
     sms_ = gpu.sms;
     words_ = 2 * gpu.l2_bytes / kEvictWordBytes;
     evict_ = cuda::load_kernel(device_, kEvictSource, "evict", 0);

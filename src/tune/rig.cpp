@@ -1,6 +1,6 @@
 #include "tune/rig.hpp"
 
-#include "cuda/device.hpp"
+#include "gpu/cuda/device.hpp"
 #include "tune/devices.hpp"
 
 namespace fusemm::tune {

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "cuda/device.hpp"
 #include "fusemm/options.hpp"
+#include "gpu/cuda/device.hpp"
 #include "lower/problem.hpp"
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::tune {
 
@@ -29,9 +29,9 @@ class Planner {
   [[nodiscard]] virtual std::vector<Choices> candidates(const lower::Problem& problem,
                                                         const Options& options) const = 0;
   /// Throws Unsupported if the choices do not fit the problem.
-  [[nodiscard]] virtual std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem& problem,
-                                                                  const Options& options,
-                                                                  const Choices& choices) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem,
+                                                                    const Options& options,
+                                                                    const Choices& choices) const = 0;
 };
 
 /// Memory and a clock, for one thread. Everything is ordered on one stream.

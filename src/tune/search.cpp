@@ -23,7 +23,7 @@ constexpr std::array<double, 3> kSecondsAtLevel = {0.4, 1, 3};
 
 struct Candidate {
   Choices choices;
-  std::shared_ptr<const plan::Kernel> kernel;
+  std::shared_ptr<const target::Kernel> kernel;
   std::exception_ptr failure;
 };
 
@@ -43,7 +43,7 @@ double to_microseconds(double seconds) { return std::round(seconds * 1e8) / 100;
 
 class Search {
  public:
-  Search(Rig& rig, const lower::Problem& problem, const plan::Arguments& arguments)
+  Search(Rig& rig, const lower::Problem& problem, const target::Arguments& arguments)
       : rig_(rig), results_(rig, problem), arguments_(arguments) {
     arguments_.results = results_.addresses();
   }
@@ -92,7 +92,7 @@ class Search {
     runs.reserve(candidates_.size());
     for (const Candidate& candidate : candidates_) {
       runs.emplace_back([&] {
-        plan::Arguments arguments = arguments_;
+        target::Arguments arguments = arguments_;
         for (const std::vector<void*>& tensors : inputs.sets) {
           arguments.tensors = tensors;
           candidate.kernel->run(arguments);
@@ -121,7 +121,7 @@ class Search {
   }
 
  private:
-  ScratchResults::Sample run_once(const plan::Kernel& kernel) {
+  ScratchResults::Sample run_once(const target::Kernel& kernel) {
     if (kernel.workspace_bytes() > workspace_bytes_) {
       workspace_ = rig_.allocate(kernel.workspace_bytes());
       workspace_bytes_ = kernel.workspace_bytes();
@@ -150,7 +150,7 @@ class Search {
 
   Rig& rig_;
   ScratchResults results_;
-  plan::Arguments arguments_;
+  target::Arguments arguments_;
   std::shared_ptr<void> workspace_;
   std::size_t workspace_bytes_ = 0;
   std::vector<Candidate> candidates_;
@@ -161,7 +161,7 @@ class Search {
 }  // namespace
 
 Tuned search(const Planner& planner, Rig& rig, const lower::Problem& problem, const Options& options,
-             const plan::Arguments& arguments) {
+             const target::Arguments& arguments) {
   Search state(rig, problem, arguments);
   state.plan(planner, problem, options);
   state.compile();

@@ -3,14 +3,14 @@
 
 #include <memory>
 
-#include "plan/kernel.hpp"
+#include "target/kernel.hpp"
 #include "tune/records.hpp"
 #include "tune/rig.hpp"
 
 namespace fusemm::tune {
 
 struct Tuned {
-  std::shared_ptr<const plan::Kernel> kernel;
+  std::shared_ptr<const target::Kernel> kernel;
   Record record;
 };
 
@@ -20,6 +20,6 @@ struct Tuned {
 /// Throws std::bad_alloc if scratch results do not fit, Interrupted, and whatever the cost model's choice
 /// throws.
 Tuned search(const Planner& planner, Rig& rig, const lower::Problem& problem, const Options& options,
-             const plan::Arguments& arguments);
+             const target::Arguments& arguments);
 
 }  // namespace fusemm::tune

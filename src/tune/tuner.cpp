@@ -75,7 +75,7 @@ std::optional<Tuned> Tuner::find() const {
   return look_up(key);
 }
 
-std::optional<Tuned> Tuner::tune(const plan::Arguments& arguments) const {
+std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
   const cache::Claim claim(to_string(bucket_key_));
   const auto lock = lock_unless_interrupted(search_mutex);
   const Key* key = nullptr;

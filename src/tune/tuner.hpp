@@ -24,7 +24,7 @@ class Tuner {
 
   /// Searches and stores, unless another thread or process has done so meanwhile. Gives nothing if memory is
   /// too short for a search. The stream must not be capturing. An interrupt leaves no record.
-  [[nodiscard]] std::optional<Tuned> tune(const plan::Arguments& arguments) const;
+  [[nodiscard]] std::optional<Tuned> tune(const target::Arguments& arguments) const;
 
  private:
   /// Sets `key` to where a new record belongs: the exact key, if the bucket's record does not fit.

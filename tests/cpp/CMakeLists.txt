@@ -17,4 +17,6 @@ function(fusemm_add_test name)
                                           FIXTURES_REQUIRED empty_cache)
 endfunction()
 
-fusemm_add_folders(*)
+foreach(folder support api cpu gpu ir lower model tune)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,4 +1,4 @@
-"""Each folder includes only itself and the layers before its own."""
+"""Each folder includes only itself and the layers before its own, and no target includes another."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -8,17 +8,18 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 LAYERS = [
     "core",
-    "tile",
-    "ir",
+    "cache io gpu/tile",
+    "ir gpu/device",
     "grad lower",
-    "device cache io",
-    "plan npu",
-    "codegen",
-    "cuda cpu model",
+    "target",
+    "target/model cpu npu gpu/plan",
+    "npu/model gpu/codegen",
+    "gpu/loops gpu/cuda gpu/model",
     "tune",
     "api",
     "cli python",
 ]
+TARGETS = {"cpu", "gpu", "npu"}
 DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer.split()}
 # The public headers that core does not implement.
 PUBLIC = {
@@ -33,7 +34,10 @@ PUBLIC = {
 def folder_of(name):
     """Of a file, named as an #include names it."""
     first, *rest = PurePosixPath(name).parts
-    return PUBLIC.get(rest[-1], "core") if first == "fusemm" else first
+    if first == "fusemm":
+        return PUBLIC.get(rest[-1], "core")
+    inner = f"{first}/{rest[0]}"
+    return inner if inner in DEPTH else first
 
 
 def faults(name, source):
@@ -47,6 +51,8 @@ def faults(name, source):
             yield f"{name} is public, and includes the private {header}"
         elif other != own and DEPTH.get(other, len(LAYERS)) >= DEPTH[own]:
             yield f"{name} includes {header}, but {other} is not below {own}"
+        elif len(TARGETS & {own.split("/")[0], other.split("/")[0]}) > 1:
+            yield f"{name} includes {header}, of another target"
 
 
 def sources():
@@ -66,7 +72,8 @@ def test_folders_include_in_one_direction():
     ("name", "header"),
     [
         ("ir/a.cpp", "lower/step.hpp"),
-        ("cpu/a.cpp", "model/a.hpp"),
+        ("cpu/a.cpp", "gpu/tile/a.hpp"),
+        ("gpu/plan/a.cpp", "gpu/loops/wgmma/a.hpp"),
         ("ir/a.cpp", "../api/a.hpp"),
         ("lower/a.cpp", "fusemm/function.hpp"),
         ("fusemm/function.hpp", "core/text.hpp"),

@@ -9,7 +9,7 @@ namespace fusemm::cpu {
 
 using test::graph_of;
 
-inline void run(const plan::Kernel& kernel, test::Call& call, void* workspace = nullptr) {
+inline void run(const target::Kernel& kernel, test::Call& call, void* workspace = nullptr) {
   kernel.run({test::addresses_of(call.arguments), call.scalars, test::addresses_of(call.results), workspace});
 }
 

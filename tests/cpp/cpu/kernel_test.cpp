@@ -48,7 +48,7 @@ class Kernels : public LevelTest {
 
   /// Runs in a workspace full of NaN. Returns false if the options are refused.
   static bool check(test::Call& call, const Options& options, const Machine& machine = small_machine()) {
-    std::unique_ptr<plan::Kernel> kernel;
+    std::unique_ptr<target::Kernel> kernel;
     try {
       kernel = make_kernel(call.problem(), options, machine);
     } catch (const Unsupported&) {

@@ -20,7 +20,7 @@ unite() {
   printf '#include "%s"\n' "$@" | compile -x c++ -c - -o $out/$name.o
 }
 
-# With the flags of src/cpu/CMakeLists.txt.
+# With the flags of src/cpu/simd/CMakeLists.txt.
 for level in neon portable; do
   compile -O2 -fwrapv -ffp-contract=fast -fno-math-errno -fno-trapping-math -c src/cpu/simd/$level.cpp -o $out/$level.o
 done

@@ -31,12 +31,12 @@ class CpuThreads : public testing::Test {
   }
   void TearDown() override { omp_set_num_threads(threads_before_); }
 
-  [[nodiscard]] std::unique_ptr<plan::Kernel> kernel(int splits) const {
+  [[nodiscard]] std::unique_ptr<target::Kernel> kernel(int splits) const {
     return make_kernel(call_.problem(), {.config = {.tile = {{18, 32, 40}}, .split_k = splits}},
                        {simd_levels().back(), 4});
   }
 
-  [[nodiscard]] std::vector<double> results_of(const plan::Kernel& kernel) const {
+  [[nodiscard]] std::vector<double> results_of(const target::Kernel& kernel) const {
     test::Call call = call_;
     run(kernel, call);
     std::vector<double> results;

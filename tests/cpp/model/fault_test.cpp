@@ -9,8 +9,8 @@
 namespace fusemm::test {
 namespace {
 
-using plan::Launch;
-using plan::PortKind;
+using gpu::Launch;
+using gpu::PortKind;
 
 Call call_of(std::string_view source, const std::vector<Dims>& shapes) {
   Random random(0);
@@ -38,14 +38,14 @@ class Specimen {
   ChipPlan plan_;
 };
 
-class GpuSpecimen : public Specimen<plan::GpuPlan> {
+class GpuSpecimen : public Specimen<gpu::GpuPlan> {
  public:
   GpuSpecimen(const Call& call, const Config& config)
-      : Specimen(call, plan::make_plan(call.problem(), {.config = config}, plan::typical_gpu(90))) {}
+      : Specimen(call, gpu::make_plan(call.problem(), {.config = config}, gpu::typical_gpu(90))) {}
 
   /// Damages the last launch.
   void expect(std::string_view fault, const std::function<void(Launch&)>& damage) const {
-    expect_in_plan(fault, [&](plan::GpuPlan& plan) { damage(plan.steps.back().launches.back()); });
+    expect_in_plan(fault, [&](gpu::GpuPlan& plan) { damage(plan.steps.back().launches.back()); });
   }
 };
 
@@ -68,19 +68,19 @@ Call residual(std::int64_t k = 136) {
   return call_of("D = A @ transpose(B) + C", {{136, k}, {72, k}, {136, 72}});
 }
 
-plan::Word& address_of(Launch& launch, const tile::TensorRef& ref) { return launch.tables.words[ref.slot]; }
-plan::TensorMapPlan& map_of(Launch& launch, const tile::TensorRef& ref) {
+gpu::Word& address_of(Launch& launch, const tile::TensorRef& ref) { return launch.tables.words[ref.slot]; }
+gpu::TensorMapPlan& map_of(Launch& launch, const tile::TensorRef& ref) {
   return launch.tables.maps[ref.slot];
 }
 /// Of a ragged last tile.
-plan::TensorMapPlan& short_map_of(Launch& launch, const plan::Operand& operand) {
+gpu::TensorMapPlan& short_map_of(Launch& launch, const gpu::Operand& operand) {
   return launch.tables.maps[operand.ref.slot + 1];
 }
 tile::Digit& digit_of(Launch& launch, const tile::AxisRef& axis) { return launch.tables.digits[axis.first]; }
 
 /// The sound plan keeps its own.
-plan::Work& own_work(Launch& launch) {
-  const auto work = std::make_shared<plan::Work>(*launch.work);
+gpu::Work& own_work(Launch& launch) {
+  const auto work = std::make_shared<gpu::Work>(*launch.work);
   launch.work = work;
   return *work;
 }
@@ -137,7 +137,7 @@ TEST(Faults, TmaKeepsItsRules) {
 
 TEST(Faults, ATmaStoreWritesWholeChunksPastARaggedEnd) {
   Call call = call_of("D = A @ transpose(B)", {{64, 64}, {24, 64}});
-  const plan::GpuPlan whole = plan::make_plan(call.problem(), {.config = wgmma()}, plan::typical_gpu(90));
+  const gpu::GpuPlan whole = gpu::make_plan(call.problem(), {.config = wgmma()}, gpu::typical_gpu(90));
   ASSERT_EQ(whole.steps[0].launches[0].stores[0].kind, PortKind::staged_store);
 
   call = call_of("D = A @ transpose(B)", {{64, 64}, {21, 64}});
@@ -170,8 +170,7 @@ TEST(Faults, SharedMemoryAndRegistersMustFit) {
   hopper.expect("register file is over-full: its warps claim", [](Launch& x) { x.consumer_registers += 8; });
   hopper.expect("register file is over-full: a thread's sums", [](Launch& x) { x.consumer_registers = 32; });
   hopper.expect("is launched with 256 threads", [](Launch& x) { x.threads = 256; });
-  hopper.expect_in_plan("a100 lacks its instructions",
-                        [](plan::GpuPlan& x) { x.gpu = plan::typical_gpu(80); });
+  hopper.expect_in_plan("a100 lacks its instructions", [](gpu::GpuPlan& x) { x.gpu = gpu::typical_gpu(80); });
   for (const Mainloop loop : {Mainloop::mma, Mainloop::simt, Mainloop::gemv}) {
     const GpuSpecimen sound(residual(32), unsplit(loop));
     sound.expect("over-full: the main loop", [](Launch& x) { x.shared_bytes -= 4; });
@@ -207,7 +206,7 @@ TEST(Faults, EachOutputIsWrittenExactlyOnce) {
     sound.expect("of result 0 is never written", [](Launch& x) { --x.grid.schedule.tiles; });
     sound.expect("it has 0 ports for 1 stores", [](Launch& x) { x.stores.clear(); });
     sound.expect_in_plan("result 0 meets bytes that are already written",
-                         [](plan::GpuPlan& x) { x.steps.push_back(x.steps[0]); });
+                         [](gpu::GpuPlan& x) { x.steps.push_back(x.steps[0]); });
   }
   const GpuSpecimen sound(residual(), mma());
   sound.expect("result 0 meets bytes that are already written",
@@ -223,9 +222,9 @@ TEST(Faults, FixUpsHaveSlotsAndCountersOfTheirOwn) {
   config.split_k = 2;
   const GpuSpecimen sound(residual(), config);
   sound.expect_in_plan("temporary 1 is out of bounds",
-                       [](plan::GpuPlan& x) { x.pipeline.workspace_bytes /= 2; });
+                       [](gpu::GpuPlan& x) { x.pipeline.workspace_bytes /= 2; });
   sound.expect_in_plan("temporaries 0 and 1 overlap",
-                       [](plan::GpuPlan& x) { x.pipeline.temporary_offsets[1] = 0; });
+                       [](gpu::GpuPlan& x) { x.pipeline.temporary_offsets[1] = 0; });
   sound.expect("already written", [](Launch& x) { x.counters_slot = x.partial_sums_slot; });
   sound.expect("needs 8-byte alignment", [](Launch& x) { x.tables.words[x.counters_slot].value = 4; });
   sound.expect("already written",
@@ -239,21 +238,21 @@ TEST(Faults, WorkspaceIsWrittenBeforeItIsRead) {
   config.pack_a = true;
   const GpuSpecimen sound(residual(), config);
   sound.expect_in_plan(kFault,
-                       [](plan::GpuPlan& x) { x.steps[0].launches.erase(x.steps[0].launches.begin()); });
-  sound.expect_in_plan(kFault, [](plan::GpuPlan& x) { --x.steps[0].launches[1].grid.rows; });
+                       [](gpu::GpuPlan& x) { x.steps[0].launches.erase(x.steps[0].launches.begin()); });
+  sound.expect_in_plan(kFault, [](gpu::GpuPlan& x) { --x.steps[0].launches[1].grid.rows; });
   sound.expect("sum of parts kernel: K is not covered", [](Launch& x) { --x.grid.depth; });
 
   const GpuSpecimen chain(call_of("D = relu(relu(A @ B) @ B) @ B + 1", {{16, 16}, {16, 16}}), mma());
-  chain.expect_in_plan("overlap in the workspace", [](plan::GpuPlan& x) {
+  chain.expect_in_plan("overlap in the workspace", [](gpu::GpuPlan& x) {
     x.pipeline.temporary_offsets[1] = x.pipeline.temporary_offsets[0];
   });
-  chain.expect_in_plan(kFault, [](plan::GpuPlan& x) { std::swap(x.steps[0], x.steps[1]); });
+  chain.expect_in_plan(kFault, [](gpu::GpuPlan& x) { std::swap(x.steps[0], x.steps[1]); });
 }
 
 TEST(Faults, ATemporaryThatAnotherHasOverwrittenIsLost) {
   const GpuSpecimen sound(call_of("D = relu(A @ B) @ relu(C @ E)", {{16, 16}, {16, 16}, {16, 16}, {16, 16}}),
                           mma());
-  sound.expect_in_plan("were never written", [](plan::GpuPlan& x) {
+  sound.expect_in_plan("were never written", [](gpu::GpuPlan& x) {
     x.pipeline.temporary_offsets[1] = x.pipeline.temporary_offsets[0];
   });
 }
@@ -280,10 +279,9 @@ TEST(Faults, CodesAreDecodedWithTheirOwnScales) {
   problem.arguments[1].quantized = form;
   call.arguments[1] = HostTensor(DType::u8, {form.bytes()});
   for (const Mainloop loop : {Mainloop::wgmma, Mainloop::mma, Mainloop::gemv}) {
-    const plan::GpuPlan sound =
-        plan::make_plan(problem, {.config = {.mainloop = loop}}, plan::typical_gpu(90));
+    const gpu::GpuPlan sound = gpu::make_plan(problem, {.config = {.mainloop = loop}}, gpu::typical_gpu(90));
     const auto expect = [&](std::string_view fault, const std::function<void(Launch&)>& damage) {
-      plan::GpuPlan plan = sound;
+      gpu::GpuPlan plan = sound;
       damage(plan.steps.at(0).launches.at(0));
       const std::string found = fault_in(problem, plan, call);
       EXPECT_TRUE(fault.empty() ? found.empty() : found.find(fault) != std::string::npos) << found;

@@ -3,7 +3,8 @@
 #include <string>
 
 #include "fusemm/error.hpp"
-#include "model/replay.hpp"
+#include "gpu/model/replay.hpp"
+#include "npu/model/replay.hpp"
 #include "support/call.hpp"
 
 namespace fusemm::test {

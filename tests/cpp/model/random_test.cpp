@@ -6,7 +6,7 @@
 
 #include "core/integers.hpp"
 #include "core/text.hpp"
-#include "model/gpu/limits.hpp"
+#include "gpu/model/limits.hpp"
 #include "model/outcome.hpp"
 #include "support/random_graph.hpp"
 #include "support/text_graph.hpp"
@@ -61,9 +61,9 @@ Options random_options(Random& random, int element_bytes) {
 }
 
 /// Nothing, if the pinned choices cannot be met.
-std::optional<plan::GpuPlan> try_to_plan(const Call& call, const Options& options) {
+std::optional<gpu::GpuPlan> try_to_plan(const Call& call, const Options& options) {
   try {
-    return plan::make_plan(call.problem(), options, plan::typical_gpu(90));
+    return gpu::make_plan(call.problem(), options, gpu::typical_gpu(90));
   } catch (const Unsupported&) {
     return std::nullopt;
   }
@@ -106,13 +106,13 @@ Call random_layer(Random& random, DType dtype) {
 
 /// Which parts of the plan's vocabulary the replays have met.
 struct Coverage {
-  std::set<plan::Loop> loops;
-  std::set<plan::PortKind> ports;
+  std::set<gpu::Loop> loops;
+  std::set<gpu::PortKind> ports;
   std::set<std::string> features;
 
-  void add(const plan::GpuPlan& plan) {
-    for (const plan::StepPlan& step : plan.steps) {
-      for (const plan::Launch& launch : step.launches) add(launch);
+  void add(const gpu::GpuPlan& plan) {
+    for (const gpu::StepPlan& step : plan.steps) {
+      for (const gpu::Launch& launch : step.launches) add(launch);
       if (step.config.pack_a == true) features.insert("pack");
       if (step.config.stream_k == true &&
           step.launches.back().grid.schedule.shares > step.launches.back().grid.schedule.split_tiles) {
@@ -121,10 +121,10 @@ struct Coverage {
     }
   }
 
-  void add(const plan::Launch& launch) {
+  void add(const gpu::Launch& launch) {
     loops.insert(launch.loop);
     for (const auto* group : {&launch.loads, &launch.indices, &launch.stores, &launch.reductions}) {
-      for (const plan::Port& port : *group) ports.insert(port.kind);
+      for (const gpu::Port& port : *group) ports.insert(port.kind);
     }
     const tile::Shape& shape = launch.shape;
     if (shape.split == tile::Split::fix_up) features.insert("fix-up");
@@ -139,8 +139,8 @@ TEST(RandomGraphs, MatchTheOracleOnEachGpu) {
   for_seeds(300, [](Random& random) {
     const Call call(random_graph(random, {.extent = 16}), random,
                     random.pick({Strides::random, Strides::contiguous}));
-    const plan::Gpu gpu = plan::typical_gpu(random.pick({90, 90, 80, 89, 75}));
-    EXPECT_EQ(outcome_of(plan::make_plan(call.problem(), {}, gpu), call), "") << list_nodes(call.graph);
+    const gpu::Gpu gpu = gpu::typical_gpu(random.pick({90, 90, 80, 89, 75}));
+    EXPECT_EQ(outcome_of(gpu::make_plan(call.problem(), {}, gpu), call), "") << list_nodes(call.graph);
   });
 }
 
@@ -167,7 +167,7 @@ TEST(RandomGraphs, MatchTheOracleUnderPinnedChoices) {
     Options options = random_options(random, 2);
     options.precision = Precision::strict;
     if (const auto plan = try_to_plan(call, options)) {
-      EXPECT_EQ(outcome_of(*plan, call), "") << plan::describe(*plan, call.graph).report;
+      EXPECT_EQ(outcome_of(*plan, call), "") << gpu::describe(*plan, call.graph).report;
       ++replayed;
     }
   });
@@ -181,12 +181,12 @@ TEST(RandomLayers, MatchTheOracleUnderEveryLoopPortAndSchedule) {
         {DType::f16, DType::f16, DType::bf16, DType::f32, DType::f32, DType::f64, DType::i8, DType::e4m3});
     const Call call = random_layer(random, dtype);
     if (const auto plan = try_to_plan(call, random_options(random, bits_of(dtype) / 8))) {
-      EXPECT_EQ(outcome_of(*plan, call), "") << plan::describe(*plan, call.graph).report;
+      EXPECT_EQ(outcome_of(*plan, call), "") << gpu::describe(*plan, call.graph).report;
       coverage.add(*plan);
     }
   });
-  EXPECT_EQ(coverage.loops.size(), static_cast<int>(plan::Loop::sum_of_parts) + 1);
-  EXPECT_EQ(coverage.ports.size(), static_cast<int>(plan::PortKind::tile_reduction) + 1);
+  EXPECT_EQ(coverage.loops.size(), static_cast<int>(gpu::Loop::sum_of_parts) + 1);
+  EXPECT_EQ(coverage.ports.size(), static_cast<int>(gpu::PortKind::tile_reduction) + 1);
   EXPECT_EQ(join(coverage.features, ", "),
             "cluster, fix-up, left panels, pack, ping-pong, right panels, stream-K");
 }
@@ -203,10 +203,10 @@ TEST(RandomLayers, LargeOnesFitTheGpuAndCoverK) {
                                     random.pick({DType::bf16, DType::f32}))};
     for (const Dims& shape : shapes) problem.arguments.push_back({contiguous_strides(shape)});
     problem.results = {{{n, 1}}, {{1}}};
-    const plan::GpuPlan plan =
-        plan::make_plan(problem, {.precision = random.pick({Precision::strict, Precision::tf32})},
-                        plan::typical_gpu(random.pick({90, 90, 80, 89})));
-    for (const plan::Launch& launch : plan.steps.at(0).launches) {
+    const gpu::GpuPlan plan =
+        gpu::make_plan(problem, {.precision = random.pick({Precision::strict, Precision::tf32})},
+                       gpu::typical_gpu(random.pick({90, 90, 80, 89})));
+    for (const gpu::Launch& launch : plan.steps.at(0).launches) {
       EXPECT_NO_THROW(model::check_resources(launch, plan.gpu));
       EXPECT_NO_THROW(model::check_schedule(launch));
     }

@@ -29,7 +29,7 @@ constexpr int kRows = 4;
 constexpr int kColumns = 3;
 constexpr int kPitch = 5;
 
-class FakeKernel final : public plan::Kernel {
+class FakeKernel final : public target::Kernel {
  public:
   FakeKernel(Entrant entrant, double& clock) : entrant_(entrant), clock_(clock) {}
 
@@ -40,7 +40,7 @@ class FakeKernel final : public plan::Kernel {
   void compile() const override {
     if (entrant_.flaw == Flaw::no_compile) throw LaunchError("no compile\nand a long log");
   }
-  void run(const plan::Arguments& arguments) const override {
+  void run(const target::Arguments& arguments) const override {
     if (entrant_.flaw == Flaw::no_launch) throw LaunchError("no launch");
     auto* const result = static_cast<float*>(arguments.results[0]);
     for (int index = entrant_.flaw == Flaw::unwritten ? 1 : 0; index < kRows * kColumns; ++index) {
@@ -69,8 +69,8 @@ class FakeDevice final : public Planner, public Rig {
     for (int index = 0; index < std::ssize(entrants_); ++index) all.push_back({{.stages = index}});
     return all;
   }
-  [[nodiscard]] std::unique_ptr<plan::Kernel> make_kernel(const lower::Problem&, const Options&,
-                                                          const Choices& choices) const override {
+  [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem&, const Options&,
+                                                            const Choices& choices) const override {
     const Entrant entrant = entrants_[*choices[0].stages];
     if (entrant.flaw == Flaw::unfit) throw Unsupported("unfit");
     return std::make_unique<FakeKernel>(entrant, clock);

@@ -1,0 +1,19 @@
+// From a launch to CUDA text: its constants, its program's arithmetic, and one instantiation of src/device.
+// No text of the user's goes into it.
+#pragma once
+
+#include <string>
+
+#include "gpu/plan/planner.hpp"
+
+namespace fusemm::gpu {
+
+/// The launch's own kernel is named after its loop, for the sake of profilers.
+std::string kernel_name(const gpu::Launch& launch);
+inline constexpr const char* kFoldKernelName = "fusemm_fold";
+
+std::string source_of(const gpu::Launch& launch);
+/// Of every launch, one after the other.
+std::string source_of(const gpu::GpuPlan& plan);
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,20 @@
+// Host values as C++ expressions.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "gpu/plan/launch.hpp"
+
+namespace fusemm::gpu {
+
+/// As src/device names it in memory.
+std::string_view element_type(DType dtype);
+std::string_view register_name(DType dtype);
+
+std::string spell(const tile::Shape& shape);
+std::string spell(const tile::BoxCut& cut);
+/// The device's Tensor<element, ref>.
+std::string tensor_type(std::string_view element, const tile::TensorRef& ref);
+
+}  // namespace fusemm::gpu

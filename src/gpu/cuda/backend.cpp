@@ -1,0 +1,104 @@
+#include "gpu/cuda/backend.hpp"
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+
+#include "core/interrupt.hpp"
+#include "gpu/codegen/codegen.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/launcher.hpp"
+#include "gpu/cuda/memory.hpp"
+#include "gpu/cuda/reclaim.hpp"
+
+namespace fusemm::cuda {
+namespace {
+
+/// Memory for one call, from the stream's own pool.
+class StreamMemory {
+ public:
+  StreamMemory(std::size_t bytes, Handle stream) : stream_(stream) {
+    if (bytes > 0) check(driver().allocate_on(&address_, bytes, stream), "allocate a workspace");
+  }
+  ~StreamMemory() {
+    if (address_ != nullptr) driver().free_on(address_, stream_);
+  }
+  StreamMemory(const StreamMemory&) = delete;
+  StreamMemory& operator=(const StreamMemory&) = delete;
+
+  [[nodiscard]] void* address() const { return address_; }
+
+ private:
+  Handle stream_;
+  void* address_ = nullptr;
+};
+
+class CudaKernel final : public target::Kernel {
+ public:
+  CudaKernel(gpu::GpuPlan plan, ir::Graph graph, int device)
+      : plan_(std::move(plan)), graph_(std::move(graph)), device_(device) {}
+
+  [[nodiscard]] const lower::Pipeline& pipeline() const override { return plan_.pipeline; }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.pipeline.workspace_bytes; }
+  [[nodiscard]] std::shared_ptr<void> allocate_workspace() const override {
+    return allocate(device_, workspace_bytes());
+  }
+
+  [[nodiscard]] Plan describe() const override {
+    Plan described = gpu::describe(plan_, graph_);
+    described.source = gpu::source_of(plan_);
+    return described;
+  }
+
+  void compile() const override {
+    if (is_compiled_.load(std::memory_order_acquire)) return;
+    const auto lock = lock_unless_interrupted(mutex_);
+    if (is_compiled_.load(std::memory_order_relaxed)) return;
+    launchers_ = make_launchers();
+    is_compiled_.store(true, std::memory_order_release);
+  }
+
+  void run(const target::Arguments& given) const override {
+    compile();
+    const DeviceScope scope(device_);
+    const StreamMemory own(given.workspace == nullptr ? workspace_bytes() : 0, given.stream);
+    target::Arguments arguments = given;
+    if (given.workspace == nullptr) arguments.workspace = own.address();
+    for (const Launcher& launcher : launchers_) launcher.run(arguments);
+    reclaim();
+  }
+
+ private:
+  [[nodiscard]] std::vector<Launcher> make_launchers() const {
+    constexpr std::size_t kCompilesAtOnce = 8;
+    std::vector<const gpu::Launch*> launches;
+    for (const gpu::StepPlan& step : plan_.steps) {
+      for (const gpu::Launch& launch : step.launches) launches.push_back(&launch);
+    }
+    std::vector<std::optional<Launcher>> made(launches.size());
+    run_side_by_side(launches.size(), kCompilesAtOnce, [&](std::size_t index) {
+      made[index].emplace(*launches[index], plan_.pipeline, device_, plan_.gpu.overlaps_launches());
+    });
+    std::vector<Launcher> launchers;
+    launchers.reserve(made.size());
+    for (std::optional<Launcher>& launcher : made) launchers.push_back(std::move(launcher).value());
+    return launchers;
+  }
+
+  gpu::GpuPlan plan_;
+  ir::Graph graph_;
+  int device_;
+  mutable std::mutex mutex_;
+  mutable std::atomic<bool> is_compiled_ = false;
+  mutable std::vector<Launcher> launchers_;
+};
+
+}  // namespace
+
+std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options, int device,
+                                            Partition partition, std::span<const Config> choices) {
+  return std::make_unique<CudaKernel>(gpu::make_plan(problem, options, gpu_of(device, partition), choices),
+                                      problem.graph, device);
+}
+
+}  // namespace fusemm::cuda

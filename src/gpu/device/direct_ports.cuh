@@ -1,0 +1,165 @@
+// Ports that reach global memory with plain loads and stores: any type, layout and main loop.
+#pragma once
+
+#include "gpu/device/port.cuh"
+
+namespace fusemm::device {
+
+template <class Spec, class Source>
+struct DirectLoad : Port<Spec> {
+  using Base = Port<Spec>;
+  using T = typename Source::Element;
+  static constexpr int kVector = Source::kRef.vector;
+  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kPieceRows : 1;
+  static constexpr int kVectors = Base::kPieceColumns / kVector;
+  using Packed = Words<Vector<T, kVector>>;
+
+  Packed fetched[kRows][kVectors];
+  Packed current[kRows][kVectors];
+
+  FUSEMM_INLINE void fetch(typename Base::Here here, Piece piece) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const auto row = here.row(piece.row_block, i);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const auto column = here.column(piece.column_block, v * kVector);
+        const T* address =
+            Source::base(here.params) + Source::offset(here.params, here.tile.batch, row, column);
+        const bool inside = (Source::kRef.rows.count == 0 || here.has_row(row)) && here.has_column(column);
+        fetched[i][v] = inside ? load_words<Vector<T, kVector>>(address) : Packed{};
+      }
+    }
+  }
+
+  FUSEMM_INLINE void read(typename Base::Here, Piece, u32) {
+#pragma unroll
+    for (int index = 0; index < kRows * kVectors; ++index) {
+      current[index / kVectors][index % kVectors] = fetched[index / kVectors][index % kVectors];
+    }
+  }
+
+  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+    return element_of<T>(current[at.row % kRows][at.column / kVector], at.column % kVector);
+  }
+};
+
+/// Loads 16 bytes of a row from any address, as the two aligned chunks that hold them. Where those would
+/// reach outside the row, it loads the elements one by one.
+template <class Spec, class Source>
+struct RealignedLoad : Port<Spec> {
+  using Base = Port<Spec>;
+  using T = typename Source::Element;
+  static constexpr int kVector = sizeof(Chunk) / sizeof(T);
+  static constexpr int kVectors = Base::kPieceColumns / kVector;
+  static_assert(Base::kPieceRows == 1 && sizeof(T) <= 2);
+
+  /// Nothing is combined before read(), or a warp would wait for one kind of load before it issued the other.
+  struct Fetched {
+    bool has_chunks;
+    u32 skipped_bytes;
+    u32 words[kVector];  ///< Two chunks, or an element each.
+
+    FUSEMM_INLINE Chunk chunk(int first) const {
+      return {words[first], words[first + 1], words[first + 2], words[first + 3]};
+    }
+  };
+  Fetched fetched[kVectors];
+  Chunk current[kVectors];
+
+  FUSEMM_INLINE void fetch(typename Base::Here here, Piece piece) {
+    const auto row = here.row(piece.row_block, 0);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const auto column = here.column(piece.column_block, v * kVector);
+      const T* address =
+          Source::base(here.params) + Source::offset(here.params, here.tile.batch, row, column);
+      Fetched& own = fetched[v] = {};
+      own.skipped_bytes = reinterpret_cast<u64>(address) % sizeof(Chunk);
+      const int skipped = own.skipped_bytes / sizeof(T);
+      own.has_chunks =
+          here.has_row(row) && column >= skipped && here.has_column(column - skipped + 2 * kVector - 1);
+      if (own.has_chunks) {
+        const auto chunks = load_words<Vector<Chunk, 2>>(address - skipped);
+#pragma unroll
+        for (int word = 0; word < 8; ++word) own.words[word] = chunks.at[word];
+      } else if (here.has_row(row)) {
+#pragma unroll
+        for (int j = 0; j < kVector; ++j) own.words[j] = here.has_column(column + j) ? address[j] : 0;
+      }
+    }
+  }
+
+  FUSEMM_INLINE void read(typename Base::Here, Piece, u32) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Fetched& own = fetched[v];
+      Vector<T, kVector> elements;
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) elements.at[j] = static_cast<T>(own.words[j]);
+      current[v] = own.has_chunks ? realigned(own.chunk(0), own.chunk(4), own.skipped_bytes)
+                                  : bit_cast<Chunk>(elements);
+    }
+  }
+
+  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+    return element_of<T>(current[at.column / kVector], at.column % kVector);
+  }
+};
+
+/// A side input that is the same all along a row. It is loaded once for the tile.
+template <class Spec, class Source>
+struct RowLoad : Port<Spec> {
+  using Base = Port<Spec>;
+  using T = typename Source::Element;
+  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kPieceRows* Base::kRowBlocks : 1;
+
+  T values[kRows];
+
+  FUSEMM_INLINE void begin(typename Base::Here here) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const auto row = here.row(i / Base::kPieceRows, i % Base::kPieceRows);
+      const i64 offset = Source::offset(here.params, here.tile.batch, row, decltype(row){});
+      values[i] = Source::kRef.rows.count == 0 || here.has_row(row) ? Source::base(here.params)[offset] : T{};
+    }
+  }
+
+  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+    return widen(values[(at.piece.row_block * Base::kPieceRows + at.row) % kRows]);
+  }
+};
+
+/// Gives an index map's offset itself. Its slot holds the first offset.
+template <class Spec, class Source>
+struct Indices : Port<Spec> {
+  FUSEMM_INLINE i64 get(typename Port<Spec>::Here here, Element at) const {
+    return static_cast<i64>(here.params.words[Source::kRef.slot]) +
+           Source::offset(here.params, here.tile.batch, here.row(at.piece.row_block, at.row),
+                          here.column(at.piece.column_block, at.column));
+  }
+};
+
+template <class Spec, class Target, class Value>
+struct DirectStore : Sink<Spec, Value> {
+  using Base = Port<Spec>;
+  using T = typename Target::Element;
+  static constexpr int kVector = Target::kRef.vector;
+
+  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+#pragma unroll
+    for (int i = 0; i < Base::kPieceRows; ++i) {
+      const auto row = here.row(piece.row_block, i);
+#pragma unroll
+      for (int j = 0; j < Base::kPieceColumns; j += kVector) {
+        const auto column = here.column(piece.column_block, j);
+        const auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
+        T* const address =
+            Target::base(here.params) + Target::offset(here.params, here.tile.batch, row, column);
+        if (here.has_row(row) && here.has_column(column)) store_words(address, packed);
+      }
+    }
+  }
+};
+
+}  // namespace fusemm::device

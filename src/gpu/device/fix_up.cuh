@@ -1,0 +1,104 @@
+// Adds the parts of a tile that was split along K. Each warp leaves its sums in the workspace, and the last
+// to arrive adds them in the order of K. No warp ever waits, so blocks need not be resident together.
+#pragma once
+
+#include "gpu/device/math.cuh"
+#include "gpu/device/port.cuh"
+
+namespace fusemm::device {
+
+template <class Spec>
+class FixUp {
+ public:
+  FUSEMM_INLINE FixUp(const typename Spec::Params& params, const tile::WorkItem& item, int rank, int warp)
+      : item_(item),
+        counter_(reinterpret_cast<unsigned long long*>(params.words[Spec::kCountersSlot]) +
+                 kShape.fix_up_index(item.tile, rank, warp)),
+        sums_(reinterpret_cast<Sums*>(params.words[Spec::kPartialSumsSlot]) + lane_index() +
+              kShape.fix_up_index(item.first_slot, rank, warp) * kWarpSums) {
+    __builtin_assume(__isGlobal(counter_));
+    __builtin_assume(__isGlobal(sums_));
+  }
+
+  /// The workspace holds whatever it held, and clearing it would cost a launch. So a counter in use carries a
+  /// mark in its upper 48 bits, anything else counts as 0, and the last warp wipes the mark.
+  FUSEMM_INLINE void open_counter() const {
+    if (lane_index() != 0) return;
+    const unsigned long long seen = atomicCAS(counter_, 0, kMark);
+    if (seen != 0 && (seen & ~kCountBits) != kMark) atomicCAS(counter_, seen, kMark);
+  }
+
+  /// True in the last warp to arrive, whose accumulators then hold the whole sums.
+  FUSEMM_INLINE bool gather(Accumulators<Spec>& sums) const {
+    leave(sums);
+    if (!arrive_last()) return false;
+    // The first two parts may be added in either order, so their owners need not read their own back.
+    const bool keeps = item_.part <= 1;
+    if (!keeps) {
+      // Adding to -0 changes nothing, not even a zero's sign.
+#pragma unroll
+      for (int index = 0; index < kCount; ++index)
+        sums[index / kColumns][index % kColumns] = static_cast<Accumulator>(-0.0);
+    }
+    for (int part = 0; part < item_.parts; ++part) {
+      if (!keeps || part != item_.part) add(part, sums);
+    }
+    return true;
+  }
+
+ private:
+  using Accumulator = typename Spec::Accumulator;
+  static constexpr tile::Shape kShape = Spec::kShape;
+  static constexpr int kCount = kShape.accumulators();
+  static constexpr int kColumns = kShape.thread_columns();
+  static constexpr int kVector = tile::smaller<int>(kCount & -kCount, 16 / sizeof(Accumulator));
+  static constexpr int kWarpSums = kCount / kVector * tile::kWarpSize;
+  static constexpr unsigned long long kCountBits = 0xffff;
+  static constexpr unsigned long long kMark = 0xffb5'7fc3'ffa9'0000;  // A NaN in f32 and f64, of a rare kind.
+  using Sums = Vector<Accumulator, kVector>;
+
+  FUSEMM_INLINE Sums* slot(int part) const { return sums_ + kShape.fix_up_index(part, 0, 0) * kWarpSums; }
+
+  FUSEMM_INLINE void leave(const Accumulators<Spec>& sums) const {
+    Sums* const mine = slot(item_.part);
+#pragma unroll
+    for (int first = 0; first < kCount; first += kVector) {
+      Sums vector;
+#pragma unroll
+      for (int v = 0; v < kVector; ++v) vector.at[v] = sums[(first + v) / kColumns][(first + v) % kColumns];
+      mine[first / kVector * tile::kWarpSize] = vector;
+    }
+  }
+
+  FUSEMM_INLINE bool arrive_last() const {
+    __syncwarp();
+    bool last = false;
+    if (lane_index() == 0) {
+      unsigned long long before;
+      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter_) : "memory");
+      last = (before & kCountBits) == item_.parts - 1;
+      if (last) *counter_ = 0;
+    }
+    __syncwarp();
+    return __any_sync(kAllLanes, last);
+  }
+
+  FUSEMM_INLINE void add(int part, Accumulators<Spec>& sums) const {
+    const Sums* const theirs = slot(part);
+#pragma unroll
+    for (int first = 0; first < kCount; first += kVector) {
+      const Sums vector = theirs[first / kVector * tile::kWarpSize];
+#pragma unroll
+      for (int v = 0; v < kVector; ++v) {
+        Accumulator& sum = sums[(first + v) / kColumns][(first + v) % kColumns];
+        sum = op::add(sum, vector.at[v]);
+      }
+    }
+  }
+
+  const tile::WorkItem& item_;
+  unsigned long long* counter_;
+  Sums* sums_;
+};
+
+}  // namespace fusemm::device

@@ -1,0 +1,133 @@
+// A port connects the generated program to one tensor. The program reads and writes ports element by element,
+// and the epilogue calls their hooks to move whole pieces.
+//
+// `Spec` is the struct that the code generator writes for a kernel: its types, its shape and its operands.
+#pragma once
+
+#include "gpu/device/ptx.cuh"
+#include "gpu/tile/params.hpp"
+#include "gpu/tile/shared.hpp"
+
+namespace fusemm::device {
+
+template <class Spec>
+using Accumulators = typename Spec::Accumulator[Spec::kShape.thread_rows()][Spec::kShape.thread_columns()];
+
+/// A tensor's type and layout, as a type.
+template <class T, tile::TensorRef kTensorRef>
+struct Tensor {
+  using Element = T;
+  static constexpr tile::TensorRef kRef = kTensorRef;
+
+  template <class Params>
+  static FUSEMM_INLINE T* base(const Params& params, int panel = 0) {
+    T* const address = reinterpret_cast<T*>(params.words[kRef.slot + panel]);
+    __builtin_assume(__isGlobal(address));
+    return address;
+  }
+
+  template <class Params, class Index>
+  static FUSEMM_INLINE i64 offset(const Params& params, int batch, Index row, Index column) {
+    constexpr tile::TensorRef kLocal = kRef;
+    return kLocal.offset(params.digits, batch, row, column);
+  }
+
+  template <class Params>
+  static FUSEMM_INLINE tile::TmaCoordinates coordinates(const Params& params, int batch, int row,
+                                                        int column) {
+    constexpr tile::TensorRef kLocal = kRef;
+    return kLocal.coordinates(params.digits, batch, row, column);
+  }
+};
+
+/// A run-time scalar, which the host has converted and put at the start of a word.
+template <class T, class Params>
+FUSEMM_INLINE T scalar(const Params& params, int slot) {
+  return bit_cast<Vector<T, sizeof(u64) / sizeof(T)>>(params.words[slot]).at[0];
+}
+
+/// Where a thread is: in its team, and in the problem.
+template <class Spec>
+struct Place {
+  using Index = typename Spec::Index;
+  static constexpr tile::AxisMap kRows = Spec::kShape.map.rows;
+  static constexpr tile::AxisMap kColumns = Spec::kShape.map.columns;
+
+  const typename Spec::Params& params;
+  int warp;  ///< Among all the warps of the block that run epilogues.
+  tile::Seat seat;
+  tile::TileIndex tile;
+
+  FUSEMM_INLINE Index first_row() const { return Index{tile.row} * kRows.extent(); }
+  FUSEMM_INLINE Index first_column() const { return Index{tile.column} * kColumns.extent(); }
+
+  /// Where the warp's pieces start.
+  FUSEMM_INLINE Index piece_row(int block) const {
+    return first_row() + kRows.span_start(seat.row.warp, block);
+  }
+  FUSEMM_INLINE Index piece_column(int block) const {
+    return first_column() + kColumns.span_start(seat.column.warp, block);
+  }
+
+  /// The thread's own rows and columns.
+  FUSEMM_INLINE Index row(int block, int index) const {
+    return piece_row(block) + kRows.within_span(seat.row.lane, index);
+  }
+  FUSEMM_INLINE Index column(int block, int index) const {
+    return piece_column(block) + kColumns.within_span(seat.column.lane, index);
+  }
+
+  FUSEMM_INLINE bool has_row(Index row) const { return row < static_cast<Index>(params.grid.rows); }
+  FUSEMM_INLINE bool has_column(Index column) const {
+    return column < static_cast<Index>(params.grid.columns);
+  }
+};
+
+struct Piece {
+  int row_block;
+  int column_block;
+};
+
+/// One of a thread's elements of a piece.
+struct Element {
+  Piece piece;
+  int row;
+  int column;
+};
+
+/// The hooks, in the order of their calls. A port hides those that it needs.
+template <class Spec>
+struct Port {
+  using Here = const Place<Spec>&;
+  static constexpr int kPieceRows = Spec::kShape.map.rows.per_block();
+  static constexpr int kPieceColumns = Spec::kShape.map.columns.per_block();
+  static constexpr int kRowBlocks = Spec::kShape.map.rows.blocks;
+
+  /// Before the main loop, which hides the latency of what starts here.
+  FUSEMM_INLINE void begin(Here) {}
+  /// Before the first piece of each phase that uses the port.
+  FUSEMM_INLINE void start(Here) {}
+  /// Issues a piece's loads from global memory.
+  FUSEMM_INLINE void fetch(Here, Piece) {}
+  /// Makes a piece's values ready for the program. `slot` picks among the port's buffers.
+  FUSEMM_INLINE void read(Here, Piece, u32 /*slot*/) {}
+  /// Takes what the program gave for a piece.
+  FUSEMM_INLINE void write(Here, Piece, u32 /*slot*/) {}
+  /// After the last piece of a phase.
+  FUSEMM_INLINE void finish(Here) {}
+
+  // One lane calls these for its warp, to set TMA going.
+  FUSEMM_INLINE void prefetch(Here, Piece) {}
+  FUSEMM_INLINE void request(Here, Piece, u32 /*slot*/, u32 /*barrier*/) {}
+  FUSEMM_INLINE void send(Here, Piece, u32 /*slot*/) {}
+};
+
+/// A port that the program writes to.
+template <class Spec, class Value>
+struct Sink : Port<Spec> {
+  Value values[Port<Spec>::kPieceRows][Port<Spec>::kPieceColumns];
+
+  FUSEMM_INLINE void put(Element at, Value value) { values[at.row][at.column] = value; }
+};
+
+}  // namespace fusemm::device

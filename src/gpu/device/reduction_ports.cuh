@@ -1,0 +1,194 @@
+// Ports that reduce. Each warp folds what it owns of a tile and writes partial results, which a second kernel
+// folds in a fixed order. Along a folded axis, a partial's index is the warp's among all of that axis.
+#pragma once
+
+#include "gpu/device/port.cuh"
+#include "gpu/device/reducers.cuh"
+
+namespace fusemm::device {
+
+/// Combines the states of the lanes whose indices differ in the bits from `first` up to `end`.
+template <class Reducer>
+FUSEMM_INLINE typename Reducer::State across_lanes(typename Reducer::State state, int first, int end) {
+#pragma unroll
+  for (int mask = first; mask < end; mask *= 2) state = Reducer::combine(state, exchange(state, mask));
+  return state;
+}
+
+/// Leaves in `states`, in every lane, the fold of each of its rows over the warp's columns.
+template <class Spec, class Reducer>
+struct RowFold : Sink<Spec, typename Reducer::Input> {
+  using Base = Port<Spec>;
+  static constexpr int kRows = Base::kPieceRows * Base::kRowBlocks;
+
+  typename Reducer::State states[kRows];
+
+  FUSEMM_INLINE void start(typename Base::Here) {
+#pragma unroll
+    for (auto& state : states) state = Reducer::identity();
+  }
+
+  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+#pragma unroll
+    for (int i = 0; i < Base::kPieceRows; ++i) {
+      if constexpr (Spec::kShape.ragged_columns) {
+#pragma unroll
+        for (int j = 0; j < Base::kPieceColumns; ++j) {
+          if (!here.has_column(here.column(piece.column_block, j))) this->values[i][j] = Reducer::padding();
+        }
+      }
+      auto& state = states[piece.row_block * Base::kPieceRows + i];
+      state = Reducer::fold(state, this->values[i]);
+    }
+  }
+
+  FUSEMM_INLINE void finish(typename Base::Here) {
+#pragma unroll
+    for (auto& state : states) state = across_lanes<Reducer>(state, 1, Spec::kShape.map.columns.lanes);
+  }
+};
+
+/// A reduction of whole rows that later phases of the program read. One warp spans the row.
+template <class Spec, class Reducer, class Value>
+struct RowTotal : RowFold<Spec, Reducer> {
+  using Fold = RowFold<Spec, Reducer>;
+
+  Value totals[Fold::kRows];
+
+  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+    Fold::finish(here);
+#pragma unroll
+    for (int i = 0; i < Fold::kRows; ++i)
+      totals[i] = Reducer::finish(this->states[i], here.params.grid.columns);
+  }
+
+  FUSEMM_INLINE Value get(typename Port<Spec>::Here, Element at) const {
+    return totals[at.piece.row_block * Port<Spec>::kPieceRows + at.row];
+  }
+};
+
+template <class Spec, class Partials>
+struct PartialWriter {
+  using Index = typename Spec::Index;
+  using Here = const Place<Spec>&;
+
+  static FUSEMM_INLINE Index row_slot(Here here) {
+    return Index{here.tile.row} * Spec::kShape.map.rows.warps + here.seat.row.warp;
+  }
+  static FUSEMM_INLINE Index column_slot(Here here) {
+    return Index{here.tile.column} * Spec::kShape.map.columns.warps + here.seat.column.warp;
+  }
+  static FUSEMM_INLINE void write(Here here, Index row, Index column, typename Partials::Element state) {
+    Partials::base(here.params)[Partials::offset(here.params, here.tile.batch, row, column)] = state;
+  }
+};
+
+/// Folds columns.
+template <class Spec, class Reducer, class Partials>
+struct RowReduction : RowFold<Spec, Reducer> {
+  using Fold = RowFold<Spec, Reducer>;
+  using Writer = PartialWriter<Spec, Partials>;
+
+  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+    Fold::finish(here);
+#pragma unroll
+    for (int i = 0; i < Fold::kRows; ++i) {
+      const auto row = here.row(i / Fold::kPieceRows, i % Fold::kPieceRows);
+      if (here.seat.column.lane == 0 && here.has_row(row)) {
+        Writer::write(here, row, Writer::column_slot(here), this->states[i]);
+      }
+    }
+  }
+};
+
+/// Folds rows and columns.
+template <class Spec, class Reducer, class Partials>
+struct TileReduction : RowFold<Spec, Reducer> {
+  using Fold = RowFold<Spec, Reducer>;
+  using Writer = PartialWriter<Spec, Partials>;
+
+  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+    auto state = Reducer::identity();
+#pragma unroll
+    for (int i = 0; i < Fold::kRows; ++i) {
+      const bool inside = here.has_row(here.row(i / Fold::kPieceRows, i % Fold::kPieceRows));
+      state = Reducer::combine(state, inside ? this->states[i] : Reducer::identity());
+    }
+    state = across_lanes<Reducer>(state, 1, tile::kWarpSize);
+    if (lane_index() == 0) Writer::write(here, Writer::row_slot(here), Writer::column_slot(here), state);
+  }
+};
+
+/// Folds rows.
+template <class Spec, class Reducer, class Partials>
+struct ColumnReduction : Sink<Spec, typename Reducer::Input> {
+  using Base = Port<Spec>;
+  using Writer = PartialWriter<Spec, Partials>;
+  static constexpr tile::FragmentMap kMap = Spec::kShape.map;
+  /// The lanes down a column share out the piece's columns, as far as those go round.
+  static constexpr int kSharers = tile::smaller(kMap.rows.lanes, Base::kPieceColumns & -Base::kPieceColumns);
+  static constexpr int kKept = Base::kPieceColumns / kSharers;
+  /// The fence before each TMA request would wait for a store, so stores are put off where registers allow.
+  static constexpr bool kDefers =
+      Spec::kShape.unrolled && Spec::kShape.load_depth + Spec::kShape.store_depth > 0;
+
+  typename Reducer::State states[Base::kPieceColumns];
+  typename Reducer::State folded[kDefers ? kMap.columns.blocks : 1][kKept];
+
+  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+#pragma unroll
+    for (int j = 0; j < Base::kPieceColumns; ++j) {
+      typename Reducer::Input column[Base::kPieceRows];
+#pragma unroll
+      for (int i = 0; i < Base::kPieceRows; ++i) {
+        const bool inside = !Spec::kShape.ragged_rows || here.has_row(here.row(piece.row_block, i));
+        column[i] = inside ? this->values[i][j] : Reducer::padding();
+      }
+      states[j] = piece.row_block == 0 ? Reducer::fold(column) : Reducer::fold(states[j], column);
+    }
+    if (piece.row_block < Base::kRowBlocks - 1) return;
+    fold_lanes<Base::kPieceColumns, kMap.columns.lanes>();
+#pragma unroll
+    for (int j = 0; j < kKept; ++j) folded[kDefers ? piece.column_block : 0][j] = states[j];
+    if constexpr (!kDefers) store(here, piece.column_block);
+  }
+
+  FUSEMM_INLINE void finish(typename Base::Here here) {
+#pragma unroll
+    for (int block = 0; block < (kDefers ? kMap.columns.blocks : 0); ++block) store(here, block);
+  }
+
+ private:
+  /// Two lanes that hold the same kCount columns each keep half and trade the other half, so that every
+  /// shuffle does the work of two.
+  template <int kCount, int kMask>
+  FUSEMM_INLINE void fold_lanes() {
+    if constexpr (kMask < tile::kWarpSize) {
+      constexpr int kLeft = kCount > kKept ? kCount / 2 : kCount;
+      const bool upper = (lane_index() & kMask) != 0;
+#pragma unroll
+      for (int j = 0; j < kLeft; ++j) {
+        const auto low = states[j];
+        const auto high = states[kCount - kLeft + j];
+        states[j] = Reducer::combine(upper ? high : low, exchange(upper ? low : high, kMask));
+      }
+      fold_lanes<kLeft, 2 * kMask>();
+    }
+  }
+
+  FUSEMM_INLINE void store(typename Base::Here here, int block) const {
+    int first = 0;
+#pragma unroll
+    for (int bit = 1; bit < kSharers; bit *= 2)
+      first += (here.seat.row.lane & bit) != 0 ? Base::kPieceColumns / 2 / bit : 0;
+#pragma unroll
+    for (int j = 0; j < kKept; ++j) {
+      const auto column = here.column(block, first + j);
+      if (here.seat.row.lane < kSharers && here.has_column(column)) {
+        Writer::write(here, Writer::row_slot(here), column, folded[kDefers ? block : 0][j]);
+      }
+    }
+  }
+};
+
+}  // namespace fusemm::device

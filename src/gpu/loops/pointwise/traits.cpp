@@ -1,0 +1,115 @@
+// The kernels with no product.
+#include <bit>
+
+#include "core/integers.hpp"
+#include "gpu/plan/loops.hpp"
+#include "gpu/plan/ports.hpp"
+#include "gpu/plan/tensors.hpp"
+#include "gpu/plan/work.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+/// The least power of two that covers `count`, but no more than `most`.
+int covering(std::int64_t count, int most) {
+  return static_cast<int>(std::min<std::uint64_t>(std::bit_ceil<std::uint64_t>(count), most));
+}
+
+struct Traffic {
+  int widest = 1;
+  int narrowest = lower::kMaxAlignment;
+  bool runs_down_rows = false;
+
+  void add(const lower::Access& access, int vector) {
+    if (lower::is_broadcast(access.map.column)) return;
+    runs_down_rows |= is_transposed(access.map);
+    if (!is_contiguous(access.map.column)) return;
+    widest = std::max(widest, vector);
+    narrowest = std::min(narrowest, vector);
+  }
+};
+
+/// Warps stand one below the other, unless the rows are too few.
+void place_warps(Launch& launch, int warps) {
+  const lower::Step& step = launch.work->step;
+  tile::FragmentMap& map = launch.shape.map;
+  const bool is_flat = step.rows <= map.rows.extent() && step.columns > map.columns.extent();
+  (is_flat ? map.columns : map.rows).warps = warps;
+  launch.threads = warps * tile::kWarpSize;
+  launch.resident_blocks = 4;
+}
+
+/// Realigning pays for narrow elements, in rows so long that most warps meet neither end.
+bool is_worth_realigning(const Work& work) {
+  constexpr std::int64_t kShortestRowBytes = 4096;
+  if (!work.is_pack) return false;
+  const lower::Access& source = work.step.loads.front();
+  const std::int64_t bytes = bytes_of(source.dtype);
+  return source.map.column.size() == 1 && is_contiguous(source.map.column) && bytes <= 2 &&
+         work.step.columns * bytes >= kShortestRowBytes;
+}
+
+/// Moves 16 bytes at a time, however the rows are aligned.
+void fit_realigning_pack(Launch& launch, const Setting& setting) {
+  const lower::Step& step = launch.work->step;
+  const auto vector = static_cast<int>(lower::kMaxAlignment / bytes_of(step.loads.front().dtype));
+  launch.shape.map.columns = {.vector = vector, .lanes = tile::kWarpSize, .repeats = 2};
+  place_warps(launch, 8);
+  for (const lower::Access& load : step.loads) {
+    launch.loads.push_back({PortKind::realigned_load, add_tensor(launch.tables, only(load), 1)});
+  }
+  for (const lower::Store& store : step.stores) {
+    launch.stores.push_back(direct_store(launch, store.target, setting.memory));
+  }
+}
+
+}  // namespace
+
+void fit_pointwise(Launch& launch, const Setting& setting) {
+  constexpr int kWidestVector = 8;
+  constexpr int kLanesBesideRows = 4;
+  if (is_worth_realigning(*launch.work)) return fit_realigning_pack(launch, setting);
+  const lower::Step& step = launch.work->step;
+  Traffic traffic;
+  for (const lower::Access& load : step.loads) traffic.add(load, column_vector(load, setting.memory));
+  for (const lower::Store& store : step.stores) {
+    traffic.add(store.target, store_vector(*launch.work, store.target, setting.memory));
+  }
+
+  // Each thread has several vectors in flight, unless the program is long enough to hide their latency.
+  const int weight = program_weight(step);
+  const int elements = weight > 1024 ? 1 : weight > 64 || step.loads.size() > 4 ? 8 : 32;
+  const bool spans_rows = lower::reduces_in_program(step);
+  auto& [rows, columns] = launch.shape.map;
+  columns.vector = std::min({traffic.widest, 2 * traffic.narrowest, kWidestVector, elements});
+  const int most_lanes = traffic.runs_down_rows && !spans_rows ? kLanesBesideRows : tile::kWarpSize;
+  columns.lanes = covering(ceil_div(step.columns, columns.vector), most_lanes);
+  rows.lanes = tile::kWarpSize / columns.lanes;
+
+  const int vectors = std::min(elements / columns.vector, 8);
+  const std::int64_t runs = ceil_div(step.columns, columns.span());
+  const bool folds_rows =
+      std::any_of(step.reductions.begin(), step.reductions.end(),
+                  [](const lower::Reduction& reduction) { return !reduction.over_columns; });
+  columns.repeats = spans_rows ? static_cast<int>(runs) : folds_rows ? 1 : covering(runs, vectors);
+  rows.repeats = std::max(vectors / columns.repeats, 1);
+  // More rows for each thread mean fewer partial results.
+  if (folds_rows && elements > 8) rows.blocks = 4;
+  place_warps(launch, 8);
+  add_direct_ports(launch, setting.memory);
+}
+
+void fit_sum_of_parts(Launch& launch, const Setting& setting) {
+  const Work& work = *launch.work;
+  auto& [rows, columns] = launch.shape.map;
+  columns.vector = static_cast<int>(lower::kMaxAlignment / bytes_of(work.accumulator));
+  columns.lanes = covering(ceil_div(work.step.columns, columns.vector), tile::kWarpSize);
+  rows.lanes = tile::kWarpSize / columns.lanes;
+  launch.shape.right_panels = static_cast<int>(work.right.size());
+  launch.shape.tile_k = work.depth <= 8 ? 8 : 36 / launch.shape.right_panels;
+  place_warps(launch, 4);
+  launch.right = {work.accumulator, add_tensor(launch.tables, work.right, columns.vector)};
+  add_direct_ports(launch, setting.memory);
+}
+
+}  // namespace fusemm::gpu

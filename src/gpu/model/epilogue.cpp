@@ -1,0 +1,117 @@
+#include "gpu/model/epilogue.hpp"
+
+#include "target/model/fault.hpp"
+
+namespace fusemm::model {
+namespace {
+
+void check_ports(std::string_view role, const std::vector<gpu::Port>& ports, std::size_t wanted,
+                 gpu::PortKind first, gpu::PortKind last) {
+  require(ports.size() == wanted, "it has {} ports for {} {}", ports.size(), wanted, role);
+  for (const gpu::Port& port : ports)
+    require(port.kind >= first && port.kind <= last, "one of its {} has the wrong kind of port", role);
+}
+
+void check_ports(const gpu::Launch& launch) {
+  using enum gpu::PortKind;
+  const lower::Step& step = launch.work->step;
+  check_ports("loads", launch.loads, step.loads.size(), direct_load, staged_load);
+  check_ports("indices", launch.indices, step.indices.size(), indices, indices);
+  check_ports("stores", launch.stores, step.stores.size(), direct_store, coalesced_store);
+  check_ports("reductions", launch.reductions, step.reductions.size(), row_reduction, tile_reduction);
+  require(launch.folds.size() == step.reductions.size(), "it has {} folds for {} reductions",
+          launch.folds.size(), step.reductions.size());
+  if (!lower::reduces_in_program(step)) return;
+  const tile::AxisMap& columns = launch.shape.map.columns;
+  require(columns.warps == 1 && columns.extent() >= launch.grid.columns,
+          "no warp spans the rows that the program reduces");
+  require(launch.shape.ragged_columns || columns.extent() == launch.grid.columns,
+          "padding enters a reduction");
+}
+
+}  // namespace
+
+Epilogue::Epilogue(const Parameters& parameters)
+    : parameters_(parameters),
+      step_(parameters.launch.work->step),
+      program_(step_, panels_of(parameters.launch.shape), parameters.scalars()) {
+  const gpu::Launch& launch = parameters.launch;
+  check_ports(launch);
+  if (launch.shape.split == tile::Split::fix_up) fix_up_.emplace(parameters);
+  int staged_bytes = 0;
+  for (std::size_t i = 0; i < step_.loads.size(); ++i) {
+    staged_bytes +=
+        loads_.emplace_back(parameters, launch.loads[i], step_.loads[i].dtype).staged_load_bytes();
+  }
+  require(staged_bytes == launch.staged_load_bytes, "a load barrier waits for {} bytes, but {} arrive",
+          launch.staged_load_bytes, staged_bytes);
+  for (const gpu::Port& port : launch.indices) parameters.check_digits(port.ref);
+  for (std::size_t i = 0; i < step_.stores.size(); ++i)
+    stores_.emplace_back(parameters, launch.stores[i], step_.stores[i].target.dtype);
+  for (std::size_t i = 0; i < step_.reductions.size(); ++i) reductions_.emplace_back(parameters, program_, i);
+}
+
+void Epilogue::run(const tile::WorkItem& item, ThreadBlock& block, int rank, int team) {
+  const tile::Shape& shape = parameters_.launch.shape;
+  const Place& place = block.place;
+  // A cluster may reach past the last tile.
+  if (shape.cluster_size() > 1 && !place.is_inside()) return;
+  warp_.block = &block;
+  warp_.rank = rank;
+  warp_.batch = shape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
+  for (int warp = 0; warp < shape.map.warps(); ++warp) {
+    warp_.index = team * shape.map.warps() + warp;
+    warp_.seat = shape.map.seat(warp, 0);
+    warp_.rows.reset(shape.map.rows, warp_.seat.row.warp, place.first_row, place.rows);
+    warp_.columns.reset(shape.map.columns, warp_.seat.column.warp, place.first_column, place.columns);
+    program_.resize(warp_.rows.size(), warp_.columns.size());
+    if (collect_sums(item)) run_warp();
+  }
+}
+
+bool Epilogue::collect_sums(const tile::WorkItem& item) {
+  const gpu::Launch& launch = parameters_.launch;
+  sums_.clear();
+  for (const Matrix& panel : warp_.block->sums) {
+    for (std::int64_t i = 0; i < warp_.rows.size(); ++i) {
+      const double* const row = panel.row(warp_.rows.in_tile(i));
+      for (std::int64_t j = 0; j < warp_.columns.size(); ++j) sums_.push_back(row[warp_.columns.in_tile(j)]);
+    }
+  }
+  const int warp = warp_.index % launch.shape.map.warps();
+  if (fix_up_ && item.parts > 1 && !fix_up_->gather(item, warp_.rank, warp, sums_)) return false;
+
+  const double* sum = sums_.data();
+  for (Plane& panel : program_.planes().products) {
+    for (std::int64_t at = 0; at < warp_.rows.size() * warp_.columns.size(); ++at)
+      panel[at] = element_of_sum(*sum++, launch.work->accumulator);
+  }
+  return true;
+}
+
+void Epilogue::run_warp() {
+  const gpu::Launch& launch = parameters_.launch;
+  Planes& planes = program_.planes();
+  for (std::size_t slot = 0; slot < loads_.size(); ++slot) loads_[slot].load(warp_, planes.loads[slot]);
+  for (std::size_t slot = 0; slot < launch.indices.size(); ++slot) {
+    const tile::TensorRef& ref = launch.indices[slot].ref;
+    const Tensor numbers(launch, ref, {}, 1);
+    const std::int64_t first = parameters_.word(ref.slot, gpu::Word::Kind::number).value;
+    Element* value = planes.indices[slot].data();
+    for (std::int64_t i = 0; i < warp_.rows.size(); ++i) {
+      for (std::int64_t j = 0; j < warp_.columns.size(); ++j)
+        *value++ = {.integer = first + numbers.offset(warp_.batch, warp_.rows[i], warp_.columns[j])};
+    }
+  }
+  program_.run();
+  for (std::size_t slot = 0; slot < stores_.size(); ++slot) {
+    stores_[slot].store(warp_, planes.stores[slot], program_.type_of(step_.stores[slot].value));
+  }
+  for (ReductionPort& reduction : reductions_) reduction.write_partials(warp_);
+}
+
+void Epilogue::fold() const {
+  for (const ReductionPort& reduction : reductions_) reduction.fold();
+}
+
+}  // namespace fusemm::model

@@ -1,0 +1,28 @@
+// Adds the parts of a tile that was split along K, through the slots and counters in the workspace.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "gpu/model/parameters.hpp"
+
+namespace fusemm::model {
+
+class FixUp {
+ public:
+  explicit FixUp(const Parameters& parameters);
+
+  /// Leaves a warp's sums in its slot. True for the last part to arrive, whose `sums` are then the whole.
+  bool gather(const tile::WorkItem& item, int rank, int warp, std::span<double> sums);
+
+ private:
+  bool arrive_last(const tile::WorkItem& item, int rank, int warp);
+
+  const tile::Shape& shape_;
+  DType accumulator_;
+  Address counters_;
+  Address slots_;
+  std::unordered_map<std::int64_t, int> arrivals_;  ///< By counter, while it is in use.
+};
+
+}  // namespace fusemm::model

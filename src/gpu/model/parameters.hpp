@@ -1,0 +1,91 @@
+// What a running kernel knows: its launch's tables, and through them its tensors.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/convert.hpp"
+#include "gpu/plan/launch.hpp"
+#include "target/model/memory.hpp"
+
+namespace fusemm::model {
+
+/// The widest load or store, and the unit in which TMA and the tensor cores move memory.
+inline constexpr int kChunkBytes = 16;
+
+/// Where an address word points.
+struct Address {
+  Region* region = nullptr;
+  std::int64_t offset = 0;
+};
+
+/// One panel of a tensor that threads reach with plain loads and stores.
+class Tensor {
+ public:
+  Tensor(const gpu::Launch& launch, const tile::TensorRef& ref, Address base, std::int64_t element_bytes)
+      : digits_(launch.tables.digits.data()),
+        is_wide_(launch.wide_indices),
+        ref_(ref),
+        base_(base),
+        element_bytes_(element_bytes) {}
+
+  /// In elements, by the kernel's own arithmetic.
+  [[nodiscard]] std::int64_t offset(int batch, std::int64_t row, std::int64_t column) const {
+    if (is_wide_) return ref_.offset<tile::i64>(digits_, batch, row, column);
+    return ref_.offset(digits_, batch, static_cast<int>(row), static_cast<int>(column));
+  }
+
+  /// The first `count` elements of a vector.
+  [[nodiscard]] const std::byte* read(std::int64_t offset, std::int64_t count = 1, int vector = 1) const {
+    return base_.region->read(base_.offset + offset * element_bytes_, count * element_bytes_,
+                              vector * element_bytes_);
+  }
+  [[nodiscard]] std::byte* write(std::int64_t offset, int vector = 1) const {
+    return base_.region->write(base_.offset + offset * element_bytes_, vector * element_bytes_,
+                               vector * element_bytes_);
+  }
+
+ private:
+  const tile::Digit* digits_;
+  bool is_wide_;
+  const tile::TensorRef& ref_;
+  Address base_;
+  std::int64_t element_bytes_;
+};
+
+/// A block's tile, and how much of it lies inside the problem.
+struct Place {
+  tile::TileIndex tile;
+  std::int64_t first_row = 0;
+  std::int64_t first_column = 0;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+
+  [[nodiscard]] bool is_inside() const { return rows > 0 && columns > 0; }
+};
+
+/// How many of the `count` indices from `first` on are below `extent`.
+inline std::int64_t count_inside(std::int64_t first, std::int64_t count, std::int64_t extent) {
+  return std::clamp<std::int64_t>(extent - first, 0, count);
+}
+
+/// Each look-up fails if the tables do not hold what it asks for.
+struct Parameters {
+  const gpu::Launch& launch;
+  Memory& memory;
+
+  [[nodiscard]] const gpu::Word& word(int slot, gpu::Word::Kind kind) const;
+  [[nodiscard]] Address address(int slot) const;
+  [[nodiscard]] Tensor tensor(const tile::TensorRef& ref, std::int64_t element_bytes, int panel = 0) const;
+  /// The values of the program's `scalar` instructions.
+  [[nodiscard]] std::vector<Element> scalars() const;
+  [[nodiscard]] Place place_of(const tile::WorkItem& item, int rank) const;
+
+  void check_digits(const tile::TensorRef& ref) const;
+  /// Fails unless a vector's elements are neighbours both along `axis` and in memory.
+  void check_vector(const tile::AxisRef& axis, int vector, std::int64_t element_bytes) const;
+};
+
+inline int panels_of(const tile::Shape& shape) { return shape.left_panels * shape.right_panels; }
+
+}  // namespace fusemm::model

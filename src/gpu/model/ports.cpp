@@ -1,0 +1,182 @@
+#include "gpu/model/ports.hpp"
+
+#include <bit>
+
+#include "core/dtype.hpp"
+#include "core/integers.hpp"
+#include "target/model/fault.hpp"
+
+namespace fusemm::model {
+namespace {
+
+using gpu::PortKind;
+
+constexpr int kNanInEveryType = 0xff;
+
+bool is_staged(PortKind kind) { return kind == PortKind::staged_load || kind == PortKind::staged_store; }
+
+/// The piece buffers that each warp has for the port.
+int ring_depth(PortKind kind, const tile::Shape& shape) {
+  if (kind == PortKind::coalesced_store) return 2 * shape.map.rows.blocks;
+  return kind == PortKind::staged_load    ? shape.load_depth
+         : kind == PortKind::staged_store ? shape.store_depth
+                                          : 0;
+}
+
+tile::PieceBuffer buffer_of(const gpu::Port& port, DType dtype, const tile::Shape& shape) {
+  return {shape.map.rows.span(), shape.map.columns.span(), static_cast<int>(bytes_of(dtype)),
+          port.ref.transposed()};
+}
+
+}  // namespace
+
+std::optional<Area> area_of(const gpu::Port& port, DType dtype, const tile::Shape& shape) {
+  if (port.kind == PortKind::column_load) {
+    const std::int64_t line =
+        round_up(shape.map.columns.extent(), tile::kWarpSize) * bytes_of(register_type(dtype));
+    return Area{"", port.shared_offset, line * shape.warps(), kChunkBytes};
+  }
+  if (!is_staged(port.kind) && port.kind != PortKind::coalesced_store) return std::nullopt;
+  // Threads swizzle from the start of a buffer, and TMA from the start of shared memory.
+  const tile::PieceBuffer buffer = buffer_of(port, dtype, shape);
+  return Area{"", port.shared_offset,
+              std::int64_t{buffer.bytes()} * ring_depth(port.kind, shape) * shape.warps(),
+              is_staged(port.kind) ? 8 * buffer.line_bytes() : kChunkBytes};
+}
+
+TensorPort::TensorPort(const Parameters& parameters, const gpu::Port& port, DType dtype)
+    : shape_(parameters.launch.shape),
+      port_(port),
+      dtype_(dtype),
+      element_bytes_(static_cast<int>(bytes_of(dtype))),
+      vector_(port.kind == PortKind::direct_load || port.kind == PortKind::direct_store ? port.ref.vector
+                                                                                        : 1),
+      may_store_padding_(parameters.launch.work->is_pack),
+      buffer_(buffer_of(port, dtype, shape_)) {
+  if (is_staged(port.kind)) {
+    boxes_.emplace(parameters, port.ref, dtype, BoxSize{buffer_.rows, buffer_.columns});
+  } else {
+    tensor_.emplace(parameters.tensor(port.ref, element_bytes_));
+  }
+  check_kind(parameters);
+}
+
+void TensorPort::check_kind(const Parameters& parameters) const {
+  constexpr int kMatrixColumns = 16;
+  const gpu::Launch& launch = parameters.launch;
+  const tile::TensorRef& ref = port_.ref;
+  parameters.check_vector(ref.columns, vector_, element_bytes_);
+  require(shape_.map.columns.vector % vector_ == 0, "a vector of {} elements is not all one thread's",
+          vector_);
+  if (port_.kind == PortKind::row_load) {
+    require(ref.columns.count == 0 || launch.grid.columns == 1, "a row load's tensor varies along its rows");
+  }
+  if (port_.kind == PortKind::realigned_load) {
+    require(ref.columns.count == 1 && ref.columns.contiguous, "a realigned load needs contiguous rows");
+    require(shape_.map.columns.vector * element_bytes_ == kChunkBytes && element_bytes_ <= 2 &&
+                shape_.map.rows.per_block() == 1,
+            "a realigned load fills whole chunks of one row with elements of 1 or 2 bytes");
+  }
+  if (!area_of(port_, dtype_, shape_)) return;
+  require(launch.loop == gpu::Loop::wgmma, "only the wgmma kernel has ports that use shared memory");
+  if (port_.kind == PortKind::column_load) {
+    require(ref.rows.count == 0 || launch.grid.rows == 1, "a column load's tensor varies down its columns");
+    return;
+  }
+  const int depth = ring_depth(port_.kind, shape_);
+  require(depth >= 1 && (port_.kind != PortKind::staged_load || depth <= shape_.map.pieces()),
+          "a ring of {} buffers cannot serve {} pieces", depth, shape_.map.pieces());
+  require(element_bytes_ != 2 || buffer_.columns % kMatrixColumns == 0,
+          "pieces of 16-bit elements move {} columns at a time", kMatrixColumns);
+  require(port_.kind != PortKind::staged_load || element_bytes_ == 2 || !buffer_.transposed,
+          "a staged load transposes only 16-bit elements");
+  if (port_.kind == PortKind::coalesced_store) {
+    require(tile::kWarpSize % buffer_.columns == 0 && buffer_.line_bytes() >= kChunkBytes,
+            "a coalesced store cannot turn pieces of {} columns", buffer_.columns);
+    require(ref.columns.count == 1 && ref.columns.contiguous, "a coalesced store needs contiguous rows");
+  }
+}
+
+void TensorPort::load(const Warp& warp, Plane& values) const {
+  if (boxes_) return load_staged(warp, values);
+  const std::int64_t width = warp.columns.size();
+  for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
+    if (i > 0 && port_.ref.rows.count == 0) {
+      std::copy_n(values.begin(), width, values.begin() + i * width);
+      continue;
+    }
+    for (std::int64_t j = 0; j < width; j += vector_) {
+      const std::byte* const from =
+          tensor_->read(tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]), vector_, vector_);
+      for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v) {
+        values[i * width + j + v] = load_element(from + v * element_bytes_, dtype_);
+      }
+    }
+  }
+}
+
+void TensorPort::store(const Warp& warp, const Plane& values, DType type) const {
+  if (boxes_) return store_staged(warp, values, type);
+  const std::int64_t width = warp.columns.size();
+  for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
+    for (std::int64_t j = 0; j < width; j += vector_) {
+      std::byte* const to =
+          tensor_->write(tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]), vector_);
+      require(j + vector_ <= width || may_store_padding_, "a vector stores padding past the last column");
+      std::memset(to, kNanInEveryType, std::int64_t{vector_} * element_bytes_);
+      for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v)
+        store_element(to + v * element_bytes_, values[i * width + j + v], type, dtype_);
+    }
+  }
+}
+
+TensorPort::Piece TensorPort::piece_at(const Warp& warp, int position) const {
+  const int row_block = position % shape_.map.rows.blocks;
+  const int column_block = position / shape_.map.rows.blocks;
+  const std::int64_t row = std::int64_t{row_block} * buffer_.rows;
+  const std::int64_t column = std::int64_t{column_block} * buffer_.columns;
+  const int depth = ring_depth(port_.kind, shape_);
+  return {
+      boxes_->corner(warp.batch, warp.rows.block_start(row_block), warp.columns.block_start(column_block)),
+      port_.shared_offset + std::int64_t{warp.index * depth + position % depth} * buffer_.bytes(),
+      row * warp.columns.size() + column,
+      {count_inside(row, buffer_.rows, warp.rows.size()),
+       count_inside(column, buffer_.columns, warp.columns.size())}};
+}
+
+void TensorPort::load_staged(const Warp& warp, Plane& values) const {
+  Region& shared = warp.block->shared;
+  for (int position = 0; position < shape_.map.pieces(); ++position) {
+    const Piece piece = piece_at(warp, position);
+    if (piece.inside.rows * piece.inside.columns == 0) continue;
+    shared.vacate({piece.offset, piece.offset + buffer_.bytes()});
+    boxes_->load(piece.corner, piece.inside, shared, piece.offset);
+    const std::byte* const bytes = shared.read(piece.offset, buffer_.bytes(), kChunkBytes);
+    for (int i = 0; i < piece.inside.rows; ++i) {
+      for (int j = 0; j < piece.inside.columns; ++j) {
+        values[piece.first + i * warp.columns.size() + j] =
+            load_element(bytes + buffer_.offset(i, j), dtype_);
+      }
+    }
+  }
+}
+
+void TensorPort::store_staged(const Warp& warp, const Plane& values, DType type) const {
+  Region& shared = warp.block->shared;
+  for (int position = 0; position < shape_.map.pieces(); ++position) {
+    const Piece piece = piece_at(warp, position);
+    if (piece.inside.rows * piece.inside.columns == 0) continue;
+    shared.vacate({piece.offset, piece.offset + buffer_.bytes()});
+    std::byte* const bytes = shared.write(piece.offset, buffer_.bytes(), kChunkBytes);
+    std::memset(bytes, kNanInEveryType, buffer_.bytes());
+    for (int i = 0; i < piece.inside.rows; ++i) {
+      for (int j = 0; j < piece.inside.columns; ++j) {
+        store_element(bytes + buffer_.offset(i, j), values[piece.first + i * warp.columns.size() + j], type,
+                      dtype_);
+      }
+    }
+    boxes_->store(piece.corner, shared, piece.offset);
+  }
+}
+
+}  // namespace fusemm::model

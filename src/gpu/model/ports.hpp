@@ -1,0 +1,53 @@
+// The ports through which a warp's side inputs and outputs move.
+#pragma once
+
+#include <optional>
+
+#include "gpu/model/tma.hpp"
+#include "gpu/model/warp.hpp"
+#include "target/model/program.hpp"
+
+namespace fusemm::model {
+
+/// The shared memory that a port takes, over all warps.
+std::optional<Area> area_of(const gpu::Port& port, DType dtype, const tile::Shape& shape);
+
+class TensorPort {
+ public:
+  /// Fails if the port's class in src/device cannot serve this tensor in this kernel.
+  TensorPort(const Parameters& parameters, const gpu::Port& port, DType dtype);
+
+  void load(const Warp& warp, Plane& values) const;
+  void store(const Warp& warp, const Plane& values, DType type) const;
+
+  /// What one piece of it adds to a load barrier.
+  [[nodiscard]] int staged_load_bytes() const {
+    return port_.kind == gpu::PortKind::staged_load ? buffer_.bytes() : 0;
+  }
+
+ private:
+  /// One of a warp's pieces, in its buffer.
+  struct Piece {
+    tile::TmaCoordinates corner;
+    std::int64_t offset = 0;  ///< In shared memory.
+    std::int64_t first = 0;   ///< In a Plane.
+    BoxSize inside;
+  };
+
+  void check_kind(const Parameters& parameters) const;
+  [[nodiscard]] Piece piece_at(const Warp& warp, int position) const;
+  void load_staged(const Warp& warp, Plane& values) const;
+  void store_staged(const Warp& warp, const Plane& values, DType type) const;
+
+  const tile::Shape& shape_;
+  const gpu::Port& port_;
+  DType dtype_;
+  int element_bytes_;
+  int vector_;
+  bool may_store_padding_;
+  tile::PieceBuffer buffer_;
+  std::optional<Tensor> tensor_;
+  std::optional<TmaTensor> boxes_;
+};
+
+}  // namespace fusemm::model

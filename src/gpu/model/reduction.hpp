@@ -1,0 +1,40 @@
+// One reduction of a step: the port that writes each warp's partial results, and the kernel that folds them.
+#pragma once
+
+#include <unordered_map>
+
+#include "gpu/model/warp.hpp"
+#include "target/model/program.hpp"
+
+namespace fusemm::model {
+
+class ReductionPort {
+ public:
+  ReductionPort(const Parameters& parameters, const Program& program, std::size_t index);
+
+  /// Takes the values that the program has just given.
+  void write_partials(const Warp& warp);
+  /// Its blocks of the second kernel.
+  void fold() const;
+
+ private:
+  using State = lower::Reducer::State;
+
+  void check_plan() const;
+  /// Of `count` of the program's values, `stride` apart.
+  [[nodiscard]] State fold_run(std::int64_t first, std::int64_t count, std::int64_t stride) const;
+  void write(int batch, std::int64_t row, std::int64_t column, const State& state);
+  [[nodiscard]] State fold_output(std::int64_t output) const;
+
+  Parameters parameters_;
+  const Program& program_;
+  std::size_t index_;
+  const gpu::Port& port_;
+  const gpu::FoldPlan& plan_;
+  lower::Reducer reducer_;
+  Tensor partials_;
+  /// The model's states are larger than the GPU's, so they are kept here, by their addresses on the GPU.
+  std::unordered_map<const std::byte*, State> states_;
+};
+
+}  // namespace fusemm::model

@@ -1,0 +1,17 @@
+// From one candidate to its launches. Each function throws a Rejection if there can be none.
+#pragma once
+
+#include "gpu/plan/loops.hpp"
+#include "gpu/plan/planner.hpp"
+
+namespace fusemm::gpu {
+
+/// `config` has at least its main loop, tile, cluster, split_k, skew and the fields that say yes or no.
+StepPlan derive_product(const Work& work, const Config& config, const Setting& setting);
+StepPlan derive_naive(const Work& work, const Setting& setting);
+StepPlan derive_pointwise(const Work& work, const Setting& setting);
+
+/// The same choices, for the transposed product.
+Config with_axes_swapped(Config config);
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,166 @@
+// One kernel, fully decided: what is compiled into it, and what it is given when it is launched.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "gpu/tile/params.hpp"
+#include "gpu/tile/shared.hpp"
+#include "lower/step.hpp"
+
+namespace fusemm::gpu {
+
+/// How a quantized operand becomes values. Each table has one access for each panel, or none.
+struct Codes {
+  tile::Code code = tile::Code::none;  ///< None also for fp8 that the tensor cores read as it is.
+  std::int64_t group = 0;
+  std::vector<lower::Access> scales;
+  std::vector<lower::Access> zero_points;
+
+  [[nodiscard]] bool is_decoded() const { return code != tile::Code::none; }
+  [[nodiscard]] bool is_plain() const { return !is_decoded() && scales.empty(); }
+};
+
+/// A step as a kernel sees it. Swapping its operands may have put two panels on the left.
+struct Work {
+  lower::Step step;  ///< Without its product.
+  std::int64_t depth = 1;
+  std::vector<lower::Access> left;
+  std::vector<lower::Access> right;
+  DType accumulator = DType::f32;
+  Codes left_codes;
+  Codes right_codes;
+  int classes = 1;       ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
+  bool is_pack = false;  ///< It copies an operand into rows that are padded to whole vectors.
+  bool overwrites = false;  ///< An earlier kernel has written some of its elements.
+
+  /// The type that is multiplied.
+  [[nodiscard]] DType dtype() const { return (left_codes.is_decoded() ? right : left).front().dtype; }
+};
+
+enum class Loop : std::uint8_t { wgmma, mma, simt, gemv, naive, pointwise, sum_of_parts };
+
+/// One 64-bit parameter.
+struct Word {
+  enum class Kind : std::uint8_t {
+    address,  ///< `value` bytes into `buffer`.
+    scalar,   ///< The run-time argument at position `value`, as a `dtype`.
+    number,   ///< `value` itself.
+  };
+  Kind kind = Kind::number;
+  std::int64_t value = 0;
+  lower::Buffer buffer;
+  DType dtype = DType::f32;
+};
+
+/// What the driver encodes as a tile::TensorMap. Dimension 0 is contiguous, and only 0 and 1 have a box.
+struct TensorMapPlan {
+  lower::Buffer buffer;
+  std::int64_t offset_bytes = 0;
+  DType dtype = DType::f16;
+  bool rounds_to_tf32 = false;
+  int rank = 2;
+  std::array<std::int64_t, tile::kMaxTmaRank> extents{};
+  std::array<std::int64_t, tile::kMaxTmaRank> stride_bytes{};
+  std::array<int, 2> box{};  ///< The bytes of its lines, 16 to 128, also pick the swizzle.
+
+  friend bool operator==(const TensorMapPlan&, const TensorMapPlan&) = default;
+};
+
+/// The panels of an operand differ only in their addresses, which are in neighbouring slots. Under wgmma, the
+/// tensor maps for the short boxes of tile::BoxCut come next.
+struct Operand {
+  DType dtype = DType::f32;
+  tile::TensorRef ref;
+  tile::BoxCut cut;  ///< Under wgmma.
+};
+
+/// Each is the class of that name in src/device.
+enum class PortKind : std::uint8_t {
+  direct_load,
+  realigned_load,
+  row_load,
+  column_load,
+  staged_load,
+  indices,
+  direct_store,
+  staged_store,
+  coalesced_store,
+  row_reduction,
+  column_reduction,
+  tile_reduction,
+};
+
+struct Port {
+  PortKind kind = PortKind::direct_load;
+  tile::TensorRef ref;    ///< A reduction's addresses its partial results.
+  int shared_offset = 0;  ///< Of its buffers, if it has any.
+};
+
+/// How the second kernel finishes a reduction.
+struct FoldPlan {
+  tile::Fold fold;
+  tile::TensorRef target;       ///< Its columns number the outputs.
+  int state_bytes = 0;          ///< Of one partial result.
+  DType position = DType::i32;  ///< Of `argmax` and `argmin`.
+};
+
+/// The tables of tile::Params.
+struct Tables {
+  std::vector<tile::Digit> digits;
+  std::vector<Word> words;
+  std::vector<TensorMapPlan> maps;
+
+  [[nodiscard]] tile::ParamsLayout layout() const {
+    return {static_cast<int>(digits.size()), static_cast<int>(words.size()), static_cast<int>(maps.size())};
+  }
+};
+
+struct Launch {
+  std::shared_ptr<const Work> work;
+  Loop loop = Loop::pointwise;
+  tile::Shape shape;
+  bool wide_indices = false;  ///< Rows, columns and K are counted in 64 bits.
+  tile::Grid grid;
+  Tables tables;
+
+  Operand left;
+  Operand right;
+  /// The tables that Shape::decoding names.
+  tile::TensorRef left_scales;
+  tile::TensorRef zero_points;
+  tile::TensorRef right_scales;
+  /// In the order of the step's.
+  std::vector<Port> loads;
+  std::vector<Port> indices;
+  std::vector<Port> stores;
+  std::vector<Port> reductions;
+
+  /// The words that the program's `scalar` instructions read start here, in the order of the program.
+  int first_scalar_slot = 0;
+  /// Of Split::fix_up.
+  int counters_slot = 0;
+  int partial_sums_slot = 0;
+
+  int threads = 0;
+  int shared_bytes = 0;
+  int resident_blocks = 1;  ///< On one SM, as the planner expects.
+  int promised_blocks = 1;  ///< On one SM, as the compiler must allow.
+
+  /// Under wgmma.
+  int epilogue_bytes = 0;
+  int staged_load_bytes = 0;   ///< Of one piece, over all staged loads.
+  int producer_registers = 0;  ///< Both are 0 if the warps keep what they start with.
+  int consumer_registers = 0;
+
+  /// One for each reduction. With any, a second kernel of `fold_blocks` blocks follows on the same tables.
+  std::vector<FoldPlan> folds;
+  int fold_blocks = 0;
+
+  [[nodiscard]] int blocks() const { return grid.schedule.workers * shape.cluster_size(); }
+  [[nodiscard]] int kernels() const { return folds.empty() ? 1 : 2; }
+};
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,68 @@
+#include "gpu/plan/loops.hpp"
+
+#include "core/integers.hpp"
+#include "gpu/plan/decoding.hpp"
+#include "gpu/plan/ports.hpp"
+#include "gpu/plan/rejection.hpp"
+
+namespace fusemm::gpu {
+
+std::array<int, 2> start_shape(Launch& launch, const Config& config) {
+  constexpr int kLargestTile = 1024;
+  const auto [rows, columns, depth] = *config.tile;
+  tile::Shape& shape = launch.shape;
+  shape.left_panels = static_cast<int>(launch.work->left.size());
+  shape.right_panels = static_cast<int>(launch.work->right.size());
+  shape.tile_k = depth;
+  add_decoding(launch);
+  require(std::max({rows, columns, depth}) <= kLargestTile, "no side of a tile may pass {}", kLargestTile);
+  require(rows % shape.left_panels == 0 && columns % shape.right_panels == 0,
+          "the tile does not divide between two panels");
+  return {rows / shape.left_panels, columns / shape.right_panels};
+}
+
+int chunk_steps_for(const Work& work, const Config& config) {
+  constexpr int kChunk = 2048;
+  if (work.accumulator != DType::f32) return 0;
+  if (bytes_of(work.dtype()) == 1) return 1;
+  const bool is_long = ceil_div(work.depth, *config.split_k) > kLongestTensorSum;
+  return is_long ? kChunk / (*config.tile)[2] : 0;
+}
+
+int accumulator_registers(const Launch& launch) {
+  const int words = static_cast<int>(bytes_of(launch.work->accumulator)) / 4;
+  return launch.shape.accumulators() * words * (launch.shape.chunk_steps > 0 ? 2 : 1);
+}
+
+void require_tf32_if_f32(const Work& work, const Setting& setting) {
+  require(work.dtype() != DType::f32 || setting.precision == Precision::tf32,
+          "tensor cores would narrow f32 operands, which needs precision=tf32");
+}
+
+void require_shared_memory(int bytes, const Gpu& gpu) {
+  require(bytes <= gpu.block_shared_bytes, "it needs {} bytes of shared memory, and a block has {}", bytes,
+          gpu.block_shared_bytes);
+}
+
+void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers) {
+  constexpr int kSmRegisters = 65'536;
+  constexpr int kThreadRegisters = 255;
+  constexpr int kMostThreads = 1024;
+  require(!*config.pingpong, "only wgmma has a ping-pong schedule");
+  require(*config.cluster == std::array{1, 1}, "only wgmma runs in clusters");
+  launch.threads = launch.shape.warps() * tile::kWarpSize;
+  require(launch.threads <= kMostThreads, "a block has at most {} threads", kMostThreads);
+  require_shared_memory(launch.shared_bytes, setting.gpu);
+  const int available = std::min(kSmRegisters / launch.threads, kThreadRegisters);
+  require(registers <= available, "a thread needs about {} registers, and has {}", registers, available);
+  launch.resident_blocks =
+      std::min(setting.gpu.sm_shared_bytes() / (launch.shared_bytes + Gpu::kReservedSharedBytes),
+               kSmRegisters / launch.threads / registers);
+
+  add_direct_ports(launch, setting.memory);
+  if (!config.epilogue_stages) config.epilogue_stages = has_direct_loads(launch) ? 2 : 1;
+  require(*config.epilogue_stages == 1 || *config.epilogue_stages == 2, "its epilogue has one or two stages");
+  launch.shape.look_ahead = *config.epilogue_stages == 2;
+}
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,45 @@
+// What the planner may assume about addresses, and the scratch that a candidate asks for.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/dtype.hpp"
+#include "lower/problem.hpp"
+#include "lower/step.hpp"
+
+namespace fusemm::gpu {
+
+class Memory {
+ public:
+  /// Scratch is numbered after the `temporaries` that exist.
+  Memory(const lower::Problem& problem, int temporaries) : problem_(&problem), first_scratch_(temporaries) {}
+
+  /// In bytes, of the least aligned first element.
+  [[nodiscard]] int alignment(std::span<const lower::Access> accesses) const {
+    std::uint64_t bits = lower::kMaxAlignment;
+    for (const auto& [buffer, dtype, map] : accesses) {
+      bits |= static_cast<std::uint64_t>(map.offset * bytes_of(dtype));
+      if (buffer.kind == lower::Buffer::Kind::argument) bits |= problem_->arguments[buffer.index].alignment;
+      if (buffer.kind == lower::Buffer::Kind::result) bits |= problem_->results[buffer.index].alignment;
+    }
+    return 1 << std::countr_zero(bits);
+  }
+
+  lower::Buffer allocate(std::int64_t bytes) {
+    scratch_bytes_.push_back(bytes);
+    return {lower::Buffer::Kind::temporary, first_scratch_ + static_cast<int>(scratch_bytes_.size()) - 1};
+  }
+
+  [[nodiscard]] const std::vector<std::int64_t>& scratch_bytes() const { return scratch_bytes_; }
+
+ private:
+  const lower::Problem* problem_;
+  int first_scratch_;
+  std::vector<std::int64_t> scratch_bytes_;
+};
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,150 @@
+#include "gpu/plan/ports.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+#include "core/integers.hpp"
+#include "gpu/plan/gpu.hpp"
+#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/tensors.hpp"
+#include "lower/digits.hpp"
+#include "lower/interpret.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+using ir::Op;
+
+tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, int vector) {
+  return add_tensor(launch.tables, only(access), std::min(vector, launch.shape.map.columns.vector));
+}
+
+int state_bytes(const lower::Reduction& reduction, DType value, DType position) {
+  const auto bytes = static_cast<int>(bytes_of(value));
+  if (reduction.op == Op::logsumexp || reduction.op == Op::sumexp) return 2 * bytes;
+  if (reduction.op != Op::argmax && reduction.op != Op::argmin) return bytes;
+  return 2 * std::max(bytes, static_cast<int>(bytes_of(position)));
+}
+
+/// Enough threads along the slots that each has a few loads, and enough outputs to fill a sector.
+int fold_width(const tile::Fold& fold) {
+  constexpr int kLoadsPerThread = 4;
+  constexpr std::uint64_t kOutputsInASector = kSectorBytes / sizeof(float);
+  const std::uint64_t along = std::bit_ceil<std::uint64_t>(ceil_div(fold.slots, kLoadsPerThread));
+  return static_cast<int>(std::min(std::max(tile::kFoldThreads / along, kOutputsInASector),
+                                   std::bit_ceil<std::uint64_t>(fold.outputs)));
+}
+
+void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& memory) {
+  const lower::Step& step = launch.work->step;
+  const tile::FragmentMap& fragments = launch.shape.map;
+  const lower::IndexMap& target = reduction.target.map;
+  FoldPlan plan;
+  tile::Fold& fold = plan.fold;
+  fold.outputs = distinct(target.batch) * distinct(target.row) * distinct(target.column);
+
+  // Partial results lie as [slots][outputs]. Both are numbered from the columns up.
+  lower::Digits outputs;
+  const auto place = [&](std::int64_t slots, std::int64_t extent, const lower::Digits& kept, bool is_folded) {
+    if (is_folded) {
+      fold.count *= extent;
+      return lower::Digit{slots, std::exchange(fold.slots, fold.slots * slots) * fold.outputs};
+    }
+    const lower::Digit digit{extent, distinct(outputs)};
+    outputs = lower::joined(kept, outputs);
+    return digit;
+  };
+  const auto warps = [](std::int64_t extent, const tile::AxisMap& axis) {
+    return ceil_div(extent, axis.extent()) * axis.warps;
+  };
+  lower::IndexMap partials{.batch = target.batch};
+  partials.column = {
+      place(warps(step.columns, fragments.columns), step.columns, target.column, reduction.over_columns)};
+  partials.row = {place(warps(step.rows, fragments.rows), step.rows, target.row, reduction.over_rows)};
+  for (auto digit = partials.batch.rbegin(); digit != partials.batch.rend(); ++digit) {
+    *digit = place(digit->extent, digit->extent, {*digit}, digit->stride == 0);
+  }
+
+  plan.position = fold.count > std::numeric_limits<int>::max() ? DType::i64 : DType::i32;
+  plan.state_bytes = state_bytes(reduction, lower::type_of(step.program[reduction.value]), plan.position);
+  lower::Access finished = reduction.target;
+  finished.map = {.offset = target.offset, .column = outputs.empty() ? lower::Digits{{1, 1}} : outputs};
+  plan.target = add_tensor(launch.tables, only(finished), 1);
+  fold.width = fold_width(fold);
+  fold.first_block = launch.fold_blocks;
+  const std::int64_t blocks = launch.fold_blocks + ceil_div(fold.outputs, fold.width);
+  require(blocks <= std::numeric_limits<int>::max(), "its reductions have too many results");
+  launch.fold_blocks = static_cast<int>(blocks);
+  launch.folds.push_back(plan);
+
+  Port port{!reduction.over_rows      ? PortKind::row_reduction
+            : !reduction.over_columns ? PortKind::column_reduction
+                                      : PortKind::tile_reduction,
+            add_digits(launch.tables, partials)};
+  // A stride that is 1 only at some sizes must not cost a kernel of its own.
+  port.ref.batch.contiguous = port.ref.rows.contiguous = port.ref.columns.contiguous = false;
+  port.ref.slot = add_address(launch.tables, memory.allocate(fold.slots * fold.outputs * plan.state_bytes));
+  launch.reductions.push_back(port);
+}
+
+}  // namespace
+
+int store_vector(const Work& work, const lower::Access& target, const Memory& memory) {
+  return column_vector(target, memory, work.is_pack ? Tail::partial : Tail::whole);
+}
+
+Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory) {
+  const PortKind kind = lower::is_broadcast(load.map.column) ? PortKind::row_load : PortKind::direct_load;
+  return {kind, add_side_tensor(launch, load, column_vector(load, memory))};
+}
+
+Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory) {
+  return {PortKind::direct_store,
+          add_side_tensor(launch, target, store_vector(*launch.work, target, memory))};
+}
+
+void add_direct_ports(Launch& launch, const Memory& memory) {
+  const lower::Step& step = launch.work->step;
+  for (const lower::Access& load : step.loads) launch.loads.push_back(direct_load(launch, load, memory));
+  for (const lower::Store& store : step.stores) {
+    launch.stores.push_back(direct_store(launch, store.target, memory));
+  }
+}
+
+bool has_direct_loads(const Launch& launch) {
+  return std::any_of(launch.loads.begin(), launch.loads.end(),
+                     [](const Port& port) { return port.kind == PortKind::direct_load; });
+}
+
+void add_common_ports(Launch& launch, Memory& memory) {
+  const lower::Step& step = launch.work->step;
+  tile::Shape& shape = launch.shape;
+  for (const lower::IndexMap& map : step.indices) {
+    Port port{PortKind::indices, add_digits(launch.tables, map)};
+    port.ref.slot = add_word(launch.tables, {Word::Kind::number, map.offset});
+    launch.indices.push_back(port);
+  }
+  launch.first_scalar_slot = static_cast<int>(launch.tables.words.size());
+  for (const lower::Instruction& instruction : step.program) {
+    if (instruction.op != Op::scalar) continue;
+    add_word(launch.tables, {Word::Kind::scalar, instruction.slot, {}, lower::type_of(instruction)});
+  }
+
+  bool folds_columns = lower::reduces_in_program(step);
+  require(!folds_columns || (shape.map.columns.warps == 1 && shape.map.columns.extent() >= step.columns),
+          "no warp spans the {} columns that the program reduces", step.columns);
+  // After each of them the program starts afresh, so its cost grows as their square.
+  constexpr int kLongestChain = 8;
+  require(!folds_columns || std::ranges::max(lower::phases_of(step)) <= kLongestChain,
+          "over {} of its reductions follow one another", kLongestChain);
+  for (const lower::Reduction& reduction : step.reductions) {
+    add_reduction(launch, reduction, memory);
+    folds_columns |= reduction.over_columns;
+    shape.ragged_rows |= !reduction.over_columns && step.rows % shape.map.rows.extent() != 0;
+  }
+  shape.ragged_columns = folds_columns && step.columns % shape.map.columns.extent() != 0;
+}
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "core/text.hpp"
+
+namespace fusemm::gpu {
+
+/// Thrown while a candidate is derived, and caught by the planner.
+struct Rejection {
+  std::string reason;
+};
+
+template <class... Args>
+void require(bool holds, fmt::format_string<const Args&...> reason, const Args&... arguments) {
+  if (!holds) throw Rejection{text(reason, arguments...)};
+}
+
+}  // namespace fusemm::gpu

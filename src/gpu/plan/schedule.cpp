@@ -1,0 +1,128 @@
+#include "gpu/plan/schedule.hpp"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "core/integers.hpp"
+#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/tensors.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+/// Leaves room to add a worker's stride to any count.
+constexpr std::int64_t kLargestCount = 1 << 30;
+
+/// The tiles that run together should make a square, which has the fewest rows and columns to load. But with
+/// a short K and a right operand that stays in the cache, it is better to write the outputs in long rows.
+int default_band(const Launch& launch, const Gpu& gpu, int blocks) {
+  constexpr int kShortDepth = 1024;
+  constexpr int kLowBand = 4;
+  const Work& work = *launch.work;
+  const tile::Shape& shape = launch.shape;
+  const auto right_bytes = static_cast<double>(work.step.columns * shape.right_panels) *
+                           static_cast<double>(work.depth * bytes_of(launch.right.dtype));
+  if (work.depth <= kShortDepth && !work.step.stores.empty() &&
+      right_bytes <= static_cast<double>(gpu.l2_bytes) / 5) {
+    return kLowBand;
+  }
+  const double height = std::sqrt(static_cast<double>(blocks) * shape.tile_columns() / shape.tile_rows());
+  return 1 << std::clamp(static_cast<int>(std::lround(std::log2(height))), 0, 5);
+}
+
+int resident_workers(const Launch& launch, const Setting& setting) {
+  const int cluster = launch.shape.cluster_size();
+  const int sms = usable_sms(setting.sms(), cluster);
+  require(sms >= cluster, "a cluster needs more SMs than max_sms allows");
+  require(cluster <= setting.gpu.largest_cluster, "the context's SMs may lie too far apart for this cluster");
+  return sms / cluster * (setting.max_sms > 0 ? 1 : launch.resident_blocks);
+}
+
+void share_out_k(tile::Schedule& schedule, const Config& config, int workers) {
+  constexpr std::int64_t kMostStreamedParts = 4;
+  constexpr int kMostParts = 4096;
+  const std::int64_t steps = schedule.k_steps.value;
+  std::int64_t shares = 0;
+  if (*config.stream_k) {
+    require(*config.split_k == 1, "stream_k and split_k exclude each other");
+    schedule.split_tiles = schedule.tiles % workers;
+    const std::int64_t parts = std::clamp<std::int64_t>(steps / kFewestStepsInAPart, 1, kMostStreamedParts);
+    shares = std::min<std::int64_t>(workers, schedule.split_tiles * parts);
+  } else if (*config.split_k > 1) {
+    require(*config.split_k <= steps, "K has only {} steps to split", steps);
+    require(*config.split_k <= kMostParts, "K splits into at most {} parts", kMostParts);
+    schedule.split_tiles = schedule.tiles;
+    shares = std::int64_t{schedule.tiles} * *config.split_k;
+  }
+  if (shares == 0) return;
+
+  const std::int64_t total = schedule.split_tiles * steps;
+  const std::int64_t common = std::gcd(total, shares);
+  require(total <= kLargestCount / (shares / common), "it has too many steps to share out");
+  schedule.shares = static_cast<int>(shares);
+  schedule.share_numerator = tile::Divisor::of(total / common);
+  schedule.share_denominator = tile::Divisor::of(shares / common);
+}
+
+void add_fix_up(Launch& launch, Memory& memory) {
+  const tile::Shape& shape = launch.shape;
+  const tile::Schedule& schedule = launch.grid.schedule;
+  const std::int64_t warp_bytes = bytes_of(launch.work->accumulator) * shape.accumulators() * tile::kWarpSize;
+  const std::int64_t counters = shape.fix_up_index(schedule.split_tiles, 0, 0);
+  launch.counters_slot = add_address(launch.tables, memory.allocate(counters * 8));
+  launch.partial_sums_slot =
+      add_address(launch.tables, memory.allocate(shape.fix_up_index(schedule.slots(), 0, 0) * warp_bytes));
+}
+
+}  // namespace
+
+void add_schedule(Launch& launch, Config& config, const Setting& setting) {
+  const Work& work = *launch.work;
+  const lower::Step& step = work.step;
+  const tile::Shape& shape = launch.shape;
+  const bool takes_steps = launch.loop <= Loop::gemv;
+  const std::int64_t batches = step.batches / work.classes;
+  const std::int64_t rows =
+      work.classes * ceil_div(ceil_div(step.rows, shape.map.rows.extent()), shape.cluster_rows);
+  const std::int64_t columns =
+      ceil_div(ceil_div(step.columns, shape.map.columns.extent()), shape.cluster_columns);
+  const std::int64_t steps = takes_steps ? ceil_div(work.depth, shape.tile_k) : 1;
+  require(rows <= kLargestCount / columns / batches && steps <= kLargestCount, "it has too many tiles");
+  launch.wide_indices =
+      std::max({step.rows, step.columns, work.depth}) > std::numeric_limits<int>::max() - (1 << 16);
+  require(!launch.wide_indices || launch.loop != Loop::wgmma, "TMA counts rows and columns in 32 bits");
+
+  const int resident = resident_workers(launch, setting);
+  if (!config.swizzle)
+    config.swizzle = takes_steps ? default_band(launch, setting.gpu, resident * shape.cluster_size()) : 1;
+  const std::int64_t band = std::clamp<std::int64_t>(*config.swizzle / shape.cluster_rows, 1, rows);
+  launch.grid = {.rows = step.rows, .columns = step.columns, .depth = work.depth};
+  tile::Schedule& schedule = launch.grid.schedule;
+  schedule = {.tiles = static_cast<int>(batches * rows * columns),
+              .tile_columns = static_cast<int>(columns),
+              .full_bands = static_cast<int>(rows / band),
+              .k_steps = tile::Divisor::of(steps),
+              .tiles_per_batch = tile::Divisor::of(rows * columns),
+              .tiles_per_band = tile::Divisor::of(band * columns),
+              .band_height = tile::Divisor::of(band),
+              .last_band_height = tile::Divisor::of(std::max<std::int64_t>(rows % band, 1)),
+              .interleaved = tile::Divisor::of(work.classes)};
+  launch.shape.interleaves = work.classes > 1;
+  share_out_k(schedule, config, resident);
+
+  // Blocks without a pipeline that runs from tile to tile are better handed out by the hardware.
+  const std::int64_t turns = std::int64_t{schedule.shares} + schedule.tiles - schedule.split_tiles;
+  require(turns <= kLargestCount, "it has too many tiles");
+  const bool persists = launch.loop == Loop::wgmma || setting.max_sms > 0;
+  // The fewest workers that need no further round keep in step, and so share more of what they load.
+  const bool is_even = !*config.stream_k && launch.resident_blocks == 1;
+  const std::int64_t workers =
+      is_even ? ceil_div(turns, ceil_div(turns, resident)) : std::min<std::int64_t>(turns, resident);
+  schedule.workers = static_cast<int>(persists ? workers : turns);
+  launch.shape.persists = persists || *config.stream_k;
+  if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
+}
+
+}  // namespace fusemm::gpu

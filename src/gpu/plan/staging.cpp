@@ -1,0 +1,256 @@
+#include "gpu/plan/staging.hpp"
+
+#include "core/integers.hpp"
+#include "gpu/plan/gpu.hpp"
+#include "gpu/plan/ports.hpp"
+#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/tma.hpp"
+#include "gpu/plan/work.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+constexpr int kPieceRows = 16;
+constexpr int kNarrowestPiece = 16;
+constexpr int kWidestPiece = 64;
+/// Further tensors of a kind go without shared memory, which the operands need more.
+constexpr int kMostBuffered = 4;
+
+/// Which port each tensor gets, and the widest piece that suits them all.
+class Routes {
+ public:
+  Routes(const Launch& launch, const Memory& memory) : launch_(launch), memory_(memory) {
+    const int columns = launch.shape.map.columns.extent();
+    widest = std::min(columns & -columns, kWidestPiece);
+    const lower::Step& step = launch.work->step;
+    for (const lower::Access& load : step.loads) loads.push_back(route_load(load));
+    for (const lower::Store& store : step.stores) stores.push_back(route_store(store.target));
+  }
+
+  /// The shared memory of one port, over all warps.
+  [[nodiscard]] int bytes(PortKind kind, DType dtype, int width, int load_depth) const {
+    const int depth = kind == PortKind::staged_store ? store_depth(load_depth) : load_depth;
+    const std::int64_t piece = std::int64_t{kPieceRows} * width * bytes_of(dtype);
+    const std::int64_t line = round_up(launch_.shape.map.columns.extent(), tile::kWarpSize);
+    const std::int64_t each = kind == PortKind::column_load       ? line * bytes_of(register_type(dtype))
+                              : kind == PortKind::coalesced_store ? piece * 2 * launch_.shape.map.rows.blocks
+                              : is_staged(kind)                   ? piece * depth
+                                                                  : 0;
+    return static_cast<int>(round_up(each * launch_.shape.warps(), tile::WgmmaMemory::kAlignment));
+  }
+
+  [[nodiscard]] int bytes(int width, int depth) const {
+    const lower::Step& step = launch_.work->step;
+    int total = 0;
+    for (std::size_t i = 0; i < loads.size(); ++i)
+      total += bytes(loads[i], step.loads[i].dtype, width, depth);
+    for (std::size_t i = 0; i < stores.size(); ++i) {
+      total += bytes(stores[i], step.stores[i].target.dtype, width, depth);
+    }
+    return total;
+  }
+
+  [[nodiscard]] bool has_staged_loads() const {
+    return std::count(loads.begin(), loads.end(), PortKind::staged_load) > 0;
+  }
+
+  /// Loads need the buffers more: they wait for memory, and stores only for TMA.
+  [[nodiscard]] int store_depth(int depth) const { return has_staged_loads() ? std::min(depth, 2) : depth; }
+
+  static bool is_staged(PortKind kind) {
+    return kind == PortKind::staged_load || kind == PortKind::staged_store;
+  }
+
+  std::vector<PortKind> loads;
+  std::vector<PortKind> stores;
+  int widest = 0;
+
+ private:
+  static bool has_room(const std::vector<PortKind>& routed, PortKind kind) {
+    return std::count(routed.begin(), routed.end(), kind) < kMostBuffered;
+  }
+
+  /// Narrows the pieces to what TMA can move of the tensor, if it can move any.
+  bool admits(const lower::Access& access) {
+    int width = widest;
+    if (!is_transposed(access.map)) width = std::min<int>(width, tile::kLineBytes / bytes_of(access.dtype));
+    while (width >= kNarrowestPiece && !tma_obstacle(only(access), memory_, {kPieceRows, width}).empty()) {
+      width /= 2;
+    }
+    if (width < kNarrowestPiece) return false;
+    widest = width;
+    return true;
+  }
+
+  PortKind route_load(const lower::Access& load) {
+    if (lower::is_broadcast(load.map.column)) return PortKind::row_load;
+    if (lower::is_broadcast(load.map.row) && has_room(loads, PortKind::column_load))
+      return PortKind::column_load;
+    const bool is_readable = !is_transposed(load.map) || bytes_of(load.dtype) == 2;
+    const bool is_staged = is_readable && has_room(loads, PortKind::staged_load) && admits(load);
+    return is_staged ? PortKind::staged_load : PortKind::direct_load;
+  }
+
+  PortKind route_store(const lower::Access& target) {
+    if (has_room(stores, PortKind::staged_store) && ends_on_a_chunk(target) && admits(target)) {
+      return PortKind::staged_store;
+    }
+    const bool fills_sectors =
+        std::min(column_vector(target, memory_), 2) * 4 * bytes_of(target.dtype) >= kSectorBytes;
+    if (fills_sectors || !is_contiguous(target.map.column) || target.map.column.size() > 1 ||
+        widest < kNarrowestPiece || !has_room(stores, PortKind::coalesced_store)) {
+      return PortKind::direct_store;
+    }
+    widest = std::min(widest, tile::kWarpSize);
+    return PortKind::coalesced_store;
+  }
+
+  const Launch& launch_;
+  const Memory& memory_;
+};
+
+/// A piece's values are all in registers at once, beside the accumulators.
+int widest_for_registers(const Launch& launch) {
+  const lower::Step& step = launch.work->step;
+  const int registers =
+      launch.consumer_registers > 0 ? launch.consumer_registers : 255 / launch.promised_blocks;
+  const int spare = registers - launch.shape.accumulators() - 32;
+  // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
+  std::int64_t needed = 2 * std::ssize(step.reductions) + 2;
+  for (const lower::Access& load : step.loads) {
+    if (!lower::is_broadcast(load.map.column))
+      needed += lower::is_broadcast(load.map.row) ? 2 : bytes_of(load.dtype);
+  }
+  int width = program_weight(step) > 64 ? kNarrowestPiece : kWidestPiece;
+  while (width > kNarrowestPiece && width / 8 * needed > spare) width /= 2;
+  return width;
+}
+
+/// Two tiles' worth is all that a short K can use.
+int useful_stages(const Launch& launch) {
+  return static_cast<int>(
+      std::clamp<std::int64_t>(2 * ceil_div(launch.work->depth, launch.shape.tile_k), 4, 16));
+}
+
+struct Buffers {
+  int width = 0;
+  int depth = 0;
+};
+
+/// Operand stages come first, as long as the epilogue has two narrow buffers. It then takes what is left.
+Buffers share_memory(Launch& launch, const Config& config, const Routes& routes, int budget) {
+  constexpr int kUsualWidth = 32;
+  constexpr int kFewestStages = 3;
+  constexpr int kMostBuffers = 8;
+  tile::Shape& shape = launch.shape;
+  const int widest = std::min(routes.widest, widest_for_registers(launch));
+  const auto fits = [&](int stages, Buffers buffers) {
+    tile::Shape trial = shape;
+    trial.stages = stages;
+    trial.load_depth = buffers.depth;
+    return tile::WgmmaMemory{trial, routes.bytes(buffers.width, buffers.depth)}.bytes() <= budget;
+  };
+
+  Buffers buffers{std::min(widest, kUsualWidth), config.epilogue_stages.value_or(2)};
+  const int fewest = config.stages.value_or(kFewestStages);
+  if (!fits(fewest, buffers)) buffers.width = std::min(widest, kNarrowestPiece);
+  if (!fits(fewest, buffers) && !config.epilogue_stages) buffers.depth = 1;
+  shape.stages = config.stages.value_or(useful_stages(launch));
+  while (!config.stages && shape.stages > 2 && !fits(shape.stages, buffers)) --shape.stages;
+
+  // Side inputs that arrive whole during the main loop are worth some stages: the epilogue never waits.
+  constexpr int kEnoughStageBytes = 128 << 10;
+  const auto pieces = [&](int width) { return shape.map.rows.blocks * shape.map.columns.extent() / width; };
+  if (routes.has_staged_loads() && !config.epilogue_stages) {
+    const auto holds_tile = [&](int width) {
+      return pieces(width) <= kMostBuffers && fits(shape.stages, {width, pieces(width)});
+    };
+    while (!config.stages && !holds_tile(buffers.width) && shape.stages > kFewestStages &&
+           (shape.stages - 1) * tile::WgmmaMemory{shape}.stage_bytes() >= kEnoughStageBytes) {
+      --shape.stages;
+    }
+    for (int width = widest; width >= buffers.width; width /= 2) {
+      if (holds_tile(width)) return {width, pieces(width)};
+    }
+  }
+  while (buffers.width < widest && fits(shape.stages, {2 * buffers.width, buffers.depth})) buffers.width *= 2;
+  while (!config.epilogue_stages && buffers.depth < std::min(pieces(buffers.width), kMostBuffers) &&
+         fits(shape.stages, {buffers.width, buffers.depth + 1})) {
+    ++buffers.depth;
+  }
+  return buffers;
+}
+
+void add_staged_ports(Launch& launch, const Routes& routes, Buffers buffers, const Setting& setting) {
+  const lower::Step& step = launch.work->step;
+  tile::Shape& shape = launch.shape;
+  const auto buffered = [&](PortKind kind, const lower::Access& access) {
+    Port port{kind, Routes::is_staged(kind)
+                        ? add_tma_tensor(launch.tables, only(access), {kPieceRows, buffers.width})
+                        : add_tensor(launch.tables, only(access), 1)};
+    const double bytes = distinct_bytes(access);
+    port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
+                         distinct(access.map.batch) == step.batches &&
+                         distinct(access.map.row) == step.rows && distinct(access.map.column) == step.columns;
+    port.shared_offset = tile::WgmmaMemory{shape}.epilogue() + launch.epilogue_bytes;
+    launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.depth);
+    return port;
+  };
+
+  for (std::size_t i = 0; i < step.loads.size(); ++i) {
+    const PortKind kind = routes.loads[i];
+    const lower::Access& load = step.loads[i];
+    const bool is_direct = kind == PortKind::direct_load || kind == PortKind::row_load;
+    launch.loads.push_back(is_direct ? direct_load(launch, load, setting.memory) : buffered(kind, load));
+    if (kind != PortKind::staged_load) continue;
+    shape.load_depth = std::min(buffers.depth, shape.map.pieces());
+    launch.staged_load_bytes += static_cast<int>(bytes_of(load.dtype)) * kPieceRows * buffers.width;
+  }
+  for (std::size_t i = 0; i < step.stores.size(); ++i) {
+    const PortKind kind = routes.stores[i];
+    const lower::Access& target = step.stores[i].target;
+    const bool is_direct = kind == PortKind::direct_store;
+    launch.stores.push_back(is_direct ? direct_store(launch, target, setting.memory)
+                                      : buffered(kind, target));
+    if (kind == PortKind::staged_store) shape.store_depth = routes.store_depth(buffers.depth);
+  }
+  shape.look_ahead = has_direct_loads(launch);
+}
+
+}  // namespace
+
+void fit_staging(Launch& launch, Config& config, const Setting& setting) {
+  constexpr int kLongestRing = 64;
+  constexpr int kSmallTile = 32;
+  tile::Shape& shape = launch.shape;
+  require(config.stages.value_or(2) >= 2, "it needs two stages or more");
+  require(config.epilogue_stages.value_or(1) >= 1, "its epilogue needs a stage");
+  require(config.stages.value_or(0) <= kLongestRing && config.epilogue_stages.value_or(0) <= kLongestRing,
+          "that many stages do not fit in shared memory");
+
+  // Small blocks leave room for a second: of this kernel, or of the next, which can then start early.
+  const int half = setting.gpu.sm_shared_bytes() / 2 - Gpu::kReservedSharedBytes;
+  const int registers =
+      accumulator_registers(launch) + (launch.work->left_codes.is_decoded() ? 16 * shape.thread_rows() : 0);
+  const int stages =
+      config.stages.value_or(accumulator_registers(launch) <= kSmallTile ? 0 : useful_stages(launch));
+  const bool is_small = shape.warps() == tile::kWarpgroupWarps && registers <= 2 * kSmallTile &&
+                        stages * tile::WgmmaMemory{shape}.stage_bytes() < half;
+  launch.promised_blocks = is_small ? 2 : 1;
+  const Routes routes(launch, setting.memory);
+  const Buffers buffers =
+      share_memory(launch, config, routes, is_small ? half : setting.gpu.block_shared_bytes);
+
+  const int columns = shape.map.columns.extent();
+  shape.map.columns.repeats = buffers.width / 8;
+  shape.map.columns.blocks = columns / buffers.width;
+  add_staged_ports(launch, routes, buffers, setting);
+  launch.shared_bytes = tile::WgmmaMemory{shape, launch.epilogue_bytes}.bytes();
+  require_shared_memory(launch.shared_bytes, setting.gpu);
+  launch.resident_blocks = is_small && launch.shared_bytes <= half ? 2 : 1;
+  shape.prefetches = launch.resident_blocks > 1;
+  config.stages = shape.stages;
+  config.epilogue_stages = buffers.depth;
+}
+
+}  // namespace fusemm::gpu

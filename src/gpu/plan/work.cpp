@@ -1,0 +1,152 @@
+#include "gpu/plan/work.hpp"
+
+#include <utility>
+
+#include "core/integers.hpp"
+#include "gpu/plan/decoding.hpp"
+#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/tensors.hpp"
+#include "lower/digits.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+using ir::Op;
+
+int weight_of(const lower::Instruction& instruction) {
+  const bool is_fast = instruction.may_approximate;
+  switch (instruction.op) {
+    case Op::matmul:
+    case Op::constant:
+    case Op::scalar: return 0;
+    case Op::arange: return 4;
+    case Op::rsqrt: return 6;
+    case Op::exp: return is_fast ? 5 : 10;
+    case Op::div:
+    case Op::sqrt: return is_fast ? 6 : 14;
+    case Op::sigmoid: return is_fast ? 9 : 26;
+    case Op::log:
+    case Op::tanh:
+    case Op::expm1:
+    case Op::erf: return 22;
+    case Op::log1p: return 30;
+    case Op::log10: return 60;
+    case Op::erfc: return is_fast ? 18 : 45;
+    case Op::sin:
+    case Op::cos:
+    case Op::pow: return 100;
+    case Op::argmax:
+    case Op::argmin:
+    case Op::logsumexp:
+    case Op::sumexp: return 7;
+    default: return 1;
+  }
+}
+
+/// A dense tensor of `lines` lines for each batch, each padded to whole cache lines or, if short, vectors.
+struct Padded {
+  std::int64_t pitch;
+  std::int64_t batch_stride;
+
+  Padded(std::int64_t lines, std::int64_t length, DType dtype) {
+    const std::int64_t bytes = length * bytes_of(dtype);
+    pitch =
+        round_up(bytes, bytes > tile::kLineBytes ? tile::kLineBytes : lower::kMaxAlignment) / bytes_of(dtype);
+    batch_stride = lines * pitch;
+  }
+};
+
+}  // namespace
+
+Work work_of(lower::Step step) {
+  Work work;
+  if (step.product) {
+    work.depth = step.product->depth;
+    work.left = {step.product->left};
+    work.right = step.product->panels;
+    read_codings(work, *step.product);
+    work.accumulator = register_type(work.dtype());
+    require(are_alike(work.right.front(), work.right.back()), "its two panels are laid out differently");
+  }
+  for (auto* operand : {&work.left, &work.right}) {
+    for (lower::Access& panel : *operand) panel.map = with_unit_digits(panel.map);
+  }
+  for (lower::Store& store : step.stores) store.target.map = with_unit_digits(store.target.map);
+  step.product.reset();
+  work.step = std::move(step);
+  return work;
+}
+
+Work swapped(Work work) {
+  work.step = lower::transposed(std::move(work.step));
+  std::swap(work.left, work.right);
+  std::swap(work.left_codes, work.right_codes);
+  return work;
+}
+
+int program_weight(const lower::Step& step) {
+  int weight = static_cast<int>(step.stores.size());
+  for (const lower::Instruction& instruction : step.program) {
+    weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1);
+  }
+  for (const lower::Reduction& reduction : step.reductions) {
+    weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);
+  }
+  return lower::reduces_in_program(step) ? 2 * weight : weight;
+}
+
+Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t depth, Memory& memory) {
+  const DType dtype = operand.front().dtype;
+  // Tensor cores read 16-bit operands either way round, so those are spared a transposition.
+  const bool by_columns = is_transposed(operand.front().map) && bytes_of(dtype) == 2;
+  const Padded padded(by_columns ? depth : rows, by_columns ? rows : depth, dtype);
+  lower::IndexMap packed{.batch = operand.front().map.batch,
+                         .row = {{rows, by_columns ? 1 : padded.pitch}},
+                         .column = {{depth, by_columns ? padded.pitch : 1}}};
+  std::int64_t elements = padded.batch_stride;
+  for (auto digit = packed.batch.rbegin(); digit != packed.batch.rend(); ++digit) {
+    if (digit->stride != 0) digit->stride = std::exchange(elements, elements * digit->extent);
+  }
+
+  // A batch that is repeated is copied once. As integers, elements keep their bits.
+  const DType bits = bits_of(dtype) == 8    ? DType::u8
+                     : bits_of(dtype) == 16 ? DType::i16
+                     : bits_of(dtype) == 32 ? DType::i32
+                                            : DType::i64;
+  const auto once = [&](lower::Access access) {
+    access.dtype = bits;
+    std::erase_if(access.map.batch, [](const lower::Digit& digit) { return digit.stride == 0; });
+    access.map.batch = lower::normalized(access.map.batch);
+    return access;
+  };
+  Work copy{.step = {.batches = distinct(packed.batch), .rows = rows, .columns = depth}, .is_pack = true};
+  for (lower::Access& panel : operand) {
+    const int slot = static_cast<int>(copy.step.loads.size());
+    copy.step.loads.push_back(once(panel));
+    copy.step.program.push_back({.op = Op::input, .dtype = register_type(bits), .slot = slot});
+    panel = {memory.allocate(elements * bytes_of(dtype)), dtype, packed};
+    copy.step.stores.push_back({slot, once(panel)});
+    panel.map.batch = lower::normalized(panel.map.batch);
+  }
+  return copy;
+}
+
+SeparateSplit split_separately(const Work& work, int parts, Memory& memory) {
+  const lower::Step& step = work.step;
+  const Padded padded(step.rows, step.columns, work.accumulator);
+  const lower::IndexMap map{.batch = {{step.batches * parts, padded.batch_stride}},
+                            .row = {{step.rows, padded.pitch}},
+                            .column = {{step.columns, 1}}};
+  SeparateSplit split{work, {.step = step, .depth = parts, .accumulator = work.accumulator}};
+  split.parts.step = {.batches = step.batches, .rows = step.rows, .columns = step.columns};
+  for (int panel = 0; panel < panels_of(work); ++panel) {
+    const std::int64_t bytes = step.batches * parts * padded.batch_stride * bytes_of(work.accumulator);
+    const lower::Access sums{memory.allocate(bytes), work.accumulator, map};
+    split.parts.step.program.push_back({.op = Op::matmul, .dtype = work.accumulator, .slot = panel});
+    split.parts.step.stores.push_back({panel, sums});
+    split.total.right.push_back(sums);
+  }
+  return split;
+}
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,90 @@
+// How a kernel finds the elements of a tensor.
+#pragma once
+
+#include "gpu/tile/divisor.hpp"
+
+namespace fusemm::tile {
+
+struct Digit {
+  Divisor extent;
+  i64 stride = 0;
+};
+
+inline constexpr int kMaxTmaRank = 5;
+inline constexpr int kMaxTmaDigits = 8;
+
+/// A run of the kernel's digit table that spells one axis, least significant digit first.
+struct AxisRef {
+  int first = 0;
+  int count = 0;            ///< 0 for a broadcast.
+  bool contiguous = false;  ///< The least significant digit has stride 1.
+
+  /// The last digit does not wrap, so an index past the end stays past the end.
+  template <class Index>
+  [[nodiscard]] constexpr Index digit(const Digit* table, int position, Index index) const {
+    for (int lower = 0; lower < position; ++lower) index = table[first + lower].extent.quotient(index);
+    return position + 1 < count ? table[first + position].extent.remainder(index) : index;
+  }
+
+  template <class Index>
+  [[nodiscard]] constexpr i64 offset(const Digit* table, Index index) const {
+    i64 sum = 0;
+    for (int position = 0; position < count; ++position) {
+      const i64 stride = position == 0 && contiguous ? 1 : table[first + position].stride;
+      sum += digit(table, position, index) * stride;
+    }
+    return sum;
+  }
+};
+
+struct TmaCoordinates {
+  int at[kMaxTmaRank] = {};
+};
+
+/// What is fixed about a tensor when its kernel is compiled. Sizes, strides and the address are parameters.
+struct TensorRef {
+  /// The index of its address among the words, or of its tensor map. A second panel's comes next.
+  int slot = 0;
+  AxisRef batch;
+  AxisRef rows;
+  AxisRef columns;
+  int vector = 1;  ///< Elements in one access, along the contiguous axis.
+
+  bool used_once = false;  ///< No other block touches the same elements, so the cache need not keep them.
+  int tma_rank = 0;        ///< 0 unless it moves by TMA.
+  /// Four bits for each digit, from batch.first on: its dimension of the tensor map, or kMaxTmaRank for a
+  /// broadcast. An array would put the whole struct on the kernel's stack.
+  u32 tma_dimensions = 0;
+  /// A bit for each dimension that counts down as its digit counts up, since TMA has no negative strides.
+  u32 tma_reversed = 0;
+
+  /// Whether memory runs down the rows. If it runs along neither axis, columns are walked first.
+  [[nodiscard]] constexpr bool transposed() const { return rows.contiguous && !columns.contiguous; }
+
+  template <class Index>
+  [[nodiscard]] constexpr i64 offset(const Digit* table, int batch_index, Index row, Index column) const {
+    return batch.offset(table, batch_index) + rows.offset(table, row) + columns.offset(table, column);
+  }
+
+  [[nodiscard]] constexpr TmaCoordinates coordinates(const Digit* table, int batch_index, int row,
+                                                     int column) const {
+    TmaCoordinates result;
+    place(result, batch, table, batch_index);
+    place(result, rows, table, row);
+    place(result, columns, table, column);
+    return result;
+  }
+
+ private:
+  constexpr void place(TmaCoordinates& result, const AxisRef& axis, const Digit* table, int index) const {
+    for (int position = 0; position < axis.count; ++position) {
+      const u32 dimension = tma_dimensions >> 4 * (axis.first - batch.first + position) & 15;
+      if (dimension >= kMaxTmaRank) continue;
+      const int digit = axis.digit(table, position, index);
+      const int last = static_cast<int>(table[axis.first + position].extent.value) - 1;
+      result.at[dimension] = (tma_reversed >> dimension & 1) != 0 ? last - digit : digit;
+    }
+  }
+};
+
+}  // namespace fusemm::tile

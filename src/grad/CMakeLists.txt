@@ -1,1 +1,0 @@
-target_sources(fusemm PRIVATE adjoints.cpp derivative.cpp extremes.cpp saving.cpp)

@@ -1,1 +1,0 @@
-target_sources(fusemm PRIVATE array.cpp npy.cpp safetensors.cpp shards.cpp)

@@ -1,1 +1,0 @@
-target_sources(fusemm PRIVATE chip.cpp planner.cpp rules.cpp tiler.cpp)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "npu/planner.hpp"
+#include "target/kernel.hpp"
+
+namespace fusemm::model {
+
+/// Runs a plan on host tensors as its chip would. Throws LaunchError at the first fault.
+void replay(const lower::Problem& problem, const npu::NpuPlan& plan, const target::Arguments& arguments);
+
+}  // namespace fusemm::model

@@ -1,0 +1,50 @@
+// What a back end gives the API.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "fusemm/plan.hpp"
+#include "lower/step.hpp"
+
+namespace fusemm::target {
+
+/// The addresses and values of one call, already checked against the problem.
+struct Arguments {
+  std::span<void* const> tensors;   ///< By argument position; a scalar's entry is unused.
+  std::span<const double> scalars;  ///< By argument position; a tensor's entry is unused.
+  std::span<void* const> results;
+  void* workspace = nullptr;  ///< Null: the back end finds its own, for the time of the call.
+  void* stream = nullptr;
+};
+
+/// The address from which the offsets of an access count.
+inline std::byte* address_of(lower::Buffer buffer, const lower::Pipeline& pipeline,
+                             const Arguments& arguments) {
+  switch (buffer.kind) {
+    case lower::Buffer::Kind::argument: return static_cast<std::byte*>(arguments.tensors[buffer.index]);
+    case lower::Buffer::Kind::result: return static_cast<std::byte*>(arguments.results[buffer.index]);
+    case lower::Buffer::Kind::temporary: break;
+  }
+  return static_cast<std::byte*>(arguments.workspace) + pipeline.temporary_offsets[buffer.index];
+}
+
+/// A planned problem. Safe to use from several threads at once.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  /// The steps that run() takes. The overlap rules are checked against them.
+  [[nodiscard]] virtual const lower::Pipeline& pipeline() const = 0;
+  /// For temporaries and the back end's own needs together. Its contents need not survive between calls.
+  [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_workspace() const = 0;
+  /// Compiles and runs nothing.
+  [[nodiscard]] virtual Plan describe() const = 0;
+  /// Does now what the first run() would otherwise have to.
+  virtual void compile() const {}
+  virtual void run(const Arguments& arguments) const = 0;
+};
+
+}  // namespace fusemm::target

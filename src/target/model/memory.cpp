@@ -1,0 +1,95 @@
+#include "target/model/memory.hpp"
+
+#include <algorithm>
+
+#include "target/model/fault.hpp"
+
+namespace fusemm::model {
+namespace {
+
+Region region_of_input(const std::string& name, void* address, const ir::Node& node,
+                       const lower::Layout& layout) {
+  auto* const origin = static_cast<std::byte*>(address);
+  if (layout.quantized)
+    return {name, origin, DType::u8, {layout.quantized->bytes()}, {1}, Region::Use::input};
+  return {name, origin, node.dtype, node.shape, layout.strides, Region::Use::input};
+}
+
+}  // namespace
+
+Memory::Memory(const lower::Problem& problem, const lower::Pipeline& pipeline,
+               const target::Arguments& arguments)
+    : pipeline_(pipeline),
+      scalars_(arguments.scalars),
+      own_workspace_(arguments.workspace == nullptr ? allocate(pipeline.workspace_bytes) : nullptr),
+      workspace_(static_cast<std::byte*>(own_workspace_ ? own_workspace_.get() : arguments.workspace)),
+      arguments_(problem.arguments.size()) {
+  const ir::Graph& graph = problem.graph;
+  for (const ir::Node& node : graph.nodes) {
+    if (node.op != ir::Op::input) continue;
+    const std::int64_t at = node.attributes[0];
+    arguments_[at] = region_of_input("argument " + graph.argument_names[at], arguments.tensors[at], node,
+                                     problem.arguments[at]);
+  }
+  for (std::size_t i = 0; i < graph.results.size(); ++i) {
+    const ir::Node& node = graph.nodes[graph.results[i]];
+    results_.emplace_back(text("result {}", i), static_cast<std::byte*>(arguments.results[i]), node.dtype,
+                          node.shape, problem.results[i].strides, Region::Use::output);
+  }
+}
+
+Region& Memory::region(lower::Buffer buffer) {
+  const auto index = static_cast<std::size_t>(buffer.index);
+  if (buffer.kind == lower::Buffer::Kind::argument) {
+    require(index < arguments_.size() && arguments_[index], "there is no tensor argument {}", buffer.index);
+    return *arguments_[index];
+  }
+  if (buffer.kind == lower::Buffer::Kind::result) {
+    require(index < results_.size(), "there is no result {}", buffer.index);
+    return results_[index];
+  }
+  auto found = temporaries_.find(buffer.index);
+  if (found == temporaries_.end()) {
+    require(index < pipeline_.temporary_offsets.size(), "there is no temporary {}", buffer.index);
+    const std::int64_t offset = pipeline_.temporary_offsets[index];
+    require(offset >= 0 && offset <= pipeline_.workspace_bytes,
+            "temporary {} starts out of bounds, at byte {} of {}", buffer.index, offset,
+            pipeline_.workspace_bytes);
+    Region region(text("temporary {}", index), workspace_ + offset, pipeline_.workspace_bytes - offset);
+    found = temporaries_.emplace(buffer.index, Temporary{std::move(region), offset}).first;
+  }
+  return found->second.region;
+}
+
+double Memory::scalar(std::int64_t position) const {
+  require(position >= 0 && position < std::ssize(scalars_), "there is no scalar argument {}", position);
+  return scalars_[position];
+}
+
+void Memory::end_kernel() {
+  for (auto& [index, writer] : temporaries_) {
+    const Range written = writer.in_workspace(writer.region.was_written());
+    if (written.empty()) continue;
+    writer.filled.include(written);
+    for (auto& [other_index, other] : temporaries_) {
+      const bool reads_it = written.meets(other.in_workspace(other.region.was_read()));
+      if (index == other_index) {
+        require(!reads_it || std::ranges::count(exchanged_, &writer.region) > 0,
+                "one kernel both writes and reads temporary {}", index);
+        continue;
+      }
+      require(!reads_it && !written.meets(other.in_workspace(other.region.was_written())),
+              "temporaries {} and {} overlap in the workspace", index, other_index);
+      if (written.meets(other.filled))
+        other.region.vacate({written.begin - other.offset, written.end - other.offset});
+    }
+  }
+  for (auto& [index, temporary] : temporaries_) temporary.region.forget_accesses();
+  exchanged_.clear();
+}
+
+void Memory::end_call() const {
+  for (const Region& result : results_) result.check_all_written();
+}
+
+}  // namespace fusemm::model

@@ -1,0 +1,49 @@
+// A chip's global memory: the tensors of one call, and its workspace.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "lower/problem.hpp"
+#include "target/kernel.hpp"
+#include "target/model/region.hpp"
+
+namespace fusemm::model {
+
+class Memory {
+ public:
+  /// Allocates the workspace if the call brings none.
+  Memory(const lower::Problem& problem, const lower::Pipeline& pipeline, const target::Arguments& arguments);
+
+  Region& region(lower::Buffer buffer);
+  [[nodiscard]] double scalar(std::int64_t position) const;
+
+  /// Lets the running kernel read what it writes to `region`, because it orders those accesses itself.
+  void allow_exchange(const Region& region) { exchanged_.push_back(&region); }
+  /// Fails if the kernel's accesses to the workspace would race, and notes what it has overwritten.
+  void end_kernel();
+  /// Fails unless every element of every result has been written.
+  void end_call() const;
+
+ private:
+  /// Temporaries take turns in the same bytes. Each has its own region, up to the end of the workspace.
+  struct Temporary {
+    Region region;
+    std::int64_t offset = 0;
+
+    [[nodiscard]] Range in_workspace(Range range) const { return {range.begin + offset, range.end + offset}; }
+    Range filled;
+  };
+
+  const lower::Pipeline& pipeline_;
+  std::span<const double> scalars_;
+  std::shared_ptr<void> own_workspace_;
+  std::byte* workspace_;
+  std::vector<std::optional<Region>> arguments_;
+  std::vector<Region> results_;
+  std::map<int, Temporary> temporaries_;
+  std::vector<const Region*> exchanged_;
+};
+
+}  // namespace fusemm::model

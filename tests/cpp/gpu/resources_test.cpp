@@ -1,0 +1,143 @@
+// Each main loop keeps all its values in registers, under several epilogues and for each generation of GPU.
+#include <gmock/gmock.h>
+
+#include <optional>
+#include <regex>
+#include <string>
+
+#include "core/config_text.hpp"
+#include "gpu/nvrtc_fixture.hpp"
+#include "support/text_graph.hpp"
+
+namespace fusemm::test {
+namespace {
+
+using testing::HasSubstr;
+
+/// The first thing in the assembler's log that would make a kernel slow, or nothing.
+std::string fault_in(const std::string& log) {
+  if (log.find("bytes stack frame") == std::string::npos) return "the log has no account of the stack";
+  // A rolled loop over registers takes stack and reports no spill. C7508 is a setmaxnreg that was ignored.
+  static const std::regex faults(R"(\b[1-9]\d* bytes (stack frame|spill \w+)|C7508|C75\d\d.*serialized)");
+  std::smatch found;
+  return std::regex_search(log, found, faults) ? found.str() : "";
+}
+
+struct Layer {
+  const char* text;
+  std::vector<Dims> shapes;
+};
+
+constexpr std::int64_t kSize = 2048;
+const Dims kSquare{kSize, kSize};
+const Layer kPlain{"D = X @ mT(W)", {kSquare, kSquare}};
+const Layer kTransposed{"D = mT(X) @ W", {kSquare, kSquare}};
+const Layer kGelu{"D = gelu(X @ mT(W) + B)", {kSquare, kSquare, {kSize}}};
+const Layer kGated{"D = silu(X @ mT(W)) * (X @ mT(V))", {kSquare, kSquare, kSquare}};
+const Layer kResidual{"H = X @ mT(W) + R; return H, H * G, sum(square(cast(H, f32)), axis=1)",
+                      {kSquare, kSquare, kSquare, {kSize}}};
+const Layer kMaxima{"H = relu(X @ W + R); return H, amax(H, axis=0), argmax(H, axis=1)",
+                    {kSquare, kSquare, kSquare}};
+const Layer kLoss{"D = logsumexp(cast(X @ mT(W), f32), axis=1)", {kSquare, kSquare}};
+const Layer kSoftmax{"D = softmax(X @ mT(W), axis=-1)", {kSquare, {128, kSize}}};
+const Layer kOdd{"D = X @ mT(W) + B", {{2047, 2051}, {2049, 2051}, {2049}}};
+const Layer kOddLogits{"D = cast(X @ mT(W), f32)", {kSquare, {2049, kSize}}};
+const Layer kDecode{"D = silu(X @ mT(W)) * (X @ mT(V))", {{2, kSize}, kSquare, kSquare}};
+
+struct Case {
+  const char* name;
+  int capability;
+  const char* config;
+  const Layer& layer;
+  DType dtype = DType::bf16;
+  Precision precision = Precision::strict;
+  std::optional<CodeType> weights;
+
+  [[nodiscard]] lower::Problem problem() const {
+    lower::Problem made{graph_of(layer.text, layer.shapes, dtype)};
+    for (const Dims& shape : layer.shapes) made.arguments.push_back({contiguous_strides(shape)});
+    for (const ir::NodeId id : made.graph.results) {
+      made.results.push_back({contiguous_strides(made.graph.nodes[id].shape)});
+    }
+    if (weights) made.arguments[1].quantized = {*weights, layer.shapes[1], BlockShape::group(128)};
+    return made;
+  }
+
+  friend void PrintTo(const Case& shown, std::ostream* out) { *out << shown.name; }
+};
+
+const Case kCases[] = {
+    {"CooperativeGelu", 90, "mainloop=wgmma tile=128x256x64 cluster=2x1", kGelu},
+    {"CooperativeResidual", 90, "mainloop=wgmma tile=128x256x64", kResidual},
+    {"CooperativeGatedStreamK", 90, "mainloop=wgmma tile=128x256x64 stream_k=yes", kGated},
+    {"PingpongMaxima", 90, "mainloop=wgmma tile=128x128x64 pingpong=yes", kMaxima, DType::f16},
+    {"PingpongLoss", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kLoss},
+    {"WgmmaSoftmax", 90, "mainloop=wgmma", kSoftmax},
+    {"WgmmaPacked", 90, "mainloop=wgmma", kOdd},
+    {"PingpongOddLogits", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes stream_k=no skew=1", kOddLogits},
+    {"WgmmaSwappedSplit", 90, "mainloop=wgmma swap_operands=yes split_k=2", kDecode},
+    {"WgmmaTf32", 90, "mainloop=wgmma", kGelu, DType::f32, Precision::tf32},
+    {"WgmmaInt4", 90, "mainloop=wgmma", kGelu, DType::bf16, Precision::strict, CodeType::int4},
+    {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
+    {"MmaF64", 90, "mainloop=mma", kPlain, DType::f64},
+    {"AmpereGelu", 80, "mainloop=mma", kGelu},
+    {"AmperePacked", 80, "mainloop=mma pack_a=yes pack_b=yes", kOdd},
+    {"AmpereTf32", 80, "mainloop=mma", kTransposed, DType::f32, Precision::tf32},
+    {"AmpereInt4", 80, "mainloop=mma", kPlain, DType::f16, Precision::strict, CodeType::int4},
+    {"SmallAmpereResidual", 86, "mainloop=mma", kResidual},
+    {"AdaGatedSplit", 89, "mainloop=mma split_k=2", kGated},
+    {"BlackwellMaxima", 120, "mainloop=mma", kMaxima, DType::f16},
+    {"BlackwellGated", 120, "mainloop=mma", kGated},
+    {"SimtResidual", 90, "mainloop=simt", kResidual, DType::f32},
+    {"TuringSoftmax", 75, "mainloop=simt", kSoftmax, DType::f16},
+    {"GemvGated", 90, "mainloop=gemv", kDecode},
+    {"GemvSplit", 80, "mainloop=gemv split_k=2", kDecode, DType::f32},
+};
+
+class Kernels : public WithNvrtc, public testing::WithParamInterface<Case> {};
+
+TEST_P(Kernels, UseNoStackAndKeepWgmmaAsynchronous) {
+  const Case& tested = GetParam();
+  if (cuda::target_for(tested.capability, cuda::nvrtc_info()).starts_with("compute"))
+    GTEST_SKIP() << "this NVRTC leaves the assembling to the driver";
+  const Options options{.precision = tested.precision, .config = parse_config(tested.config)};
+  for (const cuda::Compiled& module : compile_plan(tested.problem(), tested.capability, options)) {
+    EXPECT_EQ(fault_in(module.log), "") << module.log;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(kCases), testing::PrintToStringParamName());
+
+using TheCheck = WithNvrtc;
+
+TEST_F(TheCheck, FindsAnEmptyLog) { EXPECT_THAT(fault_in(""), HasSubstr("no account")); }
+
+TEST_F(TheCheck, FindsAStack) {
+  const std::string source = R"(
+    extern "C" __global__ void kernel(int* data) {
+      int local[64] = {};
+      for (int i = 0; i < data[0]; ++i) ++local[data[i]];
+      data[0] = local[data[1]];
+    })";
+  EXPECT_THAT(fault_in(cuda::compile(source, 90).log), HasSubstr("bytes stack frame"));
+}
+
+TEST_F(TheCheck, FindsSerializedWgmma) {
+  // The sums change between two multiplies of one group.
+  const std::string source = R"(
+    extern "C" __global__ void kernel(float4* data, unsigned long long tile) {
+      float4 sums = *data;
+      asm volatile("wgmma.fence.sync.aligned;");
+      for (int i = 0; i < 2; ++i) {
+        sums.x *= sums.y;
+        asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                     : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w) : "l"(tile));
+      }
+      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      *data = sums;
+    })";
+  EXPECT_THAT(fault_in(cuda::compile(source, 90).log), HasSubstr("serialized"));
+}
+
+}  // namespace
+}  // namespace fusemm::test
