@@ -1,7 +1,10 @@
 #include "table.hpp"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <cctype>
+#include <cstdint>
 
 #include "core/text.hpp"
 #include "core/words.hpp"
@@ -10,16 +13,30 @@
 namespace fusemm::cli {
 namespace {
 
-/// Without a byte order mark. Sizes and types are ASCII, so other characters of UTF-16 become question marks.
-std::string to_plain_text(std::string_view bytes) {
-  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
-  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return std::string(bytes);
-  const int low = bytes[0] == '\xff' ? 0 : 1;
-  std::string plain;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    plain += bytes[at + 1 - low] == 0 && (bytes[at + low] & 0x80) == 0 ? bytes[at + low] : '?';
-  }
-  return plain;
+std::string from_utf16(std::string bytes) {
+  std::string utf8(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = utf8.data();
+  std::size_t in_left = bytes.size();
+  std::size_t out_left = utf8.size();
+  auto* const converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1)
+    throw Unsupported("this system's iconv cannot read UTF-16");
+  iconv(converter, &in, &in_left, &out, &out_left);
+  iconv_close(converter);
+  if (in_left > 0) throw InvalidArgument(text("its UTF-16 is damaged at byte {}", bytes.size() - in_left));
+  utf8.resize(utf8.size() - out_left);
+  return utf8;
+}
+
+/// A file is UTF-8 unless its byte order mark says that it is UTF-16.
+std::string to_utf8(std::string_view bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
+  const bool is_utf16 = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
+  std::string utf8 = is_utf16 ? from_utf16(std::string(bytes)) : std::string(bytes);
+  if (utf8.find('\0') == std::string::npos) return utf8;
+  throw InvalidArgument(
+      "it is not text in UTF-8, or in UTF-16 with a byte order mark: save it as CSV in UTF-8");
 }
 
 std::string trimmed(std::string_view cell) {
@@ -112,7 +129,7 @@ std::string Table::value(const Row& row, std::size_t column) const {
 }
 
 Table parse_table(std::string_view bytes) {
-  const std::string source = to_plain_text(bytes);
+  const std::string source = to_utf8(bytes);
   const char separator = find_separator(source);
   // Where semicolons part the cells, it is because commas are in the numbers.
   Table table{.rows = split_rows(source, separator), .decimal_mark = separator == ';' ? ',' : '.'};

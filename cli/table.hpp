@@ -25,7 +25,7 @@ struct Table {
 };
 
 /// The first row names the columns. Takes commas, semicolons or tabs, any line ends, quotes, empty rows, and
-/// UTF-8 or UTF-16. Throws an InvalidArgument that gives the line.
+/// UTF-8, or UTF-16 with its byte order mark. Throws an InvalidArgument that gives the line.
 Table parse_table(std::string_view bytes);
 
 }  // namespace fusemm::cli

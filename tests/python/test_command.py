@@ -100,6 +100,8 @@ SHEETS = [
     b"sep=;\rK;M;N;dtype\r8,0;2;1.024;f32\r5;3;4\r",
     "M;N;K;dtype\n2;1\u202f024;8;f32\n3;4;5;f16\n".encode(),
     "M\tN\tK\tdtype\r\n2\t1024\t8\tf32\r\n3\t4\t5\t\r\n".encode("utf-16"),
+    "\ufeffM;N;K;dtype;größe\n2;1\u202f024;8;f32\n3;4;5;f16\n".encode("utf-16-be"),
+    "M,N,K,dtype,größe\n2,1024,8,f32\n3,4,5\n".encode("cp1252"),
 ]
 
 
@@ -132,10 +134,12 @@ def test_columns_stand_for_sizes_types_and_numbers(command):
         ('M,N,K\n1,"2,3\n', "line 2: a quote"),
         ("M,N\n1,2\n", "'K' in"),
         ("M,N,K,m\n1,2,3,4\n", "two columns"),
+        ("M,N,K\n1,2,3\n".encode("utf-16-le"), "byte order mark"),
+        ("M,N,K\n1,2,3\n".encode("utf-16")[:-1], "UTF-16 is damaged at byte 24"),
     ],
 )
 def test_a_bad_sheet_is_refused_before_anything_runs(command, sheet, cause):
-    (command.folder / "shapes.csv").write_text(sheet)
+    (command.folder / "shapes.csv").write_bytes(sheet if isinstance(sheet, bytes) else sheet.encode())
     message = command.refusal("tune", "--shapes", "shapes.csv", *QUICKLY)
     assert "shapes.csv" in message and cause in message
 
