@@ -1,15 +1,16 @@
 #include <cmath>
 #include <cstdint>
 
-#include "api/quantized.hpp"
 #include "call.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "core/naming.hpp"
 #include "core/words.hpp"
 #include "io/array.hpp"
+#include "io/json.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
+#include "quantization/quantized.hpp"
 #include "roofline.hpp"
 #include "table.hpp"
 #include "tune/race.hpp"
@@ -18,7 +19,9 @@
 namespace fusemm::cli {
 namespace {
 
-constexpr std::string_view kResultsFormat = "fusemm bench";
+using nlohmann::ordered_json;
+
+constexpr const char* kResultsFormat = "fusemm bench";
 
 struct BenchCase {
   std::vector<std::string> arguments;
@@ -102,7 +105,7 @@ void fill_randomly(tune::Rig& rig, char* address, std::size_t bytes, DType dtype
 
 double rounded(double value) { return std::round(value * 1000) / 1000; }
 
-Json measure(BenchCase& problem, double seconds) {
+ordered_json measure(BenchCase& problem, double seconds) {
   Call& call = problem.call;
   const std::unique_ptr<tune::Rig> rig = tune::rig_for(call.device(), nullptr);
   std::vector<std::shared_ptr<void>> memory;
@@ -130,27 +133,28 @@ Json measure(BenchCase& problem, double seconds) {
   const Roofline roofline = roofline_of(call);
   const double least = std::max(roofline.compute_microseconds, roofline.memory_microseconds);
   const auto rate = [&](double amount) { return microseconds > 0 ? rounded(amount / microseconds) : 0; };
-  return Json::Members{{"arguments", Json::Items(problem.arguments.begin(), problem.arguments.end())},
-                       {"microseconds", rounded(microseconds)},
-                       {"tflops", rate(roofline.operations / 1e6)},
-                       {"gigabytes_per_second", rate(roofline.bytes / 1e3)},
-                       {"roofline_microseconds", least > 0 ? Json(rounded(least)) : Json()},
-                       {"launches", plan.launches},
-                       {"config", to_string(plan.config)},
-                       {"tuning", variant->record() != nullptr ? tune::to_json(*variant->record()) : Json()}};
+  return {{"arguments", problem.arguments},
+          {"microseconds", rounded(microseconds)},
+          {"tflops", rate(roofline.operations / 1e6)},
+          {"gigabytes_per_second", rate(roofline.bytes / 1e3)},
+          {"roofline_microseconds", least > 0 ? ordered_json(rounded(least)) : ordered_json()},
+          {"launches", plan.launches},
+          {"config", to_string(plan.config)},
+          {"tuning", variant->record() != nullptr ? tune::to_json(*variant->record()) : ordered_json()}};
 }
 
-std::string summarize(const Json& result) {
-  std::string lines = text(
-      "{}: {:.1f} us, {:.4g} TFLOP/s, {:.4g} GB/s\n",
-      join(result.at("arguments").items(), " ", [](const Json& word) { return word.string(); }),
-      result.at("microseconds").real(), result.at("tflops").real(), result.at("gigabytes_per_second").real());
-  if (!result.at("config").string().empty()) lines += text("  {}\n", result.at("config").string());
-  if (const Json& tuning = result.at("tuning"); !tuning.is_null()) {
+std::string summarize(const ordered_json& result) {
+  std::string lines = text("{}: {:.1f} us, {:.4g} TFLOP/s, {:.4g} GB/s\n",
+                           join(result["arguments"].get<std::vector<std::string>>(), " "),
+                           result["microseconds"].get<double>(), result["tflops"].get<double>(),
+                           result["gigabytes_per_second"].get<double>());
+  if (const std::string config = result["config"]; !config.empty()) lines += text("  {}\n", config);
+  if (const ordered_json& tuning = result["tuning"]; !tuning.is_null()) {
     lines += text("  tuned at level {}: {:.2f} times as fast as the cost model's choice\n",
-                  tuning.at("level").integer(),
-                  tuning.at("untuned_microseconds").real() / tuning.at("microseconds").real());
-    for (const Json& reason : tuning.at("skipped").items()) lines += text("  skipped {}\n", reason.string());
+                  tuning["level"].get<int>(),
+                  tuning["untuned_microseconds"].get<double>() / tuning["microseconds"].get<double>());
+    for (const ordered_json& reason : tuning["skipped"])
+      lines += text("  skipped {}\n", reason.get<std::string>());
   }
   return lines;
 }
@@ -163,8 +167,9 @@ void bench(const BenchRequest& request) {
   std::vector<std::string> inputs = files_read_by(request.call);
   inputs.push_back(request.shapes);
   const TextOutput output(
-      request.json, request.force, inputs, "results of bench or tune",
-      [](std::string_view old) { return Json::parse(old).at("format").string() == kResultsFormat; });
+      request.json, request.force, inputs, "results of bench or tune", [](std::string_view old) {
+        return io::with_json_errors([&] { return io::parse_json(old).at("format") == kResultsFormat; });
+      });
   std::vector<BenchCase> cases = list_cases(request);
   // Nobody should wait for results that cannot be kept.
   if (cases[0].call.options().strategy == Strategy::autotune) tune::record_store().check_writable();
@@ -172,15 +177,15 @@ void bench(const BenchRequest& request) {
 
   const std::string machine = tune::planner_for(cases[0].call.device())->machine();
   if (prints) print(machine + "\n");
-  Json::Items results;
+  ordered_json::array_t results;
   for (BenchCase& problem : cases) {
     results.push_back(measure(problem, request.seconds));
     if (prints) print(summarize(results.back()));
   }
   if (request.json.empty()) return;
-  const Json document =
-      Json::Members{{"format", kResultsFormat}, {"version", 1}, {"machine", machine}, {"results", results}};
-  output.write(document.dump(2) + "\n");
+  const ordered_json document = {
+      {"format", kResultsFormat}, {"version", 1}, {"machine", machine}, {"results", results}};
+  output.write(io::with_json_errors([&] { return document.dump(2) + "\n"; }));
 }
 
 }  // namespace fusemm::cli

@@ -4,13 +4,13 @@
 #include <map>
 
 #include "api/backends.hpp"
-#include "api/quantized.hpp"
 #include "core/config_text.hpp"
 #include "core/files.hpp"
 #include "core/naming.hpp"
 #include "core/words.hpp"
 #include "devices.hpp"
 #include "ir/parse.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm::cli {
 namespace {
@@ -62,7 +62,7 @@ std::optional<ir::Term> to_constant(std::string_view value) {
 }
 
 Quantized without_memory(const QuantizedForm& form, DType dtype, Device device) {
-  api::check_form(form, dtype);
+  quantization::check_form(form, dtype);
   return Quantized(
       std::make_shared<const Quantized::State>(Quantized::State{form, ScaleType::f32, dtype, device}));
 }

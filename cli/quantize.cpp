@@ -2,8 +2,6 @@
 #include <filesystem>
 #include <set>
 
-#include "api/quantized.hpp"
-#include "api/quantized_files.hpp"
 #include "call.hpp"
 #include "core/naming.hpp"
 #include "io/npy.hpp"
@@ -11,6 +9,8 @@
 #include "location.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
+#include "quantization/files.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm::cli {
 namespace {
@@ -53,7 +53,7 @@ void add_sources(const Location& input, std::vector<Source>& sources) {
   const auto file = std::make_shared<const io::Safetensors>(input.path);
   // Its scales would pass for weights.
   const auto is_scale = [](const auto& entry) { return entry.first.ends_with(".weight_scale"); };
-  if (file->metadata().contains(api::kQuantizedKey) ||
+  if (file->metadata().contains(quantization::kQuantizedKey) ||
       (input.tensor.empty() && std::ranges::any_of(file->entries(), is_scale))) {
     throw InvalidArgument(text("'{}' is already quantized: give the original weights", input.path));
   }
@@ -94,7 +94,7 @@ void quantize_files(const QuantizeRequest& request) {
   }
   const std::set<std::string> names = names_to_save(sources);
   check_output(request.output, request.force, input_paths,
-               [&] { return api::find_quantized_loss(request.output, names); });
+               [&] { return quantization::find_quantized_loss(request.output, names); });
 
   NamedQuantized tensors;
   std::string report;

@@ -3,7 +3,6 @@
 #include <map>
 #include <set>
 
-#include "api/quantized.hpp"
 #include "call.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
@@ -12,6 +11,7 @@
 #include "location.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
+#include "quantization/quantized.hpp"
 #include "tune/rig.hpp"
 
 namespace fusemm::cli {
@@ -22,7 +22,8 @@ std::optional<Quantized> find_quantized(const std::string& name, const Location&
   if (!location.is_safetensors()) return std::nullopt;
   const io::Safetensors file(location.path);
   const std::string& wanted = location.tensor.empty() ? name : location.tensor;
-  if (!file.metadata().contains(api::kQuantizedKey) || file.entries().contains(wanted)) return std::nullopt;
+  if (!file.metadata().contains(quantization::kQuantizedKey) || file.entries().contains(wanted))
+    return std::nullopt;
   const NamedQuantized all = load_quantized(location.path);
   if (location.tensor.empty() && all.size() == 1) return all.begin()->second;
   if (all.contains(wanted)) return all.at(wanted);

@@ -1,7 +1,7 @@
 #include "commands.hpp"
-#include "core/json.hpp"
 #include "core/words.hpp"
 #include "fusemm/tiling.hpp"
+#include "io/json.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
 
@@ -9,7 +9,7 @@ namespace fusemm::cli {
 
 void show_tiling(const TileRequest& request) {
   const TextOutput output(request.json, request.force, {}, "a tiling's own fields", [](std::string_view old) {
-    return Json::parse(old).members().size() == Json::parse(to_json(parse_tiling(old))).members().size();
+    return io::parse_json(old).size() == io::parse_json(to_json(parse_tiling(old))).size();
   });
   const auto [m, n, k] = request.sizes;
   TilingOptions options = request.options;

@@ -196,4 +196,10 @@ void matmul(const TensorView& a, const TensorView& b, const TensorView& out, con
 void addmm(const TensorView& c, const TensorView& a, const TensorView& b, const TensorView& out,
            double alpha = 1, double beta = 1, const Options& options = {}, const CallOptions& call = {});
 
+/// The same two, with either operand quantized, or both.
+void matmul(const Argument& a, const Argument& b, const TensorView& out, const Options& options = {},
+            const CallOptions& call = {});
+void addmm(const TensorView& c, const Argument& a, const Argument& b, const TensorView& out, double alpha = 1,
+           double beta = 1, const Options& options = {}, const CallOptions& call = {});
+
 }  // namespace fusemm

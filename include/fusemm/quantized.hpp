@@ -83,12 +83,6 @@ Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& bl
 /// `out` is f32.
 void dequantize(const Quantized& quantized, const TensorView& out, const CallOptions& call = {});
 
-/// As in function.hpp, with either operand quantized, or both.
-void matmul(const Argument& a, const Argument& b, const TensorView& out, const Options& options = {},
-            const CallOptions& call = {});
-void addmm(const TensorView& c, const Argument& a, const Argument& b, const TensorView& out, double alpha = 1,
-           double beta = 1, const Options& options = {}, const CallOptions& call = {});
-
 using NamedQuantized = std::map<std::string, Quantized>;
 
 /// Writes a safetensors file, whole or not at all. `stream` is where work on the tensors may be queued.

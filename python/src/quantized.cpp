@@ -1,5 +1,5 @@
 // Quantized tensors. Tensors arrive here exported, and fusemm/_quantized.py keeps their libraries.
-#include "api/quantized.hpp"
+#include "quantization/quantized.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -24,7 +24,8 @@ Device device_at(Gpu gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
 /// `memory` has a `stream`, and an `allocate(bytes)` that gives GPU memory, exported.
 MemoryOptions options_of(nb::handle memory) {
   const auto allocate = [memory](std::size_t bytes, Device device) {
-    if (device.kind == Device::Kind::cpu) return api::allocate(static_cast<std::int64_t>(bytes), device, {});
+    if (device.kind == Device::Kind::cpu)
+      return quantization::allocate(static_cast<std::int64_t>(bytes), device, {});
     const nb::gil_scoped_acquire held;
     const nb::object exported = memory.attr("allocate")(bytes);
     return owned_by(exported, view_of(exported, "new memory").data);

@@ -2,7 +2,7 @@
 #include "api/cache.hpp"
 #include "core/config_fields.hpp"
 #include "core/dtype.hpp"
-#include "fusemm/quantized.hpp"
+#include "fusemm/function.hpp"
 
 namespace fusemm {
 namespace {

@@ -29,6 +29,14 @@ std::string_view to_string(Strategy strategy) { return kStrategies.at(static_cas
 std::string_view to_string(Backend backend) { return kBackends.at(static_cast<int>(backend)); }
 std::string_view to_string(Mainloop mainloop) { return kMainloops.at(static_cast<int>(mainloop)); }
 
+std::string to_string(const Tiling& tiling) {
+  return text("shape={} cores={} core={} base={} steps={} depths={} l0_buffers={} order={} bias={}",
+              join(tiling.shape, "x"), tiling.used_cores, join(tiling.core_shape, "x"),
+              join(tiling.base_shape, "x"), join(tiling.steps, ","), join(tiling.depths, ","),
+              join(tiling.l0_buffers, ","), tiling.order == TilingOrder::m_first ? "m_first" : "n_first",
+              tiling.bias ? "yes" : "no");
+}
+
 std::string to_string(const Config& config) {
   std::vector<std::string> fields;
   for_each_config_field([&](std::string_view name, auto member) {

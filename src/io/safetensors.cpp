@@ -7,29 +7,29 @@
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
-#include "core/json.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "io/json.hpp"
 
 namespace fusemm::io {
 namespace {
 
 constexpr std::int64_t kLengthBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
-constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr const char* kMetadataKey = "__metadata__";
 
 /// In the order of DType.
 constexpr std::array<std::string_view, 12> kTypeNames = {"BOOL",    "U8",      "I8",  "I16",  "I32", "I64",
                                                          "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
-Safetensors::Entry to_entry(const Json& description) {
-  Safetensors::Entry entry{.type = description.at("dtype").string()};
-  for (const Json& size : description.at("shape").items()) entry.shape.push_back(size.integer());
-  const Json::Items& offsets = description.at("data_offsets").items();
+Safetensors::Entry to_entry(const nlohmann::json& description) {
+  Safetensors::Entry entry{.type = description.at("dtype").get<std::string>(),
+                           .shape = integers_of(description.at("shape"))};
+  const std::vector<std::int64_t> offsets = integers_of(description.at("data_offsets"));
   if (offsets.size() != 2) throw InvalidArgument("data_offsets must be two numbers");
-  entry.begin = offsets[0].integer();
-  entry.end = offsets[1].integer();
+  entry.begin = offsets[0];
+  entry.end = offsets[1];
   return entry;
 }
 
@@ -53,7 +53,7 @@ void check_coverage(const std::map<std::string, Safetensors::Entry>& entries, st
 }  // namespace
 
 Safetensors::Safetensors(const std::string& path) : file_(path, O_RDONLY) {
-  naming([&] { return text("cannot read '{}' as safetensors: ", path); }, [&] { read_header(); });
+  naming_json(text("cannot read '{}' as safetensors: ", path), [&] { read_header(); });
 }
 
 void Safetensors::read_header() {
@@ -68,17 +68,14 @@ void Safetensors::read_header() {
   file_.read_at(kLengthBytes, source);
   data_offset_ = kLengthBytes + std::ssize(source);
 
-  const Json header = Json::parse(source);
-  for (const auto& [name, description] : header.members()) {
-    try {
-      if (name != kMetadataKey) {
-        entries_[name] = to_entry(description);
-      } else if (!description.is_null()) {
-        for (const auto& [key, value] : description.members()) metadata_[key] = value.string();
+  for (const auto& member : parse_json(source).get<nlohmann::json::object_t>()) {
+    naming_json(text("in '{}', ", printable(member.first)), [&] {
+      if (member.first != kMetadataKey) {
+        entries_[member.first] = to_entry(member.second);
+      } else if (!member.second.is_null()) {
+        member.second.get_to(metadata_);
       }
-    } catch (const InvalidArgument& error) {
-      throw InvalidArgument(text("in '{}', {}", printable(name), error.what()));
-    }
+    });
   }
   check_coverage(entries_, file_bytes - data_offset_);
 }
@@ -104,19 +101,18 @@ Array Safetensors::read(const std::string& name) const {
 
 Array Safetensors::read_as(const std::string& name, DType dtype) const {
   const Entry& found = entry(name);
-  try {
-    const Dims shape(found.shape);
-    if (const std::int64_t wanted = dense_bytes(shape, bytes_of(dtype)); wanted != found.end - found.begin) {
-      throw InvalidArgument(text("{} {} takes {} bytes, but it has {}", to_string(dtype), to_string(shape),
-                                 wanted, found.end - found.begin));
-    }
-    Array array(dtype, shape);
-    file_.read_at(data_offset_ + found.begin, array.bytes);
-    return array;
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(
-        text("cannot read tensor '{}' of '{}': {}", printable(name), file_.path(), error.what()));
-  }
+  return naming([&] { return text("cannot read tensor '{}' of '{}': ", printable(name), file_.path()); },
+                [&] {
+                  const Dims shape(found.shape);
+                  if (const std::int64_t wanted = dense_bytes(shape, bytes_of(dtype));
+                      wanted != found.end - found.begin) {
+                    throw InvalidArgument(text("{} {} takes {} bytes, but it has {}", to_string(dtype),
+                                               to_string(shape), wanted, found.end - found.begin));
+                  }
+                  Array array(dtype, shape);
+                  file_.read_at(data_offset_ + found.begin, array.bytes);
+                  return array;
+                });
 }
 
 std::string find_loss(const std::string& path, const std::set<std::string>& tensors, std::string_view key) {
@@ -139,18 +135,19 @@ void write_safetensors(NewFile& file, NamedTensors tensors, const Metadata& meta
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
     return bits_of(a.second.dtype) > bits_of(b.second.dtype);
   });
-  Json::Members header;
-  if (!metadata.empty()) header.emplace_back(kMetadataKey, Json::Members(metadata.begin(), metadata.end()));
+  nlohmann::json header = nlohmann::json::object();
+  if (!metadata.empty()) header[kMetadataKey] = metadata;
   std::int64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     if (name == kMetadataKey) throw InvalidArgument(text("a tensor cannot be named {}", name));
+    if (header.contains(name)) throw InvalidArgument(text("the name '{}' occurs twice", printable(name)));
     const std::int64_t end = offset + std::ssize(row_major_bytes(tensor));
-    header.emplace_back(name, Json::Members{{"dtype", kTypeNames.at(static_cast<int>(tensor.dtype))},
-                                            {"shape", Json::Items(tensor.shape.begin(), tensor.shape.end())},
-                                            {"data_offsets", Json::Items{offset, end}}});
+    header[name] = {{"dtype", kTypeNames.at(static_cast<int>(tensor.dtype))},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {offset, end}}};
     offset = end;
   }
-  std::string source = Json(std::move(header)).dump();
+  std::string source = naming_json("cannot write safetensors: ", [&] { return header.dump(); });
   source.resize(round_up(std::ssize(source), kLengthBytes), ' ');
   const std::uint64_t length = source.size();
   file.write({reinterpret_cast<const char*>(&length), kLengthBytes});

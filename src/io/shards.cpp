@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "core/json.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "io/json.hpp"
 
 namespace fusemm::io {
 namespace {
@@ -13,11 +13,13 @@ void check_index(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "model.safetensors.index.json";
   std::error_code error;
   if (!exists(path, error)) return;
-  const Json index = Json::parse(read_file(path));
-  for (const auto& [name, file] : index.at("weight_map").members()) {
-    if (exists(folder / file.string(), error)) continue;
+  const auto files = naming_json(text("in {}, ", path.filename().string()), [&] {
+    return parse_json(read_file(path)).at("weight_map").get<std::map<std::string, std::string>>();
+  });
+  for (const auto& [name, file] : files) {
+    if (exists(folder / file, error)) continue;
     throw InvalidArgument(
-        text("its index puts '{}' in '{}', which is missing", printable(name), printable(file.string())));
+        text("its index puts '{}' in '{}', which is missing", printable(name), printable(file)));
   }
 }
 

@@ -9,6 +9,7 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "io/json.hpp"
 
 namespace fusemm::tune {
 namespace {
@@ -24,25 +25,43 @@ std::map<std::string, Record>& own_records() {
   return *records;
 }
 
-int read_count(const Json& record, std::string_view name, int least, int most) {
-  const std::int64_t count = record.at(name).integer();
+int read_count(const nlohmann::json& record, const char* name, int least, int most) {
+  const std::int64_t count = io::integer_of(record.at(name));
   if (count < least || count > most)
     throw InvalidArgument(text("{} is {}, not {} to {}", name, count, least, most));
   return static_cast<int>(count);
 }
 
-Record to_record(const Json& json) {
-  Record record{
-      .key = {json.at("machine").string(), json.at("problem").string(), json.at("options").string()},
-      .level = read_count(json, "level", 1, 3),
-      .microseconds = json.at("microseconds").real(),
-      .untuned_microseconds = json.at("untuned_microseconds").real(),
-      .timed = read_count(json, "timed", 0, std::numeric_limits<int>::max())};
-  for (const Json& config : json.at("configs").items())
-    record.choices.push_back(parse_config(config.string()));
+Record to_record(const nlohmann::json& json) {
+  Record record{.key = {json.at("machine"), json.at("problem"), json.at("options")},
+                .level = read_count(json, "level", 1, 3),
+                .microseconds = json.at("microseconds"),
+                .untuned_microseconds = json.at("untuned_microseconds"),
+                .timed = read_count(json, "timed", 0, std::numeric_limits<int>::max()),
+                .skipped = json.at("skipped").get<std::vector<std::string>>()};
+  for (const auto& config : json.at("configs").get<std::vector<std::string>>())
+    record.choices.push_back(parse_config(config));
   if (record.choices.empty()) throw InvalidArgument("configs is empty");
-  for (const Json& reason : json.at("skipped").items()) record.skipped.push_back(reason.string());
   return record;
+}
+
+std::vector<Record> to_records(const nlohmann::json& document) {
+  if (const std::string format = document.at("format"); format != kFormatName) {
+    throw InvalidArgument(text("its format is '{}', not '{}'", printable(format), kFormatName));
+  }
+  if (const std::int64_t version = io::integer_of(document.at("version")); version != kFormatVersion) {
+    throw InvalidArgument(
+        text("its version is {}, but this release reads version {}", version, kFormatVersion));
+  }
+  std::vector<Record> records;
+  for (const auto& item : document.at("records").get<nlohmann::json::array_t>()) {
+    try {
+      records.push_back(io::with_json_errors([&] { return to_record(item); }));
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument(text("in record {}, {}", records.size() + 1, printable(error.what())));
+    }
+  }
+  return records;
 }
 
 std::optional<Record> parse_entry(const std::optional<std::string>& bytes) {
@@ -65,46 +84,30 @@ std::string to_string(const Choices& choices) {
 
 std::string to_string(const Key& key) { return text("{} | {} | {}", key.problem, key.options, key.machine); }
 
-Json to_json(const Record& record) {
-  Json::Items configs;
+nlohmann::ordered_json to_json(const Record& record) {
+  std::vector<std::string> configs;
   for (const Config& config : record.choices) configs.emplace_back(to_string(config));
-  return Json::Members{{"machine", record.key.machine},
-                       {"problem", record.key.problem},
-                       {"options", record.key.options},
-                       {"level", record.level},
-                       {"configs", configs},
-                       {"microseconds", record.microseconds},
-                       {"untuned_microseconds", record.untuned_microseconds},
-                       {"timed", record.timed},
-                       {"skipped", Json::Items(record.skipped.begin(), record.skipped.end())}};
+  return {{"machine", record.key.machine},
+          {"problem", record.key.problem},
+          {"options", record.key.options},
+          {"level", record.level},
+          {"configs", configs},
+          {"microseconds", record.microseconds},
+          {"untuned_microseconds", record.untuned_microseconds},
+          {"timed", record.timed},
+          {"skipped", record.skipped}};
 }
 
 std::string export_records(const std::vector<Record>& records) {
-  Json::Items items;
+  nlohmann::ordered_json::array_t items;
   for (const Record& record : records) items.push_back(to_json(record));
-  return Json(Json::Members{{"format", kFormatName}, {"version", kFormatVersion}, {"records", items}})
-             .dump(2) +
-         "\n";
+  const nlohmann::ordered_json document = {
+      {"format", kFormatName}, {"version", kFormatVersion}, {"records", items}};
+  return io::with_json_errors([&] { return document.dump(2) + "\n"; });
 }
 
 std::vector<Record> parse_records(std::string_view exported) {
-  const Json document = Json::parse(exported);
-  if (const std::string& format = document.at("format").string(); format != kFormatName) {
-    throw InvalidArgument(text("its format is '{}', not '{}'", printable(format), kFormatName));
-  }
-  if (const std::int64_t version = document.at("version").integer(); version != kFormatVersion) {
-    throw InvalidArgument(
-        text("its version is {}, but this release reads version {}", version, kFormatVersion));
-  }
-  std::vector<Record> records;
-  for (const Json& item : document.at("records").items()) {
-    try {
-      records.push_back(to_record(item));
-    } catch (const InvalidArgument& error) {
-      throw InvalidArgument(text("in record {}, {}", records.size() + 1, printable(error.what())));
-    }
-  }
-  return records;
+  return io::with_json_errors([&] { return to_records(io::parse_json(exported)); });
 }
 
 // Records are small and dear, so none is ever dropped.

@@ -1,13 +1,13 @@
 // Tuning results: kept on disk, and carried between machines as JSON.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "cache/store.hpp"
-#include "core/json.hpp"
 #include "tune/key.hpp"
 #include "tune/rig.hpp"
 
@@ -26,7 +26,7 @@ struct Record {
 std::string to_string(const Choices& choices);
 /// All of the key, as one text.
 std::string to_string(const Key& key);
-Json to_json(const Record& record);
+nlohmann::ordered_json to_json(const Record& record);
 
 std::string export_records(const std::vector<Record>& records);
 /// Throws an InvalidArgument that says what is wrong, and in which record.

@@ -12,7 +12,7 @@ USERS = {
     "CLI11": ("cli/main.cpp", "include"),
     "dlpack": ("src/api/dlpack.cpp", "include"),
     "fmt": ("src/core/text.cpp", "include"),
-    "nlohmann_json": ("src/core/json.cpp", "include"),
+    "nlohmann_json": ("src/io/json.cpp", "include"),
     "xsimd": ("src/cpu/simd/portable.cpp", "include"),
     "xxhash": ("src/cache/store.cpp", ""),
 }

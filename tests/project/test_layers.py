@@ -17,6 +17,7 @@ LAYERS = [
     "gpu/loops gpu/cuda gpu/model",
     "tune",
     "api",
+    "quantization",
     "cli python",
 ]
 TARGETS = {"cpu", "gpu", "npu"}
@@ -25,8 +26,8 @@ DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer
 PUBLIC = {
     "value.hpp": "ir",
     "function.hpp": "api",
-    "quantized.hpp": "api",
-    "fusemm.hpp": "api",
+    "quantized.hpp": "quantization",
+    "fusemm.hpp": "quantization",
     "fusemm.h": "api",
 }
 

@@ -178,7 +178,7 @@ def test_a_bad_import_changes_nothing(command):
     spoiled = {
         "parse error": json.dumps(good)[:-9],
         "version is 2": json.dumps(good | {"version": 2}),
-        "'format' is missing": "{}",
+        "'format' not found": "{}",
         "record 2, level is 4": json.dumps(good | {"records": [record, record | {"level": 4}]}),
         "unknown config field": json.dumps(good | {"records": [record | {"configs": ["speed=11"]}]}),
         "at least 1": json.dumps(good | {"records": [record | {"configs": ["split_k=0"]}]}),

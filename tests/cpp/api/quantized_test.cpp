@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "api/quantized.hpp"
 #include "fusemm/fusemm.hpp"
 #include "ir/builder.hpp"
 #include "lower/coding.hpp"
 #include "lower/lower.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm {
 namespace {
@@ -56,7 +56,7 @@ TEST_F(QuantizedWeights, AreArgumentsOfFunctionsAndProducts) {
 TEST_F(QuantizedWeights, LiveInTheCallersMemory) {
   std::vector<std::weak_ptr<void>> given;
   const auto allocate = [&](std::size_t bytes, Device device) {
-    std::shared_ptr<void> memory = api::allocate(static_cast<std::int64_t>(bytes), device, {});
+    std::shared_ptr<void> memory = quantization::allocate(static_cast<std::int64_t>(bytes), device, {});
     given.emplace_back(memory);
     return memory;
   };

@@ -3,8 +3,6 @@
 #include <limits>
 
 #include "api/cache.hpp"
-#include "api/quantized.hpp"
-#include "api/scaling.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -12,6 +10,8 @@
 #include "gpu/cuda/memory.hpp"
 #include "ir/shapes.hpp"
 #include "lower/stored_values.hpp"
+#include "quantization/quantized.hpp"
+#include "quantization/scaling.hpp"
 
 namespace fusemm {
 namespace {
@@ -23,7 +23,7 @@ struct Recipe {
   QuantizedForm form;
   ScaleType scale_type = ScaleType::f32;
 
-  [[nodiscard]] api::BlockGrid grid() const { return api::BlockGrid(form); }
+  [[nodiscard]] quantization::BlockGrid grid() const { return quantization::BlockGrid(form); }
   [[nodiscard]] bool has_one_block() const { return form.block.kind == BlockShape::Kind::tensor; }
   [[nodiscard]] int bits() const { return bits_of(form.type); }
   /// How a zero is held.
@@ -52,7 +52,7 @@ Value largest_of_each(const Value& x, int axis, std::int64_t length) {
 
 /// From a value for each block to one for each row and group, and the zeros of the rows that are padding.
 Values table_of(const Recipe& recipe, const Value& blocks) {
-  const api::BlockGrid grid = recipe.grid();
+  const quantization::BlockGrid grid = recipe.grid();
   const std::int64_t groups = recipe.form.groups();
   const Value table = recipe.has_one_block() ? expand(reshape(blocks, {}), {grid.matrices, grid.rows, 1})
                                              : lower::repeated(reshape(blocks, {grid.matrices, -1, groups}),
@@ -71,7 +71,8 @@ Values choose_scales(const Recipe& recipe, std::span<const Value> arguments) {
       recipe.has_one_block()
           ? amax(magnitudes)
           : largest_of_each(largest_of_each(magnitudes, 2, recipe.form.group()), 1, recipe.grid().block_rows);
-  const api::Scales scales = api::scales_for(largest, recipe.form.type, recipe.scale_type);
+  const quantization::ChosenScales scales =
+      quantization::scales_for(largest, recipe.form.type, recipe.scale_type);
   Values results = table_of(recipe, scales.of_blocks);
   if (scales.of_tensor) results.push_back(*scales.of_tensor);
   return results;
@@ -107,8 +108,8 @@ Value e2m1_field(const Value& x) {
 Values choose_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
   const Value scales = lower::repeated(arguments[1], 2, form.group(), form.depth());
-  Value fields =
-      flatten(api::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, recipe.scale_type), 0, 1);
+  Value fields = flatten(
+      quantization::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, recipe.scale_type), 0, 1);
   if (form.type == CodeType::e2m1) fields = e2m1_field(fields);
   // NaN becomes a zero code, which times its scale is NaN again.
   if (is_integer(form.type)) fields = where(abs(fields) <= HUGE_VAL, fields, 0) + recipe.zero_field();
@@ -174,7 +175,8 @@ class Filler {
       : recipe_(recipe),
         form_(recipe.form),
         memory_(memory),
-        state_{form_, recipe.scale_type, dtype, device, api::allocate(form_.bytes(), device, memory)} {}
+        state_{form_, recipe.scale_type, dtype, device,
+               quantization::allocate(form_.bytes(), device, memory)} {}
 
   std::shared_ptr<const Quantized::State> quantize(const TensorView& tensor) {
     if (element_count(form_.shape) == 0) return finish();
@@ -204,7 +206,7 @@ class Filler {
   }
 
  private:
-  std::shared_ptr<const Quantized::State> finish() { return api::publish(state_, memory_.stream); }
+  std::shared_ptr<const Quantized::State> finish() { return quantization::publish(state_, memory_.stream); }
 
   void run(Pass pass, std::vector<std::string> names, List<Argument> arguments,
            List<TensorView> results) const {
@@ -213,7 +215,9 @@ class Filler {
 
   /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
   void check_range(const TensorView& tensor) {
-    const auto overflows = [&](double x) { return api::overflows_scale(x, form_.type, recipe_.scale_type); };
+    const auto overflows = [&](double x) {
+      return quantization::overflows_scale(x, form_.type, recipe_.scale_type);
+    };
     if (!overflows(largest_value_of(tensor.dtype))) return;
     const int gpu = state_.device.index;
     const bool is_on_gpu = state_.device.kind == Device::Kind::cuda;
@@ -233,13 +237,14 @@ class Filler {
   }
 
   TensorView temporary(DType dtype, const Dims& shape) {
-    temporaries_.push_back(api::allocate(element_count(shape) * bytes_of(dtype), state_.device, memory_));
+    temporaries_.push_back(
+        quantization::allocate(element_count(shape) * bytes_of(dtype), state_.device, memory_));
     return {temporaries_.back().get(), dtype, shape, state_.device};
   }
 
   /// Where the results of table_of() go.
   [[nodiscard]] std::vector<TensorView> table_views(std::int64_t byte, DType dtype) const {
-    const api::BlockGrid grid = recipe_.grid();
+    const quantization::BlockGrid grid = recipe_.grid();
     const std::int64_t pitch = form_.padded_rows();
     return {{state_.at(byte),
              dtype,
@@ -291,14 +296,14 @@ class Filler {
 
 Quantized::Quantized(const QuantizedParts& parts, const MemoryOptions& memory) {
   const QuantizedForm form{parts.type, parts.shape, parts.block, parts.zero_points.has_value()};
-  const ScaleType scale_type = api::check_parts(parts, form);
+  const ScaleType scale_type = quantization::check_parts(parts, form);
   state_ = Filler({form, scale_type}, parts.dtype, parts.data.device, memory).copy(parts);
 }
 
 Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& block, ScaleType scale_type,
                    const MemoryOptions& memory) {
   const QuantizedForm form{type, tensor.shape, block};
-  api::check_form(form, tensor.dtype);
+  quantization::check_form(form, tensor.dtype);
   return Quantized(Filler({form, scale_type}, tensor.dtype, tensor.device, memory).quantize(tensor));
 }
 

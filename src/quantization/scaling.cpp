@@ -1,12 +1,12 @@
-#include "api/scaling.hpp"
+#include "quantization/scaling.hpp"
 
 #include <array>
 #include <cmath>
 #include <limits>
 
-#include "api/quantized.hpp"
+#include "quantization/quantized.hpp"
 
-namespace fusemm::api {
+namespace fusemm::quantization {
 namespace {
 
 constexpr double kLargestFloat = std::numeric_limits<float>::max();
@@ -58,7 +58,7 @@ Value nearest_scale(const Value& exact, const Value& largest, CodeType type, Sca
 
 }  // namespace
 
-Scales scales_for(const Value& largest, CodeType type, ScaleType scale_type) {
+ChosenScales scales_for(const Value& largest, CodeType type, ScaleType scale_type) {
   const Value exact = largest / range_of(type).largest;
   if (scale_type == ScaleType::ue8m0) return {power_of_two_above(exact)};
   const Value is_finite = exact < HUGE_VAL;
@@ -94,4 +94,4 @@ Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleTy
   return is_integer(type) ? clamp(round(ratio), -range.largest, range.largest) : ratio;
 }
 
-}  // namespace fusemm::api
+}  // namespace fusemm::quantization

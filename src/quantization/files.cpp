@@ -1,6 +1,6 @@
 // Quantized tensors in safetensors files. They are stored as the parts that Quantized's constructor takes, so
 // the form in memory is free to change.
-#include "api/quantized_files.hpp"
+#include "quantization/files.hpp"
 
 #include <sys/stat.h>
 
@@ -9,20 +9,20 @@
 #include <cstring>
 #include <deque>
 
-#include "api/quantized.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "core/interrupt.hpp"
-#include "core/json.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "io/json.hpp"
 #include "io/safetensors.hpp"
 #include "lower/stored_values.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm {
 namespace {
 
-using api::kQuantizedKey;
+using quantization::kQuantizedKey;
 
 constexpr std::int64_t kQuantizedVersion = 1;
 
@@ -53,7 +53,7 @@ float stored_float(const Quantized::State& state, std::int64_t byte) {
 /// One element for each block: what `change` makes of the table's value.
 template <class Change>
 io::Array block_values(const Quantized::State& state, std::int64_t byte, DType dtype, Change change) {
-  const api::BlockGrid grid(state.form);
+  const quantization::BlockGrid grid(state.form);
   io::Array values(dtype, grid.shape);
   const std::int64_t groups = std::max<std::int64_t>(state.form.groups(), 1);
   const std::int64_t blocks_down = std::max<std::int64_t>(ceil_div(grid.rows, grid.block_rows), 1);
@@ -68,7 +68,7 @@ io::Array block_values(const Quantized::State& state, std::int64_t byte, DType d
 }
 
 io::Array scales_as_given(const Quantized::State& state) {
-  return block_values(state, state.form.scales_at(), api::dtype_of_scales(state.scale_type),
+  return block_values(state, state.form.scales_at(), quantization::dtype_of_scales(state.scale_type),
                       [&](float scale) {
                         if (state.scale_type == ScaleType::ue8m0)
                           return static_cast<float>(std::bit_cast<std::uint32_t>(scale) >> 23 & 0xff);
@@ -77,15 +77,15 @@ io::Array scales_as_given(const Quantized::State& state) {
                       });
 }
 
-Json description_of(const Quantized::State& state) {
+nlohmann::json description_of(const Quantized::State& state) {
   const QuantizedForm& form = state.form;
-  return Json::Members{{"type", to_string(form.type)},
-                       {"block", to_string(form.block)},
-                       {"scale_dtype", to_string(state.scale_type)},
-                       {"shape", Json::Items(form.shape.begin(), form.shape.end())},
-                       {"dtype", to_string(state.dtype)},
-                       {"has_zero_points", form.has_zero_points},
-                       {"transposed", form.transposed}};
+  return {{"type", to_string(form.type)},
+          {"block", to_string(form.block)},
+          {"scale_dtype", to_string(state.scale_type)},
+          {"shape", form.shape},
+          {"dtype", to_string(state.dtype)},
+          {"has_zero_points", form.has_zero_points},
+          {"transposed", form.transposed}};
 }
 
 double read_tensor_scale(const io::Safetensors& file, const std::string& name) {
@@ -96,30 +96,44 @@ double read_tensor_scale(const io::Safetensors& file, const std::string& name) {
       text("tensor_scale is {} {}, but it must be f32 []", to_string(scale.dtype), to_string(scale.shape)));
 }
 
-Quantized read_quantized(const io::Safetensors& file, const std::string& name, const Json& description,
-                         const MemoryOptions& memory) {
+Quantized read_quantized(const io::Safetensors& file, const std::string& name,
+                         const nlohmann::json& description, const MemoryOptions& memory) {
   const io::Array data = file.read(name + ".data");
   const io::Array scales = file.read(name + ".scales");
   QuantizedParts parts{.data = data.view(),
                        .scales = scales.view(),
-                       .type = parse_code_type(description.at("type").string()),
-                       .block = parse_block_shape(description.at("block").string()),
-                       .dtype = parse_dtype(description.at("dtype").string())};
-  for (const Json& size : description.at("shape").items()) parts.shape.push_back(size.integer());
-  const ScaleType scale_type = parse_scale_type(description.at("scale_dtype").string());
-  if (scales.dtype != api::dtype_of_scales(scale_type)) {
+                       .type = parse_code_type(description.at("type").get<std::string>()),
+                       .block = parse_block_shape(description.at("block").get<std::string>()),
+                       .shape = Dims(io::integers_of(description.at("shape"))),
+                       .dtype = parse_dtype(description.at("dtype").get<std::string>())};
+  const ScaleType scale_type = parse_scale_type(description.at("scale_dtype").get<std::string>());
+  if (scales.dtype != quantization::dtype_of_scales(scale_type)) {
     throw InvalidArgument(
         text("scales is {}, but scale_dtype is {}", to_string(scales.dtype), to_string(scale_type)));
   }
   if (scale_type == ScaleType::ue4m3) parts.tensor_scale = read_tensor_scale(file, name);
   std::optional<io::Array> zero_points;
-  if (description.at("has_zero_points").flag()) {
+  if (description.at("has_zero_points").get<bool>()) {
     parts.zero_points = zero_points.emplace(file.read(name + ".zero_points")).view();
   } else if (file.entries().contains(name + ".zero_points")) {
     throw InvalidArgument("there are zero_points, but has_zero_points is false");
   }
   const Quantized quantized(parts, memory);
-  return description.at("transposed").flag() ? quantized.transposed() : quantized;
+  return description.at("transposed").get<bool>() ? quantized.transposed() : quantized;
+}
+
+nlohmann::json::object_t read_descriptions(const io::Safetensors& file) {
+  const auto found = file.metadata().find(kQuantizedKey);
+  if (found == file.metadata().end()) {
+    throw InvalidArgument(
+        text("its metadata has no '{}', so save_quantized did not write it", kQuantizedKey));
+  }
+  const nlohmann::json header = io::parse_json(found->second);
+  if (const std::int64_t version = io::integer_of(header.at("version")); version != kQuantizedVersion) {
+    throw Unsupported(
+        text("it has format version {}, but this release reads only version {}", version, kQuantizedVersion));
+  }
+  return header.at("tensors").get<nlohmann::json::object_t>();
 }
 
 void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
@@ -128,14 +142,14 @@ void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
   std::set<std::string> names;
   for (const auto& named : tensors) names.insert(named.first);
   const std::string loss =
-      (found.st_mode & S_IWUSR) == 0 ? "is read-only" : api::find_quantized_loss(path, names);
+      (found.st_mode & S_IWUSR) == 0 ? "is read-only" : quantization::find_quantized_loss(path, names);
   if (!loss.empty())
     throw InvalidArgument(text("'{}' {}: name another file, or set force to replace it", path, loss));
 }
 
 }  // namespace
 
-std::string api::find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
+std::string quantization::find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
   std::set<std::string> parts;
   for (const std::string& name : names) {
     for (const char* part : {".data", ".scales", ".zero_points", ".tensor_scale"}) parts.insert(name + part);
@@ -147,7 +161,7 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
   if (!force) check_replaceable(path, tensors);
   std::deque<io::Array> arrays;
   io::NamedTensors views;
-  Json::Members descriptions;
+  nlohmann::json::object_t descriptions;
   for (const auto& named : tensors) {
     stop_if_interrupted();
     const auto add = [&](const char* part, io::Array array) {
@@ -166,36 +180,26 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
                     DType::f32, DType::f32);
       add(".tensor_scale", std::move(scale));
     }
-    descriptions.emplace_back(named.first, description_of(state));
+    descriptions.emplace(named.first, description_of(state));
   }
-  const Json header = Json::Members{{"version", kQuantizedVersion}, {"tensors", std::move(descriptions)}};
-  io::write_safetensors(path, std::move(views), {{kQuantizedKey, header.dump()}});
+  const nlohmann::json header = {{"version", kQuantizedVersion}, {"tensors", std::move(descriptions)}};
+  const std::string source = io::with_json_errors([&] { return header.dump(); });
+  io::write_safetensors(path, std::move(views), {{kQuantizedKey, source}});
 }
 
 NamedQuantized load_quantized(const std::string& path, Device device, const MemoryOptions& memory) {
   const io::Safetensors file(path);
-  std::string place = text("'{}'", path);
-  try {
-    const auto found = file.metadata().find(kQuantizedKey);
-    if (found == file.metadata().end()) {
-      throw InvalidArgument(
-          text("its metadata has no '{}', so save_quantized did not write it", kQuantizedKey));
-    }
-    const Json header = Json::parse(found->second);
-    if (const std::int64_t version = header.at("version").integer(); version != kQuantizedVersion) {
-      throw Unsupported(text("'{}' has format version {}, but this release reads only version {}", path,
-                             version, kQuantizedVersion));
-    }
-    NamedQuantized tensors;
-    for (const auto& [name, description] : header.at("tensors").members()) {
-      stop_if_interrupted();
-      place = text("'{}' of '{}'", printable(name), path);
-      tensors.emplace(name, read_quantized(file, name, description, memory).to(device, memory));
-    }
-    return tensors;
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(text("cannot load {}: {}", place, error.what()));
+  const auto descriptions =
+      io::naming_json(text("cannot load '{}': ", path), [&] { return read_descriptions(file); });
+  NamedQuantized tensors;
+  for (const auto& named : descriptions) {
+    stop_if_interrupted();
+    io::naming_json(text("cannot load '{}' of '{}': ", printable(named.first), path), [&] {
+      tensors.emplace(named.first,
+                      read_quantized(file, named.first, named.second, memory).to(device, memory));
+    });
   }
+  return tensors;
 }
 
 }  // namespace fusemm

@@ -1,4 +1,4 @@
-#include "api/quantized.hpp"
+#include "quantization/quantized.hpp"
 
 #include <algorithm>
 #include <array>
@@ -16,7 +16,7 @@
 #include "lower/stored_values.hpp"
 
 namespace fusemm {
-namespace api {
+namespace quantization {
 namespace {
 
 /// Few enough that no size of the buffer overflows.
@@ -154,7 +154,7 @@ std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* st
   return std::make_shared<const Quantized::State>(std::move(state));
 }
 
-}  // namespace api
+}  // namespace quantization
 
 Argument::Argument(const Quantized& quantized)
     : tensor_(quantized.state()->memory.get(), quantized.dtype(), quantized.shape(), quantized.device()),
@@ -191,12 +191,12 @@ Quantized Quantized::to(Device device, const MemoryOptions& memory) const {
   }
   State copy = *state_;
   copy.device = device;
-  copy.memory = api::allocate(copy.form.bytes(), device, memory);
+  copy.memory = quantization::allocate(copy.form.bytes(), device, memory);
   const int gpu = (device.kind == Device::Kind::cuda ? device : state_->device).index;
   cuda::with_leases(std::span(&state_->lease, state_->lease ? 1 : 0), gpu, memory.stream,
                     [&] { cuda::copy(gpu, copy.at(0), state_->at(0), bytes(), memory.stream); });
   cuda::synchronize(gpu, memory.stream);
-  return Quantized(api::publish(std::move(copy), memory.stream));
+  return Quantized(quantization::publish(std::move(copy), memory.stream));
 }
 
 }  // namespace fusemm

@@ -8,7 +8,7 @@
 #include "fusemm/quantization.hpp"
 #include "fusemm/tensor.hpp"
 
-namespace fusemm::api {
+namespace fusemm::quantization {
 
 /// How one of the config's groups stores weights.
 struct CompressedScheme {
@@ -29,6 +29,7 @@ struct CompressedConfig {
   std::optional<DType> dtype;         ///< The model's.
 };
 
+/// Every error names the file.
 CompressedConfig read_compressed_config(const std::string& path);
 
-}  // namespace fusemm::api
+}  // namespace fusemm::quantization

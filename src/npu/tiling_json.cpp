@@ -1,11 +1,8 @@
-#include "fusemm/tiling.hpp"
-
-#include <utility>
-
-#include "core/json.hpp"
-#include "core/naming.hpp"
+// A tiling as JSON, under the vendor's field names.
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "fusemm/tiling.hpp"
+#include "io/json.hpp"
 
 namespace fusemm {
 namespace {
@@ -26,11 +23,11 @@ void for_each_count(Record& tiling, Visit visit) {
   each({"dbL0A", "dbL0B", "dbL0C"}, tiling.l0_buffers);
 }
 
-std::int64_t read_tiling_field(const Json& record, std::string_view name) {
-  return naming([&] { return text("tiling field {}: ", name); }, [&] { return record.at(name).integer(); });
+std::int64_t read_tiling_field(const nlohmann::json& record, const std::string& name) {
+  return io::naming_json(text("tiling field {}: ", name), [&] { return io::integer_of(record.at(name)); });
 }
 
-bool read_tiling_flag(const Json& record, std::string_view name) {
+bool read_tiling_flag(const nlohmann::json& record, const std::string& name) {
   const std::int64_t value = read_tiling_field(record, name);
   if (value != 0 && value != 1) {
     throw InvalidArgument(text("tiling field {} is {}: it must be 0 or 1", name, value));
@@ -41,15 +38,15 @@ bool read_tiling_flag(const Json& record, std::string_view name) {
 }  // namespace
 
 std::string to_json(const Tiling& tiling) {
-  Json::Members members;
-  for_each_count(tiling, [&](const char* name, std::int64_t count) { members.emplace_back(name, count); });
-  members.emplace_back("iterateOrder", static_cast<int>(tiling.order));
-  members.emplace_back("isBias", tiling.bias ? 1 : 0);
-  return Json(std::move(members)).dump(2);
+  nlohmann::ordered_json record;
+  for_each_count(tiling, [&](const char* name, std::int64_t count) { record[name] = count; });
+  record["iterateOrder"] = static_cast<int>(tiling.order);
+  record["isBias"] = tiling.bias ? 1 : 0;
+  return record.dump(2);
 }
 
 Tiling parse_tiling(std::string_view json) {
-  const Json record = Json::parse(json);
+  const nlohmann::json record = io::parse_json(json);
   Tiling tiling;
   for_each_count(tiling,
                  [&](const char* name, std::int64_t& count) { count = read_tiling_field(record, name); });
@@ -60,14 +57,6 @@ Tiling parse_tiling(std::string_view json) {
   tiling.order = read_tiling_flag(record, "iterateOrder") ? TilingOrder::n_first : TilingOrder::m_first;
   tiling.bias = read_tiling_flag(record, "isBias");
   return tiling;
-}
-
-std::string to_string(const Tiling& tiling) {
-  return text("shape={} cores={} core={} base={} steps={} depths={} l0_buffers={} order={} bias={}",
-              join(tiling.shape, "x"), tiling.used_cores, join(tiling.core_shape, "x"),
-              join(tiling.base_shape, "x"), join(tiling.steps, ","), join(tiling.depths, ","),
-              join(tiling.l0_buffers, ","), tiling.order == TilingOrder::m_first ? "m_first" : "n_first",
-              tiling.bias ? "yes" : "no");
 }
 
 }  // namespace fusemm

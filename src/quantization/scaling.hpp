@@ -6,15 +6,15 @@
 #include "fusemm/quantization.hpp"
 #include "fusemm/value.hpp"
 
-namespace fusemm::api {
+namespace fusemm::quantization {
 
-struct Scales {
+struct ChosenScales {
   Value of_blocks;  ///< As f32. They include the tensor's.
   std::optional<Value> of_tensor;
 };
 
 /// `largest` is f32. A scale is zero only if its block is, and not finite if its block is not.
-Scales scales_for(const Value& largest, CodeType type, ScaleType scale_type);
+ChosenScales scales_for(const Value& largest, CodeType type, ScaleType scale_type);
 
 /// Whether a block with this largest magnitude needs a scale that the type cannot hold.
 bool overflows_scale(double largest, CodeType type, ScaleType scale_type);
@@ -23,4 +23,4 @@ bool overflows_scale(double largest, CodeType type, ScaleType scale_type);
 /// stays.
 Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleType scale_type);
 
-}  // namespace fusemm::api
+}  // namespace fusemm::quantization

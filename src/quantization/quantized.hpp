@@ -23,7 +23,7 @@ struct Quantized::State {
   }
 };
 
-namespace api {
+namespace quantization {
 
 /// Where, in the metadata of a safetensors file, its quantized tensors are described.
 inline constexpr const char* kQuantizedKey = "fusemm.quantized";
@@ -53,5 +53,5 @@ std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOp
 /// For every stream to use, once the work that fills it has been queued on `stream`.
 std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* stream);
 
-}  // namespace api
+}  // namespace quantization
 }  // namespace fusemm

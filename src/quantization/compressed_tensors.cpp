@@ -3,8 +3,6 @@
 #include <filesystem>
 #include <set>
 
-#include "api/compressed_config.hpp"
-#include "api/quantized.hpp"
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "core/interrupt.hpp"
@@ -14,12 +12,14 @@
 #include "io/shards.hpp"
 #include "ir/shapes.hpp"
 #include "lower/stored_values.hpp"
+#include "quantization/compressed_config.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm {
 namespace {
 
-using api::CompressedConfig;
-using api::CompressedScheme;
+using quantization::CompressedConfig;
+using quantization::CompressedScheme;
 
 std::vector<std::int64_t> integers_of(std::string_view name, const io::Array& array) {
   if (!is_integer(array.dtype)) {
@@ -36,7 +36,7 @@ std::vector<std::int64_t> integers_of(std::string_view name, const io::Array& ar
 io::Array unpacked_zero_points(const io::Array& packed, const QuantizedForm& form) {
   const int bits = bits_of(form.type);
   const std::int64_t per_word = 32 / bits;
-  const api::BlockGrid grid(form);
+  const quantization::BlockGrid grid(form);
   const std::int64_t words_down = ceil_div(grid.rows, per_word);
   const std::int64_t groups = form.groups();
   const Dims wanted = ir::spliced(form.shape, form.shape.size() - 2, 2, {words_down, groups});
@@ -101,7 +101,8 @@ class CompressedWeight {
     }
     const auto differs = [&](const CompressedScheme& other) {
       return other.type != fitting[0].type || form(other).group() != form(fitting[0]).group() ||
-             api::BlockGrid(form(other)).block_rows != api::BlockGrid(form(fitting[0])).block_rows;
+             quantization::BlockGrid(form(other)).block_rows !=
+                 quantization::BlockGrid(form(fitting[0])).block_rows;
     };
     if (std::any_of(fitting.begin(), fitting.end(), differs))
       throw Unsupported("its shapes fit several config groups");
@@ -158,7 +159,7 @@ class CompressedWeight {
                                  to_string(scales_.dtype)));
     }
     if (scheme.has_global_scale && !global_scale_) throw InvalidArgument("it has no weight_global_scale");
-    api::check_parts(parts(scheme), form(scheme));
+    quantization::check_parts(parts(scheme), form(scheme));
     if (!scheme.is_symmetric && !zero_points_)
       throw InvalidArgument("it is not symmetric, but has no weight_zero_point");
   }
@@ -209,9 +210,8 @@ std::set<std::string> quantized_names(const io::Shards& shards, const Compressed
 
 NamedQuantized load_compressed_tensors(const std::string& folder, Device device,
                                        const MemoryOptions& memory) {
-  const std::string path = std::filesystem::path(folder) / "config.json";
-  const CompressedConfig config = naming([&] { return text("cannot load '{}': ", path); },
-                                         [&] { return api::read_compressed_config(path); });
+  const CompressedConfig config =
+      quantization::read_compressed_config(std::filesystem::path(folder) / "config.json");
   const auto whole = [&] { return text("cannot load '{}': ", folder); };
   const io::Shards shards = naming(whole, [&] { return io::Shards(folder); });
   NamedQuantized weights;
