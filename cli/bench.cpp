@@ -25,20 +25,20 @@ constexpr const char* kResultsFormat = "fusemm bench";
 
 struct BenchCase {
   std::vector<std::string> arguments;
-  Call call;
+  ProgramCall call;
 };
 
 BenchCase make_case(const ProgramRequest& request, const std::string& dtype) {
   const auto read = [&](const std::string& /*name*/, std::string_view value) {
     return describe_tensor(value, dtype);
   };
-  BenchCase made{request.arguments, Call(request, read)};
+  BenchCase made{request.arguments, ProgramCall(request, read)};
   static_cast<void>(made.call.traced().variant(made.call.operands()));
   return made;
 }
 
 /// NAME=VALUE, with the row's cells in place of the column names in VALUE.
-std::string filled_in(std::string_view argument, const Table& table, const Table::Row& row,
+std::string filled_in(std::string_view argument, const CsvTable& table, const CsvTable::Row& row,
                       const std::string& dtype) {
   const auto cell = [&](std::string_view word) {
     const std::optional<std::size_t> column = table.find_column(word);
@@ -69,9 +69,9 @@ std::vector<BenchCase> list_cases(const BenchRequest& request) {
   }
   if (pattern.program.empty()) pattern = {"A @ B", {"A=MxK", "B=KxN"}, pattern.options, pattern.device};
   const std::string bytes = read_file(request.shapes);
-  const Table table =
+  const CsvTable table =
       naming([&] { return text("'{}': ", request.shapes); }, [&] { return parse_table(bytes); });
-  for (const Table::Row& row : table.rows) {
+  for (const CsvTable::Row& row : table.rows) {
     naming([&] { return text("'{}', line {}: ", request.shapes, row.line); },
            [&] {
              const std::optional<std::size_t> typed = table.find_column("dtype");
@@ -106,7 +106,7 @@ void fill_randomly(tune::Rig& rig, char* address, std::size_t bytes, DType dtype
 double rounded(double value) { return std::round(value * 1000) / 1000; }
 
 ordered_json measure(BenchCase& problem, double seconds) {
-  Call& call = problem.call;
+  ProgramCall& call = problem.call;
   const std::unique_ptr<tune::Rig> rig = tune::rig_for(call.device(), nullptr);
   std::vector<std::shared_ptr<void>> memory;
   std::uint64_t random_state = 1;

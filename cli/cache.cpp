@@ -11,9 +11,9 @@
 namespace fusemm::cli {
 
 void list_cache() {
-  const std::vector<cache::Store::Entry> binaries = cache::binaries().entries();
+  const std::vector<cache::DiskStore::StoredFile> binaries = cache::binaries().entries();
   std::int64_t bytes = 0;
-  for (const cache::Store::Entry& entry : binaries) bytes += entry.bytes;
+  for (const cache::DiskStore::StoredFile& entry : binaries) bytes += entry.bytes;
   const std::vector<tune::Record> records = tune::stored_records();
   print(text("folder: {}\ncompiled kernels: {}, in {:.1f} of at most {} MB\ntuning records: {}\n",
              cache::root(), binaries.size(), static_cast<double>(bytes) / (1 << 20),

@@ -69,7 +69,7 @@ Quantized without_memory(const QuantizedForm& form, DType dtype, Device device) 
 
 }  // namespace
 
-Tensor describe_tensor(std::string_view value, std::string_view default_dtype) {
+InputTensor describe_tensor(std::string_view value, std::string_view default_dtype) {
   std::vector<std::string_view> parts = split(value, ":");
   const bool is_transposed = parts.size() > 1 && parts.back() == "t";
   if (is_transposed) parts.pop_back();
@@ -108,10 +108,10 @@ std::string describe_type(const TensorView& tensor) {
   return text("{} {}", to_string(tensor.dtype), to_string(tensor.shape));
 }
 
-Call::Call(const ProgramRequest& request, const TensorReader& read_tensor)
+ProgramCall::ProgramCall(const ProgramRequest& request, const TensorReader& read_tensor)
     : options_(read_options(request)), device_(choose_device(request.device, options_)) {
-  const ir::Program program(request.program.starts_with('@') ? read_file(request.program.substr(1))
-                                                             : request.program);
+  const ir::ParsedProgram program(request.program.starts_with('@') ? read_file(request.program.substr(1))
+                                                                   : request.program);
   const std::vector<std::string>& names = program.argument_names();
   const std::vector<std::string> values = values_for(names, request.arguments);
 
@@ -126,8 +126,8 @@ Call::Call(const ProgramRequest& request, const TensorReader& read_tensor)
     if (const std::optional<double> scalar = to_number<double>(values[index])) {
       arguments_.emplace_back(*scalar);
     } else {
-      Tensor tensor = naming([&] { return text("argument '{}': ", name); },
-                             [&] { return read_tensor(name, values[index]); });
+      InputTensor tensor = naming([&] { return text("argument '{}': ", name); },
+                                  [&] { return read_tensor(name, values[index]); });
       if (const auto* quantized = std::get_if<Quantized>(&tensor)) {
         quantized_.emplace(arguments_.size(), *quantized);
         arguments_.emplace_back(without_memory(quantized->state()->form, quantized->dtype(), device_));
@@ -143,7 +143,7 @@ Call::Call(const ProgramRequest& request, const TensorReader& read_tensor)
     results_.emplace_back(nullptr, type.dtype, type.shape, device_);
 }
 
-void Call::place(const std::function<void*(const TensorView&, bool)>& place) {
+void ProgramCall::place(const std::function<void*(const TensorView&, bool)>& place) {
   for (Argument& argument : arguments_) {
     if (argument.is_scalar() || argument.form() != nullptr) continue;
     TensorView tensor = argument.tensor();
@@ -153,7 +153,7 @@ void Call::place(const std::function<void*(const TensorView&, bool)>& place) {
   for (TensorView& result : results_) result.data = place(result, true);
 }
 
-void Call::place_quantized(const std::function<Quantized(const Quantized&)>& place) {
+void ProgramCall::place_quantized(const std::function<Quantized(const Quantized&)>& place) {
   for (const auto& [position, quantized] : quantized_) arguments_[position] = place(quantized);
 }
 

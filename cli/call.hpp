@@ -15,21 +15,21 @@
 
 namespace fusemm::cli {
 
-using Tensor = std::variant<TensorView, Quantized>;
+using InputTensor = std::variant<TensorView, Quantized>;
 
 /// Gives the tensor that the text after "NAME=" stands for. Its device is not read.
-using TensorReader = std::function<Tensor(const std::string& name, std::string_view value)>;
+using TensorReader = std::function<InputTensor(const std::string& name, std::string_view value)>;
 
 /// From SIZES[:TYPE[:CODES:BLOCK]][:t], with no memory.
-Tensor describe_tensor(std::string_view value, std::string_view default_dtype = {});
+InputTensor describe_tensor(std::string_view value, std::string_view default_dtype = {});
 
 /// As in "bf16 [3, 4]".
 std::string describe_type(const TensorView& tensor);
 
-class Call {
+class ProgramCall {
  public:
   /// An argument such as 0.5 is a run-time scalar, and one such as 8 or true is part of the program.
-  Call(const ProgramRequest& request, const TensorReader& read_tensor);
+  ProgramCall(const ProgramRequest& request, const TensorReader& read_tensor);
 
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] Device device() const { return device_; }

@@ -47,7 +47,7 @@ TileMap map_cores(const Tiling& tiling) {
 }
 
 /// None on the CPU, whose threads take tiles as they become free.
-std::vector<TileMap> map_tiles(const Call& call, const api::Variant& variant) {
+std::vector<TileMap> map_tiles(const ProgramCall& call, const api::Variant& variant) {
   const lower::Problem problem = api::problem_of(call.traced().graph(), call.operands());
   std::vector<TileMap> maps;
   const auto add = [&](std::size_t step, TileMap map) {
@@ -77,8 +77,9 @@ std::vector<TileMap> map_tiles(const Call& call, const api::Variant& variant) {
 void explain(const ExplainRequest& request) {
   const TextOutput picture(request.svg, request.force, files_read_by(request.call), "a plan's picture",
                            is_drawn);
-  const Call call(request.call,
-                  [](const std::string& /*name*/, std::string_view value) { return describe_tensor(value); });
+  const ProgramCall call(request.call, [](const std::string& /*name*/, std::string_view value) {
+    return describe_tensor(value);
+  });
   const std::shared_ptr<const api::Variant> variant = call.traced().variant(call.operands());
   const Plan plan = variant->describe();
   if (!request.svg.empty()) picture.write(draw(call.traced().graph(), map_tiles(call, *variant)));

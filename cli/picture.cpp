@@ -43,7 +43,7 @@ class Canvas {
 
   /// Each node stands in the row above its first user. Constants and broadcasts get no box.
   void add_graph(const ir::Graph& graph) {
-    std::vector<Box> boxes = boxes_of(graph);
+    std::vector<NodeBox> boxes = boxes_of(graph);
     int top = 0;
     for (std::size_t index = boxes.size(); index-- > 0;) {
       top = std::max(top, boxes[index].height);
@@ -51,13 +51,13 @@ class Canvas {
         boxes[source].height = std::max(boxes[source].height, boxes[index].height + 1);
     }
     std::vector<int> used(top + 1);
-    for (Box& box : boxes) {
+    for (NodeBox& box : boxes) {
       box.x = kMargin + kBoxPitchX * used[box.height]++;
       box.y = height_ + kBoxPitchY * (top - box.height);
       width_ = std::max(width_, box.x + kBoxPitchX);
       for (const int source : box.sources) add_edge(boxes[source], box);
     }
-    for (const Box& box : boxes) {
+    for (const NodeBox& box : boxes) {
       body_ += text("<rect x='{}' y='{}' width='{}' height='{}' rx='5' fill='{}' stroke='#555'/>", box.x,
                     box.y, kBoxWidth, kBoxHeight, box.color);
       add_label(box.x + kBoxWidth / 2, box.y + 15, box.name);
@@ -73,9 +73,9 @@ class Canvas {
                   ? map.title
                   : text("{}; the first {}x{} are shown", map.title, rows, columns));
     int cell_width = kCellWidth;
-    for (const TileMap::Share& share : map.shares)
+    for (const TileMap::Portion& share : map.shares)
       cell_width = std::max(cell_width, kCellWidth * std::min(share.parts, 3));
-    for (const TileMap::Share& share : map.shares) {
+    for (const TileMap::Portion& share : map.shares) {
       const int x = kMargin + cell_width * static_cast<int>(share.column);
       const int y = height_ + kCellHeight * static_cast<int>(share.row);
       const double width = (cell_width - 2.0) / share.parts;
@@ -100,7 +100,7 @@ class Canvas {
   }
 
  private:
-  struct Box {
+  struct NodeBox {
     std::string name;
     std::string type;
     std::string_view color;
@@ -110,16 +110,16 @@ class Canvas {
     int y = 0;
   };
 
-  static std::vector<Box> boxes_of(const ir::Graph& graph) {
+  static std::vector<NodeBox> boxes_of(const ir::Graph& graph) {
     // In the order of ir::OpKind.
     constexpr std::array<std::string_view, 6> kColors = {"#dbeafe", "#fdba74", "#f3f4f6",
                                                          "#dcfce7", "#f5d0fe", "#ffffff"};
     constexpr int kNoBox = -1;
-    std::vector<Box> boxes;
+    std::vector<NodeBox> boxes;
     std::vector<int> box_of;
     const auto add = [&](std::string name, const ir::Node& node, std::string_view color,
                          std::span<const ir::NodeId> operands) {
-      Box box{std::move(name), text("{} {}", to_string(node.dtype), to_string(node.shape)), color};
+      NodeBox box{std::move(name), text("{} {}", to_string(node.dtype), to_string(node.shape)), color};
       for (const ir::NodeId operand : operands) {
         if (box_of[operand] != kNoBox) box.sources.push_back(box_of[operand]);
       }
@@ -148,7 +148,7 @@ class Canvas {
   }
 
   /// One that skips rows swings out, past the boxes between.
-  void add_edge(const Box& from, const Box& to) {
+  void add_edge(const NodeBox& from, const NodeBox& to) {
     const int swing = from.height - to.height > 1 ? kBoxWidth * 3 / 4 : 0;
     const int x1 = from.x + kBoxWidth / 2;
     const int x2 = to.x + kBoxWidth / 2;

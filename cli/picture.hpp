@@ -12,7 +12,7 @@ namespace fusemm::cli {
 
 /// Who computes each tile of one step's first batch.
 struct TileMap {
-  struct Share {
+  struct Portion {
     std::int64_t row = 0;
     std::int64_t column = 0;
     int core = 0;
@@ -26,9 +26,9 @@ struct TileMap {
   std::string title;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
-  std::vector<Share> shares;
+  std::vector<Portion> shares;
 
-  void add(const Share& share) {
+  void add(const Portion& share) {
     if (share.row < std::min(rows, kMostTiles) && share.column < std::min(columns, kMostTiles))
       shares.push_back(share);
   }

@@ -31,20 +31,20 @@ double relative_error(const TensorView& tensor, const Quantized& quantized) {
   return result;
 }
 
-bool is_weight_matrix(const io::Safetensors::Entry& entry) {
+bool is_weight_matrix(const io::Safetensors::TensorInfo& entry) {
   const bool is_wide =
       entry.type == "F16" || entry.type == "BF16" || entry.type == "F32" || entry.type == "F64";
   return is_wide && entry.shape.size() >= 2;
 }
 
 /// A tensor of the inputs, under the name that it will have.
-struct Source {
+struct NamedInput {
   std::string name;
   std::function<io::Array()> read;  ///< Empty if it is left out.
 };
 
 /// Reads only headers.
-void add_sources(const Location& input, std::vector<Source>& sources) {
+void add_sources(const Location& input, std::vector<NamedInput>& sources) {
   if (!input.is_safetensors()) {
     sources.push_back(
         {std::filesystem::path(input.path).stem(), [input] { return io::read_npy(input.path); }});
@@ -58,17 +58,17 @@ void add_sources(const Location& input, std::vector<Source>& sources) {
     throw InvalidArgument(text("'{}' is already quantized: give the original weights", input.path));
   }
   const auto source = [&](const std::string& name) {
-    return Source{name, [file, name] { return file->read(name); }};
+    return NamedInput{name, [file, name] { return file->read(name); }};
   };
   if (!input.tensor.empty()) return sources.push_back(source(input.tensor));
   for (const auto& [name, entry] : file->entries()) {
-    sources.push_back(is_weight_matrix(entry) ? source(name) : Source{name});
+    sources.push_back(is_weight_matrix(entry) ? source(name) : NamedInput{name});
   }
 }
 
-std::set<std::string> names_to_save(const std::vector<Source>& sources) {
+std::set<std::string> names_to_save(const std::vector<NamedInput>& sources) {
   std::set<std::string> names;
-  for (const Source& source : sources) {
+  for (const NamedInput& source : sources) {
     if (!source.read || names.insert(source.name).second) continue;
     throw InvalidArgument(text("two inputs are named '{}'", printable(source.name)));
   }
@@ -85,7 +85,7 @@ void quantize_files(const QuantizeRequest& request) {
   const CodeType type = parse_code_type(request.type);
   const BlockShape block = parse_block_shape(request.block);
   const ScaleType scale_type = parse_scale_type(request.scale_dtype);
-  std::vector<Source> sources;
+  std::vector<NamedInput> sources;
   std::vector<std::string> input_paths;
   for (const std::string& given : request.inputs) {
     const Location input(given);
@@ -98,7 +98,7 @@ void quantize_files(const QuantizeRequest& request) {
 
   NamedQuantized tensors;
   std::string report;
-  for (const Source& source : sources) {
+  for (const NamedInput& source : sources) {
     const std::string shown = printable(source.name);
     if (!source.read) {
       report += text("{}: left out\n", shown);

@@ -19,14 +19,14 @@ double peak_rate(const gpu::Gpu& gpu, DType operand, Precision precision) {
 }
 
 /// Of an operand that is a quantized argument under layout ops.
-const QuantizedForm* form_of(const Call& call, ir::NodeId operand) {
+const QuantizedForm* form_of(const ProgramCall& call, ir::NodeId operand) {
   const std::vector<ir::Node>& nodes = call.traced().graph().nodes;
   while (ir::info(nodes[operand].op).kind == ir::OpKind::layout) operand = nodes[operand].operands[0];
   return nodes[operand].op == ir::Op::input ? call.operands().form(nodes[operand].attributes[0]) : nullptr;
 }
 
 /// Tensor cores can take 8-bit codes as they are, if both sides are of one kind.
-DType multiplied_type(const Call& call, const ir::Node& product) {
+DType multiplied_type(const ProgramCall& call, const ir::Node& product) {
   const QuantizedForm* left = form_of(call, product.operands[0]);
   const QuantizedForm* right = form_of(call, product.operands[1]);
   const auto has_bytes = [](const QuantizedForm* form) {
@@ -40,7 +40,7 @@ DType multiplied_type(const Call& call, const ir::Node& product) {
 
 }  // namespace
 
-Roofline roofline_of(const Call& call) {
+Roofline roofline_of(const ProgramCall& call) {
   const std::optional<gpu::Gpu> gpu = gpu_of(call.device(), call.options());
   const ir::Graph& graph = call.traced().graph();
   const auto bytes_in = [](const ir::Node& node) {

@@ -16,7 +16,7 @@ struct Roofline {
   double memory_microseconds = 0;
 };
 
-Roofline roofline_of(const Call& call);
+Roofline roofline_of(const ProgramCall& call);
 
 /// A line or two.
 std::string describe(const Roofline& roofline);

@@ -116,7 +116,7 @@ std::string preview(const io::Array& array) {
 void run(const RunRequest& request) {
   std::list<io::Array> inputs;
   std::vector<std::string> input_paths = files_read_by(request.call);
-  Call call(request.call, [&](const std::string& name, std::string_view value) -> Tensor {
+  ProgramCall call(request.call, [&](const std::string& name, std::string_view value) -> InputTensor {
     const Location location(value);
     input_paths.push_back(location.path);
     if (const auto quantized = find_quantized(name, location)) return *quantized;

@@ -54,9 +54,9 @@ char find_separator(std::string_view source) {
 }
 
 /// Those that are not empty.
-std::vector<Table::Row> split_rows(const std::string& source, char separator) {
-  std::vector<Table::Row> rows;
-  Table::Row row{.line = 1};
+std::vector<CsvTable::Row> split_rows(const std::string& source, char separator) {
+  std::vector<CsvTable::Row> rows;
+  CsvTable::Row row{.line = 1};
   std::string cell;
   int line = 1;
   bool is_quoted = false;
@@ -104,7 +104,7 @@ std::optional<std::string> ungrouped(std::string whole, char decimal_mark) {
 
 }  // namespace
 
-std::optional<std::size_t> Table::find_column(std::string_view name) const {
+std::optional<std::size_t> CsvTable::find_column(std::string_view name) const {
   const auto is_alike = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
   std::optional<std::size_t> found;
   for (std::size_t index = 0; index < columns.size() && !name.empty(); ++index) {
@@ -116,7 +116,7 @@ std::optional<std::size_t> Table::find_column(std::string_view name) const {
   return found;
 }
 
-std::string Table::value(const Row& row, std::size_t column) const {
+std::string CsvTable::value(const Row& row, std::size_t column) const {
   const std::string& cell = row.cells[column];
   const std::size_t sign = cell.starts_with('-') ? 1 : 0;
   const std::size_t mark = std::min(cell.find(decimal_mark), cell.size());
@@ -128,11 +128,11 @@ std::string Table::value(const Row& row, std::size_t column) const {
   return cell.substr(0, sign) + *whole + (is_whole ? "" : "." + fraction);
 }
 
-Table parse_table(std::string_view bytes) {
+CsvTable parse_table(std::string_view bytes) {
   const std::string source = to_utf8(bytes);
   const char separator = find_separator(source);
   // Where semicolons part the cells, it is because commas are in the numbers.
-  Table table{.rows = split_rows(source, separator), .decimal_mark = separator == ';' ? ',' : '.'};
+  CsvTable table{.rows = split_rows(source, separator), .decimal_mark = separator == ';' ? ',' : '.'};
   if (!table.rows.empty() && table.rows[0].cells == std::vector<std::string>{"sep="})
     table.rows.erase(table.rows.begin());
   if (table.rows.size() < 2)
@@ -140,7 +140,7 @@ Table parse_table(std::string_view bytes) {
   table.columns = table.rows[0].cells;
   const int header_line = table.rows[0].line;
   table.rows.erase(table.rows.begin());
-  for (Table::Row& row : table.rows) {
+  for (CsvTable::Row& row : table.rows) {
     if (row.cells.size() > table.columns.size()) {
       throw InvalidArgument(text("line {} has {} cells, but line {}, which must name the columns, has {}",
                                  row.line, row.cells.size(), header_line, table.columns.size()));

@@ -8,7 +8,7 @@
 
 namespace fusemm::cli {
 
-struct Table {
+struct CsvTable {
   struct Row {
     int line = 0;
     std::vector<std::string> cells;  ///< One for each column.
@@ -26,6 +26,6 @@ struct Table {
 
 /// The first row names the columns. Takes commas, semicolons or tabs, any line ends, quotes, empty rows, and
 /// UTF-8, or UTF-16 with its byte order mark. Throws an InvalidArgument that gives the line.
-Table parse_table(std::string_view bytes);
+CsvTable parse_table(std::string_view bytes);
 
 }  // namespace fusemm::cli

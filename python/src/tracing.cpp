@@ -82,10 +82,11 @@ void bind_tracing(nb::module_& module) {
       .def("tensor", [](ir::Builder& self, const std::string& name, TypeName type, const nb::list& shape) {
         return self.tensor(name, type.dtype, to_dims(shape));
       });
-  nb::class_<ir::Program>(module, "Program")
+  nb::class_<ir::ParsedProgram>(module, "Program")
       .def(nb::init<std::string_view>())
-      .def_prop_ro("argument_names", [](const ir::Program& self) { return to_tuple(self.argument_names()); })
-      .def("evaluate", [](const ir::Program& self, const nb::list& arguments) {
+      .def_prop_ro("argument_names",
+                   [](const ir::ParsedProgram& self) { return to_tuple(self.argument_names()); })
+      .def("evaluate", [](const ir::ParsedProgram& self, const nb::list& arguments) {
         return to_tuple(self.evaluate(to_terms(arguments)));
       });
   module.def("apply", &apply);

@@ -86,7 +86,7 @@ Gradient Function::differentiate(List<Argument> arguments, List<int> positions) 
 }
 
 Function parse(std::string_view program, const Options& options) {
-  const ir::Program parsed(program);
+  const ir::ParsedProgram parsed(program);
   auto body = [parsed](std::span<const Value> values) {
     return parsed.evaluate(std::vector<ir::Term>(values.begin(), values.end()));
   };

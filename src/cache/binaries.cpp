@@ -21,8 +21,9 @@ std::int64_t max_binary_bytes() {
 
 }  // namespace
 
-const Store& binaries() {
-  static const auto* const store = new Store(root().empty() ? "" : root() + "/binaries", max_binary_bytes());
+const DiskStore& binaries() {
+  static const auto* const store =
+      new DiskStore(root().empty() ? "" : root() + "/binaries", max_binary_bytes());
   return *store;
 }
 

@@ -10,7 +10,7 @@
 namespace fusemm::cache {
 
 /// It holds at most FUSEMM_CACHE_MB megabytes, 1,024 by default.
-const Store& binaries();
+const DiskStore& binaries();
 
 /// `key` is all that the binary depends on, of any length.
 std::optional<std::string> find_binary(std::string_view key);

@@ -45,8 +45,8 @@ bool is_trusted(const struct stat& status) {
          (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
-std::vector<Store::Entry> list(const std::string& folder, bool (*is_wanted)(std::string_view)) {
-  std::vector<Store::Entry> files;
+std::vector<DiskStore::StoredFile> list(const std::string& folder, bool (*is_wanted)(std::string_view)) {
+  std::vector<DiskStore::StoredFile> files;
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), &closedir);
   if (!listing) return files;
   while (const dirent* item = readdir(listing.get())) {
@@ -94,10 +94,10 @@ std::string digest(std::string_view bytes) {
   return text("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-Store::Store(std::string folder, std::int64_t max_bytes)
+DiskStore::DiskStore(std::string folder, std::int64_t max_bytes)
     : folder_(std::move(folder)), max_bytes_(max_bytes) {}
 
-std::optional<std::string> Store::load(const std::string& name, bool is_use) const {
+std::optional<std::string> DiskStore::load(const std::string& name, bool is_use) const {
   const std::string path = text("{}/{}", folder_, name);
   if (folder_.empty() || access(path.c_str(), F_OK) != 0) return std::nullopt;
   try {
@@ -114,11 +114,11 @@ std::optional<std::string> Store::load(const std::string& name, bool is_use) con
   }
 }
 
-std::optional<std::string> Store::find(std::string_view key) const { return load(digest(key), true); }
+std::optional<std::string> DiskStore::find(std::string_view key) const { return load(digest(key), true); }
 
-std::optional<std::string> Store::read(const Entry& entry) const { return load(entry.name, false); }
+std::optional<std::string> DiskStore::read(const StoredFile& entry) const { return load(entry.name, false); }
 
-void Store::store(std::string_view key, std::string_view bytes) const {
+void DiskStore::store(std::string_view key, std::string_view bytes) const {
   try {
     store_all({{std::string(key), std::string(bytes)}});
   } catch (const Error& error) {
@@ -126,7 +126,7 @@ void Store::store(std::string_view key, std::string_view bytes) const {
   }
 }
 
-void Store::store_all(const std::vector<std::pair<std::string, std::string>>& keys_and_bytes) const {
+void DiskStore::store_all(const std::vector<std::pair<std::string, std::string>>& keys_and_bytes) const {
   if (folder_.empty()) throw Error("there is no cache folder: set FUSEMM_CACHE_DIR");
   make_private_folder(folder_);
   NewFiles files;
@@ -145,7 +145,7 @@ void Store::store_all(const std::vector<std::pair<std::string, std::string>>& ke
   trim();
 }
 
-void Store::check_writable() const {
+void DiskStore::check_writable() const {
   try {
     store_all({});
     NewFile(folder_ + "/probe").write("fusemm");
@@ -154,26 +154,26 @@ void Store::check_writable() const {
   }
 }
 
-std::vector<Store::Entry> Store::entries() const {
-  std::vector<Entry> found = list(folder_, is_entry);
+std::vector<DiskStore::StoredFile> DiskStore::entries() const {
+  std::vector<StoredFile> found = list(folder_, is_entry);
   std::sort(found.begin(), found.end(),
-            [](const Entry& a, const Entry& b) { return a.last_use < b.last_use; });
+            [](const StoredFile& a, const StoredFile& b) { return a.last_use < b.last_use; });
   return found;
 }
 
-void Store::trim() const {
-  const auto remove = [&](const Entry& file) { unlink(text("{}/{}", folder_, file.name).c_str()); };
-  for (const Entry& draft : list(folder_, is_draft)) {
+void DiskStore::trim() const {
+  const auto remove = [&](const StoredFile& file) { unlink(text("{}/{}", folder_, file.name).c_str()); };
+  for (const StoredFile& draft : list(folder_, is_draft)) {
     if (draft.last_use / kNanoseconds < std::time(nullptr) - kAbandonedSeconds) remove(draft);
   }
-  const std::vector<Entry> all = entries();
+  const std::vector<StoredFile> all = entries();
   std::int64_t total = 0;
-  for (const Entry& entry : all) total += entry.bytes;
+  for (const StoredFile& entry : all) total += entry.bytes;
   for (auto oldest = all.begin(); total > max_bytes_; total -= oldest++->bytes) remove(*oldest);
 }
 
-void Store::clear() const {
-  for (const Entry& entry : entries()) {
+void DiskStore::clear() const {
+  for (const StoredFile& entry : entries()) {
     const std::string path = text("{}/{}", folder_, entry.name);
     if (unlink(path.c_str()) != 0 && errno != ENOENT) {
       throw Error(text("cannot remove '{}': {}", path, std::generic_category().message(errno)));

@@ -20,16 +20,16 @@ std::string digest(std::string_view bytes);
 
 /// Each entry is a file, named by its key's digest. One that is damaged, or that another user could have
 /// written, counts as absent.
-class Store {
+class DiskStore {
  public:
-  struct Entry {
+  struct StoredFile {
     std::string name;
     std::int64_t bytes = 0;
     std::int64_t last_use = 0;  ///< In nanoseconds since the epoch.
   };
 
   /// With an empty `folder` it holds nothing. Past `max_bytes`, the entries that were used longest ago go.
-  Store(std::string folder, std::int64_t max_bytes);
+  DiskStore(std::string folder, std::int64_t max_bytes);
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
   [[nodiscard]] std::int64_t max_bytes() const { return max_bytes_; }
@@ -44,8 +44,8 @@ class Store {
   void check_writable() const;
 
   /// The one that was used longest ago comes first.
-  [[nodiscard]] std::vector<Entry> entries() const;
-  [[nodiscard]] std::optional<std::string> read(const Entry& entry) const;
+  [[nodiscard]] std::vector<StoredFile> entries() const;
+  [[nodiscard]] std::optional<std::string> read(const StoredFile& entry) const;
   /// Removes the entries, and no other file. Throws Error.
   void clear() const;
 

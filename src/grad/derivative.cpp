@@ -80,12 +80,12 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
       arguments_(std::move(arguments)),
       positions_(std::move(positions)),
       active_(active_nodes(graph_, positions_)),
-      sources_{std::vector<Source>(graph_.nodes.size()), std::vector<Source>(graph_.nodes.size())} {
+      sources_{std::vector<ValueSource>(graph_.nodes.size()), std::vector<ValueSource>(graph_.nodes.size())} {
   check_positions(positions_, arguments_);
 
   // A rehearsal on zeros shows what the chain rule asks for.
   const auto zeros = [&](NodeId id) { return ir::filled(graph_.nodes[id].shape, graph_.nodes[id].dtype); };
-  const auto noting = [&](std::vector<Source>& form) {
+  const auto noting = [&](std::vector<ValueSource>& form) {
     return [&](NodeId id) {
       form[id].is_needed = true;
       return zeros(id);
@@ -103,7 +103,7 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
   std::set<int> read_arguments;
   std::set<int> read_outputs;
   for (std::size_t id = 0; id < graph_.nodes.size(); ++id) {
-    for (const Source& source : {sources_.values[id], sources_.stored[id]}) {
+    for (const ValueSource& source : {sources_.values[id], sources_.stored[id]}) {
       if (source.output >= 0) read_outputs.insert(source.output);
       if (source.is_needed && is_argument(graph_.nodes[id]))
         read_arguments.insert(position_of(graph_.nodes[id]));
@@ -169,7 +169,7 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
   NodeValues values;
   NodeValues stored;
   for (const Node& node : graph_.nodes) {
-    const auto obtain = [&](const Source& source, const NodeValues& operands) -> std::optional<Value> {
+    const auto obtain = [&](const ValueSource& source, const NodeValues& operands) -> std::optional<Value> {
       if (!source.is_needed) return std::nullopt;
       return source.output >= 0 ? outputs[source.output] : rebuilt(node, operands, arguments);
     };

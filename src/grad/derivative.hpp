@@ -39,7 +39,7 @@ class Derivative {
   std::vector<Value> arguments_;
   std::vector<int> positions_;
   std::vector<bool> active_;  ///< By node: it has a derivative, not always 0, with respect to some position.
-  Sources sources_;
+  ValueSources sources_;
   std::vector<Output> outputs_;
   std::vector<int> kept_arguments_;
   std::vector<int> kept_outputs_;

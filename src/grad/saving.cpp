@@ -26,7 +26,7 @@ std::vector<bool> after_reductions(const ir::Graph& graph) {
 /// Visits each node after all its users.
 class Chooser {
  public:
-  Chooser(const ir::Graph& graph, Sources& sources, std::vector<Output>& outputs)
+  Chooser(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs)
       : graph_(graph),
         sources_(sources),
         outputs_(outputs),
@@ -72,7 +72,7 @@ class Chooser {
     if (is_fragile || std::find(outputs_.begin(), outputs_.end(), enough) != outputs_.end())
       return save(enough);
 
-    std::vector<Source>* operand_form = &sources_.values;
+    std::vector<ValueSource>* operand_form = &sources_.values;
     if (node.op == Op::matmul) {
       // Logits are fused with their reduction so as never to be stored.
       const int last = node.shape.size() - 1;
@@ -92,7 +92,7 @@ class Chooser {
   }
 
   const ir::Graph& graph_;
-  Sources& sources_;
+  ValueSources& sources_;
   std::vector<Output>& outputs_;
   std::vector<bool> after_reduction_;
   std::vector<bool> must_be_exact_;
@@ -100,7 +100,7 @@ class Chooser {
 
 }  // namespace
 
-void choose_saved(const ir::Graph& graph, Sources& sources, std::vector<Output>& outputs) {
+void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs) {
   Chooser chooser(graph, sources, outputs);
   for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) chooser.visit(id);
 }

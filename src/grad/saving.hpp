@@ -16,19 +16,19 @@ struct Output {
 };
 
 /// How the backward pass comes by one form of a node.
-struct Source {
+struct ValueSource {
   bool is_needed = false;
   int output = -1;  ///< The output that holds it. With none, it is computed from its operands.
 };
 
 /// By node, for the two forms of Primal.
-struct Sources {
-  std::vector<Source> values;
-  std::vector<Source> stored;
+struct ValueSources {
+  std::vector<ValueSource> values;
+  std::vector<ValueSource> stored;
 };
 
 /// Takes what the chain rule needs, and marks all that this needs in turn. `outputs` starts as the graph's
 /// results, and gains what must be saved.
-void choose_saved(const ir::Graph& graph, Sources& sources, std::vector<Output>& outputs);
+void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs);
 
 }  // namespace fusemm::grad

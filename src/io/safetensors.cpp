@@ -23,9 +23,9 @@ constexpr const char* kMetadataKey = "__metadata__";
 constexpr std::array<std::string_view, 12> kTypeNames = {"BOOL",    "U8",      "I8",  "I16",  "I32", "I64",
                                                          "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
-Safetensors::Entry to_entry(const nlohmann::json& description) {
-  Safetensors::Entry entry{.type = description.at("dtype").get<std::string>(),
-                           .shape = integers_of(description.at("shape"))};
+Safetensors::TensorInfo to_entry(const nlohmann::json& description) {
+  Safetensors::TensorInfo entry{.type = description.at("dtype").get<std::string>(),
+                                .shape = integers_of(description.at("shape"))};
   const std::vector<std::int64_t> offsets = integers_of(description.at("data_offsets"));
   if (offsets.size() != 2) throw InvalidArgument("data_offsets must be two numbers");
   entry.begin = offsets[0];
@@ -34,7 +34,7 @@ Safetensors::Entry to_entry(const nlohmann::json& description) {
 }
 
 /// The format allows no gap and no overlap.
-void check_coverage(const std::map<std::string, Safetensors::Entry>& entries, std::int64_t data_bytes) {
+void check_coverage(const std::map<std::string, Safetensors::TensorInfo>& entries, std::int64_t data_bytes) {
   std::multimap<std::pair<std::int64_t, std::int64_t>, const std::string*> ranges;
   for (const auto& [name, entry] : entries) ranges.emplace(std::pair(entry.begin, entry.end), &name);
   std::int64_t covered = 0;
@@ -80,7 +80,7 @@ void Safetensors::read_header() {
   check_coverage(entries_, file_bytes - data_offset_);
 }
 
-const Safetensors::Entry& Safetensors::entry(const std::string& name) const {
+const Safetensors::TensorInfo& Safetensors::entry(const std::string& name) const {
   if (const auto found = entries_.find(name); found != entries_.end()) return found->second;
   constexpr std::size_t kListedCharacters = 400;
   const std::string known = join(entries_, ", ", [](const auto& item) { return printable(item.first); });
@@ -100,7 +100,7 @@ Array Safetensors::read(const std::string& name) const {
 }
 
 Array Safetensors::read_as(const std::string& name, DType dtype) const {
-  const Entry& found = entry(name);
+  const TensorInfo& found = entry(name);
   return naming([&] { return text("cannot read tensor '{}' of '{}': ", printable(name), file_.path()); },
                 [&] {
                   const Dims shape(found.shape);

@@ -20,7 +20,7 @@ using NamedTensors = std::vector<std::pair<std::string, TensorView>>;
 /// An open file whose header has been checked. Every error is an InvalidArgument that names the file.
 class Safetensors {
  public:
-  struct Entry {
+  struct TensorInfo {
     std::string type;  ///< As the file spells it, such as "BF16". It need not be one of ours.
     std::vector<std::int64_t> shape;
     std::int64_t begin = 0;  ///< In bytes from the end of the header.
@@ -30,7 +30,7 @@ class Safetensors {
   explicit Safetensors(const std::string& path);
 
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
-  [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
+  [[nodiscard]] const std::map<std::string, TensorInfo>& entries() const { return entries_; }
 
   /// Reads that tensor, and no other.
   [[nodiscard]] Array read(const std::string& name) const;
@@ -39,12 +39,12 @@ class Safetensors {
 
  private:
   void read_header();
-  [[nodiscard]] const Entry& entry(const std::string& name) const;
+  [[nodiscard]] const TensorInfo& entry(const std::string& name) const;
 
   File file_;
   std::int64_t data_offset_ = 0;
   Metadata metadata_;
-  std::map<std::string, Entry> entries_;
+  std::map<std::string, TensorInfo> entries_;
 };
 
 /// What the file holds beside these tensors and this key of metadata, as in "would lose its tensor 'w'".

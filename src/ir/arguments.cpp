@@ -65,8 +65,8 @@ std::optional<DType> dtype_named(std::string_view name) {
   return std::nullopt;
 }
 
-Arguments::Arguments(std::string_view function, std::string_view parameters,
-                     const std::vector<Term>& positional, const Keywords& keywords)
+BoundArguments::BoundArguments(std::string_view function, std::string_view parameters,
+                               const std::vector<Term>& positional, const Keywords& keywords)
     : function_(function), parameters_(split(parameters, " ")) {
   const auto star = std::find(parameters_.begin(), parameters_.end(), "*");
   const auto count = static_cast<std::size_t>(star - parameters_.begin());
@@ -80,7 +80,7 @@ Arguments::Arguments(std::string_view function, std::string_view parameters,
   }
 }
 
-void Arguments::bind_positional(std::size_t count, const std::vector<Term>& positional) {
+void BoundArguments::bind_positional(std::size_t count, const std::vector<Term>& positional) {
   terms_ = positional;
   if (terms_.size() <= count) return;
   if (!parameters_.at(count - 1).ends_with(kVariadic)) {
@@ -97,7 +97,7 @@ void Arguments::bind_positional(std::size_t count, const std::vector<Term>& posi
   terms_[last] = gathered;
 }
 
-void Arguments::bind_keyword(const std::string& keyword, const Term& term, std::vector<bool>& bound) {
+void BoundArguments::bind_keyword(const std::string& keyword, const Term& term, std::vector<bool>& bound) {
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const auto spellings = spellings_of(parameters_[index]);
     if (std::find(spellings.begin(), spellings.end(), keyword) == spellings.end()) continue;
@@ -110,52 +110,52 @@ void Arguments::bind_keyword(const std::string& keyword, const Term& term, std::
                          join(parameters_, ", ", first_spelling)));
 }
 
-void Arguments::refuse(int index, std::string_view wanted) const {
+void BoundArguments::refuse(int index, std::string_view wanted) const {
   const std::string_view name = first_spelling(parameters_.at(index));
   if (!has(index)) throw InvalidArgument(text("{} needs '{}', {}", function_, name, wanted));
   throw InvalidArgument(
       text("{}: '{}' must be {}, not {}", function_, name, wanted, kind_name(terms_.at(index))));
 }
 
-Value Arguments::value(int index) const {
+Value BoundArguments::value(int index) const {
   if (const auto found = as_value(terms_.at(index))) return *found;
   refuse(index, "a tensor or a number");
 }
 
-std::optional<Value> Arguments::optional_value(int index) const {
+std::optional<Value> BoundArguments::optional_value(int index) const {
   return has(index) ? std::optional(value(index)) : std::nullopt;
 }
 
-Values Arguments::values(int index) const {
+Values BoundArguments::values(int index) const {
   if (is<Values>(index)) return std::get<Values>(terms_.at(index));
   if (!is<Integers>(index)) refuse(index, "a list of tensors");
   const auto& numbers = std::get<Integers>(terms_.at(index));
   return {numbers.begin(), numbers.end()};
 }
 
-std::int64_t Arguments::integer(int index) const {
+std::int64_t BoundArguments::integer(int index) const {
   if (!is<std::int64_t>(index)) refuse(index, "an integer");
   return std::get<std::int64_t>(terms_.at(index));
 }
 
-std::optional<std::int64_t> Arguments::optional_integer(int index) const {
+std::optional<std::int64_t> BoundArguments::optional_integer(int index) const {
   return has(index) ? std::optional(integer(index)) : std::nullopt;
 }
 
-double Arguments::real(int index, double fallback) const {
+double BoundArguments::real(int index, double fallback) const {
   if (is<double>(index)) return std::get<double>(terms_.at(index));
   if (has(index) && !is<std::int64_t>(index)) refuse(index, "a constant number");
   return has(index) ? static_cast<double>(integer(index)) : fallback;
 }
 
-Integers Arguments::integers(int index) const {
+Integers BoundArguments::integers(int index) const {
   if (is<Integers>(index)) return std::get<Integers>(terms_.at(index));
   if (is<std::int64_t>(index)) return {integer(index)};
   if (is<Values>(index) && values(index).empty()) return {};
   refuse(index, "an integer or a list of them");
 }
 
-Dims Arguments::axes(int index) const {
+Dims BoundArguments::axes(int index) const {
   if (!has(index)) return {};
   const Dims found = dims(index);
   if (found.empty()) {
@@ -165,17 +165,17 @@ Dims Arguments::axes(int index) const {
   return found;
 }
 
-bool Arguments::flag(int index) const {
+bool BoundArguments::flag(int index) const {
   if (has(index) && !is<bool>(index)) refuse(index, "True or False");
   return has(index) && std::get<bool>(terms_.at(index));
 }
 
-std::string Arguments::word(int index) const {
+std::string BoundArguments::word(int index) const {
   if (!is<std::string>(index)) refuse(index, "a string");
   return std::get<std::string>(terms_.at(index));
 }
 
-DType Arguments::dtype(int index) const {
+DType BoundArguments::dtype(int index) const {
   if (is<DType>(index)) return std::get<DType>(terms_.at(index));
   if (is<Value>(index)) return value(index).dtype();
   if (!is<std::string>(index)) refuse(index, "a type");

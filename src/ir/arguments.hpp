@@ -19,12 +19,12 @@ Term as_term(const Value& value);
 std::string_view kind_name(const Term& term);
 
 /// Parameters are read by position. One that is missing, or of the wrong kind, throws InvalidArgument.
-class Arguments {
+class BoundArguments {
  public:
   /// `parameters` are as in "input dim|axis * dtype": bars part spellings, and those after a star take only
   /// keywords. One that ends in "..." takes a list, or all remaining positional integers.
-  Arguments(std::string_view function, std::string_view parameters, const std::vector<Term>& positional,
-            const Keywords& keywords);
+  BoundArguments(std::string_view function, std::string_view parameters, const std::vector<Term>& positional,
+                 const Keywords& keywords);
 
   /// Whether the parameter was given, and not as None.
   [[nodiscard]] bool has(int index) const { return !is<None>(index); }

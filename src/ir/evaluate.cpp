@@ -20,7 +20,7 @@ constexpr std::size_t kMaxListItems = std::size_t{1} << 19;
 constexpr std::string_view kQueries[] = {"shape", "size", "ndim", "dim", "numel", "dtype"};
 
 Term answer_query(const std::string& name, const std::vector<Term>& positional, const Keywords& keywords) {
-  const Arguments arguments(name, name == "size" ? "input dim|axis" : "input", positional, keywords);
+  const BoundArguments arguments(name, name == "size" ? "input dim|axis" : "input", positional, keywords);
   const Value x = arguments.value(0);
   const Dims shape = x.shape();
   if (name == "dtype") return x.dtype();
@@ -112,9 +112,9 @@ Value select_from_tensor(Value x, const std::vector<Selection>& selections) {
   return x;
 }
 
-class Machine {
+class Evaluator {
  public:
-  explicit Machine(std::vector<Term> variables) : variables_(std::move(variables)) {}
+  explicit Evaluator(std::vector<Term> variables) : variables_(std::move(variables)) {}
 
   void run(const Command& command) {
     switch (command.kind) {
@@ -206,7 +206,7 @@ bool is_query(std::string_view name) {
   return std::find(std::begin(kQueries), std::end(kQueries), name) != std::end(kQueries);
 }
 
-Values Program::evaluate(const std::vector<Term>& arguments) const {
+Values ParsedProgram::evaluate(const std::vector<Term>& arguments) const {
   const Syntax& syntax = *syntax_;
   if (arguments.size() != syntax.argument_names.size()) {
     throw InvalidArgument(text("the program takes {} arguments ({}), not {}", syntax.argument_names.size(),
@@ -215,14 +215,14 @@ Values Program::evaluate(const std::vector<Term>& arguments) const {
   std::vector<Term> variables(syntax.variable_count);
   for (std::size_t index = 0; index < arguments.size(); ++index)
     variables[syntax.argument_variables[index]] = arguments[index];
-  Machine machine(std::move(variables));
+  Evaluator evaluator(std::move(variables));
   std::size_t offset = 0;
   try {
     for (const Command& command : syntax.commands) {
       offset = command.offset;
-      machine.run(command);
+      evaluator.run(command);
     }
-    return machine.results();
+    return evaluator.results();
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(located(syntax.source, offset, error.what()));
   } catch (const Unsupported& error) {

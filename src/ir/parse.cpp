@@ -391,7 +391,7 @@ class Parser {
 
 }  // namespace
 
-Program::Program(std::string_view source) {
+ParsedProgram::ParsedProgram(std::string_view source) {
   if (source.size() > kMaxTextBytes) {
     throw InvalidArgument(text("the program has {} bytes, past the limit of 1 MiB", source.size()));
   }
@@ -401,6 +401,6 @@ Program::Program(std::string_view source) {
   syntax_ = std::move(syntax);
 }
 
-const std::vector<std::string>& Program::argument_names() const { return syntax_->argument_names; }
+const std::vector<std::string>& ParsedProgram::argument_names() const { return syntax_->argument_names; }
 
 }  // namespace fusemm::ir

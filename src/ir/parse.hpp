@@ -17,10 +17,10 @@ inline constexpr int kMaxNesting = 256;
 struct Syntax;
 
 /// A checked program that knows no shapes yet. It is immutable, and cheap to copy.
-class Program {
+class ParsedProgram {
  public:
   /// Throws InvalidArgument, or Unsupported for an unknown function. Errors give the line and column.
-  explicit Program(std::string_view source);
+  explicit ParsedProgram(std::string_view source);
 
   /// The free names, in order of first use.
   [[nodiscard]] const std::vector<std::string>& argument_names() const;

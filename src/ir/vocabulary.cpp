@@ -22,7 +22,7 @@
 namespace fusemm::ir {
 namespace {
 
-using Args = const Arguments&;
+using Args = const BoundArguments&;
 
 // Each of these fits one shape of function to the table.
 
@@ -46,22 +46,22 @@ Outcome cast_to(Args a) {
   return cast(a.value(0), dtype);
 }
 
-using Reducer = Value (*)(const Value&, const Dims&, bool);
+using ReduceFunction = Value (*)(const Value&, const Dims&, bool);
 
 Value operand_as(Args a, int dtype) { return a.has(dtype) ? cast(a.value(0), a.dtype(dtype)) : a.value(0); }
 
-template <Reducer reducer>
+template <ReduceFunction reducer>
 Outcome over_axes(Args a) {
   return reducer(a.value(0), a.axes(1), a.flag(2));
 }
 
-template <Reducer reducer>
+template <ReduceFunction reducer>
 Outcome over_axes_as(Args a) {
   const Value reduced = reducer(operand_as(a, 3), a.axes(1), a.flag(2));
   return converted(reduced, a.dtype(3, reduced.dtype()));
 }
 
-template <Reducer reducer>
+template <ReduceFunction reducer>
 Outcome over_truths(Args a) {
   const Value truth = reducer(cast(a.value(0), DType::boolean), a.axes(1), a.flag(2));
   // PyTorch's masks were once bytes.
@@ -69,7 +69,7 @@ Outcome over_truths(Args a) {
 }
 
 /// PyTorch's `max` and `min` are three functions each.
-template <Value (*pairwise)(const Value&, const Value&), Reducer extreme, Reducer position>
+template <Value (*pairwise)(const Value&, const Value&), ReduceFunction extreme, ReduceFunction position>
 Outcome max_or_min(Args a) {
   const Value x = a.value(0);
   if (!a.has(1)) return extreme(x, {}, a.flag(2));
@@ -304,9 +304,9 @@ Outcome call_tensor_split(Args a) {
   return pieces;
 }
 
-struct Word {
+struct Builtin {
   std::string_view names;
-  std::string_view parameters;  ///< See Arguments.
+  std::string_view parameters;  ///< See BoundArguments.
   Outcome (*build)(Args);
 };
 
@@ -321,7 +321,7 @@ constexpr std::string_view kSoftmax = "input|x dim|axis dtype";
 // clang-format off
 #define FUSEMM_BUILD(...) [](Args a) -> Outcome { return __VA_ARGS__; }
 
-constexpr Word kWords[] = {
+constexpr Builtin kBuiltins[] = {
     // Sources
     {"arange", "start end|stop step dtype", call_arange},
     {"full", "size|shape fill_value dtype", FUSEMM_BUILD(full(a.dims(0), a.value(1), a.dtype(2, settled(a.value(1)).dtype())))},
@@ -493,11 +493,11 @@ constexpr Word kWords[] = {
 #undef FUSEMM_BUILD
 // clang-format on
 
-const std::map<std::string_view, const Word*>& words_by_name() {
+const std::map<std::string_view, const Builtin*>& builtins_by_name() {
   static const auto kIndex = [] {
-    std::map<std::string_view, const Word*> index;
-    for (const Word& word : kWords) {
-      for (const std::string_view name : split(word.names, " ")) index.emplace(name, &word);
+    std::map<std::string_view, const Builtin*> index;
+    for (const Builtin& builtin : kBuiltins) {
+      for (const std::string_view name : split(builtin.names, " ")) index.emplace(name, &builtin);
     }
     return index;
   }();
@@ -508,15 +508,15 @@ const std::map<std::string_view, const Word*>& words_by_name() {
 
 Outcome call(std::string_view name, const std::vector<Term>& positional, const Keywords& keywords) {
   if (!is_known(name)) throw Unsupported(text("'{}' is not in fusemm's language", name));
-  const Word& word = *words_by_name().at(name);
-  return word.build(Arguments(name, word.parameters, positional, keywords));
+  const Builtin& builtin = *builtins_by_name().at(name);
+  return builtin.build(BoundArguments(name, builtin.parameters, positional, keywords));
 }
 
-bool is_known(std::string_view name) { return words_by_name().contains(name); }
+bool is_known(std::string_view name) { return builtins_by_name().contains(name); }
 
 std::vector<std::string_view> known_names() {
   std::vector<std::string_view> names;
-  for (const auto& entry : words_by_name()) names.push_back(entry.first);
+  for (const auto& entry : builtins_by_name()) names.push_back(entry.first);
   return names;
 }
 

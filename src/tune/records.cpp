@@ -111,9 +111,9 @@ std::vector<Record> parse_records(std::string_view exported) {
 }
 
 // Records are small and dear, so none is ever dropped.
-const cache::Store& record_store() {
-  static const auto* const store = new cache::Store(cache::root().empty() ? "" : cache::root() + "/tuning",
-                                                    std::numeric_limits<std::int64_t>::max());
+const cache::DiskStore& record_store() {
+  static const auto* const store = new cache::DiskStore(
+      cache::root().empty() ? "" : cache::root() + "/tuning", std::numeric_limits<std::int64_t>::max());
   return *store;
 }
 
@@ -134,7 +134,7 @@ void save_record(const Record& record) {
 
 std::vector<Record> stored_records() {
   std::map<std::string, Record> sorted;
-  for (const cache::Store::Entry& entry : record_store().entries()) {
+  for (const cache::DiskStore::StoredFile& entry : record_store().entries()) {
     if (const auto record = parse_entry(record_store().read(entry))) sorted[to_string(record->key)] = *record;
   }
   std::vector<Record> records;

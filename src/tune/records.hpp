@@ -32,7 +32,7 @@ std::string export_records(const std::vector<Record>& records);
 /// Throws an InvalidArgument that says what is wrong, and in which record.
 std::vector<Record> parse_records(std::string_view exported);
 
-const cache::Store& record_store();
+const cache::DiskStore& record_store();
 
 /// On disk or, failing that, among those that this process has made.
 std::optional<Record> find_record(const Key& key);

@@ -28,7 +28,7 @@ Value argument_named(Builder& builder, const std::string& name) {
 }
 
 Graph parsed_back(const Graph& graph) {
-  const Program program(to_text(graph));
+  const ParsedProgram program(to_text(graph));
   Builder builder;
   std::vector<Term> arguments;
   for (const std::string& name : program.argument_names()) {
@@ -105,7 +105,7 @@ void require(bool condition, std::string_view fault, const Graph& graph) {
 }  // namespace
 
 Graph build(std::string_view program) {
-  const Program parsed(program);
+  const ParsedProgram parsed(program);
   Builder builder;
   std::vector<Term> arguments;
   for (const std::string& name : parsed.argument_names())

@@ -113,12 +113,12 @@ TEST(Text, ErrorsGiveTheLineAndColumn) {
 }
 
 TEST(Text, FreeNamesAreArgumentsInOrderOfFirstUse) {
-  EXPECT_EQ(Program("F = alpha * (A @ B) + C; C = C + F; return C, amax(F, axis=0)").argument_names(),
+  EXPECT_EQ(ParsedProgram("F = alpha * (A @ B) + C; C = C + F; return C, amax(F, axis=0)").argument_names(),
             (Names{"alpha", "A", "B", "C"}));
 }
 
 TEST(Text, OneProgramServesManyShapesAndIntegerArguments) {
-  const Program program("x.view(heads, -1)");
+  const ParsedProgram program("x.view(heads, -1)");
   for (const std::int64_t heads : {2, 3}) {
     Builder builder;
     EXPECT_EQ(program.evaluate({builder.tensor("x", DType::f32, {6 * heads}), heads})[0].shape(),

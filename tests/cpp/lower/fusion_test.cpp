@@ -19,7 +19,7 @@ using Shapes = std::map<std::string, Dims>;
 const lower::Limits kUsualLimits{.row_span = 256, .panels = 2};
 
 ir::Graph trace(const std::string& source, const Shapes& shapes, DType dtype = DType::bf16) {
-  const ir::Program program(source);
+  const ir::ParsedProgram program(source);
   ir::Builder builder;
   std::vector<ir::Term> arguments;
   for (const std::string& name : program.argument_names()) {

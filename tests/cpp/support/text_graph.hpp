@@ -11,7 +11,7 @@ namespace fusemm::test {
 /// From the text form. `shapes` are those of the free names, in order of first use.
 inline ir::Graph graph_of(std::string_view source, const std::vector<Dims>& shapes,
                           DType dtype = DType::f32) {
-  const ir::Program program(source);
+  const ir::ParsedProgram program(source);
   ir::Builder builder;
   std::vector<ir::Term> arguments;
   arguments.reserve(shapes.size());

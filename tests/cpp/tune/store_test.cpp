@@ -19,12 +19,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class DiskStore : public testing::Test {
+class StoreOnDisk : public testing::Test {
  protected:
-  DiskStore() { EXPECT_NE(mkdtemp(top.data()), nullptr); }
-  ~DiskStore() override { fs::remove_all(top); }
+  StoreOnDisk() { EXPECT_NE(mkdtemp(top.data()), nullptr); }
+  ~StoreOnDisk() override { fs::remove_all(top); }
 
-  [[nodiscard]] Store open(std::int64_t max_bytes = 1 << 30) const { return {top + "/a/b", max_bytes}; }
+  [[nodiscard]] DiskStore open(std::int64_t max_bytes = 1 << 30) const { return {top + "/a/b", max_bytes}; }
   [[nodiscard]] std::string path_of(std::string_view key) const { return top + "/a/b/" + digest(key); }
   static void set_age(const std::string& path, int hours) {
     fs::last_write_time(path, fs::file_time_type::clock::now() - std::chrono::hours(hours));
@@ -33,7 +33,7 @@ class DiskStore : public testing::Test {
   std::string top = testing::TempDir() + "fusemm-XXXXXX";
 };
 
-TEST_F(DiskStore, KeepsAnyBytes) {
+TEST_F(StoreOnDisk, KeepsAnyBytes) {
   const std::string bytes("\n\0\xff\n", 4);
   EXPECT_FALSE(open().find("key"));
   open().store("key", bytes);
@@ -42,8 +42,8 @@ TEST_F(DiskStore, KeepsAnyBytes) {
   EXPECT_EQ(open().find(""), "");
 }
 
-TEST_F(DiskStore, AnyDamageIsAMiss) {
-  const Store store = open();
+TEST_F(StoreOnDisk, AnyDamageIsAMiss) {
+  const DiskStore store = open();
   store.store("key", "some bytes");
   const std::string whole = read_file(path_of("key"));
   const auto is_found_as = [&](const std::string& key, const std::string& contents) {
@@ -62,8 +62,8 @@ TEST_F(DiskStore, AnyDamageIsAMiss) {
   EXPECT_TRUE(is_found_as("key", whole));
 }
 
-TEST_F(DiskStore, WhatOthersCouldWriteIsAMissAndIsReplaced) {
-  const Store store = open();
+TEST_F(StoreOnDisk, WhatOthersCouldWriteIsAMissAndIsReplaced) {
+  const DiskStore store = open();
   store.store("key", "bytes");
   chmod(path_of("key").c_str(), 0666);
   mkfifo(path_of("pipe").c_str(), 0600);
@@ -77,8 +77,8 @@ TEST_F(DiskStore, WhatOthersCouldWriteIsAMissAndIsReplaced) {
   EXPECT_EQ(read_file(top + "/precious"), "mine");
 }
 
-TEST_F(DiskStore, DropsWhatWasUsedLongestAgoAndAbandonedDrafts) {
-  const Store store = open(3500);
+TEST_F(StoreOnDisk, DropsWhatWasUsedLongestAgoAndAbandonedDrafts) {
+  const DiskStore store = open(3500);
   int age = 9;
   for (const char* key : {"a", "b", "c"}) {
     store.store(key, std::string(1000, 'x'));
@@ -93,13 +93,13 @@ TEST_F(DiskStore, DropsWhatWasUsedLongestAgoAndAbandonedDrafts) {
   EXPECT_TRUE(!fs::exists(draft + "old") && fs::exists(draft + "new"));
 }
 
-TEST_F(DiskStore, ABatchIsStoredWholeOrNotAtAll) {
+TEST_F(StoreOnDisk, ABatchIsStoredWholeOrNotAtAll) {
   fs::create_directories(path_of("blocked"));
   EXPECT_THROW(open().store_all({{"key", "bytes"}, {"blocked", "bytes"}}), Error);
   EXPECT_EQ(std::distance(fs::directory_iterator(open().folder()), {}), 1);
 }
 
-TEST_F(DiskStore, AKilledWriterLeavesAWholeEntry) {
+TEST_F(StoreOnDisk, AKilledWriterLeavesAWholeEntry) {
   const std::string bytes(1 << 20, 'x');
   open().store("key", bytes);
   for (int round = 0; round < 5; ++round) {
@@ -113,8 +113,8 @@ TEST_F(DiskStore, AKilledWriterLeavesAWholeEntry) {
   }
 }
 
-TEST_F(DiskStore, RacingThreadsAndDeletionGiveTheRightBytesOrNone) {
-  const Store store = open(20'000);
+TEST_F(StoreOnDisk, RacingThreadsAndDeletionGiveTheRightBytesOrNone) {
+  const DiskStore store = open(20'000);
   std::atomic<int> hits = 0;
   std::vector<std::jthread> threads;
   for (int thread = 0; thread < 4; ++thread) {
