@@ -27,8 +27,4 @@ const DiskStore& binaries() {
   return *store;
 }
 
-std::optional<std::string> find_binary(std::string_view key) { return binaries().find(key); }
-
-void store_binary(std::string_view key, std::string_view bytes) { binaries().store(key, bytes); }
-
 }  // namespace fusemm::cache

@@ -19,10 +19,10 @@ inline std::vector<std::string_view> split(std::string_view whole, std::string_v
 }
 
 /// Nothing, unless all of `word` is a number that T holds.
-template <class T>
-std::optional<T> to_number(std::string_view word) {
+template <class T, class... Base>
+std::optional<T> to_number(std::string_view word, Base... base) {
   T number{};
-  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number, base...);
   if (error != std::errc() || end != word.data() + word.size()) return std::nullopt;
   return number;
 }

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "core/dtype.hpp"
+#include "core/naming.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/arguments.hpp"
@@ -217,17 +218,14 @@ Values ParsedProgram::evaluate(const std::vector<Term>& arguments) const {
     variables[syntax.argument_variables[index]] = arguments[index];
   Evaluator evaluator(std::move(variables));
   std::size_t offset = 0;
-  try {
-    for (const Command& command : syntax.commands) {
-      offset = command.offset;
-      evaluator.run(command);
-    }
-    return evaluator.results();
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(located(syntax.source, offset, error.what()));
-  } catch (const Unsupported& error) {
-    throw Unsupported(located(syntax.source, offset, error.what()));
-  }
+  return naming([&] { return located(syntax.source, offset, ""); },
+                [&] {
+                  for (const Command& command : syntax.commands) {
+                    offset = command.offset;
+                    evaluator.run(command);
+                  }
+                  return evaluator.results();
+                });
 }
 
 }  // namespace fusemm::ir

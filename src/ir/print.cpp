@@ -1,12 +1,12 @@
 #include "ir/print.hpp"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <unordered_set>
 
 #include "core/dtype.hpp"
 #include "core/text.hpp"
+#include "core/words.hpp"
 #include "ir/shapes.hpp"
 #include "ir/tokens.hpp"
 
@@ -18,9 +18,7 @@ std::string spell_real(double number, DType registers) {
   std::string digits = text("{}", number);
   if (registers == DType::f32) {
     const std::string shorter = text("{}", static_cast<float>(number));
-    double read = 0;
-    std::from_chars(shorter.data(), shorter.data() + shorter.size(), read);
-    if (static_cast<float>(read) == number) digits = shorter;
+    if (static_cast<float>(to_number<double>(shorter).value_or(0)) == number) digits = shorter;
   }
   return std::isfinite(number) && digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits;
 }

@@ -1,10 +1,10 @@
 #include "ir/tokens.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <limits>
 
 #include "core/text.hpp"
+#include "core/words.hpp"
 #include "fusemm/error.hpp"
 #include "ir/arguments.hpp"
 
@@ -25,14 +25,6 @@ bool is_printable(char c) { return c >= ' ' && c <= '~'; }
 bool is_line_end(char c) { return c == '\n' || c == '\r'; }
 
 std::string escaped(char c) { return text("\\x{:02x}", static_cast<unsigned char>(c)); }
-
-/// Whether all of `digits` is one number that fits.
-template <class Number, class... Base>
-bool read_whole(std::string_view digits, Number& number, Base... base) {
-  const char* end = digits.data() + digits.size();
-  const auto result = std::from_chars(digits.data(), end, number, base...);
-  return result.ec == std::errc() && result.ptr == end;
-}
 
 }  // namespace
 
@@ -108,12 +100,10 @@ void Tokenizer::skip_symbol() {
 Term Tokenizer::number_of(const Token& token) const {
   std::string digits(token.spelling);
   std::erase(digits, '_');
-  std::int64_t integer = 0;
-  double real = 0;
   if (std::all_of(digits.begin(), digits.end(), is_digit)) {
-    if (read_whole(digits, integer)) return integer;
-  } else if (read_whole(digits, real)) {
-    return real;
+    if (const auto integer = to_number<std::int64_t>(digits)) return *integer;
+  } else if (const auto real = to_number<double>(digits)) {
+    return *real;
   }
   throw InvalidArgument(located(source_, token.offset,
                                 text("'{:.40}' is not a number that int64 or f64 holds", token.spelling)));
@@ -124,15 +114,17 @@ std::string Tokenizer::text_of(const Token& token) const {
   const std::string_view inner = token.spelling.substr(1, token.spelling.size() - 2);
   std::string plain;
   for (std::size_t at = 0; at < inner.size(); ++at) {
-    auto byte = static_cast<unsigned char>(inner[at]);
+    std::optional<unsigned char> byte = inner[at];
     if (byte == '\\') {
-      if (at + 3 >= inner.size() || inner[at + 1] != 'x' || !read_whole(inner.substr(at + 2, 2), byte, 16)) {
+      const bool is_escape = at + 3 < inner.size() && inner[at + 1] == 'x';
+      byte = is_escape ? to_number<unsigned char>(inner.substr(at + 2, 2), 16) : std::nullopt;
+      if (!byte) {
         throw InvalidArgument(
             located(source_, token.offset + 1 + at, "the only escape is \\x and two hexadecimal digits"));
       }
       at += 3;
     }
-    plain.push_back(static_cast<char>(byte));
+    plain.push_back(static_cast<char>(*byte));
   }
   return plain;
 }

@@ -29,7 +29,7 @@ Module& module_entry(int device, const std::string& source) {
 }
 
 std::optional<std::string> stored_binary(const std::string& key) {
-  std::optional<std::string> binary = cache::find_binary(key);
+  std::optional<std::string> binary = cache::binaries().find(key);
   if (binary) ++counters().cache_hits;
   return binary;
 }
@@ -45,7 +45,7 @@ std::string binary_of(const std::string& source, const std::string& name, int ca
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   ++counters().compiles;
   log_line(text("compiled {} for sm_{} in {:.2f} s: no cache had it", name, capability, seconds.count()));
-  cache::store_binary(key, compiled.binary);
+  cache::binaries().store(key, compiled.binary);
   return std::move(compiled.binary);
 }
 
