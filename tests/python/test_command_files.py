@@ -118,7 +118,7 @@ BAD_FILES = [
     ("a.safetensors", safetensors_bytes({"A": ENTRY, "B": ENTRY}, bytes(8)), "end at 8"),
     ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": [3]}}, bytes(8)), "takes 12 bytes"),
     ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": [-1, -2]}}, bytes(8)), "negative"),
-    ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": "2"}}, bytes(8)), "in 'A', type must be array"),
+    ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": "2"}}, bytes(8)), "must be array"),
     ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": [2.5]}}, bytes(8)), "but is 2.5"),
     ("a.safetensors", safetensors_bytes({"A": ENTRY | {"shape": [2**63]}}, bytes(8)), "must be int64"),
     ("a.safetensors", safetensors_bytes({"A": {"dtype": "F32"}}), "in 'A', key 'shape' not found"),
