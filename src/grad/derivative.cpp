@@ -75,6 +75,13 @@ Value rebuilt(const Node& node, const NodeValues& nodes, const NodeValues& argum
 
 }  // namespace
 
+NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments) {
+  const NodeValues given(arguments.begin(), arguments.end());
+  NodeValues nodes;
+  for (const Node& node : graph.nodes) nodes.emplace_back(rebuilt(node, nodes, given));
+  return nodes;
+}
+
 Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions)
     : graph_(std::move(graph)),
       arguments_(std::move(arguments)),
@@ -135,11 +142,10 @@ std::vector<int> Derivative::positions_behind(NodeId id) const {
 }
 
 std::vector<Value> Derivative::forward(std::span<const Value> arguments) const {
-  NodeValues given;
+  std::vector<Value> given;
   for (const Value& argument : arguments)
     given.emplace_back(checked(argument, arguments_.at(given.size()), "argument", given.size()));
-  NodeValues nodes;
-  for (const Node& node : graph_.nodes) nodes.emplace_back(rebuilt(node, nodes, given));
+  const NodeValues nodes = replay(graph_, given);
   std::vector<Value> outputs;
   outputs.reserve(outputs_.size());
   for (const Output& output : outputs_) {

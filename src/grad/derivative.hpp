@@ -7,10 +7,14 @@
 #include <vector>
 
 #include "fusemm/value.hpp"
+#include "grad/adjoints.hpp"
 #include "grad/saving.hpp"
 #include "ir/graph.hpp"
 
 namespace fusemm::grad {
+
+/// Each node of a graph, made again on other arguments of the same types and shapes.
+NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments);
 
 /// Immutable. The values that its methods take must have the types and shapes that it was made for.
 class Derivative {
