@@ -8,8 +8,8 @@ from typing import Any
 
 from ._function import Function
 from ._language import apply, cast
-from ._proxy import Proxy
-from ._pytorch import is_compiling
+from ._pytorch.detection import is_compiling
+from ._tracing.proxy import Proxy
 
 
 def _matmul(a: Any, b: Any, out_dtype: Any) -> Any:
@@ -27,7 +27,7 @@ def _kept(formula: Callable[..., Any], /, **options: Any) -> Function:
 
 def _run(formula: Callable[..., Any], options: dict[str, Any], out: Any, *args: Any) -> Any:
     if is_compiling():
-        from ._pytorch import dynamo
+        from ._pytorch.capture import dynamo
 
         return dynamo.call(partial(_run_eagerly, formula, options), formula, options, args, {}, out)
     return _run_eagerly(formula, options, *args, out=out)

@@ -13,13 +13,13 @@ from . import _native
 from ._arguments import Arguments
 from ._kinds import KINDS
 from ._native import InvalidArgument, Plan, Unsupported, run_if_warm, shortcut_key
-from ._outline import outline_of
 from ._prepared import Prepared
 from ._program import Options, Shortcut, remember
-from ._proxy import Proxy
-from ._pytorch import has_symbols, is_compiling, needs_dispatch
-from ._trace import Trace, Tracing, fits
-from ._tracer import ACTIVE
+from ._pytorch.detection import has_symbols, is_compiling, needs_dispatch
+from ._tracing.outline import outline_of
+from ._tracing.proxy import Proxy
+from ._tracing.trace import Trace, Tracing, fits
+from ._tracing.tracer import ACTIVE
 
 _TRACES_FOR_AN_OUTLINE = 128
 _CALLS_BEFORE_A_WARNING = 8
@@ -41,7 +41,7 @@ class Function:
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Runs the function. `out` is a tensor for each result, with any strides."""
         if is_compiling():
-            from ._pytorch import dynamo
+            from ._pytorch.capture import dynamo
 
             return dynamo.call(self, self._body, self._options.given, args, kwargs, out)
         if (tracer := ACTIVE.get()) is not None:
@@ -59,7 +59,7 @@ class Function:
             if results is not None:
                 return results
         if has_symbols(leaves):
-            from ._pytorch import symbolic
+            from ._pytorch.capture import symbolic
 
             return symbolic.call(self._body, self._options, arguments, out)
         trace, operands = self._trace_for(arguments)
@@ -176,7 +176,7 @@ class _Text:
 
     def __init__(self, source: str) -> None:
         self._body = source
-        self._program = _native.Program(source)
+        self._program = _native.ParsedProgram(source)
 
     def positional_names(self, count: int, keywords: tuple[str, ...]) -> tuple[str, ...]:
         wanted = self._program.argument_names

@@ -10,8 +10,8 @@ from typing import Any
 
 from ._function import Function
 from ._kinds import name_of_dtype
-from ._pytorch import is_compiling
-from ._tracer import ACTIVE
+from ._pytorch.detection import is_compiling
+from ._tracing.tracer import ACTIVE
 
 Axes = int | Sequence[int] | None
 

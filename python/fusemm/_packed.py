@@ -8,7 +8,7 @@ from . import _native
 from ._kinds import KINDS, register_held
 from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
-from ._tracer import ACTIVE
+from ._tracing.tracer import ACTIVE
 
 
 @final
@@ -19,7 +19,7 @@ class Packed:
     `x @ w.mT`, and the first in `x @ w`. The other axis gives the same results, more slowly.
     """
 
-    _held: _native.Packed
+    _held: _native.PackedData
     _library: Library
 
     def __init__(self, matrix: Any, axis: int = -1) -> None:
@@ -30,7 +30,7 @@ class Packed:
             raise InvalidArgument(f"matrix is a {type(matrix).__name__}, but it must be a tensor")
         if type(axis) is not int or abs(axis) >= 2**31:
             raise InvalidArgument(f"axis is {axis!r}, but a matrix has only the axes -2 to 1")
-        held = _native.Packed(library.export(matrix, "matrix", True), axis)
+        held = _native.PackedData(library.export(matrix, "matrix", True), axis)
         self.__dict__.update(_held=held, _library=library)
 
     @property
@@ -59,4 +59,4 @@ class Packed:
         return f"Packed(shape={list(self.shape)}, dtype={self._held.dtype})"
 
 
-register_held(Packed, _native.Packed)
+register_held(Packed, _native.PackedData)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ._kinds import KINDS
 from ._native import Call, InvalidArgument, Unsupported, run_guards
-from ._trace import Trace
+from ._tracing.trace import Trace
 
 
 class Prepared:

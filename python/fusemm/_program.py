@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from . import _native
 from ._kinds import KINDS
-from ._libraries import Shape
+from ._libraries import Library, Shape
 from ._native import Call, Specialization, Value
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Options:
 
     def __init__(self, given: dict[str, Any]) -> None:
         self.given = given
-        self.resolved = _native.Options(given)
+        self.resolved = _native.ResolvedOptions(given)
 
 
 class TensorType(NamedTuple):
@@ -71,7 +71,8 @@ class Compiled:
 
     def __init__(self, specialization: Specialization, call: Call) -> None:
         self.specialization, self.key = specialization, call.key
-        self.library, self.gpu = call.library, call.gpu
+        self.library: Library = call.library
+        self.gpu = call.gpu
         types = specialization.result_types
         self.allocators = tuple(self.library.allocator(*kind, self.gpu) for kind in types)
         self.labels = tuple(f"output {index}" for index in range(len(types)))
@@ -121,7 +122,7 @@ class Program:
 
     @staticmethod
     def from_text(text: str, options: Options) -> Program:
-        parsed = _native.Program(text)
+        parsed = _native.ParsedProgram(text)
         return Program(parsed.evaluate, options, parsed.argument_names)
 
     def names(self, count: int) -> tuple[str, ...]:

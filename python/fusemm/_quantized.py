@@ -17,7 +17,7 @@ from ._kinds import KINDS, name_of_dtype, register_held
 from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
 from ._program import point_at_nvrtc
-from ._tracer import ACTIVE
+from ._tracing.tracer import ACTIVE
 
 Block = str | int | tuple[int, int]
 PathName = str | os.PathLike[str]
@@ -41,7 +41,7 @@ class _Memory:
         self._kept.append(self.library.export(self.library.workspace(size, self.gpu), "new memory", True))
         return self._kept[-1]
 
-    def adopt(self, held: _native.Quantized, into: Quantized | None = None) -> Quantized:
+    def adopt(self, held: _native.QuantizedData, into: Quantized | None = None) -> Quantized:
         self.library.finish(self.gpu, ())
         return (into or object.__new__(Quantized))._hold(held, self.library)
 
@@ -56,7 +56,7 @@ class Quantized:
     are ue8m0; e4m3 scales are ue4m3, and are multiplied by `tensor_scale`.
     """
 
-    _held: _native.Quantized
+    _held: _native.QuantizedData
     _library: Library
 
     def __init__(
@@ -90,7 +90,7 @@ class Quantized:
         factor = None if tensor_scale is None else float(tensor_scale)
         memory.adopt(_native.wrap_quantized(codes, grid, *form, tuple(points), factor, memory), self)
 
-    def _hold(self, held: _native.Quantized, library: Library) -> Quantized:
+    def _hold(self, held: _native.QuantizedData, library: Library) -> Quantized:
         self.__dict__.update(_held=held, _library=library)
         return self
 
@@ -175,7 +175,7 @@ class Quantized:
         )
 
 
-register_held(Quantized, _native.Quantized)
+register_held(Quantized, _native.QuantizedData)
 
 
 def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quantized:
@@ -227,7 +227,7 @@ def load_compressed_tensors(
 
 
 def _load(
-    read: Callable[[bytes, int | None, object], dict[str, _native.Quantized]],
+    read: Callable[[bytes, int | None, object], dict[str, _native.QuantizedData]],
     path: PathName,
     device: object,
     name: str,

@@ -1,5 +1,5 @@
 """fusemm's names inside PyTorch. Importing this defines `torch.ops.fusemm.run` for exported graphs."""
 
-from ._pytorch.backend import Decision, backend
+from ._pytorch.inductor.backend import Decision, backend
 
 __all__ = ["Decision", "backend"]

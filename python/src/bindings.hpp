@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
 #include <string>
 
 #include "fusemm/tensor.hpp"
@@ -33,6 +34,9 @@ inline Dims to_dims(nb::handle integers) {
   for (const nb::handle integer : integers) dims.push_back(nb::cast<std::int64_t>(integer));
   return dims;
 }
+
+/// Python names a device by a GPU's index, or by None for the host.
+inline Device device_at(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
 
 /// A name that is never freed, for quick look-ups.
 inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }

@@ -33,8 +33,8 @@ std::int64_t hint_of(nb::handle value) {
 /// The arguments of one call, read once. It keeps their memory alive, and lasts no longer than the call.
 class Call {
  public:
-  /// `kinds` gives, for a type, its library, `float` if it is a scalar's, this module's Quantized or Packed
-  /// if it is the package's, or None if it is no operand's.
+  /// `kinds` gives, for a type, its library, `float` if it is a scalar's, this module's QuantizedData or
+  /// PackedData if it is the package's, or None if it is no operand's.
   Call(nb::object kinds, bool runs) : kinds_(std::move(kinds)), runs_(runs) {}
 
   Call(nb::object kinds, const nb::tuple& labels, const nb::tuple& values, bool runs)

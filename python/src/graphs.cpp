@@ -3,13 +3,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/backends.hpp"
 #include "api/specialization.hpp"
 #include "bindings.hpp"
 #include "core/dtype.hpp"
 #include "grad/derivative.hpp"
 #include "ir/builder.hpp"
-#include "ir/expression.hpp"
-#include "lower/lower.hpp"
 
 namespace fusemm::python {
 namespace {
@@ -31,21 +30,20 @@ nb::tuple list_nodes(const api::Specialization& traced) {
 }
 
 std::vector<Value> replay(const api::Specialization& traced, const std::vector<Value>& arguments) {
-  const ir::Graph& graph = traced.graph();
-  return ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
-    const ir::Node& node = graph.nodes[id];
-    if (node.op == ir::Op::input) return arguments.at(node.attributes[0]);
-    if (node.op == ir::Op::scalar) return ir::promote(arguments.at(node.attributes[0]), node.dtype);
-    return node.op == ir::Op::constant ? ir::filled({}, node.dtype, node.literal) : ir::make(node, operands);
-  });
+  const grad::NodeValues nodes = grad::replay(traced.graph(), arguments);
+  std::vector<Value> results;
+  for (const ir::NodeId result : traced.graph().results) results.push_back(nodes[result].value());
+  return results;
 }
 
-std::size_t count_steps(const api::Specialization& traced, const nb::list& strides, std::int64_t row_span) {
+/// As the device's planner would cut the graph, for aligned arguments and row-major results.
+std::size_t count_steps(const api::Specialization& traced, const nb::list& strides, const Options& options,
+                        std::optional<int> gpu) {
   lower::Problem problem{traced.graph()};
   for (const nb::handle argument : strides) problem.arguments.push_back({to_dims(argument)});
   for (const TensorType& result : traced.result_types())
     problem.results.push_back({contiguous_strides(result.shape)});
-  return lower::lower(problem, {.row_span = row_span}).steps.size();
+  return api::make_kernel(problem, options, device_at(gpu), {})->pipeline().steps.size();
 }
 
 }  // namespace
@@ -68,7 +66,7 @@ void bind_graphs(nb::module_& module) {
       .def_prop_ro("dependencies", &Derivative::dependencies);
   module.def("replay", &replay);
   module.def("list_nodes", &list_nodes);
-  module.def("count_steps", &count_steps);
+  module.def("count_steps", &count_steps, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace fusemm::python

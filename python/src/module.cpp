@@ -177,7 +177,7 @@ void bind_module(nb::module_& module) {
   for (const char* name : {"Error", "InvalidArgument", "Unsupported", "LaunchError", "Config", "Plan"}) {
     module.attr(name).attr("__module__") = "fusemm";
   }
-  nb::class_<Options>(module, "Options").def("__init__", [](Options* self, const nb::dict& given) {
+  nb::class_<Options>(module, "ResolvedOptions").def("__init__", [](Options* self, const nb::dict& given) {
     new (self) Options(make_options(given));
   });
   module.def(

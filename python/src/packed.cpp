@@ -14,7 +14,7 @@ void bind_packed(nb::module_& module) {
     const TensorView matrix = import_tensor(exported, nb::str("matrix")).view;
     on_host_threads([&] { new (self) Packed(matrix, axis); });
   };
-  nb::class_<Packed>(module, "Packed")
+  nb::class_<Packed>(module, "PackedData")
       .def("__init__", pack)
       .def_prop_ro("dtype", [](const Packed& self) { return to_string(self.dtype()); })
       .def_prop_ro("shape", [](const Packed& self) { return to_tuple(self.shape()); });

@@ -19,8 +19,6 @@ TensorView view_of(nb::handle exported, const char* label) {
   return import_tensor(exported, nb::str(label)).view;
 }
 
-Device device_at(Gpu gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
-
 /// `memory` has a `stream`, and an `allocate(bytes)` that gives GPU memory, exported.
 MemoryOptions options_of(nb::handle memory) {
   const auto allocate = [memory](std::size_t bytes, Device device) {
@@ -90,7 +88,7 @@ nb::dict load_all(const nb::bytes& path, Gpu gpu, nb::handle memory) {
 }  // namespace
 
 void bind_quantized(nb::module_& module) {
-  nb::class_<Quantized>(module, "Quantized")
+  nb::class_<Quantized>(module, "QuantizedData")
       .def_prop_ro("type", [](const Quantized& self) { return to_string(self.type()); })
       .def_prop_ro("block", [](const Quantized& self) { return to_string(self.block()); })
       .def_prop_ro("scale_type", [](const Quantized& self) { return to_string(self.scale_type()); })

@@ -82,7 +82,7 @@ void bind_tracing(nb::module_& module) {
       .def("tensor", [](ir::Builder& self, const std::string& name, TypeName type, const nb::list& shape) {
         return self.tensor(name, type.dtype, to_dims(shape));
       });
-  nb::class_<ir::ParsedProgram>(module, "Program")
+  nb::class_<ir::ParsedProgram>(module, "ParsedProgram")
       .def(nb::init<std::string_view>())
       .def_prop_ro("argument_names",
                    [](const ir::ParsedProgram& self) { return to_tuple(self.argument_names()); })

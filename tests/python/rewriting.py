@@ -2,7 +2,7 @@
 
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from fusemm._pytorch.backend import _JointPass, _Pass
+from fusemm._pytorch.inductor.backend import _JointPass, _Pass
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 

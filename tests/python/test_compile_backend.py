@@ -26,6 +26,10 @@ def residual_norm(x, w, v, r):
     return (wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
 
 
+def long_norm(x, w, v, r):
+    return residual_norm(x, w.repeat(1, 4), v, r.repeat(1, 1, 4))
+
+
 def through_a_sort(x, w, v, r):
     h = x @ w
     return h.sort().values + h
@@ -51,7 +55,8 @@ LAYERS = {
     "column_sums": (lambda x, w, v, r: (x @ w * r.tanh()).sum((0, 1)), ["tanh mul sum"], None),
     "short_softmax": (lambda x, w, v, r: (x @ x.mT).softmax(-1), ["amax sub exp sum div"], None),
     "masked": (lambda x, w, v, r: (x @ w).masked_fill(r > 0, -torch.inf), ["gt where"], None),
-    "long_norm": (residual_norm, ["add"], "less memory traffic"),
+    "short_norm": (residual_norm, None, None),
+    "long_norm": (long_norm, ["add"], "less memory traffic"),
     "unknown": (through_a_sort, [""], "from a later kernel"),
     "transposed_self": (lambda x, w, v, r: (h := x @ x.mT) + h.mT, [""], "a second kernel"),
     "broadcast": (lambda x, w, v, r: (x @ w[:, :1]) * r, [""], "broadcasts the product"),
@@ -75,6 +80,25 @@ def test_what_is_fused_and_why_the_rest_is_not(target, name):
     else:
         assert [" ".join(decision.fused) for decision in decisions] == epilogues
     assert reason is None or reason in str(decisions[0])
+
+
+def fused_softmax(columns, options):
+    x, w, decisions = torch.randn(8, 16), torch.randn(16, columns), []
+    got = rewritten(lambda x, w: (x @ w).softmax(-1), decisions, options, dynamic=False)(x, w)
+    torch.testing.assert_close(got, (x @ w).softmax(-1))
+    return "div" in decisions[0].fused
+
+
+def test_the_planner_of_the_device_says_how_long_a_fused_row_may_be():
+    assert fused_softmax(384, {})
+    assert not fused_softmax(384, {"backend": "model"})
+    assert not fused_softmax(4096, {})
+
+
+def test_a_strategy_that_cannot_run_does_not_fall_back_to_inductor():
+    options = {"backend": "model", "strategy": "residue_first"}
+    with pytest.raises(fusemm.Unsupported, match="residue_first takes f16"):
+        rewritten(lambda a: (a @ a).relu(), [], options)(torch.eye(8))
 
 
 def test_narrow_values_stay_in_registers_and_activations_are_put_together_again():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusemm import Unsupported
-from fusemm._pytorch.symbolic import autocast_as
+from fusemm._pytorch.capture.symbolic import autocast_as
 from harness import HOST, listed
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad

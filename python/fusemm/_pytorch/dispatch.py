@@ -11,7 +11,8 @@ import torch
 from .._kinds import KINDS
 from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
-from . import autograd, needs_dispatch, operator
+from . import autograd, operator
+from .detection import needs_dispatch
 
 
 def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,8 +10,8 @@ import torch
 from .._kinds import KINDS, is_held
 from .._libraries import Torch
 from .._native import Unsupported
-from .._outline import Number, cached_name_of_dtype
 from .._program import Program, TensorType
+from .._tracing.outline import Number, cached_name_of_dtype
 
 TORCH: Torch = KINDS[torch.Tensor]  # type: ignore[assignment]
 

@@ -16,8 +16,8 @@ _SPELLINGS = {"equal": "eq"}
 _ANNOTATIONS = {"with_gradient", "with_zero_gradient"}
 
 
-class Node(NamedTuple):
-    """A primitive, as src/ir/graph.hpp describes it."""
+class Primitive(NamedTuple):
+    """A node, as src/ir/graph.hpp describes it."""
 
     op: str
     dtype: str
@@ -47,7 +47,7 @@ class Part(NamedTuple):
     axis: int | None
 
 
-def _needed(nodes: list[Node], results: Iterable[int]) -> list[int]:
+def _needed(nodes: list[Primitive], results: Iterable[int]) -> list[int]:
     found = set(results)
     for index in filter(found.__contains__, reversed(range(len(nodes)))):
         node = nodes[index]
@@ -62,7 +62,7 @@ class Sharding:
         self, program: _native.Specialization, axes: list[int | None], rank: int, ranks: int
     ) -> None:
         nodes, results = _native.list_nodes(program)
-        self._nodes = [Node(*node) for node in nodes]
+        self._nodes = [Primitive(*node) for node in nodes]
         self._axes, self._rank, self._ranks = axes, rank, ranks
         self.order: list[Local] = []
         self._parts: dict[int, Part] = {}
@@ -90,7 +90,7 @@ class Sharding:
         size = self._nodes[index].shape[axis] // self._ranks
         return self._emit("narrow", self._whole(index), axis, self._rank * size, size)
 
-    def _shard(self, node: Node) -> Part:
+    def _shard(self, node: Primitive) -> Part:
         if not node.operands:
             return self._source(node)
         if node.op in _ANNOTATIONS:
@@ -112,7 +112,7 @@ class Sharding:
             return Part(value, None if axis is None else node.attributes.index(axis))
         return Part(self._local(node, operands, axis), axis)
 
-    def _source(self, node: Node) -> Part:
+    def _source(self, node: Primitive) -> Part:
         dtype = _native.DType(node.dtype)
         if node.op == "constant":
             return Part(self._emit("full", [], node.literal, dtype), None)
@@ -122,7 +122,7 @@ class Sharding:
         position = node.attributes[0]
         return Part(self._emit("promote", self._emit("argument", position), dtype), self._axes[position])
 
-    def _local(self, node: Node, operands: list[Local], axis: int | None) -> Local:
+    def _local(self, node: Primitive, operands: list[Local], axis: int | None) -> Local:
         if node.op == "expand":
             return self._emit("expand", *operands, self._part_shape(node, axis))
         if node.op == "concat":
@@ -136,10 +136,10 @@ class Sharding:
             return self._emit(word, *operands, _native.DType(node.dtype))
         return self._emit(_SPELLINGS.get(node.op, node.op), *operands)
 
-    def _part_shape(self, node: Node, axis: int | None) -> list[int]:
+    def _part_shape(self, node: Primitive, axis: int | None) -> list[int]:
         return [size // self._ranks if index == axis else size for index, size in enumerate(node.shape)]
 
-    def _reshape(self, node: Node) -> Part:
+    def _reshape(self, node: Primitive) -> Part:
         """A part stays one if some new axis starts where its own did, as the heads of a projection do."""
         value, before = self._parts[node.operands[0]]
         after = None
@@ -155,7 +155,7 @@ class Sharding:
             value = self._whole(node.operands[0])
         return Part(self._emit("reshape", value, self._part_shape(node, after)), after)
 
-    def _product(self, node: Node) -> Part:
+    def _product(self, node: Primitive) -> Part:
         """The right operand, usually the weight, stays as it is held, and the left one adapts."""
         rows, columns = len(node.shape) - 2, len(node.shape) - 1
         left, right = (self._parts[operand].axis for operand in node.operands)
@@ -170,7 +170,7 @@ class Sharding:
             return Part(self._emit("all_reduce", product), None)
         return Part(product, left if right is None else right)
 
-    def _reduction(self, node: Node) -> Part:
+    def _reduction(self, node: Primitive) -> Part:
         """Across ranks, each reduces its part, and then all reduce the results in rank order."""
         value, axis = self._parts[node.operands[0]]
         axes = list(node.attributes)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn, Protocol
 
-from . import _native
-from ._kinds import is_array
-from ._libraries import Shape
-from ._native import InvalidArgument, Unsupported
-
-if TYPE_CHECKING:
-    from ._tracer import Tracer
+from .. import _native
+from .._kinds import is_array
+from .._libraries import Library, Shape
+from .._native import InvalidArgument, Unsupported
 
 
 def call_handler(name: str, handler: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -37,10 +34,21 @@ def axes_of(name: str, axis: Any, rank: int) -> list[int]:
     return axes
 
 
+class ProxyOwner(Protocol):
+    """What a proxy asks of the tracer that made it."""
+
+    @property
+    def library(self) -> Library: ...
+    def enter(self, operation: Callable[..., Any], /, *args: object, **kwargs: object) -> Any: ...
+    def operate(self, name: str, *operands: object) -> Any: ...
+    def apply(self, name: str, /, *args: object, **kwargs: object) -> Any: ...
+    def pass_as_they_are(self, positions: Iterable[int]) -> None: ...
+
+
 class Proxy:
     """A tensor or a run-time scalar in a function that is being traced."""
 
-    def __init__(self, tracer: Tracer, value: _native.Value) -> None:
+    def __init__(self, tracer: ProxyOwner, value: _native.Value) -> None:
         self._tracer = tracer
         self._value = value
         # What would share this one's memory in eager code, itself included. They all share the list.

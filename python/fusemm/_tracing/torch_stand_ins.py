@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ._kinds import has_own_dispatch
-from ._libraries import Shape, Torch, TorchSettings
-from ._native import Unsupported, Value
-from ._outline import TensorOutline
-from ._proxy import USES_OF_DATA, Proxy, StandIn
-from ._reads import UNKNOWN, Query, origin_of
-from ._tracer import Tracer, leaves_of
+from .._kinds import has_own_dispatch
+from .._libraries import Shape, Torch, TorchSettings
+from .._native import Unsupported, Value
+from .outline import TensorOutline
+from .proxy import USES_OF_DATA, Proxy, StandIn
+from .reads import UNKNOWN, Query, origin_of
+from .tracer import Tracer, leaves_of
 
 _MODULES = {
     *("torch", "torch._C", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"),

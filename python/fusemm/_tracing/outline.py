@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
-from ._arguments import Arguments
-from ._kinds import KINDS, is_held, is_subclass, name_of_dtype
-from ._libraries import Library, Shape
-from ._native import Error, InvalidArgument, Unsupported
-from ._program import TensorType
+from .._arguments import Arguments
+from .._kinds import KINDS, is_held, is_subclass, name_of_dtype
+from .._libraries import Library, Shape
+from .._native import Error, InvalidArgument, Unsupported
+from .._program import TensorType
 
 Number = Callable[[Any], int]  # Gives a value to a size, which may be symbolic.
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from .._arguments import Arguments
-from .._libraries import TorchSettings
-from .._native import Unsupported, Value
-from .._outline import Outline, TensorOutline, is_operand, outline_of
-from .._program import Options, Program, remember
-from .._trace import Trace, Tracing
-from . import dispatch
-from .operands import hint_of
+from ..._arguments import Arguments
+from ..._libraries import TorchSettings
+from ..._native import Unsupported, Value
+from ..._program import Options, Program, remember
+from ..._tracing.outline import Outline, TensorOutline, is_operand, outline_of
+from ..._tracing.trace import Trace, Tracing
+from .. import dispatch
+from ..operands import hint_of
 
 _EXPORTED: dict[Any, AnySize] = {}  # Graphs hold them only by name.
 

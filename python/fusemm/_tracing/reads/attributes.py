@@ -6,9 +6,10 @@ import threading
 import weakref
 from enum import Enum
 from types import FunctionType, MemberDescriptorType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._kinds import is_array
+from ..._kinds import is_array
+from .arrays import Arrays
 from .guards import MISSING, Load
 from .objects import (
     NATIVE_METHODS,
@@ -20,27 +21,25 @@ from .objects import (
     own_attributes,
     package_of,
 )
-from .observer import UNKNOWN, Returned, Transposed
-from .places import has_visible_state, joined
-
-if TYPE_CHECKING:
-    from .record import Reads
+from .observer import UNKNOWN, Observer, Returned, Transposed
+from .places import Places, has_visible_state, joined
+from .uses import Uses
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _ARRAY_PACKAGES = ("builtins", "fusemm", "torch", "numpy", "cupy", "jax", "jaxlib")
 
 
 class Attributes:
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, places: Places, arrays: Arrays, stand_ins: Observer, uses: Uses) -> None:
         self.candidates: list[Any] = []  # The objects that an unknown owner may be.
-        self._reads, self._places = reads, reads.places
+        self._places, self._arrays, self._stand_ins, self._uses = places, arrays, stand_ins, uses
         self._searched: dict[tuple[str, bool], int] = {}
 
     def of_class(self, kind: type, name: str) -> Any:
         """As it stands in the class or a base."""
         found = class_attribute(kind, name)
         if kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE:
-            self._reads.classes[kind] = None
+            self._uses.classes[kind] = None
             self._places.read(
                 Load.CLASS_ATTRIBUTE, self._places.shared(kind), name, found, f"{kind.__name__}.{name}"
             )
@@ -54,7 +53,7 @@ class Attributes:
             is_own = name in (own_attributes(owner) or ())
             is_inherited = class_attribute(owner if is_class(owner) else type(owner), name) is not MISSING
             if is_own or ((may_be_missing or is_inherited) and not is_array(owner)):
-                self._reads.use(self.read(owner, name), directly=False)
+                self._uses.use(self.read(owner, name), directly=False)
 
     def read_all(self, owner: object) -> None:
         """For the `self` of a method that is not followed."""
@@ -64,13 +63,13 @@ class Attributes:
         names = [name for name in own_attributes(owner) or () if not name.startswith("prev")]
         found = [self._own_attribute(owner, name) for name in names]
         for value in found + [self._look_up(owner, name) for name in slots]:
-            self._reads.use(value, directly=False)
+            self._uses.use(value, directly=False)
 
     def read(self, owner: Any, name: str) -> Any:
         """The value, without running any of the user's code. MISSING if there is none."""
         kind = type(owner)
         if owner is UNKNOWN or kind is Transposed:
-            self._reads.use(owner)
+            self._uses.use(owner)
             self.read_of_any(name)
             return UNKNOWN
         if kind is super:
@@ -79,22 +78,22 @@ class Attributes:
             self._places.shared(owner)
         elif is_constant(owner):
             return getattr(owner, name, MISSING) if kind is str else UNKNOWN
-        if self._reads.stand_ins.is_stand_in(owner):
-            return self._reads.stand_ins.attribute_of(owner, name)
+        if self._stand_ins.is_stand_in(owner):
+            return self._stand_ins.attribute_of(owner, name)
         if is_array(owner) and not _is_added_by_subclass(kind, name):
-            return self._reads.arrays.attribute(owner, name)
+            return self._arrays.attribute(owner, name)
         if issubclass(kind, (threading.local, *weakref.ProxyTypes)):
             return self._places.attribute(place, name) if (place := self._places.of(owner)) else UNKNOWN
         found = self._look_up(owner, name)
         if type(class_attribute(kind, "__getattribute__")) is FunctionType:
-            self._reads.use_all((owner, found))
+            self._uses.use_all((owner, found))
             return UNKNOWN
         if found is MISSING and (fallback := self.of_class(kind, "__getattr__")) is not MISSING:
             return self._result_of(fallback, owner)
         if found is MISSING and not (
             has_visible_state(owner) or issubclass(kind, (type, ModuleType, FunctionType))
         ):
-            self._reads.use(owner, directly=False)  # Native code may look further.
+            self._uses.use(owner, directly=False)  # Native code may look further.
         return found
 
     def _look_up(self, owner: Any, name: str) -> Any:
@@ -145,13 +144,13 @@ class Attributes:
             if (place := self._places.of(instance)) is None:
                 return own_attributes(instance) or UNKNOWN if name == "__dict__" else UNKNOWN
             return self._places.attribute(place, name, joined(place.name, "") if name == "__dict__" else None)
-        self._reads.use_all((member, instance))
+        self._uses.use_all((member, instance))
         return UNKNOWN
 
     def _result_of(self, function: object, instance: object) -> Any:
         if type(function) is FunctionType:
             return Returned(function.__code__)
-        self._reads.use_all((function, instance))
+        self._uses.use_all((function, instance))
         return UNKNOWN
 
 

@@ -15,8 +15,8 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .._kinds import is_array, is_subclass
-from .._native import Unsupported
+from ..._kinds import is_array, is_subclass
+from ..._native import Unsupported
 from .arrays import Arrays
 from .attributes import Attributes
 from .code import Purity, origin_of, purity_of
@@ -47,7 +47,8 @@ class Reads:
     def __init__(self, stand_ins: Observer, roots: tuple[object, ...]) -> None:
         self.stand_ins = stand_ins
         self.places = Places(self._found)
-        self.attributes, self.arrays = Attributes(self), Arrays(self)
+        self.arrays = Arrays(self.places, stand_ins, self)
+        self.attributes = Attributes(self.places, self.arrays, stand_ins, self)
         self.classes: dict[type, None] = {}  # Those whose methods may come to run.
         self.natives: set[str] = set()  # The names of the native functions that it has used.
         self.obstacle: str | None = None  # Why the trace serves only one call.

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from . import _native
-from ._kinds import HELD, KINDS, is_array, is_dtype, name_of_dtype
-from ._native import Error, InvalidArgument, Unsupported, Value
-from ._outline import Context, TensorOutline, outline_of_tensor
-from ._program import TensorType, declare
-from ._proxy import Proxy, StandIn
-from ._reads import UNKNOWN, Follower, Observer, Reads
+from .. import _native
+from .._kinds import HELD, KINDS, is_array, is_dtype, name_of_dtype
+from .._native import Error, InvalidArgument, Unsupported, Value
+from .._program import TensorType, declare
+from .outline import Context, TensorOutline, outline_of_tensor
+from .proxy import Proxy, StandIn
+from .reads import UNKNOWN, Follower, Observer, Reads
 
 # In eager code, these return their first operand itself if they have nothing to do.
 CONVERSIONS = frozenset(

@@ -18,9 +18,10 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 
-from .. import _native
-from .._native import InvalidArgument
-from . import aten, comparisons, dispatch, epilogues  # noqa: F401  (It has the operator's kernel.)
+from ... import _native
+from ..._native import InvalidArgument
+from .. import dispatch  # noqa: F401  (It has the operator's kernel.)
+from . import aten, comparisons, epilogues
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def backend(
         raise InvalidArgument(f"report is {report!r}, but it must be a function, such as print")
     known = inductor_config.get_config_copy()
     ours = {key: given.pop(key) for key in list(given) if key not in known}
-    _native.Options(ours)
+    _native.ResolvedOptions(ours)
     if ours.get("config") is not None:
         raise InvalidArgument(
             "config pins the choices of one product, so it cannot be given for a whole model"
@@ -90,7 +91,7 @@ class _ChainedPass(CustomGraphPass):  # type: ignore[misc]
         return self
 
     def uuid(self) -> Any:
-        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        sources = tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
         return None if self._earlier else get_hash_for_files(sources, _native.VERSION)
 
     def __call__(self, graph: Graph) -> None:
@@ -130,12 +131,13 @@ class _Pass(_ChainedPass):
         for product in _nodes_of(graph, *aten.PRODUCTS, *aten.OTHER_PRODUCTS):
             if product in taken or not product.users:
                 continue
-            choice = epilogues.choose(product, {node: place for place, node in enumerate(graph.nodes)})
+            places = {node: place for place, node in enumerate(graph.nodes)}
+            choice = epilogues.choose(product, places, self._options_for(product))
             if self._report is not None:
                 self._report(_decision(product, choice))
             if choice.region is not None:
                 taken.update(choice.region.products)
-                choice.region.replace(self._options_for(product))
+                choice.region.replace()
         comparisons.round_operands(graph)
         graph.lint()
 

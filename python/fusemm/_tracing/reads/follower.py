@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from .._native import Error
+from ..._native import Error
 from .code import Treatment, treatment_of
 from .record import Reads
 from .shadow import Shadow

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._kinds import is_held, is_subclass
-from .._native import Unsupported
+from ..._kinds import is_held, is_subclass
+from ..._native import Unsupported
 from .guards import Check, Load
-from .observer import UNKNOWN, Transposed
-from .places import Place
-
-if TYPE_CHECKING:
-    from .record import Reads
+from .observer import UNKNOWN, Observer, Transposed
+from .places import Place, Places
+from .uses import Uses
 
 _BYTES_OF = methodcaller("tobytes")
 
@@ -22,15 +20,15 @@ def _itself(value: object) -> object:
 
 
 class Arrays:
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, places: Places, stand_ins: Observer, uses: Uses) -> None:
         self.transposed: list[Transposed] = []
-        self._reads, self._places = reads, reads.places
+        self._places, self._stand_ins, self._uses = places, stand_ins, uses
         self._in_use: dict[Place, bytes | None] = {}  # By the instruction at hand.
         self._contents: list[tuple[Place, bytes]] = []
 
     def attribute(self, array: Any, name: str) -> Any:
         """One of the library's own."""
-        place, stand_ins = self._places.of(array), self._reads.stand_ins
+        place, stand_ins = self._places.of(array), self._stand_ins
         is_transpose, is_seen = name in ("T", "mT"), stand_ins.sees_uses_of(array)
         is_metadata = name in ("dtype", "shape", "ndim", "device" if is_seen else "size")
         if place is not None and (is_metadata or (is_held(array) and not is_transpose)):
@@ -39,13 +37,13 @@ class Arrays:
         if place is not None and is_transpose and not is_seen and not is_held(array):
             self.transposed.append(Transposed(array, name))
             return self.transposed[-1]
-        self._reads.use(array)
+        self._uses.use(array)
         return UNKNOWN
 
     def use(self, place: Place) -> None:
         """Unless the tracer captures it first, the instruction that is about to run may read its elements."""
         array = place.value
-        if not (self._reads.stand_ins.sees_uses_of(array) or is_held(array) or place in self._in_use):
+        if not (self._stand_ins.sees_uses_of(array) or is_held(array) or place in self._in_use):
             self._in_use[place] = array.tobytes() if is_subclass(type(array), "numpy", "ndarray") else None
 
     def capture(self, array: object) -> Place | None:
@@ -66,12 +64,12 @@ class Arrays:
                 self._places.add(Load.CALL, place, _itself, place.value, Check.IS, place.value)
             else:
                 message = f"the function computes with {place.name} unseen: pass it as an argument"
-                self._reads.refuse(Unsupported(message))
+                self._uses.refuse(Unsupported(message))
 
     def _read_metadata(self, array: Place) -> None:
         self._places.attribute(array, "dtype")
         self._places.attribute(array, "shape")
-        if self._reads.stand_ins.sees_uses_of(array.value):
+        if self._stand_ins.sees_uses_of(array.value):
             self._places.attribute(array, "requires_grad")
 
     def undo(self) -> None:
@@ -79,6 +77,6 @@ class Arrays:
         for place, contents in reversed(self._contents):
             if (array := place.value).tobytes() != contents:
                 array.flat[:] = type(array)(array.shape, array.dtype, contents).flat
-                self._reads.refuse(
+                self._uses.refuse(
                     Unsupported(f"the function changes {place.name} in place: write it out of place")
                 )

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from torch._dynamo.comptime import comptime
 
-from .._arguments import Arguments
-from .._kinds import is_held
-from .._libraries import Torch, first_foreign
-from .._native import Unsupported, are_equal
-from .._nested import flatten, unflatten
-from .._outline import TensorOutline
-from .._program import Options
-from .._reads import Guards
-from .._results import with_constants
-from .._trace import Tracing
-from . import dispatch
+from ..._arguments import Arguments
+from ..._kinds import is_held
+from ..._libraries import Torch, first_foreign
+from ..._native import Unsupported, are_equal
+from ..._nested import flatten, unflatten
+from ..._program import Options
+from ..._tracing.outline import TensorOutline
+from ..._tracing.reads import Guards
+from ..._tracing.results import with_constants
+from ..._tracing.trace import Tracing
+from .. import dispatch
+from ..operands import is_symbolic
 from .frame import Frame, Recipe
-from .operands import is_symbolic
 from .symbolic import AnySize, split_symbols, weakly
 
 _CALLS: dict[str, Callable[..., Any]] = {}
@@ -113,14 +113,14 @@ class _CallSite:
         self.inputs = tuple(
             variable for variable, x in zip(inputs, operands, strict=True) if _fits_in_graph(x)
         )
-        self.node = _Node(any_size, self.trace.guards, roots, [*choices.values()], operands)
+        self.node = _CompiledCall(any_size, self.trace.guards, roots, [*choices.values()], operands)
         self.node.start_from(frame.values)
 
     def targets(self, out: Any) -> tuple[Any, ...]:
         return () if out is None else self.trace.outputs_in(out)
 
 
-class _Node:
+class _CompiledCall:
     """All that the compiled frame needs of a call. It keeps none of the caller's objects alive."""
 
     def __init__(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .. import _native
+from ... import _native
 
 MISSING = _native.MISSING  # What a load gives if there is no such item or attribute.
 

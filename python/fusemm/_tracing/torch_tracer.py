@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from . import _native
-from ._kinds import is_dtype
-from ._libraries import Shape
-from ._native import InvalidArgument, Unsupported, Value
-from ._proxy import Proxy, call_handler
-from ._pytorch import clamps
-from ._torch_stand_ins import TorchStandIns
-from ._tracer import CONVERSIONS, VIEWS, leaves_of
+from .. import _native
+from .._kinds import is_dtype
+from .._libraries import Shape
+from .._native import InvalidArgument, Unsupported, Value
+from . import torch_clamps
+from .proxy import Proxy, call_handler
+from .torch_stand_ins import TorchStandIns
+from .tracer import CONVERSIONS, VIEWS, leaves_of
 
 _SYNONYMS = {"linalg_matmul": "matmul"}
 _HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
@@ -63,7 +63,7 @@ class TorchTracer(TorchStandIns):
         return proxy
 
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        if name in _CLAMPS and not clamps.is_closed():
+        if name in _CLAMPS and not torch_clamps.is_closed():
             kwargs["bounds"] = "open"
         if (dtype := self._autocast_type(name, args, kwargs)) is not None:
             args = tuple(self._autocast(arg, dtype) for arg in args)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from .._kinds import is_array
-from .._nested import items_of
+from ..._kinds import is_array
+from ..._nested import items_of
 from .guards import MISSING, Check, Load, Step
 from .objects import CONTAINERS, FIELDS, is_class, is_constant, native_base
 

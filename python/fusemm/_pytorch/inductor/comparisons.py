@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ..operator import RUN
 from . import aten
-from .operator import RUN
 
 # The result of each is among the elements of its first operand.
 _SELECTIONS = {

@@ -17,8 +17,8 @@ from torch._dynamo import variables
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.variables.base import VariableTracker
 
-from .._native import Unsupported
-from .._reads import Guards, Load, Step, is_constant
+from ..._native import Unsupported
+from ..._tracing.reads import Guards, Load, Step, is_constant
 
 # Gives a variable's value, from those of the frame's sources.
 Recipe = Callable[[Sequence[Any]], Any]

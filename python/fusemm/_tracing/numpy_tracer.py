@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
-from ._kinds import HELD, is_held, name_of_dtype
-from ._libraries import Jax
-from ._native import InvalidArgument, Unsupported
-from ._proxy import Proxy, StandIn, axes_of, call_handler, listed
-from ._tracer import Tracer
+from .. import _native
+from .._kinds import HELD, is_held, name_of_dtype
+from .._libraries import Jax
+from .._native import InvalidArgument, Unsupported
+from .proxy import Proxy, StandIn, axes_of, call_handler, listed
+from .tracer import Tracer
 
 # The language's name for each of Python's operators, and its ufunc.
 _OPERATORS: dict[str, np.ufunc] = {

@@ -1,19 +1,21 @@
 """Chooses which nodes of Inductor's graph run with a product.
 
 All that the language can do with the product is a candidate. Of the candidates it takes the set that moves
-the fewest bytes, Inductor's kernels included, and then gives up parts until the rest is one step.
+the fewest bytes, Inductor's kernels included, and then gives up parts until the device's planner makes one
+step of the rest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import networkx
 from torch.fx import Node
 
 from . import aten
-from .regions import ROW_SPAN, Region
+from .regions import Region
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Choice:
     reasons: dict[Node, str]  # Why each of these nodes was left.
 
 
-def choose(product: Node, places: Mapping[Node, int]) -> Choice:
+def choose(product: Node, places: Mapping[Node, int], options: dict[str, Any]) -> Choice:
     """`places` numbers the graph's nodes in order."""
     banned: dict[Node, str] = {}
     if reason := aten.obstacle(product):
@@ -34,9 +36,9 @@ def choose(product: Node, places: Mapping[Node, int]) -> Choice:
         if len(products) > 1 and not _meet(products, members):
             products = [product]
             continue
-        region = Region(products, _with_side_arithmetic(members, places))
+        region = Region(products, _with_side_arithmetic(members, places), options)
         if region.objection() is not None:
-            region = Region(products, members)
+            region = Region(products, members, options)
         if (objection := region.objection()) is None:
             cheaper = "Inductor's next kernel does it with less memory traffic"
             return Choice(region, dict.fromkeys(candidates, cheaper) | reasons)
@@ -88,12 +90,9 @@ def _objection(node: Node, inside: list[Node], reduced: set[Node]) -> str | None
         return "it is another product"
     if reason := aten.obstacle(node):
         return reason
-    for source in inside if aten.is_pointwise(node) else ():
-        repeats = aten.elements(node) // max(aten.stored_elements(source), 1)
-        if source in reduced and repeats > ROW_SPAN:
-            return f"it needs a reduction over {repeats} elements, and one kernel reduces at most {ROW_SPAN}"
-        if source not in reduced and repeats > 1:
-            return "it broadcasts the product"
+    unreduced = (source for source in inside if source not in reduced)
+    if aten.is_pointwise(node) and any(_broadcasts(node, source) for source in unreduced):
+        return "it broadcasts the product"
     return None
 
 
@@ -188,4 +187,10 @@ def _with_side_arithmetic(members: Mapping[Node, None], places: Mapping[Node, in
 def _is_plain(node: Node, members: Mapping[Node, None]) -> bool:
     """Arithmetic on elements where they are, which never costs a step."""
     inside = [source for source in node.all_input_nodes if source in members]
-    return aten.is_pointwise(node) and all(aten.is_pointwise(source) for source in inside)
+    return aten.is_pointwise(node) and all(
+        aten.is_pointwise(source) and not _broadcasts(node, source) for source in inside
+    )
+
+
+def _broadcasts(node: Node, source: Node) -> bool:
+    return aten.elements(node) > max(aten.stored_elements(source), 1)

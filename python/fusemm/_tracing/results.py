@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from . import _native
-from ._kinds import is_array
-from ._native import InvalidArgument, Unsupported, Value
-from ._nested import Tree, flatten, is_flat, unflatten
-from ._proxy import Proxy
-from ._reads import is_constant
-from ._tracer import Tracer
+from .. import _native
+from .._kinds import is_array
+from .._native import InvalidArgument, Unsupported, Value
+from .._nested import Tree, flatten, is_flat, unflatten
+from .proxy import Proxy
+from .reads import is_constant
+from .tracer import Tracer
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from . import _native
-from ._arguments import Arguments
-from ._libraries import Torch
-from ._native import InvalidArgument, Unsupported, Value
-from ._nested import items_of
-from ._outline import Context, Outline, TensorOutline, context_of, is_operand, is_scalar, library_of
-from ._program import Options, Program, TensorType, type_of_value
-from ._reads import Follower, Guards, Observer, Reads
-from ._results import Results, results_of
-from ._tracer import ACTIVE, Numbers, Restart, Tracer
+from .. import _native
+from .._arguments import Arguments
+from .._libraries import Torch
+from .._native import InvalidArgument, Unsupported, Value
+from .._nested import items_of
+from .._program import Options, Program, TensorType, type_of_value
+from .outline import Context, Outline, TensorOutline, context_of, is_operand, is_scalar, library_of
+from .reads import Follower, Guards, Observer, Reads
+from .results import Results, results_of
+from .tracer import ACTIVE, Numbers, Restart, Tracer
 
 # Python 3.12 can crash if a thread sets its trace hook while another is inside its own.
 _ONE_AT_A_TIME = threading.RLock()
@@ -218,10 +218,10 @@ class _Scout(Observer):
 
 def _tracer_type(context: Context) -> type[Tracer]:
     if isinstance(context.library, Torch):
-        from ._torch_tracer import TorchTracer
+        from .torch_tracer import TorchTracer
 
         return TorchTracer
-    from ._numpy_tracer import NumpyTracer
+    from .numpy_tracer import NumpyTracer
 
     return NumpyTracer
 

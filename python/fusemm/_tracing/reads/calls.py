@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, get_args
 
-from .._kinds import is_array
+from ..._kinds import is_array
 from .code import Purity, Treatment, origin_of, purity_of, purity_of_unfollowed, treatment_of
 from .guards import MISSING
 from .objects import CONTAINERS, NATIVE_CALLABLES, is_cached_function, is_class, is_constant, is_native

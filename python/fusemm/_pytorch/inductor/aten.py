@@ -12,9 +12,9 @@ from torch._inductor import lowering
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from .._kinds import name_of_dtype
-from .._libraries import LONG_NAMES
-from .operands import hint_of
+from ..._kinds import name_of_dtype
+from ..._libraries import LONG_NAMES
+from ..operands import hint_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

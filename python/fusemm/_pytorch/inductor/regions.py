@@ -10,23 +10,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import _native
-from .._native import Error
-from .._program import Options, Program, TensorType, Types
-from . import aten, operator
-from .operands import hint_of, type_of
-
-# A row that is reduced and then used must fit in a tile. Rows up to this leave a GPU its usual tiles.
-ROW_SPAN = 128
-# Tensors of the product's size that an epilogue reads or writes. More would crowd out its pipeline.
-_MOST_STREAMS = 6
+from ... import _native
+from ..._libraries import Shape
+from ..._native import Error
+from ..._program import Graph, Options, Program, TensorType, Types
+from .. import operator
+from ..operands import TORCH, hint_of, type_of
+from . import aten
 
 
 class Region:
     """`members` are in the graph's order. Its views stay in the graph for those outside that use them."""
 
-    def __init__(self, products: list[Node], members: Mapping[Node, None]) -> None:
-        self.products, self.members = products, members
+    def __init__(self, products: list[Node], members: Mapping[Node, None], options: dict[str, Any]) -> None:
+        self.products, self.members, self._options = products, members, options
         self.outputs = [node for node in members if not aten.is_view(node) and self._is_used_outside(node)]
         # A partner's left operand is another node for the same view.
         lefts = [aten.product_operands(product)[0] for product in products]
@@ -66,27 +63,24 @@ class Region:
 
     def objection(self) -> str | None:
         """Why it should not run as it is."""
-        area = aten.elements(self.products[0])
-        operands = {operand for product in self.products for operand in aten.product_operands(product)}
-        sides = [node for node in self._inputs if node not in operands and aten.is_tensor(node)]
-        if sum(aten.stored_elements(node) >= area for node in sides + self.outputs) > _MOST_STREAMS:
-            return f"the kernel would read or write more than {_MOST_STREAMS} whole tensors"
         if None in (self._size_source(size) for node in self.outputs for size in aten.example(node).shape):
             return "none of the operands has the symbolic size of its result"
         examples = [aten.example(node) for node in self._inputs]
+        types = tuple(type_of(value, hint_of) for value in examples)
         strides = tuple(
             tuple(map(hint_of, value.stride())) for value in examples if isinstance(value, torch.Tensor)
         )
         try:
-            results, steps = _lowered(
-                self.text, tuple(type_of(value, hint_of) for value in examples), strides
-            )
+            if _graph(self.text, types).result_types != [_stored_type(node) for node in self.outputs]:
+                return "the language would give its result another type"
+            # A bare product has nothing to give up. If the options rule it out, its first run says so.
+            if len(self.members) == 1:
+                return None
+            gpu = TORCH.gpu_of(aten.example(self.products[0]))
+            steps = _planned_steps(self.text, types, strides, tuple(self._options.items()), gpu)
         except Error as error:
             return str(error)
-        if results != [_stored_type(node) for node in self.outputs]:
-            return "the language would give its result another type"
-        # Whatever the strides of a bare product's operands cost, there is nothing to give up.
-        return None if steps <= 1 or len(self.members) == 1 else "it would take a second kernel"
+        return None if steps <= 1 else "it would take a second kernel"
 
     def _size_source(self, size: Any) -> int | Node | tuple[Node, int] | None:
         """A number, a node that gives it, or an input and one of its axes."""
@@ -99,11 +93,11 @@ class Region:
                     return (node, axis) if aten.is_tensor(node) else node
         return None
 
-    def replace(self, options: dict[str, Any]) -> None:
+    def replace(self) -> None:
         graph, last = self.products[0].graph, next(reversed(list(self.members)))
         delayed = self._users_before(last)
         with graph.inserting_before(last.next), aten.example(last).fake_mode, torch.no_grad():
-            results = self._call(options)
+            results = self._call()
             for index, node in enumerate(self.outputs):
                 order, result = _memory_order(node), _add(graph, getitem, results, index)
                 if order != sorted(order):
@@ -130,7 +124,7 @@ class Region:
             node = node.next
         return list(found)
 
-    def _call(self, options: dict[str, Any]) -> Node:
+    def _call(self) -> Node:
         graph = self.products[0].graph
         sizes: dict[Any, int] = {}
 
@@ -148,7 +142,7 @@ class Region:
         return _add(
             graph,
             operator.RUN,
-            operator.describe({"text": self.text, "options": options}, arguments, results),
+            operator.describe({"text": self.text, "options": self._options}, arguments, results),
             [node for node in self._inputs if aten.is_tensor(node)],
             [
                 size if isinstance(size, Node) else _add(graph, torch.ops.aten.sym_size.int, *size)
@@ -179,6 +173,13 @@ def _stored_type(node: Node) -> TensorType:
 
 
 @lru_cache(maxsize=256)  # The layers of a model are alike.
-def _lowered(text: str, types: Types, strides: tuple[tuple[int, ...], ...]) -> tuple[list[TensorType], int]:
-    graph = Program.from_text(text, Options({})).graph(types)
-    return graph.result_types, _native.count_steps(graph.specialization, list(strides), ROW_SPAN)
+def _graph(text: str, types: Types) -> Graph:
+    return Program.from_text(text, Options({})).graph(types)
+
+
+@lru_cache(maxsize=256)
+def _planned_steps(
+    text: str, types: Types, strides: tuple[Shape, ...], options: tuple[tuple[str, Any], ...], gpu: int | None
+) -> int:
+    traced = _graph(text, types).specialization
+    return _native.count_steps(traced, list(strides), Options(dict(options)).resolved, gpu)

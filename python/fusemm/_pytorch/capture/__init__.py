@@ -1,0 +1,1 @@
+"""A call of a jit function, as one node of a graph that Dynamo or torch.export is capturing."""

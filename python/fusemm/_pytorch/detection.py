@@ -1,0 +1,49 @@
+"""Tells which calls PyTorch must take part in, without importing it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is reading the caller's bytecode."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def has_symbols(values: Sequence[Any]) -> bool:
+    """Whether a number or a size is symbolic, as while a graph is exported."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    symbols = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    for value in values:
+        kind = type(value)
+        is_unusual = (
+            kind is not torch.Tensor and kind is not torch.nn.Parameter and issubclass(kind, torch.Tensor)
+        )
+        if kind in symbols or (is_unusual and torch.SymInt in map(type, value.shape)):
+            return True
+    return False
+
+
+def needs_dispatch(values: Sequence[Any]) -> bool:
+    """Whether PyTorch must see a call: for gradients, for a tensor that is not memory, or to record it."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    tensor, parameter, records = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled()
+    found = False
+    for value in values:
+        kind = type(value)
+        if kind is not tensor and kind is not parameter:
+            if not issubclass(kind, tensor):
+                continue
+            if value.__torch_dispatch__ is not tensor.__torch_dispatch__:
+                return True
+        if records and value.requires_grad:
+            return True
+        found = True
+    return found and (torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing())

@@ -1,0 +1,16 @@
+"""What the parts of a record report to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+
+class Uses(Protocol):
+    """A look-up that runs code which is not followed uses values, and a use leads to further look-ups."""
+
+    classes: dict[type, None]
+
+    def use(self, value: Any, directly: bool = True) -> None: ...
+    def use_all(self, values: Iterable[object]) -> None: ...
+    def refuse(self, error: BaseException) -> None: ...
