@@ -1,6 +1,7 @@
 #include "call.hpp"
 #include "core/integers.hpp"
 #include "devices.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/planner.hpp"
 #include "npu/planner.hpp"
 #include "npu/rules.hpp"
@@ -16,7 +17,6 @@ namespace {
 /// Replays the kernel's own scheduler.
 TileMap map_blocks(const gpu::Launch& launch, bool is_swapped) {
   const tile::Shape& shape = launch.shape;
-  const tile::Schedule& schedule = launch.grid.schedule;
   const auto oriented = [&](std::int64_t row, std::int64_t column) {
     return is_swapped ? std::pair(column, row) : std::pair(row, column);
   };
@@ -24,14 +24,11 @@ TileMap map_blocks(const gpu::Launch& launch, bool is_swapped) {
   const auto [rows, columns] = oriented(launch.grid.rows, launch.grid.columns);
   TileMap map{text("the block that takes each {}x{} tile, of {} blocks", height, width, launch.blocks()),
               ceil_div(rows, height), ceil_div(columns, width)};
-  for (int worker = 0; worker < schedule.workers; ++worker) {
-    tile::Scheduler scheduler = shape.scheduler(schedule, worker);
-    for (tile::WorkItem item; scheduler.next(item) && item.batch == 0;) {
-      for (int rank = 0; rank < shape.cluster_size(); ++rank) {
-        const tile::TileIndex index = shape.tile_of(item, rank);
-        const auto [row, column] = oriented(index.row, index.column);
-        map.add({row, column, worker * shape.cluster_size() + rank, item.part, item.parts});
-      }
+  for (int block = 0; block < launch.blocks(); ++block) {
+    tile::Scheduler<tile::i64> scheduler(shape, launch.grid, block);
+    for (tile::WorkItem<tile::i64> item; scheduler.next(item) && item.batch == 0;) {
+      const auto [row, column] = oriented(item.rows.tile, item.columns.tile);
+      map.add({row, column, block, item.part, item.parts});
     }
   }
   return map;
@@ -65,7 +62,7 @@ std::vector<TileMap> map_tiles(const ProgramCall& call, const api::Variant& vari
     for (std::size_t step = 0; step < planned.steps.size(); ++step) {
       const bool is_swapped = planned.steps[step].config.swap_operands == true;
       for (const gpu::Launch& launch : planned.steps[step].launches) {
-        if (launch.loop < gpu::Loop::naive) add(step, map_blocks(launch, is_swapped));
+        if (launch.loop->choice) add(step, map_blocks(launch, is_swapped));
       }
     }
   }

@@ -41,9 +41,9 @@ class InPlaceCheck {
   void check_write(const lower::Pipeline& pipeline, const Write& write) const {
     for (const lower::Step& step : pipeline.steps) {
       if (step.product) {
-        constexpr std::string_view kReason = "is an operand of a product";
-        refuse_shared(step.product->left, write, kReason);
-        for (const Access& panel : step.product->panels) refuse_shared(panel, write, kReason);
+        for_each_access(*step.product, [&](const Access& operand, bool) {
+          refuse_shared(operand, write, "is an operand of a product");
+        });
       }
       if (&step < write.step) continue;
       for (const Access& load : step.loads) {

@@ -53,6 +53,8 @@ struct QuantizedForm {
   /// The codes of a row that share a scale. If that is all of them, it is a multiple of kCodeRun.
   [[nodiscard]] std::int64_t group() const;
   [[nodiscard]] std::int64_t groups() const { return ceil_div(depth(), group()); }
+  /// Whether a row's codes can be multiplied as they are, and the result scaled.
+  [[nodiscard]] bool scales_whole_rows() const { return groups() == 1 && !has_zero_points; }
 
   [[nodiscard]] std::int64_t padded_depth() const { return round_up(depth(), kCodeRun); }
   /// A multiple of 4.

@@ -44,11 +44,6 @@ void check_options(const Options& options) {
   }
 }
 
-lower::Limits limits_for(const Config& config) {
-  return {.row_span = config.tile ? std::min<std::int64_t>((*config.tile)[1], kRowSpan) : kRowSpan,
-          .decodes = [](const lower::OperandType&, const lower::OperandType&) { return true; }};
-}
-
 std::string describe_schedule(const Schedule& schedule) {
   const std::string threads = text("{} thread{}", schedule.threads, schedule.threads == 1 ? "" : "s");
   std::string_view kernel;
@@ -140,6 +135,11 @@ std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const
                                             const Machine& machine) {
   check_options(options);
   return std::make_unique<CpuKernel>(problem, options, machine);
+}
+
+lower::Limits limits_for(const Config& config) {
+  return {.row_span = config.tile ? std::min<std::int64_t>((*config.tile)[1], kRowSpan) : kRowSpan,
+          .decodes = [](const lower::Operand&, const lower::Operand&) { return true; }};
 }
 
 std::int64_t packing_width(DType dtype, std::int64_t lines) {

@@ -7,10 +7,13 @@
 
 #include "cpu/machine.hpp"
 #include "fusemm/options.hpp"
-#include "lower/problem.hpp"
+#include "lower/lower.hpp"
 #include "target/kernel.hpp"
 
 namespace fusemm::cpu {
+
+/// With these, the most fused lowering always costs the CPU least.
+lower::Limits limits_for(const Config& config);
 
 /// Plans a problem for this machine. Throws Unsupported if the options pin what the CPU cannot do.
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options);

@@ -56,8 +56,8 @@ class BlockedProduct final : public TileProduct {
   Roles roles_;
   MicroKernel kernel_;
   const simd::Routines& routines_;
-  std::vector<Operand> streamed_;
-  std::vector<Operand> resident_;
+  std::vector<PanelReader> streamed_;
+  std::vector<PanelReader> resident_;
   Mover transposer_;
   int panels_;
   bool has_panels_;
@@ -126,7 +126,7 @@ class BlockedProduct::Run {
   }
 
   [[nodiscard]] Resident find_resident(int index) const {
-    const Operand& operand = product_.resident_[index];
+    const PanelReader& operand = product_.resident_[index];
     const simd::Multipliers& kernels = product_.roles_.kernels;
     const Block block = {batch_, resident_, block_};
     std::byte* const packed = scratch_ + product_.resident_at_[index];
@@ -153,7 +153,7 @@ class BlockedProduct::Run {
 
   /// The panel that starts at `line`, counted from the start of the tile.
   [[nodiscard]] simd::Lines find_streamed(int index, std::int64_t line) const {
-    const Operand& operand = product_.streamed_[index];
+    const PanelReader& operand = product_.streamed_[index];
     const Range panel = streamed_.part(line, kPanelLines);
     if (!schedule_.packs_streamed) return operand.view(call_, {batch_, panel, block_});
     const std::int64_t pitch = product_.line_pitch_;
@@ -239,7 +239,7 @@ class BlockedProduct::Run {
     }
     const std::int64_t panels = ceil_div(streamed_.part(first, group).count, kPanelLines);
     next.columns = next.columns.share(panels, (line - first) / kPanelLines);
-    for (const Operand& operand : product_.streamed_) operand.prefetch(call_, next, queue_);
+    for (const PanelReader& operand : product_.streamed_) operand.prefetch(call_, next, queue_);
   }
 
   /// Each panel that uses a resident block takes a share of the next one.
@@ -252,7 +252,7 @@ class BlockedProduct::Run {
     const Range users = schedule_.keeps_resident ? Range{0, product_.streamed_count_} : streamed_;
     Range& cut = runs_along_k(product_.roles_.resident) ? next.rows : next.columns;
     cut = cut.share(ceil_div(users.count, kPanelLines), (streamed_.first + line - users.first) / kPanelLines);
-    for (const Operand& operand : product_.resident_) operand.prefetch(call_, next, queue_);
+    for (const PanelReader& operand : product_.resident_) operand.prefetch(call_, next, queue_);
   }
 
   void prefetch_outputs(std::int64_t band, std::int64_t line) {
@@ -307,7 +307,7 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
       kernel_(roles_.kernel(schedule)),
       routines_(*machine.simd.routines),
       transposer_(routines_, sum_type(*step.product), sum_type(*step.product)),
-      panels_(static_cast<int>(step.product->panels.size())),
+      panels_(step.product->panels()),
       has_panels_(roles_.has_panels()),
       is_dot_(schedule.loop == Schedule::Loop::dot),
       is_integer_(sum_type(*step.product) == DType::i32),
@@ -321,17 +321,17 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
       group_(line_group(roles_, schedule)),
       band_(choose_band(step, machine)),
       band_pitch_(spread_pitch(band_)) {
-  for (const lower::Access& access : roles_.streamed)
-    streamed_.emplace_back(routines_, *step.product, access);
-  for (const lower::Access& access : roles_.resident)
-    resident_.emplace_back(routines_, *step.product, access);
+  const lower::Segment& segment = step.product->segments.front();
+  (schedule.swapped ? resident_ : streamed_).emplace_back(routines_, segment.left, 0);
+  for (int panel = 0; panel < panels_; ++panel)
+    (schedule.swapped ? streamed_ : resident_).emplace_back(routines_, segment.right, panel);
   reserve(step, scratch);
 }
 
 /// As many lines as fill a quarter of L1 with their sums.
 std::int64_t BlockedProduct::choose_band(const lower::Step& step, const Machine& machine) const {
   const std::int64_t all = round_up(schedule_.streamed_lines(), kPanelLines);
-  if (schedule_.swapped && needs_whole_rows(step)) return all;
+  if (schedule_.swapped && lower::reduces_in_program(step)) return all;
   const std::int64_t fitting = machine.l1_bytes / 4 / (sums_pitch_ * roles_.bytes * panels_);
   const std::int64_t unit = schedule_.swapped ? 2 * kLineGroup : kPanelLines;
   return std::min(std::max(fitting / unit * unit, unit), all);
@@ -343,7 +343,7 @@ void BlockedProduct::reserve(const lower::Step& step, MemoryPlan& scratch) {
   };
   const std::int64_t resident = schedule_.resident_lines();
   const std::int64_t packed = round_up(resident, kernel_.lines_in_call);
-  const bool sums_wait = schedule_.block_depth * schedule_.splits < step.product->depth;
+  const bool sums_wait = schedule_.block_depth * schedule_.splits < longest_segment(*step.product).k;
   for (int i = 0; i < std::ssize(resident_); ++i) {
     resident_at_[i] = reserve_lines(schedule_.packs_resident ? packed : roles_.kernels.lanes, line_pitch_);
   }

@@ -43,7 +43,7 @@ Blocking::Limits Blocking::find_limits(bool packs_resident) const {
   const std::int64_t l2_elements = machine_.l2_bytes / roles_.bytes / std::ssize(roles_.resident);
   // The sums of one streamed panel take at most three quarters of L1.
   const std::int64_t widest = machine_.l1_bytes * 3 / 4 / std::min(streamed, simd::kPanelLines) /
-                              roles_.bytes / std::ssize(step_.product->panels);
+                              roles_.bytes / step_.product->panels();
   const std::int64_t deepest = sum_type(*step_.product) == DType::i32 ? kExactDepth : kDeepestBlock;
   // Few deep K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
   const std::int64_t usual_depth = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
@@ -74,9 +74,10 @@ std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t depth, int threads)
     const std::int64_t deepest =
         std::clamp(limits_.elements / resident / granule * granule, granule, limits_.depth);
     const std::int64_t block = std::min(round_up(ceil_div(depth, ceil_div(depth, deepest)), granule), depth);
-    const std::int64_t limit = block == depth ? kLongestTile : streamed_limit(resident);
+    const bool is_one_block = block == depth && step_.product->segments.size() == 1;
+    const std::int64_t limit = is_one_block ? kLongestTile : streamed_limit(resident);
     // With all of K in one block, the streamed lines are shared out later, at no cost.
-    const int sharing = block == step_.product->depth ? 1 : threads;
+    const int sharing = is_one_block && block == step_.product->k() ? 1 : threads;
     for (const std::int64_t streamed : sizes(swapped_, limit, simd::kPanelLines, sharing)) {
       found.push_back({static_cast<int>(swapped_ ? resident : streamed),
                        static_cast<int>(swapped_ ? streamed : resident), static_cast<int>(block)});
@@ -87,14 +88,13 @@ std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t depth, int threads)
 
 std::vector<std::int64_t> Blocking::sizes(bool of_columns, std::int64_t limit, std::int64_t granule,
                                           int threads) const {
-  if (of_columns && needs_whole_rows(step_)) return {step_.columns};
+  if (of_columns && lower::reduces_in_program(step_)) return {step_.columns};
   return even_sizes(of_columns ? step_.columns : step_.rows, limit, granule, threads);
 }
 
 /// Sums that wait for the next K block take about half the size of L2. More of them miss in the TLB.
 std::int64_t Blocking::streamed_limit(std::int64_t resident) const {
-  const std::int64_t line =
-      round_up(resident, simd::kChunk) * roles_.bytes * std::ssize(step_.product->panels);
+  const std::int64_t line = round_up(resident, simd::kChunk) * roles_.bytes * step_.product->panels();
   return round_up(std::max(machine_.l2_bytes / 2 / line, 2 * kLineGroup), simd::kPanelLines);
 }
 

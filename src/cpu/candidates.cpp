@@ -32,7 +32,7 @@ std::vector<Config> rank_candidates(const lower::Step& step, const Machine& mach
 
 /// The config with one side of its tile halved or doubled. The cost model knows little of how caches behave.
 std::vector<Config> neighbours_of(const Config& config, const lower::Step& step) {
-  const std::array<std::int64_t, 3> extents = {step.rows, step.columns, step.product->depth};
+  const std::array<std::int64_t, 3> extents = {step.rows, step.columns, longest_segment(*step.product).k};
   std::vector<Config> neighbours;
   for (int axis = 2; axis >= 0; --axis) {
     const std::int64_t side = (*config.tile)[axis];

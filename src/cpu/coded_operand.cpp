@@ -4,11 +4,11 @@
 
 namespace fusemm::cpu {
 
-CodedOperand::CodedOperand(const simd::Routines& routines, const lower::Access& codes,
-                           const lower::Coding& coding)
-    : codes_(&codes),
-      coding_(&coding),
-      routines_(routines.codes(coding.type, coding.group, coding.zero_points.has_value())),
+CodedOperand::CodedOperand(const simd::Routines& routines, const lower::Operand& operand, int panel)
+    : panel_(panel),
+      codes_(&operand.panels[panel]),
+      decoding_(&operand.decoding.value()),
+      routines_(routines.codes(decoding_->type, decoding_->group, !decoding_->zero_points.empty())),
       copy_(routines, DType::f32, DType::f32) {}
 
 simd::CodeRows CodedOperand::rows(const Call& call, std::int64_t batch, Range range) const {
@@ -19,13 +19,14 @@ simd::CodeRows CodedOperand::rows(const Call& call, std::int64_t batch, Range ra
   simd::CodeRows found{.codes = buffer + start_of(codes_->map),
                        .count = run_at(codes_->map.row, range.first, range.count),
                        .pitch = inner_stride(codes_->map.row),
-                       .group = coding_->group};
-  if (!coding_->scales) return found;
-  const lower::IndexMap& table = coding_->scales->map;
+                       .group = decoding_->group};
+  if (decoding_->scales.empty()) return found;
+  const lower::IndexMap& table = decoding_->scales[panel_].map;
   const auto* const floats = reinterpret_cast<const float*>(buffer);
   found.groups = table.column.empty() ? 1 : table.column[0].extent;
   found.scales = floats + start_of(table);
-  if (coding_->zero_points) found.zero_points = floats + start_of(coding_->zero_points->map);
+  if (!decoding_->zero_points.empty())
+    found.zero_points = floats + start_of(decoding_->zero_points[panel_].map);
   found.table_pitch = inner_stride(table.row);
   found.table_step = inner_stride(table.column);
   return found;
@@ -56,7 +57,7 @@ void CodedOperand::decode(const Call& call, const Block& block, Target to) const
 }
 
 Block CodedOperand::bytes_of(const Block& block) const {
-  const std::int64_t run_bytes = kCodeRun / 8 * bits_of(coding_->type);
+  const std::int64_t run_bytes = kCodeRun / 8 * bits_of(decoding_->type);
   const std::int64_t first = block.columns.first / kCodeRun;
   const std::int64_t runs = block.columns.count > 0 ? ceil_div(block.columns.end(), kCodeRun) - first : 0;
   return {block.batch, block.rows, {first * run_bytes, runs * run_bytes}};

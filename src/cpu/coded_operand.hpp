@@ -8,12 +8,12 @@
 
 namespace fusemm::cpu {
 
-/// Keeps references to the access and its coding.
+/// Keeps a reference to the operand.
 class CodedOperand {
  public:
-  CodedOperand(const simd::Routines& routines, const lower::Access& codes, const lower::Coding& coding);
+  CodedOperand(const simd::Routines& routines, const lower::Operand& operand, int panel);
 
-  [[nodiscard]] const lower::Coding& coding() const { return *coding_; }
+  [[nodiscard]] const lower::Decoding& decoding() const { return *decoding_; }
   [[nodiscard]] const simd::CodeRoutines& routines() const { return routines_; }
 
   /// The first of the rows, as far as they are evenly spaced.
@@ -26,8 +26,9 @@ class CodedOperand {
   [[nodiscard]] Block bytes_of(const Block& block) const;
 
  private:
+  int panel_;
   const lower::Access* codes_;
-  const lower::Coding* coding_;
+  const lower::Decoding* decoding_;
   simd::CodeRoutines routines_;
   Mover copy_;
 };

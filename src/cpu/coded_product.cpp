@@ -7,7 +7,6 @@
 #include "core/quantized_form.hpp"
 #include "cpu/coded_operand.hpp"
 #include "cpu/operand.hpp"
-#include "lower/coding.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -23,9 +22,9 @@ constexpr std::int64_t kCodedTileRows = 256;
 
 std::int64_t codes_in_block(CodeType type) { return std::int64_t{simd::kCodedWords} * 32 / bits_of(type); }
 
-bool can_multiply(const lower::Coding* coding, const Machine& machine) {
-  if (coding == nullptr) return false;
-  return machine.simd.routines->codes(coding->type, coding->group, coding->zero_points.has_value())
+bool can_multiply(const std::optional<lower::Decoding>& decoding, const Machine& machine) {
+  if (!decoding) return false;
+  return machine.simd.routines->codes(decoding->type, decoding->group, !decoding->zero_points.empty())
              .multiply_one != nullptr;
 }
 
@@ -40,13 +39,14 @@ class CodedProduct final : public TileProduct {
         sums_at_(scratch.reserve(2 * panel_sums_ * sizeof(float))),
         natural_at_(scratch.reserve(kLineElements * sizeof(float))),
         lines_at_(scratch.reserve(kLineElements * sizeof(float))) {
-    for (const lower::Access& panel : product.panels) {
-      const lower::Access& coded = left_is_coded_ ? product.left : panel;
-      coded_.emplace_back(routines, coded, *lower::coding_of(product, coded));
-      others_.emplace_back(routines, product, left_is_coded_ ? panel : product.left);
+    const lower::Operand& left = product.segments.front().left;
+    const lower::Operand& right = product.segments.front().right;
+    for (int panel = 0; panel < product.panels(); ++panel) {
+      coded_.emplace_back(routines, left_is_coded_ ? left : right, left_is_coded_ ? 0 : panel);
+      others_.emplace_back(routines, left_is_coded_ ? right : left, left_is_coded_ ? panel : 0);
     }
-    const int bits = bits_of(coded_[0].coding().type);
-    for (std::int64_t k = 0; k < codes_in_block(coded_[0].coding().type); ++k) {
+    const int bits = bits_of(coded_[0].decoding().type);
+    for (std::int64_t k = 0; k < codes_in_block(coded_[0].decoding().type); ++k) {
       const std::int64_t field = bits == 4 ? nibble_of(k) : k;
       order_.push_back(static_cast<int>(field % (32 / bits) * simd::kCodedWords + field / (32 / bits)));
     }
@@ -78,7 +78,7 @@ class CodedProduct final : public TileProduct {
   [[nodiscard]] std::int64_t line_step() const { return left_is_coded_ ? 1 : pitch_; }
 
   /// The lines in the order of CodedMultiplication, padded with zeros.
-  const float* reorder(const Call& call, const Operand& operand, const Block& block,
+  const float* reorder(const Call& call, const PanelReader& operand, const Block& block,
                        std::byte* scratch) const {
     const std::int64_t depth = round_up(block.columns.count, kCodeRun);
     const std::int64_t lines = pass_lines(block.rows);
@@ -130,7 +130,7 @@ class CodedProduct final : public TileProduct {
   std::int64_t lines_at_;
   // By panel.
   std::vector<CodedOperand> coded_;
-  std::vector<Operand> others_;
+  std::vector<PanelReader> others_;
   std::vector<int> order_;  ///< Where each element of a block of one line goes.
 };
 
@@ -141,18 +141,19 @@ std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& m
   const Config config{.mainloop = Mainloop::simd};
   if (pinned != Config{} && pinned != config) return std::nullopt;
   const bool swapped = step.columns < step.rows;
-  const lower::Product& product = *step.product;
-  const lower::Coding* coding = swapped ? lower::coding_of_left(product) : lower::coding_of_panel(product, 0);
-  if (std::min(step.rows, step.columns) > kFewLines || !can_multiply(coding, machine)) return std::nullopt;
+  const lower::Segment& segment = step.product->segments.front();
+  const auto& decoding = (swapped ? segment.left : segment.right).decoding;
+  if (std::min(step.rows, step.columns) > kFewLines || !can_multiply(decoding, machine)) return std::nullopt;
   const std::int64_t share =
       round_up(ceil_div(std::max(step.rows, step.columns), machine.threads), simd::kChunk);
   const std::int64_t longest = std::min(share, kCodedTileRows);
-  return Schedule{
-      .loop = Schedule::Loop::coded,
-      .config = config,
-      .tile_rows = swapped ? std::min(step.rows, longest) : step.rows,
-      .tile_columns = swapped || needs_whole_rows(step) ? step.columns : std::min(step.columns, longest),
-      .swapped = swapped};
+  return Schedule{.loop = Schedule::Loop::coded,
+                  .config = config,
+                  .tile_rows = swapped ? std::min(step.rows, longest) : step.rows,
+                  .tile_columns = swapped || lower::reduces_in_program(step)
+                                      ? step.columns
+                                      : std::min(step.columns, longest),
+                  .swapped = swapped};
 }
 
 std::unique_ptr<TileProduct> make_coded_product(const lower::Step& step, const Machine& machine,

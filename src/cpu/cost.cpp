@@ -36,14 +36,14 @@ class TileCost {
         machine_(machine),
         schedule_(schedule),
         roles_(step, machine, schedule.swapped),
-        depth_(real(ceil_div(step.product->depth, schedule.splits))),
+        depth_(real(ceil_div(longest_segment(*step.product).k, schedule.splits))),
         blocks_(std::ceil(depth_ / real(schedule.block_depth))),
         words_(real(roles_.bytes) / 4) {}
 
   [[nodiscard]] double cycles(Extent tile) const {
     const std::int64_t streamed = schedule_.swapped ? tile.columns : tile.rows;
     const std::int64_t resident = schedule_.swapped ? tile.rows : tile.columns;
-    const double panels = real(std::ssize(step_.product->panels));
+    const double panels = real(step_.product->panels());
     const std::int64_t ragged = streamed % simd::kPanelLines;
     const double multiplying =
         real(streamed / simd::kPanelLines) * panel_cycles(simd::kPanelLines, resident) +
@@ -125,8 +125,7 @@ class TileCost {
 
   /// Only what differs between schedules: narrow strips, and transposed or partial sums.
   [[nodiscard]] double finishing(Extent tile) const {
-    const double sums =
-        real(tile.rows) * real(tile.columns) * real(std::ssize(step_.product->panels)) * words_;
+    const double sums = real(tile.rows) * real(tile.columns) * real(step_.product->panels()) * words_;
     const double strip = real(schedule_.swapped ? std::min<std::int64_t>(tile.columns, 96) : tile.columns);
     const double instructions = real(std::ssize(step_.program) + 4 * std::ssize(step_.reductions));
     double total = sums * instructions * kInstruction * simd::kChunk / strip;
@@ -151,7 +150,7 @@ double least_cycles(const lower::Step& step, const Machine& machine) {
   double cycles = kPerPanel + outputs * kInstruction * real(std::ssize(step.program) + 1);
   if (step.product) {
     const Roles roles(step, machine, false);
-    const double depth = real(step.product->depth) * real(std::ssize(step.product->panels));
+    const double depth = real(step.product->k()) * real(step.product->panels());
     cycles += depth * std::max(outputs / real(roles.kernels.lanes), real(step.rows + step.columns) * kCopy);
   }
   return cycles * real(step.batches);

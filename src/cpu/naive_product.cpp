@@ -13,10 +13,11 @@ class NaiveProduct final : public TileProduct {
  public:
   NaiveProduct(const lower::Product& product, const simd::Routines& routines, std::int64_t columns,
                MemoryPlan& scratch)
-      : left_(routines, product, product.left),
+      : left_(routines, product.segments.front().left, 0),
         pitch_(round_up(columns, simd::kChunk)),
         sums_(scratch.reserve(2 * pitch_ * sizeof(Sum))) {
-    for (const lower::Access& panel : product.panels) panels_.emplace_back(routines, product, panel);
+    for (int panel = 0; panel < product.panels(); ++panel)
+      panels_.emplace_back(routines, product.segments.front().right, panel);
   }
 
   void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override {
@@ -34,7 +35,7 @@ class NaiveProduct final : public TileProduct {
  private:
   static constexpr std::int64_t kPiece = 256;
 
-  [[nodiscard]] Sum sum(const Call& call, const Operand& right, const Block& element, Range depth) const {
+  [[nodiscard]] Sum sum(const Call& call, const PanelReader& right, const Block& element, Range depth) const {
     Sum total = 0;
     for (std::int64_t done = 0; done < depth.count; done += kPiece) {
       const Range piece = depth.part(done, kPiece);
@@ -49,8 +50,8 @@ class NaiveProduct final : public TileProduct {
     return total;
   }
 
-  Operand left_;
-  std::vector<Operand> panels_;
+  PanelReader left_;
+  std::vector<PanelReader> panels_;
   std::int64_t pitch_;
   std::int64_t sums_;
 };

@@ -3,17 +3,16 @@
 #include <cstring>
 
 #include "core/integers.hpp"
-#include "lower/coding.hpp"
 
 namespace fusemm::cpu {
 
-Operand::Operand(const simd::Routines& routines, const lower::Product& product, const lower::Access& access)
-    : access_(&access), mover_(routines, access.dtype, multiply_type(product)) {
-  if (const lower::Coding* coding = lower::coding_of(product, access))
-    coded_.emplace(routines, access, *coding);
+PanelReader::PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel)
+    : access_(&operand.panels[panel]),
+      mover_(routines, access_->dtype, access_->dtype == DType::f64 ? DType::f64 : DType::f32) {
+  if (operand.decoding) coded_.emplace(routines, operand, panel);
 }
 
-simd::Lines Operand::view(const Call& call, const Block& block) const {
+simd::Lines PanelReader::view(const Call& call, const Block& block) const {
   const lower::IndexMap& map = access_->map;
   const std::int64_t pitch = map.row.empty() ? 0 : map.row.front().stride;
   const std::int64_t step = inner_stride(map.column);
@@ -22,19 +21,19 @@ simd::Lines Operand::view(const Call& call, const Block& block) const {
   return {call.address(*access_) + offset * mover_.from_bytes(), block.rows.count, pitch, step};
 }
 
-void Operand::decode(const Call& call, const Block& block, Target to) const {
+void PanelReader::decode(const Call& call, const Block& block, Target to) const {
   if (coded_) return coded_->decode(call, block, to);
   mover_.gather(call.address(*access_), access_->map, block, to);
 }
 
-simd::Lines Operand::pack_lines(const Call& call, const Block& block, std::byte* to,
-                                std::int64_t pitch) const {
+simd::Lines PanelReader::pack_lines(const Call& call, const Block& block, std::byte* to,
+                                    std::int64_t pitch) const {
   decode(call, block, {to, pitch});
   return {to, block.rows.count, pitch, 1};
 }
 
-simd::Lines Operand::pack_panels(const Call& call, const Block& block, std::byte* to,
-                                 std::int64_t width) const {
+simd::Lines PanelReader::pack_panels(const Call& call, const Block& block, std::byte* to,
+                                     std::int64_t width) const {
   const std::int64_t bytes = mover_.to_bytes();
   const std::int64_t depth = block.columns.count;
   const std::int64_t ragged = block.rows.count % width;
@@ -57,8 +56,8 @@ simd::Lines Operand::pack_panels(const Call& call, const Block& block, std::byte
   return {to, block.rows.count, width * depth, width};
 }
 
-simd::Lines Operand::pack_groups(const Call& call, const Block& block, std::byte* to,
-                                 std::int64_t width) const {
+simd::Lines PanelReader::pack_groups(const Call& call, const Block& block, std::byte* to,
+                                     std::int64_t width) const {
   using simd::kGroupBytes;
   constexpr std::int64_t kMostLines = 16;
   constexpr std::int64_t kSliceBytes = 512;
@@ -80,7 +79,7 @@ simd::Lines Operand::pack_groups(const Call& call, const Block& block, std::byte
   return {to, block.rows.count, width * round_up(block.columns.count, group), width * group};
 }
 
-void Operand::prefetch(const Call& call, const Block& block, PrefetchQueue& queue) const {
+void PanelReader::prefetch(const Call& call, const Block& block, PrefetchQueue& queue) const {
   queue.add(call.address(*access_), access_->map, coded_ ? coded_->bytes_of(block) : block,
             mover_.from_bytes());
 }

@@ -1,6 +1,7 @@
 // One side of a product. Whatever way it is stored, the micro-kernels see it through here.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -11,14 +12,19 @@
 
 namespace fusemm::cpu {
 
+/// The segment for which a step is planned. Only segmented_product.cpp sees the others.
+inline const lower::Segment& longest_segment(const lower::Product& product) {
+  return *std::ranges::max_element(product.segments, {}, &lower::Segment::k);
+}
+
 /// The type that the micro-kernels multiply in. f32 holds sums of up to kExactDepth int8 products exactly.
 inline DType multiply_type(const lower::Product& product) {
-  return product.left.dtype == DType::f64 ? DType::f64 : DType::f32;
+  return product.segments.front().left.dtype() == DType::f64 ? DType::f64 : DType::f32;
 }
 inline constexpr std::int64_t kExactDepth = 1024;
 
 inline DType sum_type(const lower::Product& product) {
-  return product.left.dtype == DType::i8 ? DType::i32 : multiply_type(product);
+  return product.segments.front().left.dtype() == DType::i8 ? DType::i32 : multiply_type(product);
 }
 
 /// A block of K that is no deeper than this is packed in whole rows.
@@ -44,11 +50,12 @@ inline bool is_in_panels(const lower::Access& access, std::int64_t width) {
          map.column.size() <= 1;
 }
 
-/// In the blocks given here, the rows are the operand's lines and the columns run along K.
-class Operand {
+/// One panel of an operand. In the blocks given here, the rows are the operand's lines and the columns run
+/// along K.
+class PanelReader {
  public:
-  /// `access` is one of the product's own.
-  Operand(const simd::Routines& routines, const lower::Product& product, const lower::Access& access);
+  /// Keeps a reference to the operand.
+  PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel);
 
   /// The lines where they lie. The operand must be strided, or in panels that the block starts one of.
   [[nodiscard]] simd::Lines view(const Call& call, const Block& block) const;

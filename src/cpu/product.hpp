@@ -24,10 +24,14 @@ class TileProduct {
                    Sink& sink) const = 0;
 };
 
-/// Each reserves its scratch memory, and keeps a reference to the step.
+/// Each reserves its scratch memory, and keeps a reference to the step, which has one segment.
 std::unique_ptr<TileProduct> make_blocked_product(const lower::Step& step, const Machine& machine,
                                                   const Schedule& schedule, MemoryPlan& scratch);
 std::unique_ptr<TileProduct> make_naive_product(const lower::Step& step, const Machine& machine,
                                                 const Schedule& schedule, MemoryPlan& scratch);
+
+/// Any product, by one of the above for each of its segments.
+std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine& machine,
+                                          const Schedule& schedule, MemoryPlan& scratch);
 
 }  // namespace fusemm::cpu

@@ -23,7 +23,7 @@ Extent choose_strip(const lower::Step& step, const Machine& machine, std::int64_
   const bool tall = std::any_of(step.reductions.begin(), step.reductions.end(),
                                 [](const lower::Reduction& reduction) { return !reduction.over_columns; });
   const std::int64_t widest = tall ? elements / simd::kPanelLines : elements;
-  const std::int64_t pieces = needs_whole_rows(step) ? 1 : ceil_div(tile_columns, widest);
+  const std::int64_t pieces = lower::reduces_in_program(step) ? 1 : ceil_div(tile_columns, widest);
   const std::int64_t columns = round_up(ceil_div(tile_columns, pieces), kChunk);
   return {std::clamp<std::int64_t>(elements / columns, 1, step.rows), columns};
 }
@@ -104,7 +104,7 @@ std::vector<Program::Stream> find_streams(const lower::Step& step, const Machine
 }
 
 bool is_copy_of_product(const lower::Step& step) {
-  if (!step.product || step.product->panels.size() != 1 || step.stores.size() != 1) return false;
+  if (!step.product || step.product->panels() != 1 || step.stores.size() != 1) return false;
   const lower::Access& target = step.stores[0].target;
   return step.reductions.empty() && step.program[step.stores[0].value].op == Op::matmul &&
          target.dtype == sum_type(*step.product) && target.map.row.size() <= 1 &&

@@ -9,6 +9,7 @@
 #include "cpu/machine.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/schedule.hpp"
+#include "lower/digits.hpp"
 
 namespace fusemm::cpu {
 
@@ -25,8 +26,8 @@ struct MicroKernel {
 
 struct Roles {
   Roles(const lower::Step& step, const Machine& machine, bool swapped)
-      : streamed(&step.product->left, 1),
-        resident(step.product->panels),
+      : streamed(longest_segment(*step.product).left.panels),
+        resident(longest_segment(*step.product).right.panels),
         bytes(multiply_type(*step.product) == DType::f64 ? 8 : 4),
         kernels(bytes == 8 ? machine.simd.routines->f64 : machine.simd.routines->f32),
         routines(*machine.simd.routines) {
@@ -71,10 +72,10 @@ struct Roles {
 /// Whether one side of the product is too large to be found in the L2 cache.
 inline bool outgrows_cache(const lower::Step& step, const Machine& machine,
                            std::span<const lower::Access> operands) {
-  const std::int64_t lines = operands.data() == &step.product->left ? step.rows : step.columns;
+  const std::int64_t lines = lower::extent_of(operands[0].map.row);
   const std::int64_t batches = lower::is_broadcast(operands[0].map.batch) ? 1 : step.batches;
   const std::int64_t fitting = machine.l2_bytes / 2 / std::ssize(operands) / bytes_of(operands[0].dtype);
-  return lines > fitting / batches / step.product->depth;
+  return lines > fitting / batches / longest_segment(*step.product).k;
 }
 
 inline bool is_dense(const lower::Digits& digits) { return digits.empty() || digits.back().stride == 1; }

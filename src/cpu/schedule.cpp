@@ -29,12 +29,12 @@ std::vector<bool> flag_choices(std::optional<bool> pinned) {
 std::vector<int> split_choices(const Step& step, int threads, std::optional<int> pinned) {
   if (pinned) return {*pinned};
   const double outputs = static_cast<double>(step.batches) * static_cast<double>(step.rows * step.columns);
-  const std::int64_t most = std::min<std::int64_t>(threads, step.product->depth / 128);
+  const std::int64_t most = std::min<std::int64_t>(threads, longest_segment(*step.product).k / 128);
   if (most < 2 || outputs > 16384.0 * threads) return {1};
   std::vector<int> choices = {1, static_cast<int>(most)};
   if (most >= 8) choices.push_back(static_cast<int>(most / 4));
   // More splits than threads let one that is ahead take over from another.
-  if (step.product->depth >= 8192 * most) choices.push_back(static_cast<int>(8 * most));
+  if (longest_segment(*step.product).k >= 8192 * most) choices.push_back(static_cast<int>(8 * most));
   return choices;
 }
 
@@ -44,7 +44,7 @@ int threads_for(const Step& step, const Machine& machine) {
 
 /// Where tiles are few, cuts their streamed lines, so that a thread that is ahead can take over from another.
 void cut_tiles(const Step& step, Schedule& schedule) {
-  if (schedule.swapped && needs_whole_rows(step)) return;
+  if (schedule.swapped && lower::reduces_in_program(step)) return;
   // Unless the resident block is kept, each piece packs it again.
   const std::int64_t for_each_thread = !schedule.keeps_resident ? 4 : (step.reductions.empty() ? 24 : 12);
   const std::int64_t shortest = schedule.keeps_resident ? kLineGroup : 12 * kLineGroup;
@@ -88,11 +88,11 @@ Schedule without_blocking(const Step& step, const Machine& machine) {
   Schedule schedule;
   if (step.product) {
     schedule.loop = Schedule::Loop::naive;
-    schedule.tile_columns = needs_whole_rows(step) ? step.columns : 1;
+    schedule.tile_columns = lower::reduces_in_program(step) ? step.columns : 1;
   } else {
     constexpr std::int64_t kTileElements = 1 << 15;
     const std::int64_t widest = step.reductions.empty() ? kTileElements / 4 : 1024;
-    schedule.tile_columns = needs_whole_rows(step) ? step.columns : std::min(step.columns, widest);
+    schedule.tile_columns = lower::reduces_in_program(step) ? step.columns : std::min(step.columns, widest);
     schedule.tile_rows =
         std::min(step.rows, ceil_div(kTileElements, round_up(schedule.tile_columns, simd::kChunk)));
   }
@@ -147,19 +147,13 @@ Rejection explain_packing(const Roles& roles, const Schedule& schedule) {
 
 }  // namespace
 
-bool needs_whole_rows(const Step& step) {
-  return std::any_of(step.program.begin(), step.program.end(), [](const lower::Instruction& instruction) {
-    return ir::info(instruction.op).kind == ir::OpKind::reduction;
-  });
-}
-
 const Step* largest_product(const lower::Pipeline& pipeline) {
   const Step* largest = nullptr;
   double most = 0;
   for (const Step& step : pipeline.steps) {
     if (!step.product) continue;
-    const double size = static_cast<double>(step.batches * step.rows * step.columns) *
-                        static_cast<double>(step.product->depth);
+    const double size =
+        static_cast<double>(step.batches * step.rows * step.columns) * static_cast<double>(step.product->k());
     if (size > most) largest = &step;
     most = std::max(most, size);
   }
@@ -176,7 +170,7 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
     for (const int splits : split_choices(step, threads, pinned.split_k)) {
       config.split_k = splits;
       const auto tiles = pinned.tile ? std::vector{*pinned.tile}
-                                     : blocking.tiles(ceil_div(step.product->depth, splits),
+                                     : blocking.tiles(ceil_div(longest_segment(*step.product).k, splits),
                                                       static_cast<int>(ceil_div(threads, splits)));
       for (const std::array<int, 3>& tile : tiles) {
         config.tile = tile;
@@ -199,27 +193,28 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
 
 std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config) {
   const lower::Product& product = *step.product;
+  const std::int64_t k = longest_segment(product).k;
   const std::array<int, 3>& tile = *config.tile;
   const bool swapped = *config.swap_operands;
   Schedule schedule{.config = config,
                     .tile_rows = std::min<std::int64_t>(tile[0], step.rows),
                     .tile_columns = std::min<std::int64_t>(tile[1], step.columns),
-                    .block_depth = std::min<std::int64_t>(tile[2], ceil_div(product.depth, *config.split_k)),
+                    .block_depth = std::min<std::int64_t>(tile[2], ceil_div(k, *config.split_k)),
                     .splits = *config.split_k,
                     .swapped = swapped,
                     .packs_streamed = swapped ? *config.pack_b : *config.pack_a,
                     .packs_resident = swapped ? *config.pack_a : *config.pack_b};
-  if (schedule.splits > product.depth) {
-    return Rejection{text("split_k={} is more than K, which is {}", schedule.splits, product.depth)};
+  if (schedule.splits > k) {
+    return Rejection{text("split_k={} is more than K, which is {}", schedule.splits, k)};
   }
   if (sum_type(product) == DType::i32 && schedule.block_depth > kExactDepth) {
     return Rejection{text("the tile's k is {}, but int8 sums are exact only up to {}", tile[2], kExactDepth)};
   }
-  if (needs_whole_rows(step) && schedule.tile_columns < step.columns) {
+  if (lower::reduces_in_program(step) && schedule.tile_columns < step.columns) {
     return Rejection{text("the tile's n is {}, but a row of {} is reduced in place", tile[1], step.columns)};
   }
 
-  schedule.keeps_resident = schedule.block_depth == product.depth;
+  schedule.keeps_resident = schedule.block_depth == k;
   schedule = with_tasks(step, machine, schedule);
   const Roles roles(step, machine, swapped);
   const std::vector<Schedule::Loop> loops = possible_loops(roles, schedule);

@@ -52,9 +52,6 @@ struct Rejection {
   std::string reason;
 };
 
-/// Whether the program uses a reduction of each row, so that tiles and strips must hold whole rows.
-bool needs_whole_rows(const lower::Step& step);
-
 /// The step with the most multiply-adds, or null if none has a product.
 const lower::Step* largest_product(const lower::Pipeline& pipeline);
 

@@ -1,47 +1,10 @@
 #include "cpu/step_runner.hpp"
 
-#include "cpu/coded_product.hpp"
 #include "cpu/epilogue.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/threads.hpp"
 
 namespace fusemm::cpu {
-namespace {
-
-/// Keeps one split's sums for a tile: one panel after the other, `panel_bytes` apart.
-class PartialSums final : public Sink {
- public:
-  PartialSums(const Mover& copy, const Block& tile, Target memory, std::int64_t panel_bytes)
-      : copy_(copy), tile_(tile), memory_(memory), panel_bytes_(panel_bytes) {}
-
-  void take(const Block& block, const Sums& sums) override {
-    Target target = memory_.from(block.rows.first - tile_.rows.first,
-                                 block.columns.first - tile_.columns.first, copy_.to_bytes());
-    for (const std::byte* panel : sums.panels) {
-      if (panel == nullptr) return;
-      copy_.move({panel, sums.pitch}, target, block.extent());
-      target.data += panel_bytes_;
-    }
-  }
-
- private:
-  const Mover& copy_;
-  Block tile_;
-  Target memory_;
-  std::int64_t panel_bytes_;
-};
-
-template <class T>
-void add_rows(std::byte* total, const std::byte* part, std::int64_t pitch, Extent extent) {
-  for (std::int64_t row = 0; row < extent.rows; ++row) {
-    T* const sums = reinterpret_cast<T*>(total) + row * pitch;
-    const T* const terms = reinterpret_cast<const T*>(part) + row * pitch;
-#pragma omp simd
-    for (std::int64_t column = 0; column < extent.columns; ++column) sums[column] += terms[column];
-  }
-}
-
-}  // namespace
 
 StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Schedule& schedule)
     : step_(step),
@@ -49,22 +12,14 @@ StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Sc
       program_(step, machine, schedule.tile_columns, scratch_),
       tiles_down_(ceil_div(step.rows, schedule.tile_rows)),
       tiles_across_(ceil_div(step.columns, schedule.tile_columns)) {
-  if (step.product) {
-    const auto make = schedule.loop == Schedule::Loop::naive   ? make_naive_product
-                      : schedule.loop == Schedule::Loop::coded ? make_coded_product
-                                                               : make_blocked_product;
-    product_ = make(step, machine, schedule, scratch_);
-  }
+  if (step.product) product_ = make_product(step, machine, schedule, scratch_);
   for (const lower::Reduction& reduction : step.reductions) {
     folds_.emplace_back(step, reduction, *machine.simd.routines, schedule, program_.strip.rows, scratch_,
                         shared_);
   }
   if (schedule.splits > 1) {
-    copy_ = Mover(*machine.simd.routines, sum_type(*step.product), sum_type(*step.product));
-    partial_pitch_ = round_up(schedule.tile_columns, simd::kChunk);
-    partial_bytes_ = schedule.tile_rows * partial_pitch_ * program_.sum_bytes;
-    partials_at_ = shared_.reserve(schedule.tasks() * schedule.splits * std::ssize(step.product->panels) *
-                                   partial_bytes_);
+    partials_.emplace(*step.product, machine, schedule);
+    partials_at_ = shared_.reserve(schedule.tasks() * schedule.splits * partials_->bytes());
   }
   // A gap, so that one core's prefetcher does not take the lines that the next is writing.
   scratch_.reserve(16 * kCacheLine);
@@ -111,7 +66,7 @@ void StepRunner::run_task(const Call& call, const Task& task, std::byte* scratch
   Epilogue epilogue(step_, program_, folds_, call, task.share, scratch);
   for (std::int64_t index = 0; index < task.tiles(); ++index) {
     if (product_) {
-      product_->run(call, tile_at(task, index), {0, step_.product->depth}, scratch, epilogue);
+      product_->run(call, tile_at(task, index), {0, longest_segment(*step_.product).k}, scratch, epilogue);
     } else {
       epilogue.take(tile_at(task, index), {});
     }
@@ -127,9 +82,8 @@ void StepRunner::run_split(const Call& call, std::byte* scratch) const {
       const Task task = task_at(index / splits);
       if (round >= task.tiles()) return;
       const Block tile = tile_at(task, round);
-      PartialSums sink(copy_, tile, {partial_sums(call, index / splits, index % splits), partial_pitch_},
-                       partial_bytes_);
-      product_->run(call, tile, share_of(step_.product->depth, splits, index % splits),
+      TileAccumulators sink(*partials_, tile, partial_sums(call, index / splits, index % splits));
+      product_->run(call, tile, share_of(longest_segment(*step_.product).k, splits, index % splits),
                     scratch + thread * scratch_.bytes(), sink);
     });
     for_each_task(schedule_.threads, schedule_.tasks(), [&](std::int64_t index, int thread) {
@@ -141,24 +95,16 @@ void StepRunner::run_split(const Call& call, std::byte* scratch) const {
 }
 
 std::byte* StepRunner::partial_sums(const Call& call, std::int64_t task, std::int64_t split) const {
-  const std::int64_t panels = std::ssize(step_.product->panels);
-  return call.shared + partials_at_ + (task * schedule_.splits + split) * panels * partial_bytes_;
+  return call.shared + partials_at_ + (task * schedule_.splits + split) * partials_->bytes();
 }
 
 void StepRunner::finish_split_tile(const Call& call, std::int64_t task, const Block& tile,
                                    std::byte* scratch) const {
-  const DType type = sum_type(*step_.product);
-  const auto add = type == DType::f32 ? add_rows<float>
-                                      : (type == DType::f64 ? add_rows<double> : add_rows<std::uint32_t>);
-  Sums sums{.pitch = partial_pitch_};
-  for (int panel = 0; panel < std::ssize(step_.product->panels); ++panel) {
-    std::byte* const total = partial_sums(call, task, 0) + panel * partial_bytes_;
-    for (std::int64_t split = 1; split < schedule_.splits; ++split) {
-      add(total, partial_sums(call, task, split) + panel * partial_bytes_, partial_pitch_, tile.extent());
-    }
-    sums.panels[panel] = total;
-  }
-  Epilogue(step_, program_, folds_, call, task_at(task).share, scratch).take(tile, sums);
+  TileAccumulators total(*partials_, tile, partial_sums(call, task, 0));
+  total.keep();
+  for (std::int64_t split = 1; split < schedule_.splits; ++split)
+    total.take(tile, TileAccumulators(*partials_, tile, partial_sums(call, task, split)).sums());
+  Epilogue(step_, program_, folds_, call, task_at(task).share, scratch).take(tile, total.sums());
 }
 
 }  // namespace fusemm::cpu

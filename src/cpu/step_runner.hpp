@@ -11,7 +11,7 @@
 #include "cpu/fold.hpp"
 #include "cpu/product.hpp"
 #include "cpu/program.hpp"
-#include "cpu/schedule.hpp"
+#include "cpu/tile_accumulators.hpp"
 
 namespace fusemm::cpu {
 
@@ -56,9 +56,7 @@ class StepRunner {
   std::int64_t tiles_across_;
 
   // Only when K is split.
-  Mover copy_;
-  std::int64_t partial_pitch_ = 0;
-  std::int64_t partial_bytes_ = 0;  ///< Of one panel of one tile.
+  std::optional<TileAccumulators::Geometry> partials_;
   std::int64_t partials_at_ = 0;
 };
 

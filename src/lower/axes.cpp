@@ -15,16 +15,15 @@ using MapChange = std::function<bool(IndexMap&)>;
 
 /// Operands have K in place of one axis of the step, along which they are broadcasts.
 bool change_operands(Step& step, const MapChange& change) {
-  IndexMap& left = step.product->left.map;
-  IndexMap seen{left.offset, left.batch, left.row, broadcast_digits(step.columns)};
-  if (!change(seen)) return false;
-  left = {left.offset, seen.batch, seen.row, left.column};
-  for (Access& panel : step.product->panels) {
-    seen = {panel.map.offset, panel.map.batch, broadcast_digits(step.rows), panel.map.row};
-    if (!change(seen)) return false;
-    panel.map = {panel.map.offset, seen.batch, seen.column, panel.map.column};
-  }
-  return true;
+  bool changed = true;
+  for_each_access(*step.product, [&](Access& access, bool is_left) {
+    IndexMap& map = access.map;
+    IndexMap seen{map.offset, map.batch, is_left ? map.row : broadcast_digits(step.rows),
+                  is_left ? broadcast_digits(step.columns) : map.row};
+    changed = changed && change(seen);
+    map = {map.offset, seen.batch, is_left ? seen.row : seen.column, map.column};
+  });
+  return changed;
 }
 
 std::optional<Step> remapped(const Step& original, std::int64_t rows, std::int64_t columns,
@@ -87,11 +86,11 @@ std::optional<Step> regrouped(const Step& step, std::int64_t rows, std::int64_t 
 std::optional<Step> with_batches_as_rows(const Step& step) {
   if (!step.product || step.batches == 1) return std::nullopt;
   std::int64_t sharing = step.batches;
-  for (const Access& panel : step.product->panels) {
-    const Digit& innermost = panel.map.batch.back();
-    if (innermost.stride != 0) return std::nullopt;
-    sharing = std::min(sharing, innermost.extent);
-  }
+  for_each_access(*step.product, [&](const Access& access, bool is_left) {
+    const Digit& innermost = access.map.batch.back();
+    if (!is_left) sharing = std::min(sharing, innermost.stride == 0 ? innermost.extent : 1);
+  });
+  if (sharing == 1) return std::nullopt;
   return remapped(step, step.rows * sharing, step.columns, [&](IndexMap& map) {
     const auto batch = split_digits(map.batch, sharing);
     if (!batch) return false;

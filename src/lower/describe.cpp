@@ -2,7 +2,6 @@
 #include <vector>
 
 #include "core/text.hpp"
-#include "lower/coding.hpp"
 #include "lower/lower.hpp"
 
 namespace fusemm::lower {
@@ -16,21 +15,24 @@ std::string name_of(const Access& access, const ir::Graph& graph) {
   return text("{} ({})", name, to_string(access.dtype));
 }
 
-std::string name_of_operand(const Access& access, const Coding* coding, const ir::Graph& graph) {
-  if (coding == nullptr) return name_of(access, graph);
-  std::string form = text("{} codes", to_string(coding->type));
-  if (coding->scales) form += text(" in groups of {}", coding->group);
-  if (coding->zero_points) form += " with zero points";
-  return text("{} ({}, decoded in the main loop)", graph.argument_names[access.buffer.index], form);
+std::string name_of(const Operand& operand, const ir::Graph& graph) {
+  return join(operand.panels, " paired with ", [&](const Access& panel) {
+    const std::optional<Decoding>& decoding = operand.decoding;
+    if (!decoding) return name_of(panel, graph);
+    std::string form = text("{} codes", to_string(decoding->type));
+    if (!decoding->scales.empty()) form += text(" in groups of {}", decoding->group);
+    if (!decoding->zero_points.empty()) form += " with zero points";
+    return text("{} ({}, decoded in the main loop)", graph.argument_names[panel.buffer.index], form);
+  });
 }
 
 std::string operands_of(const Product& product, const ir::Graph& graph) {
-  std::vector<std::string> panels;
-  for (const Access& panel : product.panels) {
-    panels.push_back(name_of_operand(panel, coding_of_panel(product, panels.size()), graph));
-  }
-  return text("{} times {}", name_of_operand(product.left, coding_of_left(product), graph),
-              join(panels, " paired with "));
+  return join(product.segments, ", plus ", [&](const Segment& segment) {
+    const auto& [constant, scalar] = segment.scale;
+    return text("{} times {}{}{}", name_of(segment.left, graph), name_of(segment.right, graph),
+                constant != 1 ? text(", scaled by {}", constant) : "",
+                scalar ? text(", scaled by {}", graph.argument_names[*scalar]) : "");
+  });
 }
 
 std::string folded_axes(const Reduction& reduction) {
@@ -48,7 +50,11 @@ std::string folded_axes(const Reduction& reduction) {
 std::string describe(const Step& step, const ir::Graph& graph) {
   const auto name = [&](const Access& access) { return name_of(access, graph); };
   std::string lines = text("{} {} x {}", step.product ? "product" : "pointwise", step.rows, step.columns);
-  if (step.product) lines += text(" x {}", step.product->depth);
+  if (step.product) {
+    const std::string ks =
+        join(step.product->segments, " + ", [](const Segment& each) { return text("{}", each.k); });
+    lines += step.product->segments.size() > 1 ? text(" x ({})", ks) : text(" x {}", ks);
+  }
   if (step.batches > 1) lines += text(" in {} batches", step.batches);
   if (step.product) lines += ": " + operands_of(*step.product, graph);
   if (!step.loads.empty()) lines += "\n  reads " + join(step.loads, ", ", name);

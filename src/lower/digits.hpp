@@ -14,6 +14,12 @@ Digits normalized(const Digits& digits);
 /// The axis whose index is `outer`'s times the extent of `inner`, plus `inner`'s.
 Digits joined(Digits outer, const Digits& inner);
 
+inline std::int64_t extent_of(const Digits& digits) {
+  std::int64_t extent = 1;
+  for (const Digit& digit : digits) extent *= digit.extent;
+  return extent;
+}
+
 inline Digits broadcast_digits(std::int64_t extent) { return normalized({{extent, 0}}); }
 
 struct SplitDigits {

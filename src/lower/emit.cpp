@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "lower/axes.hpp"
+#include "lower/digits.hpp"
+#include "lower/merge.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -93,9 +95,8 @@ class Emitter {
   Step emit() {
     step_ = {domain_.count(axes_.batch), domain_.count(axes_.row), domain_.count(axes_.column)};
     if (const auto& product = piece_.structure.product) {
-      step_.product = {product->depth, operand(product->left, axes_.row), {}};
-      for (const Panel& panel : product->panels)
-        step_.product->panels.push_back(operand(panel.operand, axes_.column));
+      step_.product = with_panel(*product, product->panels.front());
+      if (product->panels.size() > 1) add_panel(*step_.product, with_panel(*product, product->panels.back()));
     }
     const int value = emit_terms();
     if (const auto& fold = piece_.structure.fold) {
@@ -148,15 +149,22 @@ class Emitter {
             domain_.digits(id, axes_.column)};
   }
 
-  [[nodiscard]] Access access(const Place& place) const {
+  [[nodiscard]] Access access(const AffineAccess& place) const {
     return {place.buffer, place.dtype, map(place.offset)};
   }
 
-  [[nodiscard]] Access operand(const PieceOperand& source, const Variables& rows) const {
-    Access result = access(source.start);
-    result.map.row = domain_.digits(source.start.offset, rows);
-    result.map.column = source.depth;
-    return result;
+  [[nodiscard]] Product with_panel(const PieceProduct& source, const PieceOperands& panel) const {
+    Product product;
+    for (std::size_t segment = 0; segment < source.scales.size(); ++segment) {
+      const auto operand = [&](const PieceOperands& side, const Variables& rows) {
+        IndexMap starts = map(side.starts[segment]);
+        starts.row = domain_.digits(side.starts[segment], rows);
+        return make_operand(side.views[segment], starts);
+      };
+      product.segments.push_back({extent_of(panel.views[segment].k), operand(source.left, axes_.row),
+                                  operand(panel, axes_.column), source.scales[segment]});
+    }
+    return product;
   }
 
   const Piece& piece_;

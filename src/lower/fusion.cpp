@@ -7,20 +7,31 @@
 namespace fusemm::lower {
 namespace {
 
-std::optional<PieceOperand> operand_at(Domain& domain, AffineId position, const Operand& operand) {
-  const auto start = domain.through(position, operand.start);
-  if (!start) return std::nullopt;
-  return PieceOperand{{operand.buffer, operand.dtype, *start}, operand.depth, operand.form};
+std::optional<PieceOperands> operands_at(Domain& domain, AffineId position,
+                                         std::span<const SegmentView> segments, int side,
+                                         ir::NodeId product) {
+  PieceOperands operands{.product = product};
+  for (const SegmentView& segment : segments) {
+    const auto start = domain.through(position, segment.operands[side].start);
+    if (!start) return std::nullopt;
+    operands.views.push_back(segment.operands[side]);
+    operands.starts.push_back(*start);
+  }
+  return operands;
 }
 
-bool same_operand(const Domain& domain, const PieceOperand& a, const PieceOperand& b) {
-  return a.start.buffer == b.start.buffer && a.depth == b.depth &&
-         domain[a.start.offset] == domain[b.start.offset];
+bool same_operands(const Domain& domain, const PieceOperands& a, const PieceOperands& b) {
+  const auto same_view = [](const OperandView& x, const OperandView& y) {
+    return x.buffer == y.buffer && x.k == y.k;
+  };
+  return std::ranges::equal(a.views, b.views, same_view) &&
+         std::ranges::equal(a.starts, b.starts,
+                            [&](AffineId x, AffineId y) { return domain[x] == domain[y]; });
 }
 
-/// The product at one position, with no panels yet.
-std::optional<PieceProduct> product_at(Domain& domain, AffineId position, const Dims& shape,
-                                       std::int64_t depth, const Operand& left_operand) {
+/// The product at one position, with one panel.
+std::optional<PieceProduct> product_at(Domain& domain, AffineId position, ir::NodeId id, const Dims& shape,
+                                       std::span<const SegmentView> segments) {
   // Along a broadcast, the same sums would be made many times.
   if (!domain.variables_outside(position).empty()) return std::nullopt;
   const std::int64_t rows = shape[shape.size() - 2];
@@ -28,15 +39,18 @@ std::optional<PieceProduct> product_at(Domain& domain, AffineId position, const 
   const Dims matrices{element_count(shape) / (rows * columns), rows, columns};
   const auto row = domain.through(position, view_of(matrices, {rows, 1, 0}));
   const auto column = domain.through(position, view_of(matrices, {columns, 0, 1}));
-  const auto left = operand_at(domain, position, left_operand);
-  if (!row || !column || !left) return std::nullopt;
-  return PieceProduct{depth, *left, {}, position, *row, *column};
+  const auto left = operands_at(domain, position, segments, 0, id);
+  const auto right = row && column && left ? operands_at(domain, position, segments, 1, id) : std::nullopt;
+  if (!right) return std::nullopt;
+  PieceProduct product{*left, {*right}, {}, position, *row, *column};
+  for (const SegmentView& segment : segments) product.scales.push_back(segment.scale);
+  return product;
 }
 
 /// The slot of `panel`, which is added if it is new.
-int slot_of_panel(const Domain& domain, PieceProduct& product, const Panel& panel) {
+int slot_of_panel(const Domain& domain, PieceProduct& product, const PieceOperands& panel) {
   for (int slot = 0; slot < std::ssize(product.panels); ++slot) {
-    if (same_operand(domain, product.panels[slot].operand, panel.operand)) return slot;
+    if (same_operands(domain, product.panels[slot], panel)) return slot;
   }
   product.panels.push_back(panel);
   return static_cast<int>(product.panels.size()) - 1;
@@ -44,17 +58,17 @@ int slot_of_panel(const Domain& domain, PieceProduct& product, const Panel& pane
 
 bool fits_one_step(const Domain& domain, const Structure& structure, const Limits& limits) {
   if (!structure.product) return true;
-  const std::vector<Panel>& panels = structure.product->panels;
+  const std::vector<PieceOperands>& panels = structure.product->panels;
   const auto axes = product_axes(domain, structure);
   if (!axes || std::ssize(panels) > limits.panels) return false;
   if (structure.span && domain.count(axes->column) * std::ssize(panels) > limits.row_span) return false;
-  const PieceOperand& first = panels.front().operand;
-  const PieceOperand& last = panels.back().operand;
   // A panel is the same for every row.
-  for (const int variable : domain.variables_of(last.start.offset)) {
-    if (!domain.depends(structure.product->column, variable)) return false;
+  for (const AffineId start : panels.back().starts) {
+    for (const int variable : domain.variables_of(start)) {
+      if (!domain.depends(structure.product->column, variable)) return false;
+    }
   }
-  return can_pair(first, last);
+  return can_pair(panels.front(), panels.back());
 }
 
 bool are_coded_alike(const QuantizedForm* a, const QuantizedForm* b) {
@@ -64,26 +78,25 @@ bool are_coded_alike(const QuantizedForm* a, const QuantizedForm* b) {
 
 }  // namespace
 
-bool can_pair(const PieceOperand& a, const PieceOperand& b) {
-  const auto is_contiguous = [](const Digits& depth) { return depth.empty() || depth.back().stride == 1; };
-  return a.start.dtype == b.start.dtype && is_contiguous(a.depth) == is_contiguous(b.depth) &&
-         are_coded_alike(a.form, b.form);
+bool can_pair(const PieceOperands& a, const PieceOperands& b) {
+  const auto is_contiguous = [](const Digits& k) { return k.empty() || k.back().stride == 1; };
+  return std::ranges::equal(a.views, b.views, [&](const OperandView& x, const OperandView& y) {
+    return x.dtype == y.dtype && is_contiguous(x.k) == is_contiguous(y.k) && are_coded_alike(x.form, y.form);
+  });
 }
 
 std::optional<Structure> fuse_product(Piece& piece, const ir::Graph& graph, ir::NodeId id,
-                                      const std::array<Operand, 2>& operands, const Limits& limits) {
-  const ir::Node& node = graph.nodes[id];
-  const std::int64_t depth = graph.nodes[node.operands[0]].shape[node.shape.size() - 1];
+                                      std::span<const SegmentView> segments, const Limits& limits) {
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term : piece.pending.at(id)) {
-    const AffineId position = piece.terms[term].position;
-    const auto product = product_at(domain, position, node.shape, depth, operands[0]);
-    const auto right = product ? operand_at(domain, position, operands[1]) : std::nullopt;
-    if (!right) return std::nullopt;
+    const auto product = product_at(domain, piece.terms[term].position, id, graph.nodes[id].shape, segments);
+    if (!product) return std::nullopt;
     if (!structure.product) structure.product = product;
-    if (!same_operand(domain, structure.product->left, product->left)) return std::nullopt;
-    piece.terms[term].instruction.slot = slot_of_panel(domain, *structure.product, {*right, id});
+    if (!same_operands(domain, structure.product->left, product->left) ||
+        structure.product->scales != product->scales)
+      return std::nullopt;
+    piece.terms[term].instruction.slot = slot_of_panel(domain, *structure.product, product->panels.front());
     if (!fits_one_step(domain, structure, limits)) return std::nullopt;
   }
   return structure;

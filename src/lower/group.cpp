@@ -29,8 +29,8 @@ struct Part {
 struct Frame {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
-  std::optional<Product> product;
-  std::vector<Panel> sources;  ///< Of the product's panels.
+  std::vector<Product> panels;         ///< Each as a product of its own.
+  std::vector<PieceOperands> sources;  ///< Of those.
   bool reduces_in_program = false;
   std::vector<Access> loads;
 };
@@ -44,23 +44,26 @@ struct Group {
 /// A part adapts to the group that it joins, so those that can adapt least go first.
 auto joining_order(const Part& part) {
   const Step& step = part.step;
-  const auto panels = step.product ? std::ssize(step.product->panels) : 0;
+  const auto panels = step.product ? step.product->panels() : 0;
   const std::int64_t area = step.product ? step.rows * step.columns : step.columns;
   const int freedom = step.product ? 0 : reduces_in_program(step) ? 1 : !step.reductions.empty() ? 2 : 3;
   return std::tuple(-part.piece->generation, freedom, area, -panels, step.rows);
 }
 
 bool add_panels(Frame& frame, const Product& product, const PieceProduct& source) {
-  if (!frame.product) frame.product = {product.depth, product.left, {}};
-  if (frame.product->left != product.left) return false;
-  std::vector<Access>& panels = frame.product->panels;
-  for (std::size_t slot = 0; slot < product.panels.size(); ++slot) {
-    const Access& panel = product.panels[slot];
-    if (std::find(panels.begin(), panels.end(), panel) != panels.end()) continue;
-    panels.push_back(panel);
+  const auto differ_only_on_right = [](const Segment& a, const Segment& b) {
+    return a.k == b.k && a.left == b.left && a.scale == b.scale;
+  };
+  if (!frame.panels.empty() &&
+      !std::ranges::equal(frame.panels.front().segments, product.segments, differ_only_on_right))
+    return false;
+  for (int slot = 0; slot < product.panels(); ++slot) {
+    Product panel = panel_of(product, slot);
+    if (std::ranges::find(frame.panels, panel) != frame.panels.end()) continue;
+    frame.panels.push_back(std::move(panel));
     frame.sources.push_back(source.panels[slot]);
   }
-  return can_pair(frame.sources.front().operand, frame.sources.back().operand);
+  return can_pair(frame.sources.front(), frame.sources.back());
 }
 
 /// The part with the frame's extents, if it can share a step with it. Adds the part's needs to `frame`.
@@ -73,7 +76,7 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
       frame.loads.push_back(load);
   }
   frame.reduces_in_program |= reduces_in_program(*step);
-  const auto panels = frame.product ? std::ssize(frame.product->panels) : 1;
+  const auto panels = std::max<std::ptrdiff_t>(std::ssize(frame.panels), 1);
   if (panels > limits.panels) return std::nullopt;
   if (frame.reduces_in_program && frame.columns * panels > limits.row_span) return std::nullopt;
   return step;
@@ -108,7 +111,8 @@ std::optional<Piece> cut_into_pair(Piece& piece, std::int64_t distance) {
 bool try_join_halves(Group& group, const Piece& whole, const Limits& limits) {
   const auto& model = group.first->structure.product;
   const auto& product = whole.structure.product;
-  if (!model || !product || product->panels.size() > 1 || product->panels[0].node != model->panels[0].node) {
+  if (!model || !product || product->panels.size() > 1 ||
+      product->panels[0].product != model->panels[0].product) {
     return false;
   }
   const Domain& domain = group.first->domain;
@@ -158,12 +162,9 @@ class Grouper {
     // Within a generation, a step that may overwrite an argument goes after the argument's other readers.
     std::multimap<std::pair<int, bool>, Step> in_order;
     for (Group& group : groups_) {
-      auto& product = group.frame.product;
-      if (product && starts_later(product->panels.front(), product->panels.back())) {
-        std::swap(product->panels.front(), product->panels.back());
-      }
-      Step step = merge(group.members, product);
-      for (const Panel& panel : group.frame.sources) grouping.computed[panel.node] += elements_of(step);
+      Step step = merge(group.members, paired(group.frame.panels));
+      for (const PieceOperands& panel : group.frame.sources)
+        grouping.computed[panel.product] += elements_of(step);
       if (auto folded = with_batches_as_rows(step)) step = std::move(*folded);
       const std::pair rank(-group.first->generation, may_work_in_place(step));
       in_order.emplace(rank, std::move(step));
@@ -173,9 +174,15 @@ class Grouper {
   }
 
  private:
-  static bool starts_later(const Access& a, const Access& b) {
-    return std::tuple(a.buffer.kind, a.buffer.index, a.map.offset) >
-           std::tuple(b.buffer.kind, b.buffer.index, b.map.offset);
+  /// In the order of their addresses.
+  static std::optional<Product> paired(std::vector<Product> panels) {
+    if (panels.empty()) return std::nullopt;
+    std::ranges::stable_sort(panels, {}, [](const Product& panel) {
+      const Access& first = panel.segments.front().right.panels.front();
+      return std::tuple(first.buffer.kind, first.buffer.index, first.map.offset);
+    });
+    if (panels.size() > 1) add_panel(panels.front(), panels.back());
+    return panels.front();
   }
 
   template <class Accepts>

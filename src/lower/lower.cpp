@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <set>
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
+#include "fusemm/error.hpp"
 #include "lower/bare_graph.hpp"
 #include "lower/group.hpp"
 #include "lower/quantized.hpp"
+#include "lower/segments.hpp"
 #include "lower/sweep.hpp"
 
 namespace fusemm::lower {
@@ -58,10 +61,7 @@ std::vector<int> temporaries_of(const Step& step) {
   const auto note = [&](const Access& access) {
     if (access.buffer.kind == Buffer::Kind::temporary) temporaries.push_back(access.buffer.index);
   };
-  if (step.product) {
-    note(step.product->left);
-    for (const Access& panel : step.product->panels) note(panel);
-  }
+  if (step.product) for_each_access(*step.product, [&](const Access& access, bool) { note(access); });
   for (const Access& load : step.loads) note(load);
   for (const Store& store : step.stores) note(store.target);
   for (const Reduction& reduction : step.reductions) note(reduction.target);
@@ -107,7 +107,7 @@ void keep_repeated_values_equal(std::vector<Step>& steps) {
   for (Step& step : steps) step.may_contract = false;
 }
 
-Pipeline lower_plain(const Problem& problem, const Limits& limits) {
+Pipeline lower_rewritten(const Problem& problem, const Limits& limits) {
   std::vector<bool> stored = nodes_of_many_sources(problem.graph);
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, stored);
@@ -120,23 +120,55 @@ Pipeline lower_plain(const Problem& problem, const Limits& limits) {
   }
 }
 
-Pipeline lower_bare(const Problem& problem, const Limits& limits) {
-  const auto is_quantized = [](const Layout& layout) { return layout.quantized.has_value(); };
-  if (std::none_of(problem.arguments.begin(), problem.arguments.end(), is_quantized)) {
-    return lower_plain(problem, limits);
+Pipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
+  if ((omitted & kRowReductions) != 0) limits.row_span = 0;
+  if ((omitted & kPanels) != 0) limits.panels = 1;
+  if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
+  if ((omitted & kSegments) != 0) limits.segments = 1;
+  if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
+  spell_out_decoding(problem, limits);
+  share_accumulators(problem, limits.segments);
+  Pipeline pipeline = lower_rewritten(problem, limits);
+  pipeline.omitted = omitted;
+  return pipeline;
+}
+
+Fusions fusions_in(const Pipeline& pipeline) {
+  Fusions used = 0;
+  for (const Step& step : pipeline.steps) {
+    if (reduces_in_program(step)) used |= kRowReductions;
+    if (!step.product) continue;
+    const Segment& first = step.product->segments.front();
+    if (step.product->panels() > 1) used |= kPanels;
+    if (first.left.decoding || first.right.decoding) used |= kDecoding;
+    if (step.product->segments.size() > 1) used |= kSegments;
   }
-  Pipeline pipeline = lower_plain(with_explicit_decoding(problem, limits), limits);
-  if (replace_stand_ins(pipeline, problem)) return pipeline;
-  // The other operand's reshapes have split an axis so that a stand-in cannot be read where it lies.
-  return lower_plain(with_explicit_decoding(problem, Limits{}), limits);
+  return used;
 }
 
 }  // namespace
 
 Pipeline lower(const Problem& problem, const Limits& limits) {
-  std::optional<ir::Graph> bare = bare_graph(problem.graph);
-  return bare ? lower_bare({std::move(*bare), problem.arguments, problem.results}, limits)
-              : lower_bare(problem, limits);
+  return lower_without(problem.omitted.value_or(0), problem, limits);
+}
+
+std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
+  if (problem.omitted) return {lower(problem, limits)};
+  std::vector<Pipeline> pipelines;
+  for (std::set<Fusions> waiting{0}; !waiting.empty();) {
+    const Fusions omitted = waiting.extract(waiting.begin()).value();
+    try {
+      pipelines.push_back(lower_without(omitted, problem, limits));
+    } catch (const Unsupported&) {
+      if (pipelines.empty()) throw;
+      continue;  // Its further temporaries are too large.
+    }
+    const Fusions used = fusions_in(pipelines.back());
+    for (const Fusion fusion : {kRowReductions, kPanels, kDecoding, kSegments}) {
+      if ((used & fusion) != 0) waiting.insert(omitted | fusion);
+    }
+  }
+  return pipelines;
 }
 
 }  // namespace fusemm::lower

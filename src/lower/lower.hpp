@@ -3,24 +3,15 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "lower/problem.hpp"
 #include "lower/step.hpp"
 
 namespace fusemm::lower {
 
-/// How one operand of a product is held. The fields are those of Coding.
-struct OperandType {
-  DType dtype = DType::f16;      ///< f16, bf16 or f32, and the same on both sides.
-  std::optional<CodeType> code;  ///< Nothing for a plain tensor.
-  std::int64_t group = 1;
-  bool has_scales = false;
-  bool has_zero_points = false;
-
-  friend bool operator==(const OperandType&, const OperandType&) = default;
-};
+inline constexpr int kMostSegments = 8;
 
 /// What a back end can do within one step.
 struct Limits {
@@ -28,12 +19,18 @@ struct Limits {
   std::int64_t row_span = 0;
   /// 2 if a product may have two panels, else 1.
   int panels = 2;
-  /// Whether a main loop takes these operands, of which one or both are coded. Empty: it takes none. What it
-  /// does not take is dequantized in a step of its own.
-  std::function<bool(const OperandType& left, const OperandType& right)> decodes;
+  /// Whether a main loop takes these operands, of which one or both have a decoding. Empty: it takes none.
+  /// What it does not take is dequantized in a step of its own.
+  std::function<bool(const Operand& left, const Operand& right)> decodes;
+  /// The most segments of one product.
+  int segments = kMostSegments;
 };
 
-/// Takes every valid problem: what cannot be fused costs a temporary and a further step.
+/// The problem with all the fusions that the limits allow, and then without each set of those that it uses.
+/// Takes every valid problem: what is not fused costs a temporary and a further step.
+std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits);
+
+/// The first of those.
 Pipeline lower(const Problem& problem, const Limits& limits);
 
 /// A few lines for the plan's report: the sizes, and what the step reads and writes.

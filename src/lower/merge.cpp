@@ -61,6 +61,15 @@ class UniqueList {
   std::map<Key, int> positions_;
 };
 
+/// The lists that hold something for each panel.
+std::vector<std::vector<Access>*> lists_by_panel(Operand& operand) {
+  std::vector lists{&operand.panels};
+  if (operand.decoding && !operand.decoding->scales.empty()) lists.push_back(&operand.decoding->scales);
+  if (operand.decoding && !operand.decoding->zero_points.empty())
+    lists.push_back(&operand.decoding->zero_points);
+  return lists;
+}
+
 bool is_narrow_float(DType dtype) { return is_floating(dtype) && bits_of(dtype) <= 16; }
 
 /// Whether a small error in an operand can become a large one, or add up.
@@ -84,6 +93,21 @@ void mark_approximations(Step& step) {
 
 }  // namespace
 
+Product panel_of(Product product, int slot) {
+  for (Segment& segment : product.segments) {
+    for (std::vector<Access>* list : lists_by_panel(segment.right)) *list = {(*list)[slot]};
+  }
+  return product;
+}
+
+void add_panel(Product& product, const Product& other) {
+  for (std::size_t segment = 0; segment < product.segments.size(); ++segment) {
+    Operand added = other.segments[segment].right;
+    const auto lists = lists_by_panel(product.segments[segment].right);
+    for (std::size_t i = 0; i < lists.size(); ++i) lists[i]->push_back(lists_by_panel(added)[i]->front());
+  }
+}
+
 Step merge(const std::vector<Step>& parts, const std::optional<Product>& product) {
   Step step{parts.front().batches, parts.front().rows, parts.front().columns, product};
   UniqueList loads(step.loads);
@@ -97,7 +121,7 @@ Step merge(const std::vector<Step>& parts, const std::optional<Product>& product
       int& slot = instruction.slot;
       if (instruction.op == Op::input) slot = loads.add(part.loads[slot]);
       if (instruction.op == Op::arange) slot = indices.add(part.indices[slot]);
-      if (instruction.op == Op::matmul) slot = part.product->panels[slot] == product->panels.front() ? 0 : 1;
+      if (instruction.op == Op::matmul) slot = panel_of(*part.product, slot) == panel_of(*product, 0) ? 0 : 1;
       moved.push_back(program.add(instruction));
     }
     for (const Store& store : part.stores) step.stores.push_back({moved[store.value], store.target});

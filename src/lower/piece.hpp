@@ -6,15 +6,14 @@
 #include <optional>
 #include <vector>
 
-#include "core/quantized_form.hpp"
-#include "lower/domain.hpp"
+#include "lower/views.hpp"
 
 namespace fusemm::lower {
 
 using TermId = int;
 
 /// An Access over a piece's domain.
-struct Place {
+struct AffineAccess {
   Buffer buffer;
   DType dtype = DType::f32;
   AffineId offset = 0;
@@ -26,24 +25,20 @@ struct Term {
   Instruction instruction;  ///< Its operands are terms. The slot of a concat is the side that it takes.
   bool is_alias = false;    ///< Of its first operand.
   /// What a load reads. `offset` is also an arange's value, and where a layout op or reduction reads.
-  Place source;
+  AffineAccess source;
 };
 
-struct PieceOperand {
-  Place start;
-  Digits depth;
-  const QuantizedForm* form = nullptr;  ///< If the main loop decodes it.
-};
-
-struct Panel {
-  PieceOperand operand;
-  ir::NodeId node = 0;
+/// One operand of each of a product's segments.
+struct PieceOperands {
+  std::vector<OperandView> views;
+  std::vector<AffineId> starts;
+  ir::NodeId product = 0;
 };
 
 struct PieceProduct {
-  std::int64_t depth = 1;
-  PieceOperand left;
-  std::vector<Panel> panels;
+  PieceOperands left;
+  std::vector<PieceOperands> panels;
+  std::vector<Scale> scales;
   AffineId position = 0;  ///< In the first panel's product.
   AffineId row = 0;       ///< That position's row, counted through all batches.
   AffineId column = 0;    ///< And its column, likewise.
@@ -63,7 +58,7 @@ struct Piece {
   std::map<ir::NodeId, std::vector<TermId>> pending;  ///< Terms whose instruction is not yet known.
   std::vector<TermId> resolved;                       ///< The others, each before its operands.
 
-  Place target;
+  AffineAccess target;
   TermId value = 0;              ///< What is stored, or folded.
   ir::Op reducer = ir::Op::sum;  ///< Used if the structure has a fold.
 

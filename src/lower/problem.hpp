@@ -20,11 +20,17 @@ struct Layout {
   std::optional<QuantizedForm> quantized;
 };
 
+/// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it
+/// saves.
+enum Fusion : std::uint8_t { kRowReductions = 1, kPanels = 2, kDecoding = 4, kSegments = 8 };
+using Fusions = unsigned;
+
 /// All that a plan depends on, and no pointers.
 struct Problem {
   ir::Graph graph;
-  std::vector<Layout> arguments;  ///< By position. A scalar's is unused.
-  std::vector<Layout> results;    ///< No result's elements share an address.
+  std::vector<Layout> arguments;   ///< By position. A scalar's is unused.
+  std::vector<Layout> results;     ///< No result's elements share an address.
+  std::optional<Fusions> omitted;  ///< Pins the lowering.
 };
 
 }  // namespace fusemm::lower

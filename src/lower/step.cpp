@@ -8,6 +8,12 @@
 
 namespace fusemm::lower {
 
+std::int64_t Product::k() const {
+  std::int64_t total = 0;
+  for (const Segment& segment : segments) total += segment.k;
+  return total;
+}
+
 bool reduces_in_program(const Step& step) {
   return std::any_of(step.program.begin(), step.program.end(), [](const Instruction& instruction) {
     return ir::info(instruction.op).kind == ir::OpKind::reduction;
@@ -17,11 +23,8 @@ bool reduces_in_program(const Step& step) {
 Step transposed(Step step) {
   const auto transpose = [](IndexMap& map) { std::swap(map.row, map.column); };
   std::swap(step.rows, step.columns);
-  if (auto& product = step.product) {
-    std::swap(product->left, product->panels.front());
-    const std::optional<Coding> was_left = std::exchange(product->left_coding, std::nullopt);
-    if (!product->panel_codings.empty()) product->left_coding = product->panel_codings.front();
-    product->panel_codings = was_left ? std::vector{*was_left} : std::vector<Coding>{};
+  if (step.product) {
+    for (Segment& segment : step.product->segments) std::swap(segment.left, segment.right);
   }
   for (Access& load : step.loads) transpose(load.map);
   for (IndexMap& index : step.indices) transpose(index);
@@ -43,14 +46,14 @@ std::vector<int> count_uses(const Step& step) {
   return uses;
 }
 
-std::vector<int> phases_of(const Step& step) {
-  std::vector<int> phases;
+std::vector<int> passes_of(const Step& step) {
+  std::vector<int> passes;
   for (const Instruction& instruction : step.program) {
-    int phase = 0;
-    for (const int operand : operands_of(instruction)) phase = std::max(phase, phases[operand]);
-    phases.push_back(phase + (ir::info(instruction.op).kind == ir::OpKind::reduction ? 1 : 0));
+    int pass = 0;
+    for (const int operand : operands_of(instruction)) pass = std::max(pass, passes[operand]);
+    passes.push_back(pass + (ir::info(instruction.op).kind == ir::OpKind::reduction ? 1 : 0));
   }
-  return phases;
+  return passes;
 }
 
 std::optional<int> contracted_side(const Step& step, std::span<const int> uses, const Instruction& sum) {

@@ -10,7 +10,7 @@
 
 #include "fusemm/quantization.hpp"
 #include "fusemm/tensor.hpp"
-#include "ir/graph.hpp"
+#include "lower/problem.hpp"
 
 namespace fusemm::lower {
 
@@ -51,31 +51,83 @@ struct Access {
   friend bool operator==(const Access&, const Access&) = default;
 };
 
-/// How to read an operand that is held as codes, in the form of core/quantized_form.hpp. The operand's own
-/// Access is then of u8, and its columns are all the bytes of a padded row: one digit, with a stride of 1.
-struct Coding {
+/// How codes, in the form of core/quantized_form.hpp, become values: (code - zero point) * scale.
+struct Decoding {
   CodeType type = CodeType::int8;
   DType dtype = DType::f16;  ///< What the operand acts as. Decoded values may be rounded to it.
   /// The codes along K that share a scale. If that is all of them, it is a multiple of 128, and at least K.
   std::int64_t group = 1;
-  /// Of f32, in the buffer of the codes. Their rows are the operand's, and their columns its groups. Scales
-  /// that are the same all along K are left to the program, unless there are zero points.
-  std::optional<Access> scales;
-  std::optional<Access> zero_points;
+  /// One for each panel, or none. Their rows are the operand's, and their columns its groups. Scales that are
+  /// the same all along K are left to the program, unless there are zero points.
+  std::vector<Access> scales;
+  std::vector<Access> zero_points;
 
-  friend bool operator==(const Coding&, const Coding&) = default;
+  friend bool operator==(const Decoding&, const Decoding&) = default;
 };
 
-/// One left operand times one right operand, or two. Two panels are how columns pair up: whether they are
-/// halves of one weight, its even and odd columns or two weights shows only in their maps.
+/// One side of a product. Its rows are the step's rows on the left and its columns on the right, and its
+/// columns run along K.
+struct Operand {
+  /// One, or two on one side. Two panels are how columns pair up: whether they are halves of one weight, its
+  /// even and odd columns or two weights shows only in their maps.
+  std::vector<Access> panels;
+  /// The panels are then of u8, and their columns are all the bytes of a padded row.
+  std::optional<Decoding> decoding;
+
+  [[nodiscard]] DType dtype() const { return panels.front().dtype; }
+  [[nodiscard]] const IndexMap& map() const { return panels.front().map; }
+
+  friend bool operator==(const Operand&, const Operand&) = default;
+};
+
+/// A constant, times the run-time scalar at that position if there is one.
+struct Scale {
+  double constant = 1;
+  std::optional<int> scalar;
+
+  [[nodiscard]] double value(std::span<const double> scalars) const {
+    return scalar ? constant * scalars[*scalar] : constant;
+  }
+
+  friend bool operator==(const Scale&, const Scale&) = default;
+};
+
+/// Makes the accumulators (accumulators + left @ right) * scale.
+struct Segment {
+  std::int64_t k = 1;
+  Operand left;
+  Operand right;
+  Scale scale;  ///< 1 for integers.
+
+  friend bool operator==(const Segment&, const Segment&) = default;
+};
+
+/// Segments of K, in order. They have the same types and as many panels, and only a lone one decodes.
 struct Product {
-  std::int64_t depth = 1;      ///< K.
-  Access left;                 ///< Its rows are the step's rows, and its columns run along K.
-  std::vector<Access> panels;  ///< Their rows are the step's columns, and their columns run along K.
-  /// Only where Limits::decodes allows. The sums are then f32.
-  std::optional<Coding> left_coding;
-  std::vector<Coding> panel_codings;  ///< None, or one for each panel. They differ only in their Accesses.
+  std::vector<Segment> segments;
+
+  /// Of all segments.
+  [[nodiscard]] std::int64_t k() const;
+  [[nodiscard]] int panels() const {
+    return static_cast<int>(segments.front().left.panels.size() * segments.front().right.panels.size());
+  }
+
+  friend bool operator==(const Product&, const Product&) = default;
 };
+
+/// Calls visit(access, is_left) for each tensor that a product reads, scales and zero points too.
+template <class SomeProduct, class Visit>
+void for_each_access(SomeProduct& product, Visit visit) {
+  for (auto& segment : product.segments) {
+    for (auto* operand : {&segment.left, &segment.right}) {
+      const bool is_left = operand == &segment.left;
+      for (auto& panel : operand->panels) visit(panel, is_left);
+      if (!operand->decoding) continue;
+      for (auto& table : operand->decoding->scales) visit(table, is_left);
+      for (auto& table : operand->decoding->zero_points) visit(table, is_left);
+    }
+  }
+}
 
 /// Computes one value for each element of the step. Pointwise ops mean what they do in the graph, and:
 ///
@@ -140,15 +192,16 @@ struct Step {
 /// Whether the program has a reduction instruction, so that a tile must span the step's columns.
 bool reduces_in_program(const Step& step);
 
-/// The same work with rows and columns swapped, and so the operands too. The step has at most one panel and
-/// does not reduce in its program.
+/// The same work with rows and columns swapped, and so the operands too. The step does not reduce in its
+/// program.
 Step transposed(Step step);
 
 /// By position in the program: how many instructions, stores and reductions read the value.
 std::vector<int> count_uses(const Step& step);
 
-/// By position in the program: the most reductions in a row that lead to the value, itself included.
-std::vector<int> phases_of(const Step& step);
+/// By position in the program: the first pass over a tile that can compute the value. Each reduction ends
+/// one.
+std::vector<int> passes_of(const Step& step);
 
 /// Which operand of a sum or difference is a product that may join it unrounded: one that nothing else reads.
 /// It joins a difference only when it is exact, so that equal terms still cancel.
@@ -162,6 +215,7 @@ struct Pipeline {
   std::vector<Step> steps;
   std::vector<std::int64_t> temporary_offsets;  ///< In bytes from the start of the workspace.
   std::int64_t workspace_bytes = 0;             ///< A multiple of kWorkspaceAlignment.
+  Fusions omitted = 0;                          ///< Names it among the problem's lowerings.
 };
 
 /// What `index` along one axis adds to an offset.

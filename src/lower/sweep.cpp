@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "core/dtype.hpp"
@@ -112,7 +113,7 @@ class Sweep {
       const auto store = [&](NodeId operand, int axis) {
         return operand_stores.emplace_back(&store_operand(operand, axis))->place;
       };
-      operands_ = product_operands(problem_, node, store, shared_);
+      segments_ = product_operands(problem_, node, store, shared_);
     }
     std::size_t terms = 0;
     for (Piece* piece : waiting_[id]) terms += merge_equal_terms(*piece, id);
@@ -210,7 +211,7 @@ class Sweep {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     bool possible = true;
-    if (node.op == Op::matmul) return fuse_product(piece, graph_, id, operands_, limits_);
+    if (node.op == Op::matmul) return fuse_product(piece, graph_, id, segments_, limits_);
     if (kind == OpKind::reduction) {
       if (!is_folded_into_target(piece, id)) return fuse_row_reduction(piece, graph_, id, limits_);
       possible = locate_terms(piece, id, reduction_views(graph_, node).kept);
@@ -219,6 +220,7 @@ class Sweep {
     } else if (kind == OpKind::layout) {
       possible = locate_terms(piece, id, operand_view(graph_, node));
     } else if (node.op == Op::input || node.op == Op::arange) {
+      if (is_coded(problem_, id)) throw std::logic_error("codes are read as values");
       possible = locate_terms(piece, id, source_view(problem_, node));
     }
     return possible ? std::optional(piece.structure) : std::nullopt;
@@ -300,7 +302,7 @@ class Sweep {
   }
 
   /// `store` is where the node's value goes, if it goes nowhere else.
-  [[nodiscard]] bool is_needless_conversion(const ir::Node& node, const Place* store) const {
+  [[nodiscard]] bool is_needless_conversion(const ir::Node& node, const AffineAccess* store) const {
     if (node.op != Op::promote && node.op != Op::cast) return false;
     const DType from = register_type(graph_.nodes[node.operands[0]].dtype);
     const DType to = converted_type(node);
@@ -365,16 +367,16 @@ class Sweep {
   }
 
   /// Rows start at aligned addresses, so that the widest loads can fetch them.
-  OperandStore& store_operand(NodeId id, int depth_axis) {
-    const auto [entry, is_new] = operand_stores_[id].try_emplace(depth_axis);
+  OperandStore& store_operand(NodeId id, int k_axis) {
+    const auto [entry, is_new] = operand_stores_[id].try_emplace(k_axis);
     if (is_new) {
       const ir::Node& node = graph_.nodes[id];
       const int last = node.shape.size() - 1;
       Dims padded = node.shape;
-      std::swap(padded[depth_axis], padded[last]);
+      std::swap(padded[k_axis], padded[last]);
       padded[last] = round_up(padded[last], kMaxAlignment / bytes_of(node.dtype));
       Dims strides = contiguous_strides(padded);
-      std::swap(strides[depth_axis], strides[last]);
+      std::swap(strides[k_axis], strides[last]);
       entry->second.place = {add_temporary(padded, node.dtype), strides};
     }
     return entry->second;
@@ -396,7 +398,7 @@ class Sweep {
   std::vector<bool> shared_;                                 ///< By node.
   std::vector<std::vector<Piece*>> waiting_;                 ///< By node.
   std::vector<std::map<int, OperandStore>> operand_stores_;  ///< By node, then by contiguous axis.
-  std::array<Operand, 2> operands_;                          ///< Of the product being visited.
+  std::vector<SegmentView> segments_;                        ///< Of the product being visited.
   std::vector<int> pieces_per_root_;
   Pieces out_;
 };

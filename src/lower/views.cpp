@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/dtype.hpp"
+#include "lower/digits.hpp"
+#include "lower/segments.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -12,6 +14,8 @@ using ir::Op;
 
 /// Many products may share one chain of layout ops, so a longer one is cheaper to store than to follow.
 constexpr int kLongestLayoutChain = 64;
+
+bool is_buffer(const ir::Node& input) { return input.attributes.size() > 1; }
 
 Dims zeros_like(Dims dims) {
   std::fill(dims.begin(), dims.end(), 0);
@@ -61,29 +65,28 @@ class OperandFinder {
     }
   }
 
-  Operand find(int side, const std::vector<bool>& shared, const StoreNode& store) {
-    const ir::NodeId id = product_.operands[side];
+  OperandView find(ir::NodeId id, int side, const std::vector<bool>& shared, const StoreNode& store) {
     const ir::Node& node = problem_.graph.nodes[id];
-    const int depth_axis = node.shape.size() - 1 - side;
-    const AffineId depth = domain_.add_variable(node.shape[depth_axis]);
-    const AffineId position = address(depth, depth_axis, contiguous_strides(node.shape));
+    const int k_axis = node.shape.size() - 1 - side;
+    const AffineId k = domain_.add_variable(node.shape[k_axis]);
+    const AffineId position = address(k, k_axis, contiguous_strides(node.shape));
     const ir::Node* input = &node;
     if (const auto offset = follow_to_input(problem_, domain_, input, position)) {
       const auto argument = static_cast<int>(input->attributes[0]);
-      Operand found = operand({Buffer::Kind::argument, argument}, node, *offset, depth);
-      if (const auto& form = problem_.arguments[argument].quantized) found.form = &*form;
+      OperandView found = operand({Buffer::Kind::argument, argument}, node, *offset, k);
+      if (is_coded(problem_, id)) found.form = &problem_.arguments[argument].quantized.value();
       return found;
     }
     if (const ir::NodeId base = rearranged_from(problem_.graph, id).first; !shared.empty() && shared[base]) {
       if (const auto offset = position_in(base, id, position)) {
-        return operand(store(base, problem_.graph.nodes[base].shape.size() - 1).buffer, node, *offset, depth);
+        return operand(store(base, problem_.graph.nodes[base].shape.size() - 1).buffer, node, *offset, k);
       }
     }
     // A broadcast is stored once.
     const ir::NodeId source = node.op == Op::expand ? node.operands[0] : id;
-    const StoredNode stored = store(source, depth_axis);
+    const StoredNode stored = store(source, k_axis);
     const Dims strides = broadcast_strides(problem_.graph.nodes[source].shape, stored.strides);
-    return operand(stored.buffer, node, address(depth, depth_axis, strides), depth);
+    return operand(stored.buffer, node, address(k, k_axis, strides), k);
   }
 
  private:
@@ -94,18 +97,18 @@ class OperandFinder {
   }
 
   /// Never needs a split, since no variable crosses an axis.
-  AffineId address(AffineId depth, int depth_axis, Dims strides) {
-    const View along_depth = view_of({domain_.range(depth).most + 1}, {strides[depth_axis]});
-    strides[depth_axis] = 0;
+  AffineId address(AffineId k, int k_axis, Dims strides) {
+    const View along_k = view_of({domain_.range(k).most + 1}, {strides[k_axis]});
+    strides[k_axis] = 0;
     const AffineId start = domain_.through(position_, view_of(product_.shape, strides)).value();
-    return domain_.sum(start, domain_.through(depth, along_depth).value());
+    return domain_.sum(start, domain_.through(k, along_k).value());
   }
 
-  [[nodiscard]] Operand operand(Buffer buffer, const ir::Node& node, AffineId offset, AffineId depth) const {
+  [[nodiscard]] OperandView operand(Buffer buffer, const ir::Node& node, AffineId offset, AffineId k) const {
     return {buffer,
             node.dtype,
             {domain_[offset].offset, domain_.digits(offset, domain_.variables_of(position_))},
-            domain_.digits(offset, domain_.variables_of(depth))};
+            domain_.digits(offset, domain_.variables_of(k))};
   }
 
   const Problem& problem_;
@@ -134,7 +137,7 @@ View operand_view(const ir::Graph& graph, const ir::Node& node) {
 
 View source_view(const Problem& problem, const ir::Node& node) {
   if (node.op == Op::arange) return view_of(node.shape, {node.attributes[1]}, node.attributes[0]);
-  return view_of(node.shape, problem.arguments[node.attributes[0]].strides);
+  return view_of(node.shape, is_buffer(node) ? Dims{1} : problem.arguments[node.attributes[0]].strides);
 }
 
 View coordinate_view(const Dims& shape, int axis) {
@@ -166,9 +169,12 @@ std::vector<bool> shared_operands(const ir::Graph& graph) {
   std::vector<bool> as_it_is(graph.nodes.size());
   std::vector<bool> shared(graph.nodes.size());
   for (const ir::Node& node : graph.nodes) {
-    for (int side = 0; node.op == Op::matmul && side < 2; ++side) {
-      const auto [base, permutes] = rearranged_from(graph, node.operands.at(side));
-      (permutes ? shared : as_it_is)[base] = true;
+    if (node.op != Op::matmul) continue;
+    for (const SegmentNodes& segment : segments_of(graph, node)) {
+      for (const ir::NodeId operand : segment.operands) {
+        const auto [base, permutes] = rearranged_from(graph, operand);
+        (permutes ? shared : as_it_is)[base] = true;
+      }
     }
   }
   for (std::size_t id = 0; id < shared.size(); ++id) {
@@ -180,10 +186,46 @@ std::vector<bool> shared_operands(const ir::Graph& graph) {
   return shared;
 }
 
-std::array<Operand, 2> product_operands(const Problem& problem, const ir::Node& product,
-                                        const StoreNode& store, const std::vector<bool>& shared) {
+Operand make_operand(const OperandView& view, IndexMap starts) {
+  starts.column = view.k;
+  if (view.form == nullptr) return {{{view.buffer, view.dtype, std::move(starts)}}};
+  const QuantizedForm& form = *view.form;
+  // The same rows in a part of the buffer that starts at `byte`, and whose rows are `pitch` elements apart.
+  const auto part = [&](DType dtype, std::int64_t byte, std::int64_t pitch, Digit column) {
+    const auto rescale = [&](std::int64_t codes) { return codes / form.padded_depth() * pitch; };
+    IndexMap map{byte / bytes_of(dtype) + rescale(starts.offset), starts.batch, starts.row,
+                 normalized({column})};
+    for (Digits* axis : {&map.batch, &map.row}) {
+      for (Digit& digit : *axis) digit.stride = rescale(digit.stride);
+    }
+    return std::vector<Access>{{view.buffer, dtype, map}};
+  };
+  const Digit groups{form.groups(), form.padded_rows()};
+  Decoding decoding{form.type, view.dtype, form.group()};
+  if (!form.scales_whole_rows()) decoding.scales = part(DType::f32, form.scales_at(), 1, groups);
+  if (form.has_zero_points) decoding.zero_points = part(DType::f32, form.zero_points_at(), 1, groups);
+  return {part(DType::u8, 0, form.row_bytes(), {form.row_bytes(), 1}), decoding};
+}
+
+bool is_coded(const Problem& problem, ir::NodeId id) {
+  const ir::Node* node = &problem.graph.nodes[id];
+  while (ir::info(node->op).kind == ir::OpKind::layout && node->op != Op::concat)
+    node = &problem.graph.nodes[node->operands[0]];
+  return node->op == Op::input && !is_buffer(*node) && problem.arguments[node->attributes[0]].quantized;
+}
+
+std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node& product,
+                                          const StoreNode& store, const std::vector<bool>& shared) {
   OperandFinder finder(problem, product);
-  return {finder.find(0, shared, store), finder.find(1, shared, store)};
+  std::vector<SegmentView> views;
+  for (const auto& [operands, scale] : segments_of(problem.graph, product)) {
+    // Codes cannot be stored, so they go before the other side's reshapes can split an axis against them.
+    const int first = is_coded(problem, operands[1]) && !is_coded(problem, operands[0]) ? 1 : 0;
+    SegmentView& view = views.emplace_back(SegmentView{.scale = scale});
+    for (const int side : {first, 1 - first})
+      view.operands[side] = finder.find(operands[side], side, shared, store);
+  }
+  return views;
 }
 
 }  // namespace fusemm::lower

@@ -31,13 +31,25 @@ struct ReductionViews {
 ReductionViews reduction_views(const ir::Graph& graph, const ir::Node& node);
 
 /// An operand of a product, in memory.
-struct Operand {
+struct OperandView {
   Buffer buffer;
   DType dtype = DType::f32;
   View start;  ///< From a position in the product to the first element along K.
-  Digits depth;
-  const QuantizedForm* form = nullptr;  ///< Of an argument whose layout is quantized.
+  Digits k;
+  const QuantizedForm* form = nullptr;  ///< If it is coded. Its offsets then count codes.
 };
+
+struct SegmentView {
+  std::array<OperandView, 2> operands;
+  Scale scale;
+};
+
+/// The operand whose first elements along K lie at `starts`.
+Operand make_operand(const OperandView& view, IndexMap starts);
+
+/// Whether the node is a quantized argument under layout ops. An `input` with a second attribute is not: it
+/// is the argument's buffer, as a vector of some plain type.
+bool is_coded(const Problem& problem, ir::NodeId id);
 
 /// A buffer that holds a node, rounded to its dtype.
 struct StoredNode {
@@ -52,9 +64,9 @@ using StoreNode = std::function<StoredNode(ir::NodeId, int)>;
 /// a node is stored once, row-major, and not once for each with K contiguous.
 std::vector<bool> shared_operands(const ir::Graph& graph);
 
-/// The left and right operands. An input under layout ops is read where it is; any other goes to `store`.
-/// One domain can take both `start` views.
-std::array<Operand, 2> product_operands(const Problem& problem, const ir::Node& product,
-                                        const StoreNode& store, const std::vector<bool>& shared = {});
+/// An input under layout ops is read where it is; any other operand goes to `store`. One domain can take all
+/// the `start` views.
+std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node& product,
+                                          const StoreNode& store, const std::vector<bool>& shared = {});
 
 }  // namespace fusemm::lower

@@ -24,7 +24,7 @@ void check_options(const Options& options, const Chip& chip) {
   }
 }
 
-Sizes sizes_of(const lower::Step& step) { return {step.rows, step.columns, step.product->depth}; }
+Sizes sizes_of(const lower::Step& step) { return {step.rows, step.columns, step.product->k()}; }
 
 /// Of the products as the function wrote them.
 std::vector<Sizes> written_sizes(const ir::Graph& graph) {
@@ -78,9 +78,10 @@ Operands operands_of(const lower::Product& product) {
   const auto is_contiguous = [](const lower::Digits& digits) {
     return !digits.empty() && digits.back().stride == 1;
   };
-  const lower::IndexMap& a = product.left.map;
-  return {product.left.dtype, is_contiguous(a.row) && !is_contiguous(a.column),
-          is_contiguous(product.panels[0].map.column)};
+  const lower::Segment& segment = product.segments.front();
+  const lower::IndexMap& a = segment.left.map();
+  return {segment.left.dtype(), is_contiguous(a.row) && !is_contiguous(a.column),
+          is_contiguous(segment.right.map().column)};
 }
 
 /// Whether the program adds a value for each column straight to the product.
@@ -109,7 +110,7 @@ std::string describe_buffers(const Buffers& bytes) {
 
 NpuPlan make_plan(const lower::Problem& problem, const Options& options, const Chip& chip) {
   check_options(options, chip);
-  NpuPlan plan{chip, lower::lower(problem, {.row_span = 0, .panels = 1})};
+  NpuPlan plan{chip, lower::lower(problem, {.row_span = 0, .panels = 1, .segments = 1})};
   const std::optional<Tiling>& pinned = options.config.tiling;
   const std::vector<Sizes> written = written_sizes(problem.graph);
   if (pinned) check_sizes(*pinned, written, plan.pipeline);
@@ -142,8 +143,8 @@ Plan describe(const NpuPlan& plan, const ir::Graph& graph) {
     report += text("  chosen: {}\n  takes {}\n", to_string(choice.tiling),
                    describe_buffers(footprint(choice.tiling, operands)));
     for (const std::string& reason : choice.rejections) report += text("  rejected: {}\n", reason);
-    const double work = static_cast<double>(step.batches * step.rows * step.columns) *
-                        static_cast<double>(step.product->depth);
+    const double work =
+        static_cast<double>(step.batches * step.rows * step.columns) * static_cast<double>(step.product->k());
     if (work > most_work) summary.config.tiling = choice.tiling;
     most_work = std::max(most_work, work);
   }

@@ -20,6 +20,10 @@ class CpuPlanner final : public Planner {
                 machine_.l1_bytes >> 10, machine_.l2_bytes >> 10);
   }
 
+  [[nodiscard]] lower::Limits limits(const Options& options) const override {
+    return cpu::limits_for(options.config);
+  }
+
   [[nodiscard]] std::vector<Choices> candidates(const lower::Problem& problem,
                                                 const Options& options) const override {
     std::vector<Choices> found;

@@ -38,6 +38,10 @@ class CudaPlanner final : public Planner {
 
   [[nodiscard]] std::string machine() const override { return text("{}, {} SMs", gpu_.name, gpu_.sms); }
 
+  [[nodiscard]] lower::Limits limits(const Options& options) const override {
+    return gpu::limits_for(gpu_, options);
+  }
+
   [[nodiscard]] std::vector<Choices> candidates(const lower::Problem& problem,
                                                 const Options& options) const override {
     return gpu::alternatives(gpu::make_plan(problem, options, gpu_), options, options.level);

@@ -69,10 +69,11 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
   std::string described = step.batches > 1 ? text("{} of ", size(step.batches)) : "";
   described += text("{}x{}", size(step.rows), size(step.columns));
   if (step.product) {
-    described +=
-        text("x{} {}", size(step.product->depth), describe_access(step.product->left, "mk", problem));
-    for (const lower::Access& panel : step.product->panels)
-      described += text(" @ {}", describe_access(panel, "nk", problem));
+    described += join(step.product->segments, " + ", [&](const lower::Segment& segment) {
+      const auto right = [&](const lower::Access& panel) { return describe_access(panel, "nk", problem); };
+      return text("x{} {} @ {}", size(segment.k), describe_access(segment.left.panels.front(), "mk", problem),
+                  join(segment.right.panels, " @ ", right));
+    });
   }
   Words loads;
   Words operations;

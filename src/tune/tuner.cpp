@@ -47,20 +47,27 @@ Tuner::Tuner(lower::Problem problem, Options options, Device device, cuda::Parti
     : problem_(std::move(problem)),
       options_(std::move(options)),
       device_(device),
-      planner_(planner_for(device, partition)),
-      bucket_key_{planner_->machine(), describe_problem(problem_, pipeline, Sizes::bucketed),
-                  describe_options(options_)},
-      exact_key_{bucket_key_.machine, describe_problem(problem_, pipeline, Sizes::exact),
-                 bucket_key_.options} {}
+      planner_(planner_for(device, partition)) {
+  for (const lower::Pipeline& each : lower::lowerings(problem_, planner_->limits(options_))) {
+    const auto key = [&](Sizes sizes) {
+      return Key{planner_->machine(), describe_problem(problem_, each, sizes), describe_options(options_)};
+    };
+    lowerings_.insert(each.omitted == pipeline.omitted ? lowerings_.begin() : lowerings_.end(),
+                      {each.omitted, key(Sizes::bucketed), key(Sizes::exact)});
+  }
+  problem_.omitted = pipeline.omitted;
+}
 
-std::optional<Tuned> Tuner::look_up(const Key*& key) const {
-  for (const Key* each : {&bucket_key_, &exact_key_}) {
+std::optional<Tuned> Tuner::look_up(const Lowering& lowering, const Key*& key) const {
+  for (const Key* each : {&lowering.bucket_key, &lowering.exact_key}) {
     key = each;
     std::optional<Record> record = find_record(*key);
     if (!record) break;
     try {
       apply_pins(options_.config, record->choices);
-      Tuned tuned{planner_->make_kernel(problem_, options_, record->choices), std::move(*record)};
+      lower::Problem pinned = problem_;
+      pinned.omitted = lowering.omitted;
+      Tuned tuned{planner_->make_kernel(pinned, options_, record->choices), std::move(*record)};
       log_line(text("found {} for {}", to_string(tuned.record.choices), to_string(*key)));
       return tuned;
     } catch (const Error& error) {
@@ -72,14 +79,17 @@ std::optional<Tuned> Tuner::look_up(const Key*& key) const {
 
 std::optional<Tuned> Tuner::find() const {
   const Key* key = nullptr;
-  return look_up(key);
+  for (const Lowering& lowering : lowerings_) {
+    if (std::optional<Tuned> found = look_up(lowering, key)) return found;
+  }
+  return std::nullopt;
 }
 
 std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
-  const cache::Claim claim(to_string(bucket_key_));
+  const cache::Claim claim(to_string(lowerings_.front().bucket_key));
   const auto lock = lock_unless_interrupted(search_mutex);
   const Key* key = nullptr;
-  std::optional<Tuned> found = look_up(key);
+  std::optional<Tuned> found = look_up(lowerings_.front(), key);
   if (found && found->record.level >= options_.level) return found;
 
   log_line(text("tuning at level {}, since there is {}: {}", options_.level,

@@ -19,7 +19,7 @@ class Tuner {
   Tuner(lower::Problem problem, Options options, Device device, cuda::Partition partition,
         const lower::Pipeline& pipeline);
 
-  /// A record of any level that fits the real sizes.
+  /// A record of any level that fits the real sizes. It may be for another of the problem's lowerings.
   [[nodiscard]] std::optional<Tuned> find() const;
 
   /// Searches and stores, unless another thread or process has done so meanwhile. Gives nothing if memory is
@@ -27,15 +27,21 @@ class Tuner {
   [[nodiscard]] std::optional<Tuned> tune(const target::Arguments& arguments) const;
 
  private:
-  /// Sets `key` to where a new record belongs: the exact key, if the bucket's record does not fit.
-  [[nodiscard]] std::optional<Tuned> look_up(const Key*& key) const;
+  /// Records are for steps, so each lowering has its own.
+  struct Lowering {
+    lower::Fusions omitted = 0;
+    Key bucket_key;
+    Key exact_key;
+  };
 
-  lower::Problem problem_;
+  /// Sets `key` to where a new record belongs: the exact key, if the bucket's record does not fit.
+  [[nodiscard]] std::optional<Tuned> look_up(const Lowering& lowering, const Key*& key) const;
+
+  lower::Problem problem_;  ///< Pinned to the cost model's lowering.
   Options options_;
   Device device_;
   std::unique_ptr<const Planner> planner_;
-  Key bucket_key_;
-  Key exact_key_;
+  std::vector<Lowering> lowerings_;  ///< The cost model's first.
 };
 
 /// Some lines for a plan's report.

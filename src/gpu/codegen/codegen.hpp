@@ -1,4 +1,4 @@
-// From a launch to CUDA text: its constants, its program's arithmetic, and one instantiation of src/device.
+// From a launch to CUDA text: its constants, its program's arithmetic, and one instantiation of a main loop.
 // No text of the user's goes into it.
 #pragma once
 
@@ -9,11 +9,11 @@
 namespace fusemm::gpu {
 
 /// The launch's own kernel is named after its loop, for the sake of profilers.
-std::string kernel_name(const gpu::Launch& launch);
+std::string kernel_name(const Launch& launch);
 inline constexpr const char* kFoldKernelName = "fusemm_fold";
 
-std::string source_of(const gpu::Launch& launch);
+std::string source_of(const Launch& launch);
 /// Of every launch, one after the other.
-std::string source_of(const gpu::GpuPlan& plan);
+std::string source_of(const GpuPlan& plan);
 
 }  // namespace fusemm::gpu

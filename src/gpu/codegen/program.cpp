@@ -16,7 +16,6 @@
 namespace fusemm::gpu {
 namespace {
 
-using gpu::PortKind;
 using ir::Op;
 using lower::Instruction;
 
@@ -36,11 +35,10 @@ bool is_long(Op op) {
 
 /// The compiler's time grows faster than a function's length. So a program that would be too long, once
 /// copied for each of a thread's elements, is a function that they call. So are its long primitives.
-bool is_called(const gpu::Launch& launch) {
+bool is_called(const Launch& launch) {
   constexpr int kLongestInlinedProgram = 10'000;
   const auto& [rows, columns] = launch.shape.map;
-  return rows.per_thread() * columns.per_block() * gpu::program_weight(launch.work->step) >
-         kLongestInlinedProgram;
+  return rows.per_thread() * columns.per_block() * program_weight(launch.work->step) > kLongestInlinedProgram;
 }
 
 std::string_view class_of(PortKind kind) {
@@ -74,18 +72,18 @@ std::string spell_constant(const Instruction& instruction) {
 
 class ProgramWriter {
  public:
-  explicit ProgramWriter(const gpu::Launch& launch)
+  explicit ProgramWriter(const Launch& launch)
       : launch_(launch),
         step_(launch.work->step),
         program_(step_.program),
         is_called_(is_called(launch)),
         uses_(lower::count_uses(step_)),
-        phases_(lower::phases_of(step_)),
+        passes_(lower::passes_of(step_)),
         scalar_slots_(program_.size()) {
     int scalar_slot = launch.first_scalar_slot;
     for (std::size_t at = 0; at < program_.size(); ++at) {
       if (program_[at].op == Op::scalar) scalar_slots_[at] = scalar_slot++;
-      last_phase_ = std::max(last_phase_, phases_[at]);
+      last_pass_ = std::max(last_pass_, passes_[at]);
     }
   }
 
@@ -94,23 +92,24 @@ class ProgramWriter {
     std::string functions = is_called_ ? long_primitives() : "";
     std::string visits;
     std::string bodies;
-    for (int phase = 0; phase <= last_phase_; ++phase) {
+    for (int pass = 0; pass <= last_pass_; ++pass) {
       std::vector<std::string> ports;
-      const std::string body = write_phase(phase, ports, functions);
-      visits += text("    if constexpr (kPhase == {}) {{ {} }}\n", phase, visit_all(ports));
-      bodies += text("    if constexpr (kPhase == {}) {{\n{}    }}\n", phase, body);
+      const std::string body = write_pass(pass, ports, functions);
+      visits += text("    if constexpr (kPass == {}) {{ {} }}\n", pass, visit_all(ports));
+      bodies += text("    if constexpr (kPass == {}) {{\n{}    }}\n", pass, body);
     }
     return functions +
            text(
-               "struct Program {{\n  static constexpr int kPhases = {};\n{}\n"
+               "struct Program {{\n  static constexpr int kPasses = {};\n{}\n"
                "  template <class Visit>\n  FUSEMM_INLINE void each_port(Visit visit) {{ {} }}\n\n"
-               "  template <int kPhase, class Visit>\n  FUSEMM_INLINE void each_port_of(Visit visit) {{\n{}  "
+               "  template <int kPass, class Visit>\n  FUSEMM_INLINE void each_port_of(Visit visit) {{\n{}  "
                "}}\n\n"
-               "  template <int kPhase>\n"
-               "  FUSEMM_INLINE void compute(const Place<Spec>& here, Element at, const Spec::Accumulator* "
+               "  template <int kPass>\n"
+               "  FUSEMM_INLINE void compute(const ThreadContext<Spec>& here, Element at, const "
+               "Spec::Accumulator* "
                "products) {{\n"
                "{}  }}\n}};\n",
-               last_phase_ + 1, members, visit_all(all_ports_), visits, bodies);
+               last_pass_ + 1, members, visit_all(all_ports_), visits, bodies);
   }
 
  private:
@@ -126,7 +125,7 @@ class ProgramWriter {
       all_ports_.push_back(text("{}{}", role, index));
       members += text("  {} {};\n", type, all_ports_.back());
     };
-    const auto port_type = [](const gpu::Port& port, DType dtype, std::string_view value) {
+    const auto port_type = [](const Port& port, DType dtype, std::string_view value) {
       return text("{}<Spec, {}{}{}{}>", class_of(port.kind), tensor_type(element_type(dtype), port.ref),
                   value.empty() ? "" : ", ", value,
                   has_buffers(port.kind) ? text(", {}", port.shared_offset) : "");
@@ -150,7 +149,7 @@ class ProgramWriter {
       declare("store", i, port_type(launch_.stores[i], store.target.dtype, value));
     }
     for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
-      const gpu::Port& port = launch_.reductions[i];
+      const Port& port = launch_.reductions[i];
       const std::string reducer = reducer_of(launch_, i);
       declare(
           "reduction", i,
@@ -170,11 +169,11 @@ class ProgramWriter {
     });
   }
 
-  /// A phase computes afresh all that its sinks need. It adds the ports that it uses to `ports`, and what it
+  /// A pass computes afresh all that its sinks need. It adds the ports that it uses to `ports`, and what it
   /// calls to `functions`.
-  std::string write_phase(int phase, std::vector<std::string>& ports, std::string& functions) const {
+  std::string write_pass(int pass, std::vector<std::string>& ports, std::string& functions) const {
     std::vector<bool> sunk(program_.size());
-    const std::string sinks = write_sinks(phase, sunk, ports);
+    const std::string sinks = write_sinks(pass, sunk, ports);
     std::vector<bool> needed = sunk;
     for (std::size_t at = program_.size(); at-- > 0;) {
       if (!needed[at] || is_reduction(program_[at].op)) continue;
@@ -188,7 +187,7 @@ class ProgramWriter {
       const std::string port = text("load{}", program_[at].slot);
       if (std::find(ports.begin(), ports.end(), port) == ports.end()) ports.push_back(port);
     }
-    return (is_called_ ? call(phase, values, sunk, functions) : define(values)) + sinks;
+    return (is_called_ ? call(pass, values, sunk, functions) : define(values)) + sinks;
   }
 
   [[nodiscard]] std::string define(const std::vector<int>& values) const {
@@ -197,7 +196,7 @@ class ProgramWriter {
   }
 
   /// Defines the sources among `values`, and those that are `sunk` by way of a new one of `functions`.
-  std::string call(int phase, const std::vector<int>& values, const std::vector<bool>& sunk,
+  std::string call(int pass, const std::vector<int>& values, const std::vector<bool>& sunk,
                    std::string& functions) const {
     std::vector<int> sources;
     std::vector<int> computed;
@@ -210,15 +209,15 @@ class ProgramWriter {
     const auto named = [](int at) { return text("v{}", at); };
     const auto typed = [&](int at) { return text("{} v{}", type_at(at), at); };
     functions += text(
-        "struct Results{0} {{ {1}; }};\n\n__noinline__ Results{0} phase{0}({2}) {{\n{3}      return "
+        "struct Results{0} {{ {1}; }};\n\n__noinline__ Results{0} pass{0}({2}) {{\n{3}      return "
         "{{{4}}};\n}}\n\n",
-        phase, join(results, "; ", typed), join(sources, ", ", typed), define(computed),
+        pass, join(results, "; ", typed), join(sources, ", ", typed), define(computed),
         join(results, ", ", named));
-    return define(sources) + text("      const auto [{}] = phase{}({});\n", join(results, ", ", named), phase,
+    return define(sources) + text("      const auto [{}] = pass{}({});\n", join(results, ", ", named), pass,
                                   join(sources, ", ", named));
   }
 
-  std::string write_sinks(int phase, std::vector<bool>& needed, std::vector<std::string>& ports) const {
+  std::string write_sinks(int pass, std::vector<bool>& needed, std::vector<std::string>& ports) const {
     std::string lines;
     const auto put = [&](std::string_view role, std::size_t index, int value,
                          std::optional<int> position = {}) {
@@ -228,10 +227,10 @@ class ProgramWriter {
                     position ? text("{{v{}, v{}}}", value, *position) : text("v{}", value));
     };
     for (std::size_t at = 0; at < program_.size(); ++at) {
-      if (is_reduction(program_[at].op) && phases_[at] == phase + 1)
+      if (is_reduction(program_[at].op) && passes_[at] == pass + 1)
         put("total", at, program_[at].operands[0]);
     }
-    if (phase < last_phase_) return lines;
+    if (pass < last_pass_) return lines;
     for (std::size_t i = 0; i < step_.stores.size(); ++i) put("store", i, step_.stores[i].value);
     for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
       const lower::Reduction& reduction = step_.reductions[i];
@@ -278,22 +277,22 @@ class ProgramWriter {
                 product.operands[1], subtracts && side == 0 ? "-" : "", sum.operands[1 - *side]);
   }
 
-  const gpu::Launch& launch_;
+  const Launch& launch_;
   const lower::Step& step_;
   const std::vector<Instruction>& program_;
   bool is_called_;
   std::vector<int> uses_;
-  std::vector<int> phases_;  ///< The first in which each value can be computed.
+  std::vector<int> passes_;  ///< The first in which each value can be computed.
   std::vector<int> scalar_slots_;
-  int last_phase_ = 0;
+  int last_pass_ = 0;
   std::vector<std::string> all_ports_;
 };
 
 }  // namespace
 
-std::string program_of(const gpu::Launch& launch) { return ProgramWriter(launch).write(); }
+std::string program_of(const Launch& launch) { return ProgramWriter(launch).write(); }
 
-std::string reducer_of(const gpu::Launch& launch, std::size_t index) {
+std::string reducer_of(const Launch& launch, std::size_t index) {
   const lower::Step& step = launch.work->step;
   const lower::Reduction& reduction = step.reductions[index];
   return text("reducer::{}<{}{}>", ir::info(reduction.op).name,

@@ -15,12 +15,20 @@ std::string spell_axis(const tile::AxisRef& axis) {
   return text("{{{}, {}, {}}}", axis.first, axis.count, axis.contiguous);
 }
 
-std::string spell_decoding(const tile::Decoding& decoding) {
-  constexpr std::string_view kCodes[] = {"none", "int4", "e2m1", "int8", "e4m3", "e5m2"};
-  if (decoding.code == tile::Code::none && decoding.part_depth == 0) return "";
-  return text(",\n      .decoding = {{tile::Code::{}, {}, {}, {}, {}}}",
-              kCodes[static_cast<int>(decoding.code)], decoding.part_depth, decoding.left_scales,
-              decoding.zero_points, decoding.right_scales);
+std::string spell_tensor(const tile::TensorRef& ref) {
+  std::string fields = text("{}, {}, {}, {}, {}", ref.slot, spell_axis(ref.batch), spell_axis(ref.rows),
+                            spell_axis(ref.columns), ref.vector);
+  if (ref.tma_rank > 0) fields += text(", {}, {}, {:#x}", ref.used_once, ref.tma_rank, ref.tma_dimensions);
+  if (ref.tma_reversed != 0) fields += text(", {:#x}", ref.tma_reversed);
+  return text("{{{}}}", fields);
+}
+
+std::string spell_loader(const tile::Loader& loader) {
+  return text(
+      "\n        {{.tensor = {},\n         .element_bytes = {}, .panels = {}, .rows = {}, .k = {}, "
+      ".code_bits = {}, .transposed = {}, .start = {}}},\n        ",
+      spell_tensor(loader.tensor), loader.element_bytes, loader.panels, loader.rows, loader.k,
+      loader.code_bits, loader.transposed, loader.start);
 }
 
 }  // namespace
@@ -37,30 +45,39 @@ std::string_view register_name(DType dtype) {
 
 std::string spell(const tile::Shape& shape) {
   constexpr std::string_view kSplits[] = {"none", "fix_up", "separate"};
+  constexpr std::string_view kCodes[] = {"none", "int4", "e2m1", "int8", "e4m3", "e5m2"};
   return text(
       "{{\n      .map = {{{},\n              {}}},\n"
-      "      .left_panels = {}, .right_panels = {}, .tile_k = {}, .stages = {}, .warps_k = {}, .teams = {},\n"
+      "      .left_panels = {}, .right_panels = {}, .tile_k = {}, .stages = {}, .warps_k = {}, .consumers = "
+      "{},\n"
       "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .split = tile::Split::{},\n"
-      "      .persists = {}, .interleaves = {}, .prefetches = {}, .load_depth = {}, .store_depth = {},\n"
-      "      .look_ahead = {}, .unrolled = {}, .ragged_rows = {}, .ragged_columns = {}{}}}",
+      "      .persists = {}, .interleaves = {}, .empty_ranges = {}, .prefetches = {},\n"
+      "      .load_stages = {}, .store_stages = {}, .look_ahead = {}, .unrolled = {},\n"
+      "      .ragged_rows = {}, .ragged_columns = {}, .code = tile::Code::{}, .table_bytes = {}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
-      shape.tile_k, shape.stages, shape.warps_k, shape.teams, shape.cluster_rows, shape.cluster_columns,
+      shape.tile_k, shape.stages, shape.warps_k, shape.consumers, shape.cluster_rows, shape.cluster_columns,
       shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves,
-      shape.prefetches, shape.load_depth, shape.store_depth, shape.look_ahead, shape.unrolled,
-      shape.ragged_rows, shape.ragged_columns, spell_decoding(shape.decoding));
+      shape.empty_ranges, shape.prefetches, shape.load_stages, shape.store_stages, shape.look_ahead,
+      shape.unrolled, shape.ragged_rows, shape.ragged_columns, kCodes[static_cast<int>(shape.code)],
+      shape.table_bytes);
 }
 
-std::string spell(const tile::BoxCut& cut) {
-  return text("{{{{{}, {}, {}}}, {}, {}, {}}}", cut.tile.rows, cut.tile.depth, cut.tile.transposed,
-              cut.box_lines, cut.sharers, cut.line_bytes);
+std::string spell(const tile::VectorLoader& loader) {
+  return text("tile::VectorLoader{{{}{}, {}}}", spell_loader(loader), loader.threads, loader.swizzle_bytes);
+}
+
+std::string spell(const tile::BoxLoader& loader) {
+  return text("tile::BoxLoader{{{}{}, {}, {}, {}, {}}}", spell_loader(loader), loader.line_bytes,
+              loader.box_lines, loader.multicast, loader.rank_stride, loader.has_short_box);
+}
+
+std::string spell(const tile::TableLoader& loader) {
+  return text("{{{}, {}, {}, {}, {}, {}}}", spell_tensor(loader.tensor), loader.panels, loader.rows,
+              loader.parts, loader.part_k, loader.start);
 }
 
 std::string tensor_type(std::string_view element, const tile::TensorRef& ref) {
-  std::string fields = text("{}, {}, {}, {}, {}", ref.slot, spell_axis(ref.batch), spell_axis(ref.rows),
-                            spell_axis(ref.columns), ref.vector);
-  if (ref.tma_rank > 0) fields += text(", {}, {}, {:#x}", ref.used_once, ref.tma_rank, ref.tma_dimensions);
-  if (ref.tma_reversed != 0) fields += text(", {:#x}", ref.tma_reversed);
-  return text("Tensor<{}, tile::TensorRef{{{}}}>", element, fields);
+  return text("Tensor<{}, tile::TensorRef{}>", element, spell_tensor(ref));
 }
 
 }  // namespace fusemm::gpu

@@ -8,12 +8,14 @@
 
 namespace fusemm::gpu {
 
-/// As src/device names it in memory.
+/// As the device names it in memory.
 std::string_view element_type(DType dtype);
 std::string_view register_name(DType dtype);
 
 std::string spell(const tile::Shape& shape);
-std::string spell(const tile::BoxCut& cut);
+std::string spell(const tile::VectorLoader& loader);
+std::string spell(const tile::BoxLoader& loader);
+std::string spell(const tile::TableLoader& loader);
 /// The device's Tensor<element, ref>.
 std::string tensor_type(std::string_view element, const tile::TensorRef& ref);
 

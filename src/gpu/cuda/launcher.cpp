@@ -68,7 +68,7 @@ tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& a
            word.value;
   }
   tile::u64 bits = 0;
-  store_element(&bits, {.real = arguments.scalars[word.value]}, DType::f64, word.dtype);
+  store_element(&bits, {.real = word.scale.value(arguments.scalars)}, DType::f64, word.dtype);
   return bits;
 }
 

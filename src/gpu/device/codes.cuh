@@ -103,71 +103,39 @@ struct Pairs {
   }
 };
 
-/// The scales and zero points of one K step in shared memory. Each table is f32, as [part][row of the tile].
-template <class Spec>
-class ScaleTables {
- public:
-  explicit FUSEMM_INLINE ScaleTables(u32 offset) : offset_(offset) {}
+/// The scales and zero points of one K step, from `offset` on in shared memory.
+template <class Segment>
+struct ScaleTables {
+  using Left = typename Segment::Left;
+  using Right = typename Segment::Right;
 
-  /// Starts the copies of one of kThreads threads, for the step that begins at `k`.
-  template <int kThreads>
-  FUSEMM_INLINE void fetch(const typename Spec::Params& params, tile::TileIndex at, int k, int thread) const {
-    constexpr int kRows = kShape.map.rows.extent();
-    if constexpr (kDecoding.left_scales) {
-      copy<typename Spec::LeftScales, kRows, kShape.left_panels, kThreads>(params, 0, at.batch, at.row,
-                                                                           params.grid.rows, k, thread);
-    }
-    if constexpr (kDecoding.zero_points) {
-      copy<typename Spec::ZeroPoints, kRows, kShape.left_panels, kThreads>(
-          params, kShape.zero_points_offset(), at.batch, at.row, params.grid.rows, k, thread);
-    }
-    if constexpr (kDecoding.right_scales) {
-      copy<typename Spec::RightScales, kShape.map.columns.extent(), kShape.right_panels, kThreads>(
-          params, kShape.right_scales_offset(), at.batch, at.column, params.grid.columns, k, thread);
-    }
+  u32 offset;
+
+  /// Starts the copies of one of kThreads threads, for the step that begins at `first`.
+  template <int kThreads, class Params, class Index>
+  FUSEMM_INLINE void fetch(const Params& params, const tile::WorkItem<Index>& item, Index first, Index k,
+                           int thread) const {
+    const auto copy = [&](const tile::TableLoader table, tile::Span<Index> span) {
+      table.each_entry(params.digits, item.batch, span, first, k, thread, kThreads,
+                       [&](int panel, i64 source, bool is_present, u32 to) {
+                         const f32* const base = global_at<f32>(params, table.tensor.slot + panel);
+                         copy_async<sizeof(f32)>(shared_base() + offset + to, base + source,
+                                                 is_present ? sizeof(f32) : 0);
+                       });
+    };
+    if constexpr (Left::kScales.exists()) copy(Left::kScales, item.rows);
+    if constexpr (Left::kZeroPoints.exists()) copy(Left::kZeroPoints, item.rows);
+    if constexpr (Right::kScales.exists()) copy(Right::kScales, item.columns);
   }
 
-  FUSEMM_INLINE f32 left_scale(int part, int row) const {
-    return kDecoding.left_scales ? entry(0, part * kShape.tile_rows() + row) : 1.0f;
-  }
-  FUSEMM_INLINE f32 zero_point(int part, int row) const {
-    return kDecoding.zero_points ? entry(kShape.zero_points_offset(), part * kShape.tile_rows() + row) : 0.0f;
-  }
-  FUSEMM_INLINE f32 right_scale(int part, int column) const {
-    return kDecoding.right_scales ? entry(kShape.right_scales_offset(), part * kShape.tile_columns() + column)
-                                  : 1.0f;
-  }
+  FUSEMM_INLINE f32 left_scale(int part, int row) const { return entry(Left::kScales, part, row, 1); }
+  FUSEMM_INLINE f32 zero_point(int part, int row) const { return entry(Left::kZeroPoints, part, row, 0); }
+  FUSEMM_INLINE f32 right_scale(int part, int column) const { return entry(Right::kScales, part, column, 1); }
 
  private:
-  static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr tile::Decoding kDecoding = kShape.decoding;
-
-  FUSEMM_INLINE f32 entry(u32 table, u32 index) const {
-    return shared_at<f32>(offset_ + table + index * sizeof(f32));
+  FUSEMM_INLINE f32 entry(const tile::TableLoader table, int part, int row, f32 otherwise) const {
+    return table.exists() ? shared_at<f32>(offset + table.offset(part, row)) : otherwise;
   }
-
-  template <class Table, int kRows, int kPanels, int kThreads>
-  FUSEMM_INLINE void copy(const typename Spec::Params& params, u32 table, int batch, int tile, i64 extent,
-                          int k, int thread) const {
-#pragma unroll 1
-    for (int part = 0; part < kShape.scale_parts(); ++part) {
-      const int group = k / kDecoding.part_depth + part;
-      const bool has_group = group * kDecoding.part_depth < static_cast<int>(params.grid.depth);
-#pragma unroll 2
-      for (int row = thread; row < kRows; row += kThreads) {
-        const i64 offset = Table::offset(params, batch, tile * kRows + row, group);
-        const bool is_present = has_group && tile * kRows + row < static_cast<int>(extent);
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          const u32 to = offset_ + table + ((part * kPanels + panel) * kRows + row) * sizeof(f32);
-          copy_async<sizeof(f32)>(shared_base() + to, Table::base(params, panel) + offset,
-                                  is_present ? sizeof(f32) : 0);
-        }
-      }
-    }
-  }
-
-  u32 offset_;
 };
 
 }  // namespace fusemm::device

@@ -10,29 +10,28 @@ struct DirectLoad : Port<Spec> {
   using Base = Port<Spec>;
   using T = typename Source::Element;
   static constexpr int kVector = Source::kRef.vector;
-  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kPieceRows : 1;
-  static constexpr int kVectors = Base::kPieceColumns / kVector;
+  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows : 1;
+  static constexpr int kVectors = Base::kSubtileColumns / kVector;
   using Packed = Words<Vector<T, kVector>>;
 
   Packed fetched[kRows][kVectors];
   Packed current[kRows][kVectors];
 
-  FUSEMM_INLINE void fetch(typename Base::Here here, Piece piece) {
+  FUSEMM_INLINE void fetch(typename Base::Here here, Subtile subtile) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const auto row = here.row(piece.row_block, i);
+      const auto row = here.row(subtile.row_block, i);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        const auto column = here.column(piece.column_block, v * kVector);
-        const T* address =
-            Source::base(here.params) + Source::offset(here.params, here.tile.batch, row, column);
+        const auto column = here.column(subtile.column_block, v * kVector);
+        const T* address = Source::base(here.params) + Source::offset(here.params, here.batch, row, column);
         const bool inside = (Source::kRef.rows.count == 0 || here.has_row(row)) && here.has_column(column);
         fetched[i][v] = inside ? load_words<Vector<T, kVector>>(address) : Packed{};
       }
     }
   }
 
-  FUSEMM_INLINE void read(typename Base::Here, Piece, u32) {
+  FUSEMM_INLINE void read(typename Base::Here, Subtile, u32) {
 #pragma unroll
     for (int index = 0; index < kRows * kVectors; ++index) {
       current[index / kVectors][index % kVectors] = fetched[index / kVectors][index % kVectors];
@@ -51,8 +50,8 @@ struct RealignedLoad : Port<Spec> {
   using Base = Port<Spec>;
   using T = typename Source::Element;
   static constexpr int kVector = sizeof(Chunk) / sizeof(T);
-  static constexpr int kVectors = Base::kPieceColumns / kVector;
-  static_assert(Base::kPieceRows == 1 && sizeof(T) <= 2);
+  static constexpr int kVectors = Base::kSubtileColumns / kVector;
+  static_assert(Base::kSubtileRows == 1 && sizeof(T) <= 2);
 
   /// Nothing is combined before read(), or a warp would wait for one kind of load before it issued the other.
   struct Fetched {
@@ -67,13 +66,12 @@ struct RealignedLoad : Port<Spec> {
   Fetched fetched[kVectors];
   Chunk current[kVectors];
 
-  FUSEMM_INLINE void fetch(typename Base::Here here, Piece piece) {
-    const auto row = here.row(piece.row_block, 0);
+  FUSEMM_INLINE void fetch(typename Base::Here here, Subtile subtile) {
+    const auto row = here.row(subtile.row_block, 0);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const auto column = here.column(piece.column_block, v * kVector);
-      const T* address =
-          Source::base(here.params) + Source::offset(here.params, here.tile.batch, row, column);
+      const auto column = here.column(subtile.column_block, v * kVector);
+      const T* address = Source::base(here.params) + Source::offset(here.params, here.batch, row, column);
       Fetched& own = fetched[v] = {};
       own.skipped_bytes = reinterpret_cast<u64>(address) % sizeof(Chunk);
       const int skipped = own.skipped_bytes / sizeof(T);
@@ -90,7 +88,7 @@ struct RealignedLoad : Port<Spec> {
     }
   }
 
-  FUSEMM_INLINE void read(typename Base::Here, Piece, u32) {
+  FUSEMM_INLINE void read(typename Base::Here, Subtile, u32) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const Fetched& own = fetched[v];
@@ -112,21 +110,21 @@ template <class Spec, class Source>
 struct RowLoad : Port<Spec> {
   using Base = Port<Spec>;
   using T = typename Source::Element;
-  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kPieceRows* Base::kRowBlocks : 1;
+  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows* Base::kRowBlocks : 1;
 
   T values[kRows];
 
   FUSEMM_INLINE void begin(typename Base::Here here) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const auto row = here.row(i / Base::kPieceRows, i % Base::kPieceRows);
-      const i64 offset = Source::offset(here.params, here.tile.batch, row, decltype(row){});
+      const auto row = here.row(i / Base::kSubtileRows, i % Base::kSubtileRows);
+      const i64 offset = Source::offset(here.params, here.batch, row, decltype(row){});
       values[i] = Source::kRef.rows.count == 0 || here.has_row(row) ? Source::base(here.params)[offset] : T{};
     }
   }
 
   FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
-    return widen(values[(at.piece.row_block * Base::kPieceRows + at.row) % kRows]);
+    return widen(values[(at.subtile.row_block * Base::kSubtileRows + at.row) % kRows]);
   }
 };
 
@@ -135,8 +133,8 @@ template <class Spec, class Source>
 struct Indices : Port<Spec> {
   FUSEMM_INLINE i64 get(typename Port<Spec>::Here here, Element at) const {
     return static_cast<i64>(here.params.words[Source::kRef.slot]) +
-           Source::offset(here.params, here.tile.batch, here.row(at.piece.row_block, at.row),
-                          here.column(at.piece.column_block, at.column));
+           Source::offset(here.params, here.batch, here.row(at.subtile.row_block, at.row),
+                          here.column(at.subtile.column_block, at.column));
   }
 };
 
@@ -146,16 +144,15 @@ struct DirectStore : Sink<Spec, Value> {
   using T = typename Target::Element;
   static constexpr int kVector = Target::kRef.vector;
 
-  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
 #pragma unroll
-    for (int i = 0; i < Base::kPieceRows; ++i) {
-      const auto row = here.row(piece.row_block, i);
+    for (int i = 0; i < Base::kSubtileRows; ++i) {
+      const auto row = here.row(subtile.row_block, i);
 #pragma unroll
-      for (int j = 0; j < Base::kPieceColumns; j += kVector) {
-        const auto column = here.column(piece.column_block, j);
+      for (int j = 0; j < Base::kSubtileColumns; j += kVector) {
+        const auto column = here.column(subtile.column_block, j);
         const auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
-        T* const address =
-            Target::base(here.params) + Target::offset(here.params, here.tile.batch, row, column);
+        T* const address = Target::base(here.params) + Target::offset(here.params, here.batch, row, column);
         if (here.has_row(row) && here.has_column(column)) store_words(address, packed);
       }
     }

@@ -1,5 +1,6 @@
-// Adds the parts of a tile that was split along K. Each warp leaves its sums in the workspace, and the last
-// to arrive adds them in the order of K. No warp ever waits, so blocks need not be resident together.
+// Adds the parts of a tile that was split along K. Each warp leaves its partial sums in the workspace, and
+// the last to arrive adds them in the order of K. No warp ever waits, so blocks need not be resident
+// together.
 #pragma once
 
 #include "gpu/device/math.cuh"
@@ -10,14 +11,14 @@ namespace fusemm::device {
 template <class Spec>
 class FixUp {
  public:
-  FUSEMM_INLINE FixUp(const typename Spec::Params& params, const tile::WorkItem& item, int rank, int warp)
+  FUSEMM_INLINE FixUp(const typename Spec::Params& params, const Item<Spec>& item, int rank, int warp)
       : item_(item),
         counter_(reinterpret_cast<unsigned long long*>(params.words[Spec::kCountersSlot]) +
                  kShape.fix_up_index(item.tile, rank, warp)),
-        sums_(reinterpret_cast<Sums*>(params.words[Spec::kPartialSumsSlot]) + lane_index() +
-              kShape.fix_up_index(item.first_slot, rank, warp) * kWarpSums) {
+        partials_(reinterpret_cast<Run*>(params.words[Spec::kPartialSumsSlot]) + lane_index() +
+                  kShape.fix_up_index(item.first_slot, rank, warp) * kWarpVectors) {
     __builtin_assume(__isGlobal(counter_));
-    __builtin_assume(__isGlobal(sums_));
+    __builtin_assume(__isGlobal(partials_));
   }
 
   /// The workspace holds whatever it held, and clearing it would cost a launch. So a counter in use carries a
@@ -28,9 +29,9 @@ class FixUp {
     if (seen != 0 && (seen & ~kCountBits) != kMark) atomicCAS(counter_, seen, kMark);
   }
 
-  /// True in the last warp to arrive, whose accumulators then hold the whole sums.
-  FUSEMM_INLINE bool gather(Accumulators<Spec>& sums) const {
-    leave(sums);
+  /// True in the last warp to arrive, whose accumulators then hold the totals.
+  FUSEMM_INLINE bool gather(Accumulators<Spec>& accumulators) const {
+    leave(accumulators);
     if (!arrive_last()) return false;
     // The first two parts may be added in either order, so their owners need not read their own back.
     const bool keeps = item_.part <= 1;
@@ -38,10 +39,10 @@ class FixUp {
       // Adding to -0 changes nothing, not even a zero's sign.
 #pragma unroll
       for (int index = 0; index < kCount; ++index)
-        sums[index / kColumns][index % kColumns] = static_cast<Accumulator>(-0.0);
+        accumulators[index / kColumns][index % kColumns] = static_cast<Accumulator>(-0.0);
     }
     for (int part = 0; part < item_.parts; ++part) {
-      if (!keeps || part != item_.part) add(part, sums);
+      if (!keeps || part != item_.part) add(part, accumulators);
     }
     return true;
   }
@@ -52,20 +53,23 @@ class FixUp {
   static constexpr int kCount = kShape.accumulators();
   static constexpr int kColumns = kShape.thread_columns();
   static constexpr int kVector = tile::smaller<int>(kCount & -kCount, 16 / sizeof(Accumulator));
-  static constexpr int kWarpSums = kCount / kVector * tile::kWarpSize;
+  static constexpr int kWarpVectors = kCount / kVector * tile::kWarpSize;
   static constexpr unsigned long long kCountBits = 0xffff;
   static constexpr unsigned long long kMark = 0xffb5'7fc3'ffa9'0000;  // A NaN in f32 and f64, of a rare kind.
-  using Sums = Vector<Accumulator, kVector>;
+  using Run = Vector<Accumulator, kVector>;
 
-  FUSEMM_INLINE Sums* slot(int part) const { return sums_ + kShape.fix_up_index(part, 0, 0) * kWarpSums; }
+  FUSEMM_INLINE Run* slot(int part) const {
+    return partials_ + kShape.fix_up_index(part, 0, 0) * kWarpVectors;
+  }
 
-  FUSEMM_INLINE void leave(const Accumulators<Spec>& sums) const {
-    Sums* const mine = slot(item_.part);
+  FUSEMM_INLINE void leave(const Accumulators<Spec>& accumulators) const {
+    Run* const mine = slot(item_.part);
 #pragma unroll
     for (int first = 0; first < kCount; first += kVector) {
-      Sums vector;
+      Run vector;
 #pragma unroll
-      for (int v = 0; v < kVector; ++v) vector.at[v] = sums[(first + v) / kColumns][(first + v) % kColumns];
+      for (int v = 0; v < kVector; ++v)
+        vector.at[v] = accumulators[(first + v) / kColumns][(first + v) % kColumns];
       mine[first / kVector * tile::kWarpSize] = vector;
     }
   }
@@ -83,22 +87,22 @@ class FixUp {
     return __any_sync(kAllLanes, last);
   }
 
-  FUSEMM_INLINE void add(int part, Accumulators<Spec>& sums) const {
-    const Sums* const theirs = slot(part);
+  FUSEMM_INLINE void add(int part, Accumulators<Spec>& accumulators) const {
+    const Run* const theirs = slot(part);
 #pragma unroll
     for (int first = 0; first < kCount; first += kVector) {
-      const Sums vector = theirs[first / kVector * tile::kWarpSize];
+      const Run vector = theirs[first / kVector * tile::kWarpSize];
 #pragma unroll
       for (int v = 0; v < kVector; ++v) {
-        Accumulator& sum = sums[(first + v) / kColumns][(first + v) % kColumns];
+        Accumulator& sum = accumulators[(first + v) / kColumns][(first + v) % kColumns];
         sum = op::add(sum, vector.at[v]);
       }
     }
   }
 
-  const tile::WorkItem& item_;
+  const Item<Spec>& item_;
   unsigned long long* counter_;
-  Sums* sums_;
+  Run* partials_;
 };
 
 }  // namespace fusemm::device

@@ -1,17 +1,27 @@
 // A port connects the generated program to one tensor. The program reads and writes ports element by element,
-// and the epilogue calls their hooks to move whole pieces.
+// and the epilogue calls their hooks to move whole subtiles.
 //
 // `Spec` is the struct that the code generator writes for a kernel: its types, its shape and its operands.
 #pragma once
 
 #include "gpu/device/ptx.cuh"
+#include "gpu/tile/loaders.hpp"
 #include "gpu/tile/params.hpp"
-#include "gpu/tile/shared.hpp"
 
 namespace fusemm::device {
 
 template <class Spec>
 using Accumulators = typename Spec::Accumulator[Spec::kShape.thread_rows()][Spec::kShape.thread_columns()];
+
+template <class T, class Params>
+FUSEMM_INLINE T* global_at(const Params& params, int slot) {
+  T* const address = reinterpret_cast<T*>(params.words[slot]);
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+template <class Spec>
+using Item = tile::WorkItem<typename Spec::Index>;
 
 /// A tensor's type and layout, as a type.
 template <class T, tile::TensorRef kTensorRef>
@@ -21,9 +31,7 @@ struct Tensor {
 
   template <class Params>
   static FUSEMM_INLINE T* base(const Params& params, int panel = 0) {
-    T* const address = reinterpret_cast<T*>(params.words[kRef.slot + panel]);
-    __builtin_assume(__isGlobal(address));
-    return address;
+    return global_at<T>(params, kRef.slot + panel);
   }
 
   template <class Params, class Index>
@@ -46,51 +54,48 @@ FUSEMM_INLINE T scalar(const Params& params, int slot) {
   return bit_cast<Vector<T, sizeof(u64) / sizeof(T)>>(params.words[slot]).at[0];
 }
 
-/// Where a thread is: in its team, and in the problem.
+/// Where a thread is: among the warps, and in its work item.
 template <class Spec>
-struct Place {
+struct ThreadContext {
   using Index = typename Spec::Index;
   static constexpr tile::AxisMap kRows = Spec::kShape.map.rows;
   static constexpr tile::AxisMap kColumns = Spec::kShape.map.columns;
 
   const typename Spec::Params& params;
   int warp;  ///< Among all the warps of the block that run epilogues.
-  tile::Seat seat;
-  tile::TileIndex tile;
+  tile::ThreadCoord coord;
+  int batch;
+  tile::Span<Index> rows;
+  tile::Span<Index> columns;
 
-  FUSEMM_INLINE Index first_row() const { return Index{tile.row} * kRows.extent(); }
-  FUSEMM_INLINE Index first_column() const { return Index{tile.column} * kColumns.extent(); }
-
-  /// Where the warp's pieces start.
-  FUSEMM_INLINE Index piece_row(int block) const {
-    return first_row() + kRows.span_start(seat.row.warp, block);
+  /// Where the warp's subtiles start.
+  FUSEMM_INLINE Index subtile_row(int block) const {
+    return rows.first + kRows.span_start(coord.row.warp, block);
   }
-  FUSEMM_INLINE Index piece_column(int block) const {
-    return first_column() + kColumns.span_start(seat.column.warp, block);
+  FUSEMM_INLINE Index subtile_column(int block) const {
+    return columns.first + kColumns.span_start(coord.column.warp, block);
   }
 
   /// The thread's own rows and columns.
   FUSEMM_INLINE Index row(int block, int index) const {
-    return piece_row(block) + kRows.within_span(seat.row.lane, index);
+    return subtile_row(block) + kRows.within_span(coord.row.lane, index);
   }
   FUSEMM_INLINE Index column(int block, int index) const {
-    return piece_column(block) + kColumns.within_span(seat.column.lane, index);
+    return subtile_column(block) + kColumns.within_span(coord.column.lane, index);
   }
 
-  FUSEMM_INLINE bool has_row(Index row) const { return row < static_cast<Index>(params.grid.rows); }
-  FUSEMM_INLINE bool has_column(Index column) const {
-    return column < static_cast<Index>(params.grid.columns);
-  }
+  FUSEMM_INLINE bool has_row(Index row) const { return row < rows.end; }
+  FUSEMM_INLINE bool has_column(Index column) const { return column < columns.end; }
 };
 
-struct Piece {
+struct Subtile {
   int row_block;
   int column_block;
 };
 
-/// One of a thread's elements of a piece.
+/// One of a thread's elements of a subtile.
 struct Element {
-  Piece piece;
+  Subtile subtile;
   int row;
   int column;
 };
@@ -98,34 +103,34 @@ struct Element {
 /// The hooks, in the order of their calls. A port hides those that it needs.
 template <class Spec>
 struct Port {
-  using Here = const Place<Spec>&;
-  static constexpr int kPieceRows = Spec::kShape.map.rows.per_block();
-  static constexpr int kPieceColumns = Spec::kShape.map.columns.per_block();
+  using Here = const ThreadContext<Spec>&;
+  static constexpr int kSubtileRows = Spec::kShape.map.rows.per_block();
+  static constexpr int kSubtileColumns = Spec::kShape.map.columns.per_block();
   static constexpr int kRowBlocks = Spec::kShape.map.rows.blocks;
 
   /// Before the main loop, which hides the latency of what starts here.
   FUSEMM_INLINE void begin(Here) {}
-  /// Before the first piece of each phase that uses the port.
+  /// Before the first subtile of each pass that uses the port.
   FUSEMM_INLINE void start(Here) {}
-  /// Issues a piece's loads from global memory.
-  FUSEMM_INLINE void fetch(Here, Piece) {}
-  /// Makes a piece's values ready for the program. `slot` picks among the port's buffers.
-  FUSEMM_INLINE void read(Here, Piece, u32 /*slot*/) {}
-  /// Takes what the program gave for a piece.
-  FUSEMM_INLINE void write(Here, Piece, u32 /*slot*/) {}
-  /// After the last piece of a phase.
+  /// Issues a subtile's loads from global memory.
+  FUSEMM_INLINE void fetch(Here, Subtile) {}
+  /// Makes a subtile's values ready for the program. `slot` picks among the port's buffers.
+  FUSEMM_INLINE void read(Here, Subtile, u32 /*slot*/) {}
+  /// Takes what the program gave for a subtile.
+  FUSEMM_INLINE void write(Here, Subtile, u32 /*slot*/) {}
+  /// After the last subtile of a pass.
   FUSEMM_INLINE void finish(Here) {}
 
   // One lane calls these for its warp, to set TMA going.
-  FUSEMM_INLINE void prefetch(Here, Piece) {}
-  FUSEMM_INLINE void request(Here, Piece, u32 /*slot*/, u32 /*barrier*/) {}
-  FUSEMM_INLINE void send(Here, Piece, u32 /*slot*/) {}
+  FUSEMM_INLINE void prefetch(Here, Subtile) {}
+  FUSEMM_INLINE void request(Here, Subtile, u32 /*slot*/, u32 /*barrier*/) {}
+  FUSEMM_INLINE void send(Here, Subtile, u32 /*slot*/) {}
 };
 
 /// A port that the program writes to.
 template <class Spec, class Value>
 struct Sink : Port<Spec> {
-  Value values[Port<Spec>::kPieceRows][Port<Spec>::kPieceColumns];
+  Value values[Port<Spec>::kSubtileRows][Port<Spec>::kSubtileColumns];
 
   FUSEMM_INLINE void put(Element at, Value value) { values[at.row][at.column] = value; }
 };

@@ -150,22 +150,22 @@ class Parked {
   u32 word_ = 0;
 };
 
-/// A position in a ring of buffers, with the parity of the lap.
-template <int kDepth>
+/// A position in a ring of buffers, with the parity of their mbarriers' phase.
+template <int kStages>
 struct Ring {
   u32 slot = 0;
-  u32 lap = 0;
+  u32 phase = 0;
 
   FUSEMM_INLINE void advance() {
-    if (++slot == kDepth) {
+    if (++slot == kStages) {
       slot = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 
   FUSEMM_INLINE void skip(u32 count) {
-    lap ^= (slot + count) / kDepth % 2;
-    slot = (slot + count) % kDepth;
+    phase ^= (slot + count) / kStages % 2;
+    slot = (slot + count) % kStages;
   }
 };
 

@@ -19,7 +19,7 @@ FUSEMM_INLINE typename Reducer::State across_lanes(typename Reducer::State state
 template <class Spec, class Reducer>
 struct RowFold : Sink<Spec, typename Reducer::Input> {
   using Base = Port<Spec>;
-  static constexpr int kRows = Base::kPieceRows * Base::kRowBlocks;
+  static constexpr int kRows = Base::kSubtileRows * Base::kRowBlocks;
 
   typename Reducer::State states[kRows];
 
@@ -28,16 +28,16 @@ struct RowFold : Sink<Spec, typename Reducer::Input> {
     for (auto& state : states) state = Reducer::identity();
   }
 
-  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
 #pragma unroll
-    for (int i = 0; i < Base::kPieceRows; ++i) {
+    for (int i = 0; i < Base::kSubtileRows; ++i) {
       if constexpr (Spec::kShape.ragged_columns) {
 #pragma unroll
-        for (int j = 0; j < Base::kPieceColumns; ++j) {
-          if (!here.has_column(here.column(piece.column_block, j))) this->values[i][j] = Reducer::padding();
+        for (int j = 0; j < Base::kSubtileColumns; ++j) {
+          if (!here.has_column(here.column(subtile.column_block, j))) this->values[i][j] = Reducer::padding();
         }
       }
-      auto& state = states[piece.row_block * Base::kPieceRows + i];
+      auto& state = states[subtile.row_block * Base::kSubtileRows + i];
       state = Reducer::fold(state, this->values[i]);
     }
   }
@@ -48,7 +48,7 @@ struct RowFold : Sink<Spec, typename Reducer::Input> {
   }
 };
 
-/// A reduction of whole rows that later phases of the program read. One warp spans the row.
+/// A reduction of whole rows that later passes of the program read. One warp spans the row.
 template <class Spec, class Reducer, class Value>
 struct RowTotal : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
@@ -58,28 +58,27 @@ struct RowTotal : RowFold<Spec, Reducer> {
   FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
     Fold::finish(here);
 #pragma unroll
-    for (int i = 0; i < Fold::kRows; ++i)
-      totals[i] = Reducer::finish(this->states[i], here.params.grid.columns);
+    for (int i = 0; i < Fold::kRows; ++i) totals[i] = Reducer::finish(this->states[i], here.columns.end);
   }
 
   FUSEMM_INLINE Value get(typename Port<Spec>::Here, Element at) const {
-    return totals[at.piece.row_block * Port<Spec>::kPieceRows + at.row];
+    return totals[at.subtile.row_block * Port<Spec>::kSubtileRows + at.row];
   }
 };
 
 template <class Spec, class Partials>
 struct PartialWriter {
   using Index = typename Spec::Index;
-  using Here = const Place<Spec>&;
+  using Here = const ThreadContext<Spec>&;
 
   static FUSEMM_INLINE Index row_slot(Here here) {
-    return Index{here.tile.row} * Spec::kShape.map.rows.warps + here.seat.row.warp;
+    return Index{here.rows.tile} * Spec::kShape.map.rows.warps + here.coord.row.warp;
   }
   static FUSEMM_INLINE Index column_slot(Here here) {
-    return Index{here.tile.column} * Spec::kShape.map.columns.warps + here.seat.column.warp;
+    return Index{here.columns.tile} * Spec::kShape.map.columns.warps + here.coord.column.warp;
   }
   static FUSEMM_INLINE void write(Here here, Index row, Index column, typename Partials::Element state) {
-    Partials::base(here.params)[Partials::offset(here.params, here.tile.batch, row, column)] = state;
+    Partials::base(here.params)[Partials::offset(here.params, here.batch, row, column)] = state;
   }
 };
 
@@ -93,8 +92,8 @@ struct RowReduction : RowFold<Spec, Reducer> {
     Fold::finish(here);
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) {
-      const auto row = here.row(i / Fold::kPieceRows, i % Fold::kPieceRows);
-      if (here.seat.column.lane == 0 && here.has_row(row)) {
+      const auto row = here.row(i / Fold::kSubtileRows, i % Fold::kSubtileRows);
+      if (here.coord.column.lane == 0 && here.has_row(row)) {
         Writer::write(here, row, Writer::column_slot(here), this->states[i]);
       }
     }
@@ -111,7 +110,7 @@ struct TileReduction : RowFold<Spec, Reducer> {
     auto state = Reducer::identity();
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) {
-      const bool inside = here.has_row(here.row(i / Fold::kPieceRows, i % Fold::kPieceRows));
+      const bool inside = here.has_row(here.row(i / Fold::kSubtileRows, i % Fold::kSubtileRows));
       state = Reducer::combine(state, inside ? this->states[i] : Reducer::identity());
     }
     state = across_lanes<Reducer>(state, 1, tile::kWarpSize);
@@ -125,32 +124,33 @@ struct ColumnReduction : Sink<Spec, typename Reducer::Input> {
   using Base = Port<Spec>;
   using Writer = PartialWriter<Spec, Partials>;
   static constexpr tile::FragmentMap kMap = Spec::kShape.map;
-  /// The lanes down a column share out the piece's columns, as far as those go round.
-  static constexpr int kSharers = tile::smaller(kMap.rows.lanes, Base::kPieceColumns & -Base::kPieceColumns);
-  static constexpr int kKept = Base::kPieceColumns / kSharers;
+  /// The lanes down a column share out the subtile's columns, as far as those go round.
+  static constexpr int kSplitLanes =
+      tile::smaller(kMap.rows.lanes, Base::kSubtileColumns & -Base::kSubtileColumns);
+  static constexpr int kKept = Base::kSubtileColumns / kSplitLanes;
   /// The fence before each TMA request would wait for a store, so stores are put off where registers allow.
   static constexpr bool kDefers =
-      Spec::kShape.unrolled && Spec::kShape.load_depth + Spec::kShape.store_depth > 0;
+      Spec::kShape.unrolled && Spec::kShape.load_stages + Spec::kShape.store_stages > 0;
 
-  typename Reducer::State states[Base::kPieceColumns];
+  typename Reducer::State states[Base::kSubtileColumns];
   typename Reducer::State folded[kDefers ? kMap.columns.blocks : 1][kKept];
 
-  FUSEMM_INLINE void write(typename Base::Here here, Piece piece, u32) {
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
 #pragma unroll
-    for (int j = 0; j < Base::kPieceColumns; ++j) {
-      typename Reducer::Input column[Base::kPieceRows];
+    for (int j = 0; j < Base::kSubtileColumns; ++j) {
+      typename Reducer::Input column[Base::kSubtileRows];
 #pragma unroll
-      for (int i = 0; i < Base::kPieceRows; ++i) {
-        const bool inside = !Spec::kShape.ragged_rows || here.has_row(here.row(piece.row_block, i));
+      for (int i = 0; i < Base::kSubtileRows; ++i) {
+        const bool inside = !Spec::kShape.ragged_rows || here.has_row(here.row(subtile.row_block, i));
         column[i] = inside ? this->values[i][j] : Reducer::padding();
       }
-      states[j] = piece.row_block == 0 ? Reducer::fold(column) : Reducer::fold(states[j], column);
+      states[j] = subtile.row_block == 0 ? Reducer::fold(column) : Reducer::fold(states[j], column);
     }
-    if (piece.row_block < Base::kRowBlocks - 1) return;
-    fold_lanes<Base::kPieceColumns, kMap.columns.lanes>();
+    if (subtile.row_block < Base::kRowBlocks - 1) return;
+    fold_lanes<Base::kSubtileColumns, kMap.columns.lanes>();
 #pragma unroll
-    for (int j = 0; j < kKept; ++j) folded[kDefers ? piece.column_block : 0][j] = states[j];
-    if constexpr (!kDefers) store(here, piece.column_block);
+    for (int j = 0; j < kKept; ++j) folded[kDefers ? subtile.column_block : 0][j] = states[j];
+    if constexpr (!kDefers) store(here, subtile.column_block);
   }
 
   FUSEMM_INLINE void finish(typename Base::Here here) {
@@ -179,12 +179,12 @@ struct ColumnReduction : Sink<Spec, typename Reducer::Input> {
   FUSEMM_INLINE void store(typename Base::Here here, int block) const {
     int first = 0;
 #pragma unroll
-    for (int bit = 1; bit < kSharers; bit *= 2)
-      first += (here.seat.row.lane & bit) != 0 ? Base::kPieceColumns / 2 / bit : 0;
+    for (int bit = 1; bit < kSplitLanes; bit *= 2)
+      first += (here.coord.row.lane & bit) != 0 ? Base::kSubtileColumns / 2 / bit : 0;
 #pragma unroll
     for (int j = 0; j < kKept; ++j) {
       const auto column = here.column(block, first + j);
-      if (here.seat.row.lane < kSharers && here.has_column(column)) {
+      if (here.coord.row.lane < kSplitLanes && here.has_column(column)) {
         Writer::write(here, Writer::row_slot(here), column, folded[kDefers ? block : 0][j]);
       }
     }

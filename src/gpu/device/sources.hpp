@@ -9,7 +9,7 @@ struct Source {
   const char* text;
 };
 
-/// The headers of this folder and of `tile`, embedded in the library for NVRTC.
+/// The headers of this folder, of the main loops and of `tile`, embedded in the library for NVRTC.
 std::span<const Source> sources();
 
 }  // namespace fusemm::device

@@ -1,4 +1,4 @@
-// Ports of the wgmma kernel that pass through shared memory. Each warp has buffers of its own, so no warp
+// Ports of the kernels with TMA that pass through shared memory. Each warp has buffers of its own, so no warp
 // waits for another. `kOffset` is where the port's buffers start.
 #pragma once
 
@@ -8,13 +8,13 @@
 namespace fusemm::device {
 
 /// A side input that is the same all down a column. The warp loads it during the main loop, and lays it out
-/// so that a thread's values of a piece are neighbours.
+/// so that a thread's values of a subtile are neighbours.
 template <class Spec, class Source, int kOffset>
 struct ColumnLoad : Port<Spec> {
   using Base = Port<Spec>;
   using T = typename Source::Element;
   using Value = Register<T>;
-  using Values = Vector<Value, Base::kPieceColumns>;
+  using Values = Vector<Value, Base::kSubtileColumns>;
   static constexpr tile::AxisMap kColumns = Spec::kShape.map.columns;
   static constexpr int kRounds = (kColumns.extent() + tile::kWarpSize - 1) / tile::kWarpSize;
 
@@ -25,10 +25,10 @@ struct ColumnLoad : Port<Spec> {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const u32 index = round * tile::kWarpSize + lane_index();
-      const u32 owner = index / Base::kPieceColumns;
-      const int column = here.first_column() + kColumns.span_start(0, owner / kColumns.lanes) +
-                         kColumns.within_span(owner % kColumns.lanes, index % Base::kPieceColumns);
-      const i64 offset = Source::offset(here.params, here.tile.batch, 0, column);
+      const u32 owner = index / Base::kSubtileColumns;
+      const int column = here.columns.first + kColumns.span_start(0, owner / kColumns.lanes) +
+                         kColumns.within_span(owner % kColumns.lanes, index % Base::kSubtileColumns);
+      const i64 offset = Source::offset(here.params, here.batch, 0, column);
       loaded[round] = here.has_column(column) ? Source::base(here.params)[offset] : T{};
     }
   }
@@ -43,9 +43,9 @@ struct ColumnLoad : Port<Spec> {
     __syncwarp();
   }
 
-  FUSEMM_INLINE void read(typename Base::Here here, Piece piece, u32) {
-    if (piece.row_block > 0) return;
-    const int owner = piece.column_block * kColumns.lanes + here.seat.column.lane;
+  FUSEMM_INLINE void read(typename Base::Here here, Subtile subtile, u32) {
+    if (subtile.row_block > 0) return;
+    const int owner = subtile.column_block * kColumns.lanes + here.coord.column.lane;
     values = shared_at<Values>(buffer(here) + owner * sizeof(Values));
   }
 
@@ -57,24 +57,24 @@ struct ColumnLoad : Port<Spec> {
   }
 };
 
-/// A ring of kDepth piece buffers for each warp.
-template <class Spec, class Tensor, int kOffset, int kDepth>
-struct PieceBuffers {
-  using Here = const Place<Spec>&;
+/// A ring of kStages subtile buffers for each warp.
+template <class Spec, class Tensor, int kOffset, int kStages>
+struct SubtileBuffers {
+  using Here = const ThreadContext<Spec>&;
   using T = typename Tensor::Element;
   static constexpr tile::FragmentMap kMap = Spec::kShape.map;
-  static constexpr tile::PieceBuffer kBuffer{kMap.rows.span(), kMap.columns.span(), sizeof(T),
-                                             Tensor::kRef.transposed()};
+  static constexpr tile::SubtileBuffer kBuffer{kMap.rows.span(), kMap.columns.span(), sizeof(T),
+                                               Tensor::kRef.transposed()};
   /// Each instruction that moves matrices covers this many columns.
   static constexpr int kMatrixColumns = 16;
 
   static FUSEMM_INLINE u32 start(Here here, u32 slot) {
-    return kOffset + (here.warp * kDepth + slot) * kBuffer.bytes();
+    return kOffset + (here.warp * kStages + slot) * kBuffer.bytes();
   }
 
   static FUSEMM_INLINE u32 element(Here here, u32 slot, int i, int j) {
-    return start(here, slot) + kBuffer.offset(kMap.rows.within_span(here.seat.row.lane, i),
-                                              kMap.columns.within_span(here.seat.column.lane, j));
+    return start(here, slot) + kBuffer.offset(kMap.rows.within_span(here.coord.row.lane, i),
+                                              kMap.columns.within_span(here.coord.column.lane, j));
   }
 
   static FUSEMM_INLINE u32 matrices(Here here, u32 slot, int group) {
@@ -84,9 +84,9 @@ struct PieceBuffers {
 
   static FUSEMM_INLINE const tile::TensorMap& map(Here here) { return here.params.maps[Tensor::kRef.slot]; }
 
-  static FUSEMM_INLINE tile::TmaCoordinates corner(Here here, Piece piece) {
-    return Tensor::coordinates(here.params, here.tile.batch, here.piece_row(piece.row_block),
-                               here.piece_column(piece.column_block));
+  static FUSEMM_INLINE tile::TmaCoordinates corner(Here here, Subtile subtile) {
+    return Tensor::coordinates(here.params, here.batch, here.subtile_row(subtile.row_block),
+                               here.subtile_column(subtile.column_block));
   }
 
   static FUSEMM_INLINE u64 policy() { return tma::cache_policy(Tensor::kRef.used_once); }
@@ -96,23 +96,23 @@ template <class Spec, class Source, int kOffset>
 struct StagedLoad : Port<Spec> {
   using Base = Port<Spec>;
   using T = typename Source::Element;
-  using Buffers = PieceBuffers<Spec, Source, kOffset, Spec::kShape.load_depth>;
+  using Buffers = SubtileBuffers<Spec, Source, kOffset, Spec::kShape.load_stages>;
   using Pair = Vector<T, 2>;
   static constexpr int kRank = Source::kRef.tma_rank;
-  static constexpr int kPairs = Base::kPieceColumns / 2;
+  static constexpr int kPairs = Base::kSubtileColumns / 2;
 
-  Words<Pair> pairs[Base::kPieceRows][kPairs];
+  Words<Pair> pairs[Base::kSubtileRows][kPairs];
 
-  FUSEMM_INLINE void prefetch(typename Base::Here here, Piece piece) {
-    tma::prefetch<kRank>(Buffers::map(here), Buffers::corner(here, piece), tma::cache_policy(false));
+  FUSEMM_INLINE void prefetch(typename Base::Here here, Subtile subtile) {
+    tma::prefetch<kRank>(Buffers::map(here), Buffers::corner(here, subtile), tma::cache_policy(false));
   }
 
-  FUSEMM_INLINE void request(typename Base::Here here, Piece piece, u32 slot, u32 barrier) {
-    tma::load<kRank>(Buffers::map(here), Buffers::corner(here, piece),
+  FUSEMM_INLINE void request(typename Base::Here here, Subtile subtile, u32 slot, u32 barrier) {
+    tma::load<kRank>(Buffers::map(here), Buffers::corner(here, subtile),
                      shared_base() + Buffers::start(here, slot), Barrier{barrier}, Buffers::policy());
   }
 
-  FUSEMM_INLINE void read(typename Base::Here here, Piece, u32 slot) {
+  FUSEMM_INLINE void read(typename Base::Here here, Subtile, u32 slot) {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
       for (int group = 0; group < kPairs / 2; ++group) {
@@ -123,7 +123,7 @@ struct StagedLoad : Port<Spec> {
       }
     } else {
 #pragma unroll
-      for (int index = 0; index < Base::kPieceRows * kPairs; ++index) {
+      for (int index = 0; index < Base::kSubtileRows * kPairs; ++index) {
         const int i = index / kPairs;
         const int pair = index % kPairs;
         pairs[i][pair] = load_words<Pair>(shared_memory + Buffers::element(here, slot, i, 2 * pair));
@@ -136,17 +136,17 @@ struct StagedLoad : Port<Spec> {
   }
 };
 
-/// Writes the program's values into a piece buffer.
-template <class Spec, class Target, class Value, int kOffset, int kDepth>
+/// Writes the program's values into a subtile buffer.
+template <class Spec, class Target, class Value, int kOffset, int kStages>
 struct BufferedSink : Sink<Spec, Value> {
   using Base = Port<Spec>;
   using T = typename Target::Element;
-  using Buffers = PieceBuffers<Spec, Target, kOffset, kDepth>;
+  using Buffers = SubtileBuffers<Spec, Target, kOffset, kStages>;
 
-  FUSEMM_INLINE void write(typename Base::Here here, Piece, u32 slot) {
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile, u32 slot) {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (int group = 0; group < Base::kPieceColumns / 4; ++group) {
+      for (int group = 0; group < Base::kSubtileColumns / 4; ++group) {
         u32 words[4];
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
@@ -157,9 +157,9 @@ struct BufferedSink : Sink<Spec, Value> {
     } else {
       constexpr int kVector = Target::kRef.transposed() ? 1 : 2;
 #pragma unroll
-      for (int i = 0; i < Base::kPieceRows; ++i) {
+      for (int i = 0; i < Base::kSubtileRows; ++i) {
 #pragma unroll
-        for (int j = 0; j < Base::kPieceColumns; j += kVector) {
+        for (int j = 0; j < Base::kSubtileColumns; j += kVector) {
           store_words(shared_memory + Buffers::element(here, slot, i, j),
                       narrow_vector<T, kVector>(&this->values[i][j]));
         }
@@ -169,33 +169,33 @@ struct BufferedSink : Sink<Spec, Value> {
 };
 
 template <class Spec, class Target, class Value, int kOffset>
-struct StagedStore : BufferedSink<Spec, Target, Value, kOffset, Spec::kShape.store_depth> {
-  using Buffers = PieceBuffers<Spec, Target, kOffset, Spec::kShape.store_depth>;
+struct StagedStore : BufferedSink<Spec, Target, Value, kOffset, Spec::kShape.store_stages> {
+  using Buffers = SubtileBuffers<Spec, Target, kOffset, Spec::kShape.store_stages>;
 
-  FUSEMM_INLINE void send(typename Port<Spec>::Here here, Piece piece, u32 slot) {
-    tma::store<Target::kRef.tma_rank>(Buffers::map(here), Buffers::corner(here, piece),
+  FUSEMM_INLINE void send(typename Port<Spec>::Here here, Subtile subtile, u32 slot) {
+    tma::store<Target::kRef.tma_rank>(Buffers::map(here), Buffers::corner(here, subtile),
                                       shared_base() + Buffers::start(here, slot), Buffers::policy());
   }
 };
 
 /// For an output whose rows are too poorly aligned for TMA. The L2 cache pays for each request, so the warp
-/// keeps the last two pieces of its rows in shared memory, and stores each row in aligned windows of a
-/// piece's width.
+/// keeps the last two subtiles of its rows in shared memory, and stores each row in aligned windows of a
+/// subtile's width.
 template <class Spec, class Target, class Value, int kOffset>
 struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks> {
   using Base = BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks>;
   using Here = typename Port<Spec>::Here;
 
-  FUSEMM_INLINE void write(Here here, Piece piece, u32) {
-    if (piece.column_block > last_block(here)) return;
+  FUSEMM_INLINE void write(Here here, Subtile subtile, u32) {
+    if (subtile.column_block > last_block(here)) return;
     __syncwarp();
-    // With a known slot, the compiler would keep each buffer's addresses between pieces, and spill them.
-    Base::write(here, piece, opaque(2 * piece.row_block + piece.column_block % 2));
+    // With a known slot, the compiler would keep each buffer's addresses between subtiles, and spill them.
+    Base::write(here, subtile, opaque(2 * subtile.row_block + subtile.column_block % 2));
     __syncwarp();
-    if (piece.column_block == 0) {
-      store_windows<Edge::left>(here, piece);
-    } else if (piece.column_block < last_block(here)) {
-      store_windows<Edge::none>(here, piece);
+    if (subtile.column_block == 0) {
+      store_windows<Edge::left>(here, subtile);
+    } else if (subtile.column_block < last_block(here)) {
+      store_windows<Edge::none>(here, subtile);
     }
   }
 
@@ -220,18 +220,18 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec
 
   enum class Edge { none, left, right };
 
-  /// The tile's part of row `i` of a piece. Its bytes are counted from the tile's left edge.
+  /// The tile's part of row `i` of a subtile. Its bytes are counted from the tile's left edge.
   struct Line {
     u64 address;
     u32 buffers;
     u32 swizzled_start;
     bool exists;
 
-    FUSEMM_INLINE Line(Here here, Piece piece, u32 i) {
-      const int row = here.piece_row(piece.row_block) + i;
+    FUSEMM_INLINE Line(Here here, Subtile subtile, u32 i) {
+      const int row = here.subtile_row(subtile.row_block) + i;
       address = reinterpret_cast<u64>(Target::base(here.params) +
-                                      Target::offset(here.params, here.tile.batch, row, here.first_column()));
-      buffers = Buffers::start(here, 2 * piece.row_block);
+                                      Target::offset(here.params, here.batch, row, here.columns.first));
+      buffers = Buffers::start(here, 2 * subtile.row_block);
       swizzled_start = Buffers::kBuffer.offset(i % kMap.rows.span(), 0);
       exists = i < kMap.rows.span() && here.has_row(row);
     }
@@ -244,8 +244,7 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec
   };
 
   static FUSEMM_INLINE u32 bytes_in_tile(Here here) {
-    return kElementBytes *
-           tile::smaller<int>(here.params.grid.columns - here.first_column(), kMap.columns.extent());
+    return kElementBytes * tile::smaller<int>(here.columns.end - here.columns.first, kMap.columns.extent());
   }
 
   /// The first block after block 0 whose window may reach past the tile's columns.
@@ -255,12 +254,12 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec
 
   /// Neighbouring lanes store neighbouring chunks.
   template <Edge kEdge>
-  static FUSEMM_INLINE void store_windows(Here here, Piece piece) {
+  static FUSEMM_INLINE void store_windows(Here here, Subtile subtile) {
     const u32 lane = lane_index();
-    const u32 aligned = piece.column_block * kWindowBytes + lane % kLanesInARow * kChunkBytes;
+    const u32 aligned = subtile.column_block * kWindowBytes + lane % kLanesInARow * kChunkBytes;
 #pragma unroll 2
     for (u32 round = 0; round < kMap.rows.span(); round += tile::kWarpSize / kLanesInARow) {
-      const Line line(here, piece, round + lane / kLanesInARow);
+      const Line line(here, subtile, round + lane / kLanesInARow);
       const u32 lead = line.address % kWindowBytes;
       const u32 byte = aligned - lead;
       const Chunk chunk = realigned(line.template buffered<Chunk>(byte),

@@ -1,100 +1,72 @@
-// How the loops without TMA find an operand's tile in global memory.
+// The loader of the main loops without TMA.
 #pragma once
 
-#include "gpu/device/port.cuh"
+#include "gpu/device/main_loop.cuh"
 
 namespace fusemm::device {
 
-/// A thread's share of one operand's tiles along K. Its rows are the tile's rows or columns.
-template <class Spec, class Operand, int kRows, int kDepth, int kThreads>
-class OperandReader {
+/// A thread's copies of one operand, for one item.
+template <class Spec, class Operand>
+class VectorCopies {
  public:
   using Index = typename Spec::Index;
   using T = typename Operand::Element;
-  static constexpr int kVector = Operand::kRef.vector;
-  static constexpr bool kTransposed = Operand::kRef.transposed();
-  static constexpr tile::TileCopy kCopy{{kRows, kDepth, kTransposed}, kVector, kThreads};
+  static constexpr tile::VectorLoader kLoader = Operand::kLoader;
+  static constexpr int kVector = kLoader.tensor.vector;
+  static constexpr int kPasses = kLoader.passes();
+  using Fetched = Words<Vector<T, kVector>>;
 
-  /// `extent` is the number of rows that the operand has.
-  FUSEMM_INLINE OperandReader(const typename Spec::Params& params, int batch, int tile, i64 extent)
-      : params_(params), batch_(batch), first_row_(Index{tile} * kRows) {
+  FUSEMM_INLINE VectorCopies(const typename Spec::Params& params, int batch, tile::Span<Index> span)
+      : params_(params), cursor_(loader().cursor(params.digits, batch, span, threadIdx.x)) {
     // Left to itself, the compiler would work these out again at every step.
-    const tile::OperandPoint mine = point(0);
-    rows_left_ = opaque(
-        static_cast<int>(tile::smaller<Index>(static_cast<Index>(extent) - first_row_, kRows)) - mine.row);
-    if constexpr (kLinear)
-      start_ = opaque(Operand::offset(params, batch, first_row_ + mine.row, Index{mine.k}));
+    cursor_.rows_left = opaque(cursor_.rows_left);
+    if constexpr (kLoader.is_linear()) cursor_.offset = opaque(cursor_.offset);
   }
 
-  static FUSEMM_INLINE bool takes_part() { return kCopy.takes_part(threadIdx.x); }
-  static FUSEMM_INLINE tile::OperandPoint point(int pass) { return kCopy.point(threadIdx.x, pass); }
+  static constexpr tile::VectorLoader loader() { return kLoader; }
+  static FUSEMM_INLINE bool takes_part() { return loader().takes_part(threadIdx.x); }
+  static FUSEMM_INLINE tile::OperandPoint point(int pass) { return loader().point(threadIdx.x, pass); }
 
-  /// Of the thread's vector in the tile that starts at `k`.
-  FUSEMM_INLINE const T* address(int panel, int pass, Index k) const {
-    const T* const base = Operand::base(params_, panel);
-    if constexpr (kLinear) {
-      // What varies with the pass is the same in every thread, which saves a pointer for each.
-      const tile::OperandPoint step = kCopy.point(0, pass);
-      return base + start_ + Operand::offset(params_, 0, Index{step.row}, k + step.k);
-    } else {
-      const tile::OperandPoint at = point(pass);
-      return base + Operand::offset(params_, batch_, first_row_ + at.row, k + at.k);
+  /// For vectors that are whole or absent. An absent one is left as it was.
+  FUSEMM_INLINE void load(Fetched& words, int panel, int pass, tile::KStep<Index> step) const {
+    step = loader().elements_of(step);
+    if (takes_part() && present(pass, step) > 0)
+      words = load_words<Vector<T, kVector>>(source(panel, pass, step));
+  }
+
+  /// Starts the copies of a step into a stage of shared memory. Zeros stand in for what is absent.
+  FUSEMM_INLINE void fetch(int stage, tile::KStep<Index> step) const {
+    if (!takes_part()) return;
+#pragma unroll
+    for (int panel = 0; panel < kLoader.panels; ++panel) {
+#pragma unroll(kPasses <= 16 ? kPasses : 8)
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const u32 to = loader().panel_start(stage, panel) + loader().offset_in_panel(point(pass));
+        if constexpr (kLoader.is_async()) {
+          const tile::KStep<Index> elements = loader().elements_of(step);
+          copy_async<sizeof(Fetched)>(shared_base() + to, source(panel, pass, elements),
+                                      present(pass, elements) * sizeof(T));
+        } else {
+          Fetched words = {};
+          load(words, panel, pass, step);
+          store_words(shared_memory + to, words);
+        }
+      }
     }
   }
 
-  /// How many of that vector's elements exist, when `depth` of the tile's K does.
-  FUSEMM_INLINE int present(int pass, int depth) const {
-    const tile::OperandPoint at = point(pass);
-    const int rows = rows_left_ - kCopy.point(0, pass).row;
-    const int ks = depth >= kDepth ? kVector : depth - at.k;
-    if ((kTransposed ? ks : rows) <= 0) return 0;
-    return tile::larger(tile::smaller(kTransposed ? rows : ks, kVector), 0);
-  }
-
-  /// For loops whose vectors are whole or absent. Zeros stand in for the absent.
-  FUSEMM_INLINE Words<Vector<T, kVector>> load(int panel, int pass, Index k, int depth) const {
-    if (!takes_part() || present(pass, depth) == 0) return {};
-    return load_words<Vector<T, kVector>>(address(panel, pass, k));
-  }
-
-  /// The same, but an absent vector is left as it was. Zeros that start there stay as long as they are
-  /// needed, since only the first step can lack a part of K.
-  FUSEMM_INLINE void load_into(Words<Vector<T, kVector>>& words, int panel, int pass, Index k,
-                               int depth) const {
-    if (takes_part() && present(pass, depth) > 0)
-      words = load_words<Vector<T, kVector>>(address(panel, pass, k));
-  }
-
  private:
-  static constexpr bool kLinear = Operand::kRef.rows.count <= 1 && Operand::kRef.columns.count <= 1;
+  FUSEMM_INLINE const T* source(int panel, int pass, tile::KStep<Index> elements) const {
+    const T* const base = global_at<T>(params_, kLoader.tensor.slot + panel);
+    return loader().source(base, params_.digits, cursor_, threadIdx.x, pass, elements.first);
+  }
+
+  FUSEMM_INLINE int present(int pass, tile::KStep<Index> elements) const {
+    return loader().present(cursor_, threadIdx.x, pass, elements.count);
+  }
 
   const typename Spec::Params& params_;
-  int batch_;
-  Index first_row_;
-  int rows_left_;  ///< From the thread's first.
-  i64 start_ = 0;
-};
-
-/// The part of K that a step covers, with the remainder first.
-template <class Spec>
-struct KStep {
-  typename Spec::Index offset;
-  int depth;
-
-  /// Any step.
-  static FUSEMM_INLINE KStep at(const typename Spec::Params& params, int step) {
-    using Index = typename Spec::Index;
-    const auto steps = static_cast<int>(params.grid.schedule.k_steps.value);
-    const auto offset = tile::remainder_first_offset<Index>(step, steps, Spec::kShape.tile_k);
-    return {offset, step == 0 ? static_cast<int>(params.grid.depth - offset) : Spec::kShape.tile_k};
-  }
-
-  /// A step after the first, which is known to need no mask.
-  static FUSEMM_INLINE KStep whole(int step) {
-    __builtin_assume(step > 0);
-    return {tile::remainder_first_offset<typename Spec::Index>(step, 0, Spec::kShape.tile_k),
-            Spec::kShape.tile_k};
-  }
+  tile::VectorLoader::Cursor<Index> cursor_;
 };
 
 }  // namespace fusemm::device

@@ -31,7 +31,7 @@ void check_ports(const gpu::Launch& launch) {
 
 }  // namespace
 
-Epilogue::Epilogue(const Parameters& parameters)
+EpilogueReplay::EpilogueReplay(const Parameters& parameters)
     : parameters_(parameters),
       step_(parameters.launch.work->step),
       program_(step_, panels_of(parameters.launch.shape), parameters.scalars()) {
@@ -51,37 +51,38 @@ Epilogue::Epilogue(const Parameters& parameters)
   for (std::size_t i = 0; i < step_.reductions.size(); ++i) reductions_.emplace_back(parameters, program_, i);
 }
 
-void Epilogue::run(const tile::WorkItem& item, ThreadBlock& block, int rank, int team) {
+void EpilogueReplay::run(ThreadBlock& block, int rank, int consumer) {
   const tile::Shape& shape = parameters_.launch.shape;
-  const Place& place = block.place;
+  const Item& item = block.item;
   // A cluster may reach past the last tile.
-  if (shape.cluster_size() > 1 && !place.is_inside()) return;
+  if (shape.cluster_size() > 1 && !block.is_inside()) return;
   warp_.block = &block;
   warp_.rank = rank;
   warp_.batch = shape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
   for (int warp = 0; warp < shape.map.warps(); ++warp) {
-    warp_.index = team * shape.map.warps() + warp;
-    warp_.seat = shape.map.seat(warp, 0);
-    warp_.rows.reset(shape.map.rows, warp_.seat.row.warp, place.first_row, place.rows);
-    warp_.columns.reset(shape.map.columns, warp_.seat.column.warp, place.first_column, place.columns);
+    warp_.index = consumer * shape.map.warps() + warp;
+    warp_.coord = shape.map.coord(warp, 0);
+    warp_.rows.reset(shape.map.rows, warp_.coord.row.warp, item.rows.first, block.rows);
+    warp_.columns.reset(shape.map.columns, warp_.coord.column.warp, item.columns.first, block.columns);
     program_.resize(warp_.rows.size(), warp_.columns.size());
-    if (collect_sums(item)) run_warp();
+    if (collect_accumulators(item)) run_warp();
   }
 }
 
-bool Epilogue::collect_sums(const tile::WorkItem& item) {
+bool EpilogueReplay::collect_accumulators(const Item& item) {
   const gpu::Launch& launch = parameters_.launch;
-  sums_.clear();
-  for (const Matrix& panel : warp_.block->sums) {
+  accumulators_.clear();
+  for (const Matrix& panel : warp_.block->accumulators) {
     for (std::int64_t i = 0; i < warp_.rows.size(); ++i) {
       const double* const row = panel.row(warp_.rows.in_tile(i));
-      for (std::int64_t j = 0; j < warp_.columns.size(); ++j) sums_.push_back(row[warp_.columns.in_tile(j)]);
+      for (std::int64_t j = 0; j < warp_.columns.size(); ++j)
+        accumulators_.push_back(row[warp_.columns.in_tile(j)]);
     }
   }
   const int warp = warp_.index % launch.shape.map.warps();
-  if (fix_up_ && item.parts > 1 && !fix_up_->gather(item, warp_.rank, warp, sums_)) return false;
+  if (fix_up_ && item.parts > 1 && !fix_up_->gather(item, warp_.rank, warp, accumulators_)) return false;
 
-  const double* sum = sums_.data();
+  const double* sum = accumulators_.data();
   for (Plane& panel : program_.planes().products) {
     for (std::int64_t at = 0; at < warp_.rows.size() * warp_.columns.size(); ++at)
       panel[at] = element_of_sum(*sum++, launch.work->accumulator);
@@ -89,13 +90,13 @@ bool Epilogue::collect_sums(const tile::WorkItem& item) {
   return true;
 }
 
-void Epilogue::run_warp() {
+void EpilogueReplay::run_warp() {
   const gpu::Launch& launch = parameters_.launch;
   Planes& planes = program_.planes();
   for (std::size_t slot = 0; slot < loads_.size(); ++slot) loads_[slot].load(warp_, planes.loads[slot]);
   for (std::size_t slot = 0; slot < launch.indices.size(); ++slot) {
     const tile::TensorRef& ref = launch.indices[slot].ref;
-    const Tensor numbers(launch, ref, {}, 1);
+    const CheckedTensor numbers(launch, ref, {}, 1);
     const std::int64_t first = parameters_.word(ref.slot, gpu::Word::Kind::number).value;
     Element* value = planes.indices[slot].data();
     for (std::int64_t i = 0; i < warp_.rows.size(); ++i) {
@@ -110,7 +111,7 @@ void Epilogue::run_warp() {
   for (ReductionPort& reduction : reductions_) reduction.write_partials(warp_);
 }
 
-void Epilogue::fold() const {
+void EpilogueReplay::fold() const {
   for (const ReductionPort& reduction : reductions_) reduction.fold();
 }
 

@@ -10,32 +10,32 @@
 
 namespace fusemm::model {
 
-class Epilogue {
+class EpilogueReplay {
  public:
   /// Fails if the launch's ports cannot serve its step.
-  explicit Epilogue(const Parameters& parameters);
-  Epilogue(const Epilogue&) = delete;
-  Epilogue& operator=(const Epilogue&) = delete;
+  explicit EpilogueReplay(const Parameters& parameters);
+  EpilogueReplay(const EpilogueReplay&) = delete;
+  EpilogueReplay& operator=(const EpilogueReplay&) = delete;
 
-  /// Runs the warps of one team on the block's sums.
-  void run(const tile::WorkItem& item, ThreadBlock& block, int rank, int team);
+  /// Runs the warps of one consumer on the block's accumulators.
+  void run(ThreadBlock& block, int rank, int consumer);
   /// The second kernel.
   void fold() const;
 
  private:
   /// False if another part's warp will finish the work.
-  bool collect_sums(const tile::WorkItem& item);
+  bool collect_accumulators(const Item& item);
   void run_warp();
 
   Parameters parameters_;
   const lower::Step& step_;
-  Program program_;
-  std::optional<FixUp> fix_up_;
+  Interpreter program_;
+  std::optional<FixUpReplay> fix_up_;
   std::vector<TensorPort> loads_;
   std::vector<TensorPort> stores_;
   std::vector<ReductionPort> reductions_;
   Warp warp_;
-  std::vector<double> sums_;
+  std::vector<double> accumulators_;
 };
 
 }  // namespace fusemm::model

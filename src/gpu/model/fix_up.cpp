@@ -6,7 +6,7 @@
 
 namespace fusemm::model {
 
-FixUp::FixUp(const Parameters& parameters)
+FixUpReplay::FixUpReplay(const Parameters& parameters)
     : shape_(parameters.launch.shape),
       accumulator_(parameters.launch.work->accumulator),
       counters_(parameters.address(parameters.launch.counters_slot)),
@@ -14,7 +14,7 @@ FixUp::FixUp(const Parameters& parameters)
   parameters.memory.allow_exchange(*slots_.region);
 }
 
-bool FixUp::gather(const tile::WorkItem& item, int rank, int warp, std::span<double> sums) {
+bool FixUpReplay::gather(const Item& item, int rank, int warp, std::span<double> accumulators) {
   const std::int64_t size = bytes_of(accumulator_);
   const std::int64_t bytes = size * shape_.accumulators() * tile::kWarpSize;
   const auto slot = [&](int part) {
@@ -22,22 +22,22 @@ bool FixUp::gather(const tile::WorkItem& item, int rank, int warp, std::span<dou
   };
 
   std::byte* const mine = slots_.region->write(slot(item.part), bytes, kChunkBytes);
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    store_element(mine + i * size, element_of_sum(sums[i], accumulator_), accumulator_, accumulator_);
+  for (std::size_t i = 0; i < accumulators.size(); ++i) {
+    store_element(mine + i * size, element_of_sum(accumulators[i], accumulator_), accumulator_, accumulator_);
   }
   if (!arrive_last(item, rank, warp)) return false;
 
-  std::vector<double> theirs(sums.size());
+  std::vector<double> theirs(accumulators.size());
   for (int part = 0; part < item.parts; ++part) {
-    widen(slots_.region->read(slot(part), bytes, kChunkBytes), accumulator_, std::ssize(sums), theirs.data(),
-          1);
-    for (std::size_t i = 0; i < sums.size(); ++i)
-      sums[i] = part == 0 ? theirs[i] : accumulated(sums[i] + theirs[i], accumulator_);
+    widen(slots_.region->read(slot(part), bytes, kChunkBytes), accumulator_, std::ssize(accumulators),
+          theirs.data(), 1);
+    for (std::size_t i = 0; i < accumulators.size(); ++i)
+      accumulators[i] = part == 0 ? theirs[i] : accumulated(accumulators[i] + theirs[i], accumulator_);
   }
   return true;
 }
 
-bool FixUp::arrive_last(const tile::WorkItem& item, int rank, int warp) {
+bool FixUpReplay::arrive_last(const Item& item, int rank, int warp) {
   constexpr std::int64_t kCounterBytes = 8;
   constexpr int kLargestCount = 0xffff;
   require(item.parts <= kLargestCount, "a fix-up's counter cannot reach {}", item.parts);

@@ -8,15 +8,16 @@
 
 namespace fusemm::model {
 
-class FixUp {
+class FixUpReplay {
  public:
-  explicit FixUp(const Parameters& parameters);
+  explicit FixUpReplay(const Parameters& parameters);
 
-  /// Leaves a warp's sums in its slot. True for the last part to arrive, whose `sums` are then the whole.
-  bool gather(const tile::WorkItem& item, int rank, int warp, std::span<double> sums);
+  /// Leaves a warp's accumulators in its slot. True for the last part to arrive, whose `accumulators` are
+  /// then the whole.
+  bool gather(const Item& item, int rank, int warp, std::span<double> accumulators);
 
  private:
-  bool arrive_last(const tile::WorkItem& item, int rank, int warp);
+  bool arrive_last(const Item& item, int rank, int warp);
 
   const tile::Shape& shape_;
   DType accumulator_;

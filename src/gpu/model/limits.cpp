@@ -11,27 +11,20 @@
 namespace fusemm::model {
 namespace {
 
-using gpu::Loop;
-
-bool takes_steps(Loop loop) {
-  return loop == Loop::wgmma || loop == Loop::mma || loop == Loop::simt || loop == Loop::gemv;
-}
-
 void check_threads(const gpu::Launch& launch, const gpu::Gpu& gpu) {
   constexpr int kMostThreads = 1024;
   constexpr int kLargestCluster = 8;
   constexpr std::size_t kMostParameterBytes = 32'764;
   const tile::Shape& shape = launch.shape;
-  const bool is_wgmma = launch.loop == Loop::wgmma;
-  require(is_wgmma ? gpu.has_wgmma() : launch.loop != Loop::mma || gpu.has_mma(), "{} lacks its instructions",
-          gpu.name);
+  const bool uses_tma = launch.loop->uses_tma;
+  require(launch.loop->runs_on(gpu), "{} lacks its instructions", gpu.name);
   require(shape.map.rows.lanes * shape.map.columns.lanes == tile::kWarpSize,
           "its fragment map is not for warps of {} lanes", tile::kWarpSize);
-  const int threads = (shape.warps() + (is_wgmma ? tile::kWarpgroupWarps : 0)) * tile::kWarpSize;
+  const int threads = (shape.warps() + (uses_tma ? tile::kWarpgroupWarps : 0)) * tile::kWarpSize;
   require(launch.threads == threads && threads <= kMostThreads,
           "it is launched with {} threads, needs {}, and may have {}", launch.threads, threads, kMostThreads);
-  require(shape.cluster_size() <= (is_wgmma ? kLargestCluster : 1) && (is_wgmma || shape.teams == 1),
-          "it cannot run as clusters of {} blocks with {} teams", shape.cluster_size(), shape.teams);
+  require(shape.cluster_size() <= (uses_tma ? kLargestCluster : 1) && (uses_tma || shape.consumers == 1),
+          "it cannot run as clusters of {} blocks with {} consumers", shape.cluster_size(), shape.consumers);
   const std::size_t bytes = launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::Fold);
   require(bytes <= kMostParameterBytes, "its parameters take {} bytes of {}", bytes, kMostParameterBytes);
 }
@@ -54,30 +47,20 @@ void check_registers(const gpu::Launch& launch) {
             pool);
     available = claimed;
   }
-  if (launch.loop == Loop::pointwise) return;
-  const std::int64_t sums = launch.shape.accumulators() * bytes_of(launch.work->accumulator) / 4 *
-                            (launch.shape.chunk_steps > 0 ? 2 : 1);
-  require(sums < available, "the register file is over-full: a thread's sums take {} of its {}", sums,
+  if (launch.segments.empty()) return;
+  const std::int64_t accumulators = launch.shape.accumulators() * bytes_of(launch.work->accumulator) / 4 *
+                                    (launch.shape.chunk_steps > 0 ? 2 : 1);
+  require(accumulators < available,
+          "the register file is over-full: a thread's accumulators take {} of its {}", accumulators,
           available);
 }
 
 std::vector<Area> main_loop_areas(const gpu::Launch& launch) {
-  const tile::Shape& shape = launch.shape;
-  const auto sum_bytes = static_cast<int>(bytes_of(launch.work->accumulator));
-  const auto stages = [](int bytes) { return Area{"the main loop", 0, bytes}; };
-  switch (launch.loop) {
-    case Loop::mma:
-      return {
-          stages(tile::mma_shared_bytes(shape, static_cast<int>(bytes_of(launch.right.dtype)), sum_bytes))};
-    case Loop::simt: return {stages(tile::simt_shared_bytes(shape, sum_bytes))};
-    case Loop::gemv: return {stages(tile::gemv_shared_bytes(shape, sum_bytes))};
-    case Loop::wgmma: break;
-    default: return {};
-  }
-  const tile::WgmmaMemory memory{shape, launch.epilogue_bytes};
-  return {stages(memory.epilogue()),
+  if (!launch.loop->uses_tma) return {};
+  const tile::TmaMemory memory{launch.shape, launch.epilogue_bytes};
+  return {{"the main loop", 0, memory.epilogue()},
           {"the barrier table", memory.full_barrier(0), memory.bytes() - memory.full_barrier(0),
-           tile::WgmmaMemory::kBarrierBytes}};
+           tile::TmaMemory::kBarrierBytes}};
 }
 
 void check_shared_memory(const gpu::Launch& launch, const gpu::Gpu& gpu) {
@@ -105,25 +88,25 @@ void check_index_width(const gpu::Launch& launch) {
   const std::int64_t largest = std::max(
       {round_up(launch.grid.rows, std::int64_t{shape.map.rows.extent()} * shape.cluster_rows),
        round_up(launch.grid.columns, std::int64_t{shape.map.columns.extent()} * shape.cluster_columns),
-       round_up(launch.grid.depth, shape.tile_k)});
-  require(largest <= std::numeric_limits<int>::max() || (launch.wide_indices && launch.loop != Loop::wgmma),
+       launch.grid.schedule.k_steps.value * shape.tile_k});
+  require(largest <= std::numeric_limits<int>::max() || (launch.wide_indices && !launch.loop->uses_tma),
           "index {} overflows 32 bits", largest);
 }
 
-auto tile_of(const tile::WorkItem& item) { return std::tie(item.batch, item.tile_row, item.tile_column); }
+auto tile_of(const Item& item) { return std::tie(item.batch, item.rows.tile, item.columns.tile); }
 
-void check_parts(std::span<const tile::WorkItem> parts, std::int64_t steps) {
+void check_parts(std::span<const Item> parts, std::int64_t steps) {
   const auto [batch, row, column] = tile_of(parts.front());
   std::int64_t covered = 0;
-  for (const tile::WorkItem& item : parts) {
-    require(item.k_begin == covered && item.k_end > covered,
+  for (const Item& item : parts) {
+    require(item.first_step == covered && item.end_step >= covered,
             "K is not covered exactly once: in batch {}, tile ({}, {}) has steps {} to {} after its first {}",
-            batch, row, column, item.k_begin, item.k_end, covered);
-    covered = item.k_end;
+            batch, row, column, item.first_step, item.end_step, covered);
+    covered = item.end_step;
   }
   require(covered == steps, "K is not covered exactly once: in batch {}, tile ({}, {}) has {} of {} steps",
           batch, row, column, covered, steps);
-  for (const tile::WorkItem& item : parts) {
+  for (const Item& item : parts) {
     require(item.part == &item - parts.data() && item.parts == std::ssize(parts) &&
                 item.first_slot == parts.front().first_slot && item.tile == parts.front().tile,
             "in batch {}, the parts of tile ({}, {}) disagree about their order", batch, row, column);
@@ -142,21 +125,26 @@ void check_resources(const gpu::Launch& launch, const gpu::Gpu& gpu) {
 void check_schedule(const gpu::Launch& launch) {
   const tile::Schedule& schedule = launch.grid.schedule;
   require(schedule.workers >= 1, "it has {} blocks", launch.blocks());
-  const std::int64_t steps = takes_steps(launch.loop) ? ceil_div(launch.work->depth, launch.shape.tile_k) : 1;
-  require(launch.grid.depth == launch.work->depth && schedule.k_steps.value == steps,
-          "K is not covered exactly once: the kernel takes {} in {} steps, but it is {} in {}",
-          launch.grid.depth, schedule.k_steps.value, launch.work->depth, steps);
-  std::vector<tile::WorkItem> items;
-  for (int worker = 0; worker < schedule.workers; ++worker) {
-    tile::Scheduler scheduler = launch.shape.scheduler(schedule, worker);
-    for (tile::WorkItem item; scheduler.next(item);) items.push_back(item);
+  int steps = launch.segments.empty() ? 1 : 0;
+  for (std::size_t index = 0; index < launch.segments.size(); ++index) {
+    const tile::KSegment& segment = launch.grid.segments[index];
+    const std::int64_t k = launch.work->segments()[index].k;
+    require(
+        segment.k == k && segment.first_step == steps && segment.steps == ceil_div(k, launch.shape.tile_k),
+        "K is not covered exactly once: the kernel takes {} in {} steps from step {} on, but it is {}",
+        segment.k, segment.steps, segment.first_step, k);
+    steps += segment.steps;
   }
-  std::ranges::sort(items, {}, [](const tile::WorkItem& item) {
-    return std::tuple_cat(tile_of(item), std::tie(item.k_begin));
-  });
+  std::vector<Item> items;
+  for (int block = 0; block < launch.blocks(); block += launch.shape.cluster_size()) {
+    tile::Scheduler<tile::i64> scheduler(launch.shape, launch.grid, block);
+    for (Item item; scheduler.next(item);) items.push_back(item);
+  }
+  std::ranges::sort(
+      items, {}, [](const Item& item) { return std::tuple_cat(tile_of(item), std::tie(item.first_step)); });
   for (auto first = items.begin(); first != items.end();) {
-    const auto last = std::find_if(
-        first, items.end(), [&](const tile::WorkItem& item) { return tile_of(item) != tile_of(*first); });
+    const auto last =
+        std::find_if(first, items.end(), [&](const Item& item) { return tile_of(item) != tile_of(*first); });
     check_parts({first, last}, steps);
     first = last;
   }

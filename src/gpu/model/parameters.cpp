@@ -19,30 +19,24 @@ Address Parameters::address(int slot) const {
   return {&memory.region(found.buffer), found.value};
 }
 
-Tensor Parameters::tensor(const tile::TensorRef& ref, std::int64_t element_bytes, int panel) const {
+CheckedTensor Parameters::tensor(const tile::TensorRef& ref, std::int64_t element_bytes, int panel) const {
   check_digits(ref);
   return {launch, ref, address(ref.slot + panel), element_bytes};
+}
+
+Element Parameters::scalar(int slot) const {
+  const gpu::Word& found = word(slot, gpu::Word::Kind::scalar);
+  const double value = found.scale.constant * (found.scale.scalar ? memory.scalar(*found.scale.scalar) : 1);
+  return convert({.real = value}, DType::f64, found.dtype);
 }
 
 std::vector<Element> Parameters::scalars() const {
   std::vector<Element> values;
   int slot = launch.first_scalar_slot;
   for (const lower::Instruction& instruction : launch.work->step.program) {
-    if (instruction.op != ir::Op::scalar) continue;
-    const gpu::Word& found = word(slot++, gpu::Word::Kind::scalar);
-    values.push_back(convert({.real = memory.scalar(found.value)}, DType::f64, found.dtype));
+    if (instruction.op == ir::Op::scalar) values.push_back(scalar(slot++));
   }
   return values;
-}
-
-Place Parameters::place_of(const tile::WorkItem& item, int rank) const {
-  const tile::FragmentMap& map = launch.shape.map;
-  Place place{launch.shape.tile_of(item, rank)};
-  place.first_row = std::int64_t{place.tile.row} * map.rows.extent();
-  place.first_column = std::int64_t{place.tile.column} * map.columns.extent();
-  place.rows = count_inside(place.first_row, map.rows.extent(), launch.grid.rows);
-  place.columns = count_inside(place.first_column, map.columns.extent(), launch.grid.columns);
-  return place;
 }
 
 void Parameters::check_digits(const tile::TensorRef& ref) const {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/convert.hpp"
-#include "gpu/plan/launch.hpp"
+#include "gpu/plan/main_loop.hpp"
+#include "target/model/dense.hpp"
 #include "target/model/memory.hpp"
 
 namespace fusemm::model {
@@ -20,9 +20,10 @@ struct Address {
 };
 
 /// One panel of a tensor that threads reach with plain loads and stores.
-class Tensor {
+class CheckedTensor {
  public:
-  Tensor(const gpu::Launch& launch, const tile::TensorRef& ref, Address base, std::int64_t element_bytes)
+  CheckedTensor(const gpu::Launch& launch, const tile::TensorRef& ref, Address base,
+                std::int64_t element_bytes)
       : digits_(launch.tables.digits.data()),
         is_wide_(launch.wide_indices),
         ref_(ref),
@@ -53,33 +54,36 @@ class Tensor {
   std::int64_t element_bytes_;
 };
 
-/// A block's tile, and how much of it lies inside the problem.
-struct Place {
-  tile::TileIndex tile;
-  std::int64_t first_row = 0;
-  std::int64_t first_column = 0;
-  std::int64_t rows = 0;
-  std::int64_t columns = 0;
-
-  [[nodiscard]] bool is_inside() const { return rows > 0 && columns > 0; }
-};
-
 /// How many of the `count` indices from `first` on are below `extent`.
 inline std::int64_t count_inside(std::int64_t first, std::int64_t count, std::int64_t extent) {
   return std::clamp<std::int64_t>(extent - first, 0, count);
 }
 
+using Item = tile::WorkItem<tile::i64>;
+
+/// One block of the cluster that is running.
+struct ThreadBlock {
+  Region shared;
+  Item item;
+  std::int64_t rows = 0;  ///< Of its tile, as far as they exist.
+  std::int64_t columns = 0;
+  std::vector<Matrix> accumulators;  ///< For each panel.
+
+  [[nodiscard]] bool is_inside() const { return rows > 0 && columns > 0; }
+};
+
 /// Each look-up fails if the tables do not hold what it asks for.
 struct Parameters {
   const gpu::Launch& launch;
-  Memory& memory;
+  GlobalMemory& memory;
 
   [[nodiscard]] const gpu::Word& word(int slot, gpu::Word::Kind kind) const;
   [[nodiscard]] Address address(int slot) const;
-  [[nodiscard]] Tensor tensor(const tile::TensorRef& ref, std::int64_t element_bytes, int panel = 0) const;
+  [[nodiscard]] CheckedTensor tensor(const tile::TensorRef& ref, std::int64_t element_bytes,
+                                     int panel = 0) const;
+  [[nodiscard]] Element scalar(int slot) const;
   /// The values of the program's `scalar` instructions.
   [[nodiscard]] std::vector<Element> scalars() const;
-  [[nodiscard]] Place place_of(const tile::WorkItem& item, int rank) const;
 
   void check_digits(const tile::TensorRef& ref) const;
   /// Fails unless a vector's elements are neighbours both along `axis` and in memory.

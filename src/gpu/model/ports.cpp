@@ -15,15 +15,15 @@ constexpr int kNanInEveryType = 0xff;
 
 bool is_staged(PortKind kind) { return kind == PortKind::staged_load || kind == PortKind::staged_store; }
 
-/// The piece buffers that each warp has for the port.
-int ring_depth(PortKind kind, const tile::Shape& shape) {
+/// The subtile buffers that each warp has for the port.
+int ring_stages(PortKind kind, const tile::Shape& shape) {
   if (kind == PortKind::coalesced_store) return 2 * shape.map.rows.blocks;
-  return kind == PortKind::staged_load    ? shape.load_depth
-         : kind == PortKind::staged_store ? shape.store_depth
+  return kind == PortKind::staged_load    ? shape.load_stages
+         : kind == PortKind::staged_store ? shape.store_stages
                                           : 0;
 }
 
-tile::PieceBuffer buffer_of(const gpu::Port& port, DType dtype, const tile::Shape& shape) {
+tile::SubtileBuffer buffer_of(const gpu::Port& port, DType dtype, const tile::Shape& shape) {
   return {shape.map.rows.span(), shape.map.columns.span(), static_cast<int>(bytes_of(dtype)),
           port.ref.transposed()};
 }
@@ -38,9 +38,9 @@ std::optional<Area> area_of(const gpu::Port& port, DType dtype, const tile::Shap
   }
   if (!is_staged(port.kind) && port.kind != PortKind::coalesced_store) return std::nullopt;
   // Threads swizzle from the start of a buffer, and TMA from the start of shared memory.
-  const tile::PieceBuffer buffer = buffer_of(port, dtype, shape);
+  const tile::SubtileBuffer buffer = buffer_of(port, dtype, shape);
   return Area{"", port.shared_offset,
-              std::int64_t{buffer.bytes()} * ring_depth(port.kind, shape) * shape.warps(),
+              std::int64_t{buffer.bytes()} * ring_stages(port.kind, shape) * shape.warps(),
               is_staged(port.kind) ? 8 * buffer.line_bytes() : kChunkBytes};
 }
 
@@ -78,21 +78,21 @@ void TensorPort::check_kind(const Parameters& parameters) const {
             "a realigned load fills whole chunks of one row with elements of 1 or 2 bytes");
   }
   if (!area_of(port_, dtype_, shape_)) return;
-  require(launch.loop == gpu::Loop::wgmma, "only the wgmma kernel has ports that use shared memory");
+  require(launch.loop->uses_tma, "only a kernel with TMA has ports that use shared memory");
   if (port_.kind == PortKind::column_load) {
     require(ref.rows.count == 0 || launch.grid.rows == 1, "a column load's tensor varies down its columns");
     return;
   }
-  const int depth = ring_depth(port_.kind, shape_);
-  require(depth >= 1 && (port_.kind != PortKind::staged_load || depth <= shape_.map.pieces()),
-          "a ring of {} buffers cannot serve {} pieces", depth, shape_.map.pieces());
+  const int stages = ring_stages(port_.kind, shape_);
+  require(stages >= 1 && (port_.kind != PortKind::staged_load || stages <= shape_.map.subtiles()),
+          "a ring of {} buffers cannot serve {} subtiles", stages, shape_.map.subtiles());
   require(element_bytes_ != 2 || buffer_.columns % kMatrixColumns == 0,
-          "pieces of 16-bit elements move {} columns at a time", kMatrixColumns);
+          "subtiles of 16-bit elements move {} columns at a time", kMatrixColumns);
   require(port_.kind != PortKind::staged_load || element_bytes_ == 2 || !buffer_.transposed,
           "a staged load transposes only 16-bit elements");
   if (port_.kind == PortKind::coalesced_store) {
     require(tile::kWarpSize % buffer_.columns == 0 && buffer_.line_bytes() >= kChunkBytes,
-            "a coalesced store cannot turn pieces of {} columns", buffer_.columns);
+            "a coalesced store cannot turn subtiles of {} columns", buffer_.columns);
     require(ref.columns.count == 1 && ref.columns.contiguous, "a coalesced store needs contiguous rows");
   }
 }
@@ -130,15 +130,15 @@ void TensorPort::store(const Warp& warp, const Plane& values, DType type) const 
   }
 }
 
-TensorPort::Piece TensorPort::piece_at(const Warp& warp, int position) const {
+TensorPort::BufferedSubtile TensorPort::subtile_at(const Warp& warp, int position) const {
   const int row_block = position % shape_.map.rows.blocks;
   const int column_block = position / shape_.map.rows.blocks;
   const std::int64_t row = std::int64_t{row_block} * buffer_.rows;
   const std::int64_t column = std::int64_t{column_block} * buffer_.columns;
-  const int depth = ring_depth(port_.kind, shape_);
+  const int stages = ring_stages(port_.kind, shape_);
   return {
       boxes_->corner(warp.batch, warp.rows.block_start(row_block), warp.columns.block_start(column_block)),
-      port_.shared_offset + std::int64_t{warp.index * depth + position % depth} * buffer_.bytes(),
+      port_.shared_offset + std::int64_t{warp.index * stages + position % stages} * buffer_.bytes(),
       row * warp.columns.size() + column,
       {count_inside(row, buffer_.rows, warp.rows.size()),
        count_inside(column, buffer_.columns, warp.columns.size())}};
@@ -146,15 +146,15 @@ TensorPort::Piece TensorPort::piece_at(const Warp& warp, int position) const {
 
 void TensorPort::load_staged(const Warp& warp, Plane& values) const {
   Region& shared = warp.block->shared;
-  for (int position = 0; position < shape_.map.pieces(); ++position) {
-    const Piece piece = piece_at(warp, position);
-    if (piece.inside.rows * piece.inside.columns == 0) continue;
-    shared.vacate({piece.offset, piece.offset + buffer_.bytes()});
-    boxes_->load(piece.corner, piece.inside, shared, piece.offset);
-    const std::byte* const bytes = shared.read(piece.offset, buffer_.bytes(), kChunkBytes);
-    for (int i = 0; i < piece.inside.rows; ++i) {
-      for (int j = 0; j < piece.inside.columns; ++j) {
-        values[piece.first + i * warp.columns.size() + j] =
+  for (int position = 0; position < shape_.map.subtiles(); ++position) {
+    const BufferedSubtile subtile = subtile_at(warp, position);
+    if (subtile.inside.rows * subtile.inside.columns == 0) continue;
+    shared.vacate({subtile.offset, subtile.offset + buffer_.bytes()});
+    boxes_->load(subtile.corner, subtile.inside, shared, subtile.offset);
+    const std::byte* const bytes = shared.read(subtile.offset, buffer_.bytes(), kChunkBytes);
+    for (int i = 0; i < subtile.inside.rows; ++i) {
+      for (int j = 0; j < subtile.inside.columns; ++j) {
+        values[subtile.first + i * warp.columns.size() + j] =
             load_element(bytes + buffer_.offset(i, j), dtype_);
       }
     }
@@ -163,19 +163,19 @@ void TensorPort::load_staged(const Warp& warp, Plane& values) const {
 
 void TensorPort::store_staged(const Warp& warp, const Plane& values, DType type) const {
   Region& shared = warp.block->shared;
-  for (int position = 0; position < shape_.map.pieces(); ++position) {
-    const Piece piece = piece_at(warp, position);
-    if (piece.inside.rows * piece.inside.columns == 0) continue;
-    shared.vacate({piece.offset, piece.offset + buffer_.bytes()});
-    std::byte* const bytes = shared.write(piece.offset, buffer_.bytes(), kChunkBytes);
+  for (int position = 0; position < shape_.map.subtiles(); ++position) {
+    const BufferedSubtile subtile = subtile_at(warp, position);
+    if (subtile.inside.rows * subtile.inside.columns == 0) continue;
+    shared.vacate({subtile.offset, subtile.offset + buffer_.bytes()});
+    std::byte* const bytes = shared.write(subtile.offset, buffer_.bytes(), kChunkBytes);
     std::memset(bytes, kNanInEveryType, buffer_.bytes());
-    for (int i = 0; i < piece.inside.rows; ++i) {
-      for (int j = 0; j < piece.inside.columns; ++j) {
-        store_element(bytes + buffer_.offset(i, j), values[piece.first + i * warp.columns.size() + j], type,
+    for (int i = 0; i < subtile.inside.rows; ++i) {
+      for (int j = 0; j < subtile.inside.columns; ++j) {
+        store_element(bytes + buffer_.offset(i, j), values[subtile.first + i * warp.columns.size() + j], type,
                       dtype_);
       }
     }
-    boxes_->store(piece.corner, shared, piece.offset);
+    boxes_->store(subtile.corner, shared, subtile.offset);
   }
 }
 

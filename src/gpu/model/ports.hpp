@@ -5,7 +5,7 @@
 
 #include "gpu/model/tma.hpp"
 #include "gpu/model/warp.hpp"
-#include "target/model/program.hpp"
+#include "target/model/interpreter.hpp"
 
 namespace fusemm::model {
 
@@ -14,20 +14,20 @@ std::optional<Area> area_of(const gpu::Port& port, DType dtype, const tile::Shap
 
 class TensorPort {
  public:
-  /// Fails if the port's class in src/device cannot serve this tensor in this kernel.
+  /// Fails if the port's class in gpu/device cannot serve this tensor in this kernel.
   TensorPort(const Parameters& parameters, const gpu::Port& port, DType dtype);
 
   void load(const Warp& warp, Plane& values) const;
   void store(const Warp& warp, const Plane& values, DType type) const;
 
-  /// What one piece of it adds to a load barrier.
+  /// What one subtile of it adds to a load barrier.
   [[nodiscard]] int staged_load_bytes() const {
     return port_.kind == gpu::PortKind::staged_load ? buffer_.bytes() : 0;
   }
 
  private:
-  /// One of a warp's pieces, in its buffer.
-  struct Piece {
+  /// One of a warp's subtiles, in its buffer.
+  struct BufferedSubtile {
     tile::TmaCoordinates corner;
     std::int64_t offset = 0;  ///< In shared memory.
     std::int64_t first = 0;   ///< In a Plane.
@@ -35,7 +35,7 @@ class TensorPort {
   };
 
   void check_kind(const Parameters& parameters) const;
-  [[nodiscard]] Piece piece_at(const Warp& warp, int position) const;
+  [[nodiscard]] BufferedSubtile subtile_at(const Warp& warp, int position) const;
   void load_staged(const Warp& warp, Plane& values) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
 
@@ -45,8 +45,8 @@ class TensorPort {
   int element_bytes_;
   int vector_;
   bool may_store_padding_;
-  tile::PieceBuffer buffer_;
-  std::optional<Tensor> tensor_;
+  tile::SubtileBuffer buffer_;
+  std::optional<CheckedTensor> tensor_;
   std::optional<TmaTensor> boxes_;
 };
 

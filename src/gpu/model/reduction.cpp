@@ -8,7 +8,7 @@
 
 namespace fusemm::model {
 
-ReductionPort::ReductionPort(const Parameters& parameters, const Program& program, std::size_t index)
+ReductionPort::ReductionPort(const Parameters& parameters, const Interpreter& program, std::size_t index)
     : parameters_(parameters),
       program_(program),
       index_(index),
@@ -54,9 +54,9 @@ void ReductionPort::write(int batch, std::int64_t row, std::int64_t column, cons
 
 void ReductionPort::write_partials(const Warp& warp) {
   const tile::FragmentMap& map = parameters_.launch.shape.map;
-  const tile::TileIndex& tile = warp.block->place.tile;
-  const int row_slot = tile.row * map.rows.warps + warp.seat.row.warp;
-  const int column_slot = tile.column * map.columns.warps + warp.seat.column.warp;
+  const Item& item = warp.block->item;
+  const int row_slot = item.rows.tile * map.rows.warps + warp.coord.row.warp;
+  const int column_slot = item.columns.tile * map.columns.warps + warp.coord.column.warp;
   const std::int64_t height = warp.rows.size();
   const std::int64_t width = warp.columns.size();
   if (port_.kind == gpu::PortKind::row_reduction) {
@@ -89,7 +89,7 @@ void ReductionPort::fold() const {
   const gpu::Launch& launch = parameters_.launch;
   const tile::Fold& fold = plan_.fold;
   const DType dtype = launch.work->step.reductions[index_].target.dtype;
-  const Tensor target = parameters_.tensor(plan_.target, bytes_of(dtype));
+  const CheckedTensor target = parameters_.tensor(plan_.target, bytes_of(dtype));
   const int end_block =
       index_ + 1 < launch.folds.size() ? launch.folds[index_ + 1].fold.first_block : launch.fold_blocks;
   const std::int64_t outputs =

@@ -4,13 +4,13 @@
 #include <unordered_map>
 
 #include "gpu/model/warp.hpp"
-#include "target/model/program.hpp"
+#include "target/model/interpreter.hpp"
 
 namespace fusemm::model {
 
 class ReductionPort {
  public:
-  ReductionPort(const Parameters& parameters, const Program& program, std::size_t index);
+  ReductionPort(const Parameters& parameters, const Interpreter& program, std::size_t index);
 
   /// Takes the values that the program has just given.
   void write_partials(const Warp& warp);
@@ -27,12 +27,12 @@ class ReductionPort {
   [[nodiscard]] State fold_output(std::int64_t output) const;
 
   Parameters parameters_;
-  const Program& program_;
+  const Interpreter& program_;
   std::size_t index_;
   const gpu::Port& port_;
   const gpu::FoldPlan& plan_;
   lower::Reducer reducer_;
-  Tensor partials_;
+  CheckedTensor partials_;
   /// The model's states are larger than the GPU's, so they are kept here, by their addresses on the GPU.
   std::unordered_map<const std::byte*, State> states_;
 };

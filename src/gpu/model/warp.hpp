@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "gpu/model/loop.hpp"
+#include "gpu/model/parameters.hpp"
 
 namespace fusemm::model {
 
-/// A warp's rows or columns, piece after piece, as far as they are inside the problem.
+/// A warp's rows or columns, subtile after subtile, as far as they are inside the problem.
 class WarpAxis {
  public:
   void reset(const tile::AxisMap& map, int warp, std::int64_t first, std::int64_t inside) {
@@ -44,7 +44,7 @@ struct Warp {
   ThreadBlock* block = nullptr;
   int rank = 0;
   int index = 0;  ///< Among all the block's warps that run epilogues.
-  tile::Seat seat;
+  tile::ThreadCoord coord;
   int batch = 0;
   WarpAxis rows;
   WarpAxis columns;

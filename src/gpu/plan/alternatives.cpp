@@ -9,7 +9,7 @@ namespace {
 
 /// Changes to the choices that the planner derives by rule, where the cost model sees no difference.
 std::vector<Config> variations(const Config& config) {
-  std::vector<Config> varied(config.mainloop <= Mainloop::mma ? 3 : 2, config);
+  std::vector<Config> varied(main_loop(*config.mainloop).uses_tensor_cores ? 3 : 2, config);
   varied[0].swizzle = std::max(*config.swizzle / 4, 1);
   varied[1].swizzle = *config.swizzle * 2;
   if (varied.size() == 3) {
@@ -37,10 +37,8 @@ std::vector<Config> step_alternatives(const StepPlan& step, const std::vector<Ve
   for (std::size_t rank = 0; rank < varied; ++rank) {
     for (const Config& config : variations(listed[rank])) add(config);
   }
-  const DType dtype = work.dtype();
-  if (step.config.mainloop == Mainloop::mma &&
-      (dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32)) {
-    for (const Config& config : configs(dtype, level)) add(config);
+  if (const auto catalog = main_loop(*step.config.mainloop).catalog) {
+    for (const Config& config : catalog(work.dtype(), level)) add(config);
   }
   return listed;
 }

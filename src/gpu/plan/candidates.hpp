@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "gpu/plan/loops.hpp"
+#include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
 
@@ -10,6 +10,36 @@ struct Candidate {
   Config config;
   /// One of the few that serve most problems. Preferring them spares a compile at each new size.
   bool is_common = false;
+};
+
+/// Rows and columns are the kernel's.
+struct TileChoice {
+  int rows;
+  int columns;
+  bool pingpong = false;
+  bool is_common = false;
+  int stages = 0;  ///< 0: as many as fit.
+};
+
+/// Makes candidates of the tiles that a main loop offers: with packs, clusters, skews and splits of K.
+class TileList {
+ public:
+  const Work& work;
+  const Config& pinned;
+  const Setting& setting;
+  const MainLoop* loop = nullptr;
+  std::vector<Candidate> candidates;
+  std::vector<Config> offered;
+
+  /// Along the kernel's rows and columns, over all panels.
+  [[nodiscard]] std::array<std::int64_t, 2> extents(bool swaps) const;
+  [[nodiscard]] bool decodes() const { return is_decoded(work.first().left) || swaps_codes(); }
+  /// Codes are decoded on the left.
+  [[nodiscard]] bool swaps_codes() const { return is_decoded(work.first().right); }
+
+  void offer(TileChoice tile, int k, bool swaps);
+  /// Leaves out those that are twice as large as the problem, or far too small for it.
+  void offer(std::span<const TileChoice> tiles, int k, bool swaps);
 };
 
 /// The choices that may suit the product, with the fields of `pinned` in each. Never empty.

@@ -8,4 +8,25 @@ namespace fusemm::gpu {
 /// How long the launch takes on `sms` SMs, with its folds, when its inputs are not in the cache.
 double estimate_ns(const Launch& launch, const Gpu& gpu, int sms);
 
+// What the main loops' own costs share.
+
+/// Of an SM, for f32.
+inline constexpr double kLanes = 128;
+
+inline double real(std::int64_t count) { return static_cast<double>(count); }
+/// A maximum with a rounded corner: two limits that are both near slow each other down.
+double blend(double a, double b);
+/// Of one K step at the peak rate.
+double multiply_cycles(const Launch& launch, const Gpu& gpu);
+/// Of one K step of vectors. Narrow accesses take as many instructions as wide ones.
+double copy_cycles(const OperandLoaders& operand);
+/// Of one K step of codes, in f32.
+double decoding_cycles(const tile::Shape& shape, const Gpu& gpu);
+/// What tensor cores that read shared memory themselves read of it in one step.
+double shared_lines(const tile::Shape& shape);
+
+inline double reads_for_a_multiply(const tile::Shape& shape) {
+  return 1.0 / shape.thread_rows() + 1.0 / shape.thread_columns();
+}
+
 }  // namespace fusemm::gpu

@@ -13,13 +13,13 @@
 namespace fusemm::gpu {
 namespace {
 
-Launch start_launch(Work work, Loop loop) {
-  return {.work = std::make_shared<const Work>(std::move(work)), .loop = loop};
-}
-
-Launch finish_launch(Launch launch, Config& config, const Setting& setting) {
+Launch make_launch(Work work, const MainLoop& loop, Config& config, tile::Split split,
+                   const Setting& setting) {
   constexpr int kLongestUnrolledProgram = 6000;
   constexpr int kMostParameterBytes = 32'764;
+  Launch launch{
+      .work = std::make_shared<const Work>(std::move(work)), .loop = &loop, .shape = {.split = split}};
+  loop.fit(launch, config, setting);
   tile::Shape& shape = launch.shape;
   const int elements = shape.map.rows.per_thread() * shape.map.columns.per_thread();
   shape.unrolled = shape.map.columns.blocks == 1 ||
@@ -31,9 +31,9 @@ Launch finish_launch(Launch launch, Config& config, const Setting& setting) {
   return launch;
 }
 
-Launch finish_unsplit_launch(Launch launch, const Setting& setting) {
+Launch plain_launch(Work work, const MainLoop& loop, const Setting& setting) {
   Config config{.split_k = 1, .stream_k = false};
-  return finish_launch(std::move(launch), config, setting);
+  return make_launch(std::move(work), loop, config, tile::Split::none, setting);
 }
 
 /// Lanes run along the columns, so the first full tensor should too.
@@ -47,10 +47,8 @@ bool runs_down_rows(const lower::Step& step) {
 }
 
 Launch pointwise_launch(Work work, const Setting& setting) {
-  if (runs_down_rows(work.step)) work = swapped(std::move(work));
-  Launch launch = start_launch(std::move(work), Loop::pointwise);
-  fit_pointwise(launch, setting);
-  return finish_unsplit_launch(std::move(launch), setting);
+  if (runs_down_rows(work.step)) work.step = lower::transposed(std::move(work.step));
+  return plain_launch(std::move(work), kPointwiseLoop, setting);
 }
 
 /// One block adds a fix-up's parts alone, which soon takes longer than a second kernel.
@@ -63,37 +61,28 @@ tile::Split split_of(const Work& work, const Config& config) {
   return is_small ? tile::Split::fix_up : tile::Split::separate;
 }
 
-Launch product_launch(Work work, Config& config, tile::Split split, const Setting& setting) {
-  Launch launch = start_launch(std::move(work), Loop::wgmma);
-  switch (*config.mainloop) {
-    case Mainloop::wgmma: fit_wgmma(launch, config, setting); break;
-    case Mainloop::mma:
-      launch.loop = Loop::mma;
-      fit_mma(launch, config, setting);
-      break;
-    case Mainloop::simt:
-      launch.loop = Loop::simt;
-      fit_simt(launch, config, setting);
-      break;
-    case Mainloop::gemv:
-      launch.loop = Loop::gemv;
-      fit_gemv(launch, config, setting);
-      break;
-    case Mainloop::simd: throw Rejection{"simd is the CPU's main loop"};
+/// Of several segments, only those that want it are packed, unless none does.
+void add_packs(Work& work, bool is_left, const MainLoop& loop, const Setting& setting,
+               std::vector<Launch>& launches) {
+  const std::int64_t rows = is_left ? work.step.rows : work.step.columns;
+  const bool is_selective = wants_pack(work, is_left, loop, setting);
+  for (lower::Segment& segment : work.step.product->segments) {
+    lower::Operand& operand = is_left ? segment.left : segment.right;
+    require(!is_decoded(operand), "codes are not packed");
+    if (is_selective && !loop.wants_pack(operand, rows, setting.memory)) continue;
+    launches.push_back(pointwise_launch(pack(operand.panels, rows, segment.k, setting.memory), setting));
   }
-  launch.shape.split = split;
-  return finish_launch(std::move(launch), config, setting);
 }
 
 /// The edges of a skewed product are so narrow that one small tile serves.
 Launch edges_launch(Work edges, const Config& body, const Setting& setting) {
-  Config config{.mainloop = Mainloop::wgmma,
+  Config config{.mainloop = body.mainloop,
                 .tile = std::array{64, 64, (*body.tile)[2]},
                 .cluster = std::array{1, 1},
                 .split_k = 1,
                 .stream_k = false,
                 .pingpong = false};
-  return product_launch(std::move(edges), config, tile::Split::none, setting);
+  return make_launch(std::move(edges), main_loop(*body.mainloop), config, tile::Split::none, setting);
 }
 
 StepPlan completed(StepPlan plan, const Setting& setting) {
@@ -112,6 +101,15 @@ Config with_axes_swapped(Config config) {
   return config;
 }
 
+bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Setting& setting) {
+  if (loop.wants_pack == nullptr || !allows_tensor_cores(work, setting)) return false;
+  return std::ranges::any_of(work.segments(), [&](const lower::Segment& segment) {
+    const lower::Operand& operand = is_left ? segment.left : segment.right;
+    return !is_decoded(operand) &&
+           loop.wants_pack(operand, is_left ? work.step.rows : work.step.columns, setting.memory);
+  });
+}
+
 StepPlan derive_product(const Work& work, const Config& config, const Setting& setting) {
   const lower::Step& step = work.step;
   const bool swaps = *config.swap_operands;
@@ -119,18 +117,14 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
           "a program that reduces rows keeps its operands' order");
   StepPlan plan;
   Work product = work;
-  for (const bool is_left : {true, false}) {
-    if (!*(is_left ? config.pack_a : config.pack_b)) continue;
-    require(!(is_left ? work.left_codes : work.right_codes).is_decoded(), "codes are not packed");
-    Work copy = pack(is_left ? product.left : product.right, is_left ? step.rows : step.columns, work.depth,
-                     setting.memory);
-    plan.launches.push_back(pointwise_launch(std::move(copy), setting));
-  }
+  const MainLoop& loop = main_loop(*config.mainloop);
+  if (*config.pack_a) add_packs(product, true, loop, setting, plan.launches);
+  if (*config.pack_b) add_packs(product, false, loop, setting, plan.launches);
 
   const tile::Split split = split_of(work, config);
   std::optional<Work> edges;
   if (*config.skew > 1) {
-    require(config.mainloop == Mainloop::wgmma && !swaps && split == tile::Split::none,
+    require(loop.uses_tma && !swaps && split == tile::Split::none,
             "skew is for wgmma, with the operands in their order and K whole");
     Skewed parts = skewed(product, *config.skew);
     product = std::move(parts.body);
@@ -143,23 +137,17 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
     total = std::move(separate.total);
   }
   plan.config = swaps ? with_axes_swapped(config) : config;
-  if (swaps) product = swapped(std::move(product));
-  plan.launches.push_back(product_launch(std::move(product), plan.config, split, setting));
+  if (swaps) product.step = lower::transposed(std::move(product.step));
+  plan.launches.push_back(make_launch(std::move(product), loop, plan.config, split, setting));
   if (swaps) plan.config = with_axes_swapped(plan.config);
 
   if (edges) plan.launches.push_back(edges_launch(std::move(*edges), config, setting));
-  if (total) {
-    Launch launch = start_launch(std::move(*total), Loop::sum_of_parts);
-    fit_sum_of_parts(launch, setting);
-    plan.launches.push_back(finish_unsplit_launch(std::move(launch), setting));
-  }
+  if (total) plan.launches.push_back(plain_launch(std::move(*total), kSumOfPartsLoop, setting));
   return completed(std::move(plan), setting);
 }
 
 StepPlan derive_naive(const Work& work, const Setting& setting) {
-  Launch launch = start_launch(work, Loop::naive);
-  fit_naive(launch, setting);
-  return completed({.launches = {finish_unsplit_launch(std::move(launch), setting)}}, setting);
+  return completed({.launches = {plain_launch(work, kNaiveLoop, setting)}}, setting);
 }
 
 StepPlan derive_pointwise(const Work& work, const Setting& setting) {

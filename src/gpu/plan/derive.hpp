@@ -1,7 +1,7 @@
 // From one candidate to its launches. Each function throws a Rejection if there can be none.
 #pragma once
 
-#include "gpu/plan/loops.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/planner.hpp"
 
 namespace fusemm::gpu {
@@ -10,6 +10,9 @@ namespace fusemm::gpu {
 StepPlan derive_product(const Work& work, const Config& config, const Setting& setting);
 StepPlan derive_naive(const Work& work, const Setting& setting);
 StepPlan derive_pointwise(const Work& work, const Setting& setting);
+
+/// Whether the loop should load a copy of some operand on that side.
+bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Setting& setting);
 
 /// The same choices, for the transposed product.
 Config with_axes_swapped(Config config);

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "gpu/plan/cost_constants.hpp"
+
 namespace fusemm::gpu {
 
 /// The unit in which the L2 cache reads and writes.
@@ -27,6 +29,8 @@ struct Gpu {
   double f64_tensor_rate = 0;
 
   int largest_cluster = 8;  ///< In blocks. A part of a GPU may have room for fewer.
+
+  CostConstants costs;
 
   /// The driver keeps this much of an SM's shared memory for each block.
   static constexpr int kReservedSharedBytes = 1024;

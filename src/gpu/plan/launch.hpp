@@ -4,55 +4,56 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <variant>
 #include <vector>
 
+#include "gpu/tile/loaders.hpp"
 #include "gpu/tile/params.hpp"
-#include "gpu/tile/shared.hpp"
 #include "lower/step.hpp"
 
 namespace fusemm::gpu {
 
-/// How a quantized operand becomes values. Each table has one access for each panel, or none.
-struct Codes {
-  tile::Code code = tile::Code::none;  ///< None also for fp8 that the tensor cores read as it is.
-  std::int64_t group = 0;
-  std::vector<lower::Access> scales;
-  std::vector<lower::Access> zero_points;
-
-  [[nodiscard]] bool is_decoded() const { return code != tile::Code::none; }
-  [[nodiscard]] bool is_plain() const { return !is_decoded() && scales.empty(); }
-};
+/// Not so fp8 with scales, which the tensor cores read as it is.
+inline bool is_decoded(const lower::Operand& operand) {
+  return operand.decoding && operand.dtype() == DType::u8;
+}
 
 /// A step as a kernel sees it. Swapping its operands may have put two panels on the left.
 struct Work {
-  lower::Step step;  ///< Without its product.
-  std::int64_t depth = 1;
-  std::vector<lower::Access> left;
-  std::vector<lower::Access> right;
+  lower::Step step;
   DType accumulator = DType::f32;
-  Codes left_codes;
-  Codes right_codes;
-  int classes = 1;       ///< Of plan/skew.hpp. So many batches in a row have nearly the same right operand.
-  bool is_pack = false;  ///< It copies an operand into rows that are padded to whole vectors.
+  int classes = 1;          ///< Of skew.hpp. So many batches in a row have nearly the same right operand.
+  bool is_pack = false;     ///< It copies an operand into rows that are padded to whole vectors.
   bool overwrites = false;  ///< An earlier kernel has written some of its elements.
+  /// In place of a product: for each panel, the accumulators of a K split's parts, each as a batch of its
+  /// own.
+  std::vector<lower::Access> partials;
+  int parts = 0;
 
+  [[nodiscard]] const std::vector<lower::Segment>& segments() const { return step.product->segments; }
+  /// Which has the types, the panels and the decoding of them all.
+  [[nodiscard]] const lower::Segment& first() const { return segments().front(); }
+  [[nodiscard]] std::int64_t k() const { return step.product->k(); }
   /// The type that is multiplied.
-  [[nodiscard]] DType dtype() const { return (left_codes.is_decoded() ? right : left).front().dtype; }
+  [[nodiscard]] DType dtype() const {
+    return (is_decoded(first().left) ? first().right : first().left).dtype();
+  }
 };
 
-enum class Loop : std::uint8_t { wgmma, mma, simt, gemv, naive, pointwise, sum_of_parts };
+struct MainLoop;
 
 /// One 64-bit parameter.
 struct Word {
   enum class Kind : std::uint8_t {
     address,  ///< `value` bytes into `buffer`.
-    scalar,   ///< The run-time argument at position `value`, as a `dtype`.
+    scalar,   ///< `scale`, as a `dtype`.
     number,   ///< `value` itself.
   };
   Kind kind = Kind::number;
   std::int64_t value = 0;
   lower::Buffer buffer;
   DType dtype = DType::f32;
+  lower::Scale scale;
 };
 
 /// What the driver encodes as a tile::TensorMap. Dimension 0 is contiguous, and only 0 and 1 have a box.
@@ -69,15 +70,25 @@ struct TensorMapPlan {
   friend bool operator==(const TensorMapPlan&, const TensorMapPlan&) = default;
 };
 
-/// The panels of an operand differ only in their addresses, which are in neighbouring slots. Under wgmma, the
-/// tensor maps for the short boxes of tile::BoxCut come next.
-struct Operand {
+/// How a kernel loads an operand. Its panels differ only in their addresses, which are in neighbouring slots.
+struct OperandLoaders {
   DType dtype = DType::f32;
-  tile::TensorRef ref;
-  tile::BoxCut cut;  ///< Under wgmma.
+  std::variant<tile::VectorLoader, tile::BoxLoader> values;
+  tile::TableLoader scales;
+  tile::TableLoader zero_points;
+
+  [[nodiscard]] const tile::Loader& loader() const {
+    return std::visit([](const tile::Loader& any) -> const tile::Loader& { return any; }, values);
+  }
 };
 
-/// Each is the class of that name in src/device.
+struct SegmentPlan {
+  OperandLoaders left;
+  OperandLoaders right;
+  int scale_slot = -1;  ///< Among the words, if it ends with a scale.
+};
+
+/// Each is the class of that name in gpu/device.
 enum class PortKind : std::uint8_t {
   direct_load,
   realigned_load,
@@ -120,18 +131,14 @@ struct Tables {
 
 struct Launch {
   std::shared_ptr<const Work> work;
-  Loop loop = Loop::pointwise;
+  const MainLoop* loop = nullptr;
   tile::Shape shape;
   bool wide_indices = false;  ///< Rows, columns and K are counted in 64 bits.
   tile::Grid grid;
   Tables tables;
 
-  Operand left;
-  Operand right;
-  /// The tables that Shape::decoding names.
-  tile::TensorRef left_scales;
-  tile::TensorRef zero_points;
-  tile::TensorRef right_scales;
+  std::vector<SegmentPlan> segments;
+  tile::TensorRef partials;
   /// In the order of the step's.
   std::vector<Port> loads;
   std::vector<Port> indices;
@@ -146,12 +153,13 @@ struct Launch {
 
   int threads = 0;
   int shared_bytes = 0;
+  int steps_in_flight = 1;  ///< Whose loads overlap.
   int resident_blocks = 1;  ///< On one SM, as the planner expects.
   int promised_blocks = 1;  ///< On one SM, as the compiler must allow.
 
-  /// Under wgmma.
+  /// With TMA.
   int epilogue_bytes = 0;
-  int staged_load_bytes = 0;   ///< Of one piece, over all staged loads.
+  int staged_load_bytes = 0;   ///< Of one subtile, over all staged loads.
   int producer_registers = 0;  ///< Both are 0 if the warps keep what they start with.
   int consumer_registers = 0;
 

@@ -8,8 +8,8 @@
 #include "core/integers.hpp"
 #include "fusemm/error.hpp"
 #include "gpu/plan/candidates.hpp"
-#include "gpu/plan/decoding.hpp"
 #include "gpu/plan/derive.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/work.hpp"
 #include "lower/lower.hpp"
@@ -49,10 +49,11 @@ Config pinned_by(const Options& options, const Work& work) {
   return pinned;
 }
 
-class Planner {
+class PipelinePlanner {
  public:
-  Planner(const lower::Problem& problem, const Options& options, const Gpu& gpu, const lower::Limits& limits)
-      : problem_(problem), options_(options), plan_{gpu, lower::lower(problem, limits)} {}
+  PipelinePlanner(const lower::Problem& problem, const Options& options, const Gpu& gpu,
+                  lower::Pipeline pipeline)
+      : problem_(problem), options_(options), plan_{gpu, std::move(pipeline)} {}
 
   GpuPlan plan(std::span<const Config> choices) && {
     lower::Pipeline& pipeline = plan_.pipeline;
@@ -86,7 +87,7 @@ class Planner {
   }
 
   StepPlan plan_step(const Work& work, const Config* chosen) {
-    if (work.left.empty())
+    if (!work.step.product)
       return afresh([&](const Setting& setting) { return derive_pointwise(work, setting); });
     if (options_.strategy == Strategy::naive) {
       require(options_.config == Config{}, "the naive strategy has no choices to pin");
@@ -129,28 +130,42 @@ class Planner {
 
 }  // namespace
 
+lower::Limits limits_for(const Gpu& gpu, const Options& options) {
+  constexpr std::int64_t kWidestTile = 256;
+  static_assert(lower::kMostSegments <= tile::kMostSegments);
+  lower::Limits limits{.row_span = kWidestTile};
+  if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
+  return limits;
+}
+
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,
                   std::span<const Config> choices) {
-  // What no candidate can fuse is lowered again, into more steps.
-  constexpr std::int64_t kWidestTile = 256;
-  std::vector<lower::Limits> attempts{{kWidestTile, 2}, {0, 2}, {kWidestTile, 1}, {0, 1}};
-  const bool has_codes =
-      std::any_of(problem.arguments.begin(), problem.arguments.end(),
-                  [](const lower::Layout& layout) { return layout.quantized.has_value(); });
-  if (has_codes && options.strategy != Strategy::naive) {
-    std::vector<lower::Limits> decoding = attempts;
-    for (lower::Limits& limits : decoding) limits.decodes = std::bind_front(decodes, gpu);
-    attempts.insert(attempts.begin(), decoding.begin(), decoding.end());
-  }
+  // Less fusion means more kernels to compile and more memory, so it must gain clearly.
+  constexpr double kLeastGain = 1.15;
+  // Whoever pins a kernel means the most fused one that it can be.
+  const bool is_pinned = !choices.empty() || options.config != Config{} ||
+                         options.strategy == Strategy::naive || options.strategy == Strategy::residue_first;
+  std::optional<GpuPlan> best;
+  std::vector<LoweringVerdict> verdicts;
+  std::size_t chosen = 0;
   std::string reason;
-  for (const lower::Limits& limits : attempts) {
+  for (lower::Pipeline& pipeline : lower::lowerings(problem, limits_for(gpu, options))) {
+    LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
-      return Planner(problem, options, gpu, limits).plan(choices);
+      GpuPlan plan = PipelinePlanner(problem, options, gpu, std::move(pipeline)).plan(choices);
+      for (const StepPlan& step : plan.steps) verdict.estimate_ns += step.estimate_ns;
+      if (best && verdict.estimate_ns * kLeastGain >= verdicts[chosen].estimate_ns) continue;
+      best = std::move(plan);
+      chosen = verdicts.size() - 1;
+      if (is_pinned) break;
     } catch (Rejection& rejection) {
       reason = std::move(rejection.reason);
     }
   }
-  throw Unsupported(text("no kernel for {}: {}", gpu.name, reason));
+  if (!best) throw Unsupported(text("no kernel for {}: {}", gpu.name, reason));
+  verdicts.erase(verdicts.begin() + static_cast<std::ptrdiff_t>(chosen));
+  best->other_lowerings = std::move(verdicts);
+  return std::move(*best);
 }
 
 }  // namespace fusemm::gpu

@@ -9,7 +9,7 @@
 #include "fusemm/plan.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/launch.hpp"
-#include "lower/problem.hpp"
+#include "lower/lower.hpp"
 
 namespace fusemm::gpu {
 
@@ -28,6 +28,12 @@ struct Verdict {
   std::string rejection;  ///< Empty if it could have run.
 };
 
+/// A lowering that was not chosen.
+struct LoweringVerdict {
+  std::size_t steps = 0;
+  double estimate_ns = 0;  ///< 0 if it could not have run.
+};
+
 struct GpuPlan {
   Gpu gpu;
   /// The lowered steps. Its temporaries and its workspace include every step's scratch.
@@ -35,13 +41,16 @@ struct GpuPlan {
   std::vector<StepPlan> steps;
   /// For each step, fastest first and the rejected last.
   std::vector<std::vector<Verdict>> others;
+  std::vector<LoweringVerdict> other_lowerings;
 };
 
 /// One Config for each step that has a product, in order.
 using Choices = std::vector<Config>;
 
-/// The plan with the lowest estimate that keeps to `options`, and to `choices` if there are any. Throws
-/// Unsupported with the reasons if there is none.
+lower::Limits limits_for(const Gpu& gpu, const Options& options);
+
+/// Of all lowerings and candidates, the plan with the lowest estimate that keeps to `options`, and to
+/// `choices` if there are any. Throws Unsupported with the reasons if there is none.
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,
                   std::span<const Config> choices = {});
 

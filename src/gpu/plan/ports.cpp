@@ -129,7 +129,9 @@ void add_common_ports(Launch& launch, Memory& memory) {
   launch.first_scalar_slot = static_cast<int>(launch.tables.words.size());
   for (const lower::Instruction& instruction : step.program) {
     if (instruction.op != Op::scalar) continue;
-    add_word(launch.tables, {Word::Kind::scalar, instruction.slot, {}, lower::type_of(instruction)});
+    add_word(
+        launch.tables,
+        {.kind = Word::Kind::scalar, .dtype = lower::type_of(instruction), .scale = {1, instruction.slot}});
   }
 
   bool folds_columns = lower::reduces_in_program(step);
@@ -137,7 +139,7 @@ void add_common_ports(Launch& launch, Memory& memory) {
           "no warp spans the {} columns that the program reduces", step.columns);
   // After each of them the program starts afresh, so its cost grows as their square.
   constexpr int kLongestChain = 8;
-  require(!folds_columns || std::ranges::max(lower::phases_of(step)) <= kLongestChain,
+  require(!folds_columns || std::ranges::max(lower::passes_of(step)) <= kLongestChain,
           "over {} of its reductions follow one another", kLongestChain);
   for (const lower::Reduction& reduction : step.reductions) {
     add_reduction(launch, reduction, memory);

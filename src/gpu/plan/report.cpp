@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/planner.hpp"
 #include "lower/lower.hpp"
 
@@ -22,11 +23,9 @@ std::string brief(const Config& config) {
 }
 
 std::string describe_launch(const Launch& launch) {
-  constexpr std::string_view kLoops[] = {"wgmma", "mma",       "simt",        "gemv",
-                                         "naive", "pointwise", "sum of parts"};
   std::string lines = text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
-                           launch.work->is_pack ? "pack" : kLoops[static_cast<int>(launch.loop)],
-                           launch.blocks(), launch.threads, launch.shared_bytes);
+                           launch.work->is_pack ? "pack" : launch.loop->name, launch.blocks(), launch.threads,
+                           launch.shared_bytes);
   if (!launch.folds.empty()) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);
   return lines;
 }
@@ -69,7 +68,7 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
       described.report +=
           text("  chosen: {}, about {:.1f} us\n", to_string(chosen.config), chosen.estimate_ns / 1000);
       const double size = static_cast<double>(step.batches * step.rows) * static_cast<double>(step.columns) *
-                          static_cast<double>(step.product->depth);
+                          static_cast<double>(step.product->k());
       if (size > largest) described.config = chosen.config;
       largest = std::max(largest, size);
     }
@@ -78,6 +77,11 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
       described.report += describe_launch(launch);
     }
     described.report += describe_others(plan.others[index]);
+  }
+  for (const LoweringVerdict& other : plan.other_lowerings) {
+    described.report += text("passed over: {} step{}{}\n", other.steps, other.steps == 1 ? "" : "s",
+                             other.estimate_ns > 0 ? text(", about {:.1f} us", other.estimate_ns / 1000)
+                                                   : ", which no kernel takes");
   }
   return described;
 }

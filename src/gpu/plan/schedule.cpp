@@ -17,16 +17,16 @@ constexpr std::int64_t kLargestCount = 1 << 30;
 
 /// The tiles that run together should make a square, which has the fewest rows and columns to load. But with
 /// a short K and a right operand that stays in the cache, it is better to write the outputs in long rows.
-int default_band(const Launch& launch, const Gpu& gpu, int blocks) {
-  constexpr int kShortDepth = 1024;
-  constexpr int kLowBand = 4;
+int default_raster_group(const Launch& launch, const Gpu& gpu, int blocks) {
+  constexpr int kShortK = 1024;
+  constexpr int kLowGroup = 4;
   const Work& work = *launch.work;
   const tile::Shape& shape = launch.shape;
   const auto right_bytes = static_cast<double>(work.step.columns * shape.right_panels) *
-                           static_cast<double>(work.depth * bytes_of(launch.right.dtype));
-  if (work.depth <= kShortDepth && !work.step.stores.empty() &&
+                           static_cast<double>(work.k() * bytes_of(work.first().right.dtype()));
+  if (work.k() <= kShortK && !work.step.stores.empty() &&
       right_bytes <= static_cast<double>(gpu.l2_bytes) / 5) {
-    return kLowBand;
+    return kLowGroup;
   }
   const double height = std::sqrt(static_cast<double>(blocks) * shape.tile_columns() / shape.tile_rows());
   return 1 << std::clamp(static_cast<int>(std::lround(std::log2(height))), 0, 5);
@@ -78,36 +78,47 @@ void add_fix_up(Launch& launch, Memory& memory) {
 
 }  // namespace
 
+std::int64_t steps_of(const Work& work, int tile_k) {
+  std::int64_t steps = 0;
+  for (const lower::Segment& segment : work.segments()) steps += ceil_div(segment.k, tile_k);
+  return steps;
+}
+
 void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const Work& work = *launch.work;
   const lower::Step& step = work.step;
   const tile::Shape& shape = launch.shape;
-  const bool takes_steps = launch.loop <= Loop::gemv;
   const std::int64_t batches = step.batches / work.classes;
   const std::int64_t rows =
       work.classes * ceil_div(ceil_div(step.rows, shape.map.rows.extent()), shape.cluster_rows);
   const std::int64_t columns =
       ceil_div(ceil_div(step.columns, shape.map.columns.extent()), shape.cluster_columns);
-  const std::int64_t steps = takes_steps ? ceil_div(work.depth, shape.tile_k) : 1;
+  const std::int64_t steps = step.product ? steps_of(work, shape.tile_k) : 1;
   require(rows <= kLargestCount / columns / batches && steps <= kLargestCount, "it has too many tiles");
-  launch.wide_indices =
-      std::max({step.rows, step.columns, work.depth}) > std::numeric_limits<int>::max() - (1 << 16);
-  require(!launch.wide_indices || launch.loop != Loop::wgmma, "TMA counts rows and columns in 32 bits");
+  launch.wide_indices = std::max({step.rows, step.columns, step.product ? work.k() : 1}) >
+                        std::numeric_limits<int>::max() - (1 << 16);
+  require(!launch.wide_indices || !launch.loop->uses_tma, "TMA counts rows and columns in 32 bits");
 
   const int resident = resident_workers(launch, setting);
   if (!config.swizzle)
-    config.swizzle = takes_steps ? default_band(launch, setting.gpu, resident * shape.cluster_size()) : 1;
-  const std::int64_t band = std::clamp<std::int64_t>(*config.swizzle / shape.cluster_rows, 1, rows);
-  launch.grid = {.rows = step.rows, .columns = step.columns, .depth = work.depth};
+    config.swizzle =
+        launch.loop->choice ? default_raster_group(launch, setting.gpu, resident * shape.cluster_size()) : 1;
+  const std::int64_t group = std::clamp<std::int64_t>(*config.swizzle / shape.cluster_rows, 1, rows);
+  launch.grid = {.rows = step.rows, .columns = step.columns, .segments = {{work.parts}}};
+  for (int index = 0, first_step = 0; index < std::ssize(launch.segments); ++index) {
+    const std::int64_t k = work.segments()[index].k;
+    launch.grid.segments[index] = {k, first_step, static_cast<int>(ceil_div(k, shape.tile_k))};
+    first_step += launch.grid.segments[index].steps;
+  }
   tile::Schedule& schedule = launch.grid.schedule;
   schedule = {.tiles = static_cast<int>(batches * rows * columns),
               .tile_columns = static_cast<int>(columns),
-              .full_bands = static_cast<int>(rows / band),
+              .full_groups = static_cast<int>(rows / group),
               .k_steps = tile::Divisor::of(steps),
               .tiles_per_batch = tile::Divisor::of(rows * columns),
-              .tiles_per_band = tile::Divisor::of(band * columns),
-              .band_height = tile::Divisor::of(band),
-              .last_band_height = tile::Divisor::of(std::max<std::int64_t>(rows % band, 1)),
+              .tiles_per_group = tile::Divisor::of(group * columns),
+              .group_height = tile::Divisor::of(group),
+              .last_group_height = tile::Divisor::of(std::max<std::int64_t>(rows % group, 1)),
               .interleaved = tile::Divisor::of(work.classes)};
   launch.shape.interleaves = work.classes > 1;
   share_out_k(schedule, config, resident);
@@ -115,7 +126,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   // Blocks without a pipeline that runs from tile to tile are better handed out by the hardware.
   const std::int64_t turns = std::int64_t{schedule.shares} + schedule.tiles - schedule.split_tiles;
   require(turns <= kLargestCount, "it has too many tiles");
-  const bool persists = launch.loop == Loop::wgmma || setting.max_sms > 0;
+  const bool persists = launch.loop->uses_tma || setting.max_sms > 0;
   // The fewest workers that need no further round keep in step, and so share more of what they load.
   const bool is_even = !*config.stream_k && launch.resident_blocks == 1;
   const std::int64_t workers =

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/plan/loops.hpp"
+#include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
 
@@ -8,7 +8,10 @@ namespace fusemm::gpu {
 /// The config's axes are the kernel's, and its swizzle may be open.
 void add_schedule(Launch& launch, Config& config, const Setting& setting);
 
-/// A piece of a tile must be long enough to be worth its partial sums.
+/// The K steps of one tile.
+std::int64_t steps_of(const Work& work, int tile_k);
+
+/// A part of a tile must be long enough to be worth its partial sums.
 inline constexpr int kFewestStepsInAPart = 4;
 
 }  // namespace fusemm::gpu

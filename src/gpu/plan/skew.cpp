@@ -6,6 +6,7 @@
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
@@ -17,9 +18,10 @@ namespace {
 /// Calls visit(an axis that runs along the step's rows or null, one along its columns or null, their map).
 template <class SomeWork, class Visit>
 void for_each_map(SomeWork& work, Visit visit) {
-  const decltype(&work.left[0].map.row) none = nullptr;
-  for (auto& left : work.left) visit(&left.map.row, none, left.map);
-  for (auto& right : work.right) visit(none, &right.map.row, right.map);
+  const decltype(&work.step.indices[0].row) none = nullptr;
+  for_each_access(*work.step.product, [&](auto& operand, bool is_left) {
+    visit(is_left ? &operand.map.row : none, is_left ? none : &operand.map.row, operand.map);
+  });
   for (auto& load : work.step.loads) visit(&load.map.row, &load.map.column, load.map);
   for (auto& index : work.step.indices) visit(&index.row, &index.column, index);
   for (auto& store : work.step.stores) {
@@ -31,7 +33,7 @@ void for_each_map(SomeWork& work, Visit visit) {
 std::string_view skew_obstacle(const Work& work) {
   const lower::Step& step = work.step;
   if (!step.reductions.empty() || lower::reduces_in_program(step)) return "skew takes no reductions";
-  if (!work.left_codes.is_plain() || !work.right_codes.is_plain()) return "skew takes no scales along K";
+  if (!is_plain(work.first().left) || !is_plain(work.first().right)) return "skew takes no scales along K";
   // The edges are computed twice, and such an input may be an output too.
   const auto is_vector = [](const lower::Access& load) {
     return lower::is_broadcast(load.map.row) || lower::is_broadcast(load.map.column);

@@ -4,48 +4,50 @@
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/rejection.hpp"
+#include "gpu/plan/schedule.hpp"
 #include "gpu/plan/tma.hpp"
 #include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 namespace {
 
-constexpr int kPieceRows = 16;
-constexpr int kNarrowestPiece = 16;
-constexpr int kWidestPiece = 64;
+constexpr int kSubtileRows = 16;
+constexpr int kNarrowestSubtile = 16;
+constexpr int kWidestSubtile = 64;
 /// Further tensors of a kind go without shared memory, which the operands need more.
 constexpr int kMostBuffered = 4;
 
-/// Which port each tensor gets, and the widest piece that suits them all.
+/// Which port each tensor gets, and the widest subtile that suits them all.
 class Routes {
  public:
   Routes(const Launch& launch, const Memory& memory) : launch_(launch), memory_(memory) {
     const int columns = launch.shape.map.columns.extent();
-    widest = std::min(columns & -columns, kWidestPiece);
+    widest = std::min(columns & -columns, kWidestSubtile);
     const lower::Step& step = launch.work->step;
     for (const lower::Access& load : step.loads) loads.push_back(route_load(load));
     for (const lower::Store& store : step.stores) stores.push_back(route_store(store.target));
   }
 
   /// The shared memory of one port, over all warps.
-  [[nodiscard]] int bytes(PortKind kind, DType dtype, int width, int load_depth) const {
-    const int depth = kind == PortKind::staged_store ? store_depth(load_depth) : load_depth;
-    const std::int64_t piece = std::int64_t{kPieceRows} * width * bytes_of(dtype);
+  [[nodiscard]] int bytes(PortKind kind, DType dtype, int width, int load_stages) const {
+    const int count = kind == PortKind::staged_store ? store_stages(load_stages) : load_stages;
+    const std::int64_t subtile = std::int64_t{kSubtileRows} * width * bytes_of(dtype);
     const std::int64_t line = round_up(launch_.shape.map.columns.extent(), tile::kWarpSize);
-    const std::int64_t each = kind == PortKind::column_load       ? line * bytes_of(register_type(dtype))
-                              : kind == PortKind::coalesced_store ? piece * 2 * launch_.shape.map.rows.blocks
-                              : is_staged(kind)                   ? piece * depth
-                                                                  : 0;
-    return static_cast<int>(round_up(each * launch_.shape.warps(), tile::WgmmaMemory::kAlignment));
+    const std::int64_t each = kind == PortKind::column_load ? line * bytes_of(register_type(dtype))
+                              : kind == PortKind::coalesced_store
+                                  ? subtile * 2 * launch_.shape.map.rows.blocks
+                              : is_staged(kind) ? subtile * count
+                                                : 0;
+    return static_cast<int>(round_up(each * launch_.shape.warps(), tile::TmaMemory::kAlignment));
   }
 
-  [[nodiscard]] int bytes(int width, int depth) const {
+  [[nodiscard]] int bytes(int width, int count) const {
     const lower::Step& step = launch_.work->step;
     int total = 0;
     for (std::size_t i = 0; i < loads.size(); ++i)
-      total += bytes(loads[i], step.loads[i].dtype, width, depth);
+      total += bytes(loads[i], step.loads[i].dtype, width, count);
     for (std::size_t i = 0; i < stores.size(); ++i) {
-      total += bytes(stores[i], step.stores[i].target.dtype, width, depth);
+      total += bytes(stores[i], step.stores[i].target.dtype, width, count);
     }
     return total;
   }
@@ -55,7 +57,7 @@ class Routes {
   }
 
   /// Loads need the buffers more: they wait for memory, and stores only for TMA.
-  [[nodiscard]] int store_depth(int depth) const { return has_staged_loads() ? std::min(depth, 2) : depth; }
+  [[nodiscard]] int store_stages(int count) const { return has_staged_loads() ? std::min(count, 2) : count; }
 
   static bool is_staged(PortKind kind) {
     return kind == PortKind::staged_load || kind == PortKind::staged_store;
@@ -70,14 +72,15 @@ class Routes {
     return std::count(routed.begin(), routed.end(), kind) < kMostBuffered;
   }
 
-  /// Narrows the pieces to what TMA can move of the tensor, if it can move any.
+  /// Narrows the subtiles to what TMA can move of the tensor, if it can move any.
   bool admits(const lower::Access& access) {
     int width = widest;
     if (!is_transposed(access.map)) width = std::min<int>(width, tile::kLineBytes / bytes_of(access.dtype));
-    while (width >= kNarrowestPiece && !tma_obstacle(only(access), memory_, {kPieceRows, width}).empty()) {
+    while (width >= kNarrowestSubtile &&
+           !tma_obstacle(only(access), memory_, {kSubtileRows, width}).empty()) {
       width /= 2;
     }
-    if (width < kNarrowestPiece) return false;
+    if (width < kNarrowestSubtile) return false;
     widest = width;
     return true;
   }
@@ -98,7 +101,7 @@ class Routes {
     const bool fills_sectors =
         std::min(column_vector(target, memory_), 2) * 4 * bytes_of(target.dtype) >= kSectorBytes;
     if (fills_sectors || !is_contiguous(target.map.column) || target.map.column.size() > 1 ||
-        widest < kNarrowestPiece || !has_room(stores, PortKind::coalesced_store)) {
+        widest < kNarrowestSubtile || !has_room(stores, PortKind::coalesced_store)) {
       return PortKind::direct_store;
     }
     widest = std::min(widest, tile::kWarpSize);
@@ -109,7 +112,7 @@ class Routes {
   const Memory& memory_;
 };
 
-/// A piece's values are all in registers at once, beside the accumulators.
+/// A subtile's values are all in registers at once, beside the accumulators.
 int widest_for_registers(const Launch& launch) {
   const lower::Step& step = launch.work->step;
   const int registers =
@@ -121,20 +124,19 @@ int widest_for_registers(const Launch& launch) {
     if (!lower::is_broadcast(load.map.column))
       needed += lower::is_broadcast(load.map.row) ? 2 : bytes_of(load.dtype);
   }
-  int width = program_weight(step) > 64 ? kNarrowestPiece : kWidestPiece;
-  while (width > kNarrowestPiece && width / 8 * needed > spare) width /= 2;
+  int width = program_weight(step) > 64 ? kNarrowestSubtile : kWidestSubtile;
+  while (width > kNarrowestSubtile && width / 8 * needed > spare) width /= 2;
   return width;
 }
 
 /// Two tiles' worth is all that a short K can use.
 int useful_stages(const Launch& launch) {
-  return static_cast<int>(
-      std::clamp<std::int64_t>(2 * ceil_div(launch.work->depth, launch.shape.tile_k), 4, 16));
+  return static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, launch.shape.tile_k), 4, 16));
 }
 
 struct Buffers {
   int width = 0;
-  int depth = 0;
+  int count = 0;
 };
 
 /// Operand stages come first, as long as the epilogue has two narrow buffers. It then takes what is left.
@@ -147,36 +149,36 @@ Buffers share_memory(Launch& launch, const Config& config, const Routes& routes,
   const auto fits = [&](int stages, Buffers buffers) {
     tile::Shape trial = shape;
     trial.stages = stages;
-    trial.load_depth = buffers.depth;
-    return tile::WgmmaMemory{trial, routes.bytes(buffers.width, buffers.depth)}.bytes() <= budget;
+    trial.load_stages = buffers.count;
+    return tile::TmaMemory{trial, routes.bytes(buffers.width, buffers.count)}.bytes() <= budget;
   };
 
   Buffers buffers{std::min(widest, kUsualWidth), config.epilogue_stages.value_or(2)};
   const int fewest = config.stages.value_or(kFewestStages);
-  if (!fits(fewest, buffers)) buffers.width = std::min(widest, kNarrowestPiece);
-  if (!fits(fewest, buffers) && !config.epilogue_stages) buffers.depth = 1;
+  if (!fits(fewest, buffers)) buffers.width = std::min(widest, kNarrowestSubtile);
+  if (!fits(fewest, buffers) && !config.epilogue_stages) buffers.count = 1;
   shape.stages = config.stages.value_or(useful_stages(launch));
   while (!config.stages && shape.stages > 2 && !fits(shape.stages, buffers)) --shape.stages;
 
   // Side inputs that arrive whole during the main loop are worth some stages: the epilogue never waits.
   constexpr int kEnoughStageBytes = 128 << 10;
-  const auto pieces = [&](int width) { return shape.map.rows.blocks * shape.map.columns.extent() / width; };
+  const auto subtiles = [&](int width) { return shape.map.rows.blocks * shape.map.columns.extent() / width; };
   if (routes.has_staged_loads() && !config.epilogue_stages) {
     const auto holds_tile = [&](int width) {
-      return pieces(width) <= kMostBuffers && fits(shape.stages, {width, pieces(width)});
+      return subtiles(width) <= kMostBuffers && fits(shape.stages, {width, subtiles(width)});
     };
     while (!config.stages && !holds_tile(buffers.width) && shape.stages > kFewestStages &&
-           (shape.stages - 1) * tile::WgmmaMemory{shape}.stage_bytes() >= kEnoughStageBytes) {
+           (shape.stages - 1) * tile::TmaMemory{shape}.stage_bytes() >= kEnoughStageBytes) {
       --shape.stages;
     }
     for (int width = widest; width >= buffers.width; width /= 2) {
-      if (holds_tile(width)) return {width, pieces(width)};
+      if (holds_tile(width)) return {width, subtiles(width)};
     }
   }
-  while (buffers.width < widest && fits(shape.stages, {2 * buffers.width, buffers.depth})) buffers.width *= 2;
-  while (!config.epilogue_stages && buffers.depth < std::min(pieces(buffers.width), kMostBuffers) &&
-         fits(shape.stages, {buffers.width, buffers.depth + 1})) {
-    ++buffers.depth;
+  while (buffers.width < widest && fits(shape.stages, {2 * buffers.width, buffers.count})) buffers.width *= 2;
+  while (!config.epilogue_stages && buffers.count < std::min(subtiles(buffers.width), kMostBuffers) &&
+         fits(shape.stages, {buffers.width, buffers.count + 1})) {
+    ++buffers.count;
   }
   return buffers;
 }
@@ -186,14 +188,14 @@ void add_staged_ports(Launch& launch, const Routes& routes, Buffers buffers, con
   tile::Shape& shape = launch.shape;
   const auto buffered = [&](PortKind kind, const lower::Access& access) {
     Port port{kind, Routes::is_staged(kind)
-                        ? add_tma_tensor(launch.tables, only(access), {kPieceRows, buffers.width})
+                        ? add_tma_tensor(launch.tables, only(access), {kSubtileRows, buffers.width})
                         : add_tensor(launch.tables, only(access), 1)};
     const double bytes = distinct_bytes(access);
     port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
                          distinct(access.map.batch) == step.batches &&
                          distinct(access.map.row) == step.rows && distinct(access.map.column) == step.columns;
-    port.shared_offset = tile::WgmmaMemory{shape}.epilogue() + launch.epilogue_bytes;
-    launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.depth);
+    port.shared_offset = tile::TmaMemory{shape}.epilogue() + launch.epilogue_bytes;
+    launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.count);
     return port;
   };
 
@@ -203,8 +205,8 @@ void add_staged_ports(Launch& launch, const Routes& routes, Buffers buffers, con
     const bool is_direct = kind == PortKind::direct_load || kind == PortKind::row_load;
     launch.loads.push_back(is_direct ? direct_load(launch, load, setting.memory) : buffered(kind, load));
     if (kind != PortKind::staged_load) continue;
-    shape.load_depth = std::min(buffers.depth, shape.map.pieces());
-    launch.staged_load_bytes += static_cast<int>(bytes_of(load.dtype)) * kPieceRows * buffers.width;
+    shape.load_stages = std::min(buffers.count, shape.map.subtiles());
+    launch.staged_load_bytes += static_cast<int>(bytes_of(load.dtype)) * kSubtileRows * buffers.width;
   }
   for (std::size_t i = 0; i < step.stores.size(); ++i) {
     const PortKind kind = routes.stores[i];
@@ -212,7 +214,7 @@ void add_staged_ports(Launch& launch, const Routes& routes, Buffers buffers, con
     const bool is_direct = kind == PortKind::direct_store;
     launch.stores.push_back(is_direct ? direct_store(launch, target, setting.memory)
                                       : buffered(kind, target));
-    if (kind == PortKind::staged_store) shape.store_depth = routes.store_depth(buffers.depth);
+    if (kind == PortKind::staged_store) shape.store_stages = routes.store_stages(buffers.count);
   }
   shape.look_ahead = has_direct_loads(launch);
 }
@@ -231,11 +233,11 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
   // Small blocks leave room for a second: of this kernel, or of the next, which can then start early.
   const int half = setting.gpu.sm_shared_bytes() / 2 - Gpu::kReservedSharedBytes;
   const int registers =
-      accumulator_registers(launch) + (launch.work->left_codes.is_decoded() ? 16 * shape.thread_rows() : 0);
+      accumulator_registers(launch) + (shape.code != tile::Code::none ? 16 * shape.thread_rows() : 0);
   const int stages =
       config.stages.value_or(accumulator_registers(launch) <= kSmallTile ? 0 : useful_stages(launch));
   const bool is_small = shape.warps() == tile::kWarpgroupWarps && registers <= 2 * kSmallTile &&
-                        stages * tile::WgmmaMemory{shape}.stage_bytes() < half;
+                        stages * tile::TmaMemory{shape}.stage_bytes() < half;
   launch.promised_blocks = is_small ? 2 : 1;
   const Routes routes(launch, setting.memory);
   const Buffers buffers =
@@ -245,12 +247,13 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
   shape.map.columns.repeats = buffers.width / 8;
   shape.map.columns.blocks = columns / buffers.width;
   add_staged_ports(launch, routes, buffers, setting);
-  launch.shared_bytes = tile::WgmmaMemory{shape, launch.epilogue_bytes}.bytes();
+  launch.shared_bytes = tile::TmaMemory{shape, launch.epilogue_bytes}.bytes();
   require_shared_memory(launch.shared_bytes, setting.gpu);
   launch.resident_blocks = is_small && launch.shared_bytes <= half ? 2 : 1;
   shape.prefetches = launch.resident_blocks > 1;
+  launch.steps_in_flight = shape.stages - 1;
   config.stages = shape.stages;
-  config.epilogue_stages = buffers.depth;
+  config.epilogue_stages = buffers.count;
 }
 
 }  // namespace fusemm::gpu

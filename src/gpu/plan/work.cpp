@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "core/integers.hpp"
-#include "gpu/plan/decoding.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
+#include "lower/stored_values.hpp"
 
 namespace fusemm::gpu {
 namespace {
@@ -59,28 +59,20 @@ struct Padded {
 }  // namespace
 
 Work work_of(lower::Step step) {
-  Work work;
-  if (step.product) {
-    work.depth = step.product->depth;
-    work.left = {step.product->left};
-    work.right = step.product->panels;
-    read_codings(work, *step.product);
-    work.accumulator = register_type(work.dtype());
-    require(are_alike(work.right.front(), work.right.back()), "its two panels are laid out differently");
+  Work work{std::move(step)};
+  for (lower::Store& store : work.step.stores) store.target.map = with_unit_digits(store.target.map);
+  if (!work.step.product) return work;
+  for (auto& [k, left, right, scale] : work.step.product->segments) {
+    require(are_alike(right.panels.front(), right.panels.back()), "its two panels are laid out differently");
+    for (lower::Operand* operand : {&left, &right}) {
+      for (lower::Access& panel : operand->panels) {
+        panel.map = with_unit_digits(panel.map);
+        // Two coded operands are fp8, which the tensor cores read as it is.
+        if (left.decoding && right.decoding) panel.dtype = lower::dtype_of_codes(operand->decoding->type);
+      }
+    }
   }
-  for (auto* operand : {&work.left, &work.right}) {
-    for (lower::Access& panel : *operand) panel.map = with_unit_digits(panel.map);
-  }
-  for (lower::Store& store : step.stores) store.target.map = with_unit_digits(store.target.map);
-  step.product.reset();
-  work.step = std::move(step);
-  return work;
-}
-
-Work swapped(Work work) {
-  work.step = lower::transposed(std::move(work.step));
-  std::swap(work.left, work.right);
-  std::swap(work.left_codes, work.right_codes);
+  work.accumulator = register_type(work.dtype());
   return work;
 }
 
@@ -95,14 +87,14 @@ int program_weight(const lower::Step& step) {
   return lower::reduces_in_program(step) ? 2 * weight : weight;
 }
 
-Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t depth, Memory& memory) {
+Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, Memory& memory) {
   const DType dtype = operand.front().dtype;
   // Tensor cores read 16-bit operands either way round, so those are spared a transposition.
   const bool by_columns = is_transposed(operand.front().map) && bytes_of(dtype) == 2;
-  const Padded padded(by_columns ? depth : rows, by_columns ? rows : depth, dtype);
+  const Padded padded(by_columns ? k : rows, by_columns ? rows : k, dtype);
   lower::IndexMap packed{.batch = operand.front().map.batch,
                          .row = {{rows, by_columns ? 1 : padded.pitch}},
-                         .column = {{depth, by_columns ? padded.pitch : 1}}};
+                         .column = {{k, by_columns ? padded.pitch : 1}}};
   std::int64_t elements = padded.batch_stride;
   for (auto digit = packed.batch.rbegin(); digit != packed.batch.rend(); ++digit) {
     if (digit->stride != 0) digit->stride = std::exchange(elements, elements * digit->extent);
@@ -119,7 +111,7 @@ Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t d
     access.map.batch = lower::normalized(access.map.batch);
     return access;
   };
-  Work copy{.step = {.batches = distinct(packed.batch), .rows = rows, .columns = depth}, .is_pack = true};
+  Work copy{.step = {.batches = distinct(packed.batch), .rows = rows, .columns = k}, .is_pack = true};
   for (lower::Access& panel : operand) {
     const int slot = static_cast<int>(copy.step.loads.size());
     copy.step.loads.push_back(once(panel));
@@ -137,14 +129,16 @@ SeparateSplit split_separately(const Work& work, int parts, Memory& memory) {
   const lower::IndexMap map{.batch = {{step.batches * parts, padded.batch_stride}},
                             .row = {{step.rows, padded.pitch}},
                             .column = {{step.columns, 1}}};
-  SeparateSplit split{work, {.step = step, .depth = parts, .accumulator = work.accumulator}};
-  split.parts.step = {.batches = step.batches, .rows = step.rows, .columns = step.columns};
-  for (int panel = 0; panel < panels_of(work); ++panel) {
+  SeparateSplit split{work, {.step = step, .accumulator = work.accumulator, .parts = parts}};
+  split.total.step.product.reset();
+  split.parts.step = {
+      .batches = step.batches, .rows = step.rows, .columns = step.columns, .product = step.product};
+  for (int panel = 0; panel < step.product->panels(); ++panel) {
     const std::int64_t bytes = step.batches * parts * padded.batch_stride * bytes_of(work.accumulator);
-    const lower::Access sums{memory.allocate(bytes), work.accumulator, map};
+    const lower::Access partials{memory.allocate(bytes), work.accumulator, map};
     split.parts.step.program.push_back({.op = Op::matmul, .dtype = work.accumulator, .slot = panel});
-    split.parts.step.stores.push_back({panel, sums});
-    split.total.right.push_back(sums);
+    split.parts.step.stores.push_back({panel, partials});
+    split.total.partials.push_back(partials);
   }
   return split;
 }

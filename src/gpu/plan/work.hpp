@@ -11,22 +11,15 @@ namespace fusemm::gpu {
 /// Throws a Rejection if the step's two panels are not laid out alike.
 Work work_of(lower::Step step);
 
-/// Rows for columns, and left for right.
-Work swapped(Work work);
-
-inline int panels_of(const Work& work) {
-  return static_cast<int>(std::max({work.left.size(), work.right.size(), std::size_t{1}}));
-}
-
 /// About how many instructions the program takes for one element.
 int program_weight(const lower::Step& step);
 
 /// The copy of `operand`, which has `rows` rows, into aligned scratch. Points the operand at the copy.
-Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t depth, Memory& memory);
+Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, Memory& memory);
 
 /// A K split whose parts a second kernel adds.
 struct SeparateSplit {
-  Work parts;  ///< Stores each part's sums.
+  Work parts;  ///< Stores each part's accumulators.
   Work total;  ///< Adds them, and runs the program.
 };
 

@@ -2,6 +2,12 @@
 // The model back end checks the very arithmetic that the GPU runs.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+#define FUSEMM_PRAGMA(words) _Pragma(#words)
+#else
+#define FUSEMM_PRAGMA(words)
+#endif
+
 namespace fusemm::tile {
 
 using u32 = unsigned;

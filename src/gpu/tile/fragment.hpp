@@ -6,7 +6,7 @@
 namespace fusemm::tile {
 
 /// A thread's place along one axis.
-struct AxisSeat {
+struct AxisCoord {
   int warp = 0;
   int lane = 0;
 };
@@ -34,25 +34,25 @@ struct AxisMap {
     return index % vector + vector * (lane + lanes * (index / vector));
   }
   /// Indices past per_thread() go on into a second panel.
-  [[nodiscard]] constexpr int position(AxisSeat seat, int index) const {
-    return span_start(seat.warp, index / per_block()) + within_span(seat.lane, index % per_block());
+  [[nodiscard]] constexpr int position(AxisCoord coord, int index) const {
+    return span_start(coord.warp, index / per_block()) + within_span(coord.lane, index % per_block());
   }
 };
 
-struct Seat {
-  AxisSeat row;
-  AxisSeat column;
+struct ThreadCoord {
+  AxisCoord row;
+  AxisCoord column;
 };
 
-/// A thread owns every crossing of its rows with its columns. The epilogue works through them by pieces: one
-/// block of rows by one block of columns, which is a solid rectangle for a warp.
+/// A thread owns every crossing of its rows with its columns. The epilogue works through them by subtiles:
+/// one block of rows by one block of columns, which is a solid rectangle for a warp.
 struct FragmentMap {
   AxisMap rows;
   AxisMap columns;
 
   [[nodiscard]] constexpr int warps() const { return rows.warps * columns.warps; }
-  [[nodiscard]] constexpr int pieces() const { return rows.blocks * columns.blocks; }
-  [[nodiscard]] constexpr Seat seat(int warp, int lane) const {
+  [[nodiscard]] constexpr int subtiles() const { return rows.blocks * columns.blocks; }
+  [[nodiscard]] constexpr ThreadCoord coord(int warp, int lane) const {
     return {{warp % rows.warps, lane / columns.lanes}, {warp / rows.warps, lane % columns.lanes}};
   }
 };

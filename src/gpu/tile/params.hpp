@@ -6,13 +6,6 @@
 
 namespace fusemm::tile {
 
-struct Grid {
-  i64 rows = 1;
-  i64 columns = 1;
-  i64 depth = 1;  ///< K; for a kernel that adds the parts of a split, their number.
-  Schedule schedule;
-};
-
 /// Filled in by the driver.
 struct alignas(64) TensorMap {
   u64 opaque[16];

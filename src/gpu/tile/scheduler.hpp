@@ -2,12 +2,14 @@
 #pragma once
 
 #include "gpu/tile/divisor.hpp"
+#include "gpu/tile/shape.hpp"
+#include "gpu/tile/work_item.hpp"
 
 namespace fusemm::tile {
 
-/// Tiles are numbered through batches, then bands, then the columns of a band. A cluster of blocks counts as
-/// one worker, and its tiles as one tile. Batches that are `interleaved` count as one, and take its rows of
-/// tiles in turn.
+/// Tiles are numbered through batches, then raster groups of rows, then the columns of a group. A cluster of
+/// blocks counts as one worker, and its tiles as one tile. Batches that are `interleaved` count as one, and
+/// take its rows of tiles in turn.
 ///
 /// The K steps of the first `split_tiles` tiles, laid end to end, are cut into `shares` even runs. Workers
 /// take the shares in turn, and then the remaining tiles whole.
@@ -15,14 +17,14 @@ struct Schedule {
   int workers = 1;
   int tiles = 1;
   int tile_columns = 1;
-  int full_bands = 0;
+  int full_groups = 0;
   int split_tiles = 0;
   int shares = 0;
   Divisor k_steps;
   Divisor tiles_per_batch;
-  Divisor tiles_per_band;
-  Divisor band_height;
-  Divisor last_band_height;
+  Divisor tiles_per_group;
+  Divisor group_height;
+  Divisor last_group_height;
   Divisor interleaved;
   /// A share is share_numerator / share_denominator steps long: at least 1.
   Divisor share_numerator;
@@ -38,36 +40,40 @@ struct Schedule {
   [[nodiscard]] constexpr int slots() const { return shares + split_tiles; }
 };
 
-struct WorkItem {
-  int tile = 0;
-  int batch = 0;
-  int tile_row = 0;
-  int tile_column = 0;
-  int k_begin = 0;  ///< In steps.
-  int k_end = 0;
-  int part = 0;  ///< Among the items that share the tile, in the order of K.
-  int parts = 1;
-  int first_slot = 0;  ///< Part p's partial sums are in slot first_slot + p.
+inline constexpr int kMostSegments = 8;
+
+struct Grid {
+  i64 rows = 1;
+  i64 columns = 1;
+  Schedule schedule;
+  KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };
 
-/// One worker's items, in order.
+/// One block's items, in order.
+template <class Index>
 class Scheduler {
  public:
-  /// The flags are known at compile time, so that a kernel spends no code or registers on a case that it
-  /// cannot meet.
-  constexpr Scheduler(const Schedule& schedule, int worker, bool splits, bool persists, bool interleaves)
-      : schedule_(schedule), turn_(worker), splits_(splits), persists_(persists), interleaves_(interleaves) {}
+  /// The shape is known at compile time, so a kernel spends no code or registers on a case that it cannot
+  /// meet.
+  constexpr Scheduler(const Shape& shape, const Grid& grid, u32 block)
+      : shape_(shape),
+        schedule_(grid.schedule),
+        rows_(static_cast<Index>(grid.rows)),
+        columns_(static_cast<Index>(grid.columns)),
+        rank_(static_cast<int>(block % shape.cluster_size())),
+        turn_(static_cast<int>(block / shape.cluster_size())) {}
 
-  constexpr bool next(WorkItem& item) {
+  constexpr bool next(WorkItem<Index>& item) {
     if (is_done_) return false;
-    is_done_ = !persists_;
+    is_done_ = !shape_.persists;
+    const bool splits = shape_.split != Split::none;
     item = {};
-    if (splits_ && turn_ < schedule_.shares) {
+    if (splits && turn_ < schedule_.shares) {
       take_from_share(item);
     } else {
-      item.tile = splits_ ? turn_ - schedule_.shares + schedule_.split_tiles : turn_;
+      item.tile = splits ? turn_ - schedule_.shares + schedule_.split_tiles : turn_;
       if (item.tile >= schedule_.tiles) return false;
-      item.k_end = static_cast<int>(schedule_.k_steps.value);
+      item.end_step = static_cast<int>(schedule_.k_steps.value);
       turn_ += schedule_.workers;
     }
     locate(item);
@@ -75,15 +81,15 @@ class Scheduler {
   }
 
  private:
-  constexpr void take_from_share(WorkItem& item) {
+  constexpr void take_from_share(WorkItem<Index>& item) {
     const int steps = static_cast<int>(schedule_.k_steps.value);
     const int begin = larger(step_, schedule_.share_start(turn_));
     const int share_end = schedule_.share_start(turn_ + 1);
     item.tile = schedule_.k_steps.quotient(begin);
     const int tile_start = item.tile * steps;
     step_ = smaller(share_end, tile_start + steps);
-    item.k_begin = begin - tile_start;
-    item.k_end = step_ - tile_start;
+    item.first_step = begin - tile_start;
+    item.end_step = step_ - tile_start;
 
     const int first_share = schedule_.share_of(tile_start);
     item.part = turn_ - first_share;
@@ -92,28 +98,36 @@ class Scheduler {
     if (step_ == share_end) turn_ += schedule_.workers;
   }
 
-  constexpr void locate(WorkItem& item) const {
+  constexpr void locate(WorkItem<Index>& item) const {
     item.batch = schedule_.tiles_per_batch.quotient(item.tile);
     const int in_batch = schedule_.tiles_per_batch.remainder(item.tile);
-    const int band = schedule_.tiles_per_band.quotient(in_batch);
-    const int in_band = schedule_.tiles_per_band.remainder(in_batch);
-    const Divisor height = band < schedule_.full_bands ? schedule_.band_height : schedule_.last_band_height;
-    const int column = height.quotient(in_band);
-    item.tile_row = band * static_cast<int>(schedule_.band_height.value) + height.remainder(in_band);
-    // Odd bands run backwards, and start on the columns that are still in the cache.
-    item.tile_column = band % 2 == 0 ? column : schedule_.tile_columns - 1 - column;
-    if (!interleaves_) return;
-    const Divisor batches = schedule_.interleaved;
-    item.batch = item.batch * static_cast<int>(batches.value) + batches.remainder(item.tile_row);
-    item.tile_row = batches.quotient(item.tile_row);
+    const int group = schedule_.tiles_per_group.quotient(in_batch);
+    const int in_group = schedule_.tiles_per_group.remainder(in_batch);
+    const Divisor height =
+        group < schedule_.full_groups ? schedule_.group_height : schedule_.last_group_height;
+    int column = height.quotient(in_group);
+    int row = group * static_cast<int>(schedule_.group_height.value) + height.remainder(in_group);
+    // Odd groups run backwards, and start on the columns that are still in the cache.
+    if (group % 2 != 0) column = schedule_.tile_columns - 1 - column;
+    if (shape_.interleaves) {
+      const Divisor batches = schedule_.interleaved;
+      item.batch = item.batch * static_cast<int>(batches.value) + batches.remainder(row);
+      row = batches.quotient(row);
+    }
+    // A cluster may reach past the last tile.
+    row = row * shape_.cluster_rows + rank_ % shape_.cluster_rows;
+    column = column * shape_.cluster_columns + rank_ / shape_.cluster_rows;
+    item.rows = {row, Index{row} * shape_.map.rows.extent(), rows_};
+    item.columns = {column, Index{column} * shape_.map.columns.extent(), columns_};
   }
 
+  Shape shape_;
   const Schedule& schedule_;
+  Index rows_;
+  Index columns_;
+  int rank_;  ///< In its cluster.
   int turn_;
   int step_ = 0;
-  bool splits_;
-  bool persists_;
-  bool interleaves_;
   bool is_done_ = false;
 };
 

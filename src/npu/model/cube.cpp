@@ -31,17 +31,19 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
 
 }  // namespace
 
-Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product, Memory& memory)
+Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product,
+           GlobalMemory& memory)
     : tiling_(plan.choice.tiling),
-      depth_(product.depth),
-      accumulator_(register_type(product.left.dtype)),
+      depth_(product.k()),
+      accumulator_(register_type(product.segments.front().left.dtype())),
       l1_("L1", chip.buffers.l1) {
   check_buffers(chip, plan);
   require(tiling_.core_shape[npu::kK] == depth_, "K is not covered exactly once: a core takes {} of {}",
           tiling_.core_shape[npu::kK], depth_);
   std::int64_t l1_start = 0;
   for (const int axis : npu::kOperandAxes) {
-    const lower::Access& access = axis == npu::kM ? product.left : product.panels[0];
+    const lower::Segment& segment = product.segments.front();
+    const lower::Access& access = (axis == npu::kM ? segment.left : segment.right).panels.front();
     Feed& feed = feeds_.emplace_back(
         Feed{&access, &memory.region(access.buffer),
              axis == npu::kM ? Region("L0A", chip.buffers.l0a) : Region("L0B", chip.buffers.l0b),

@@ -23,7 +23,7 @@ struct Block {
 class Cube {
  public:
   /// Fails if the tiling does not fit the chip's buffers.
-  Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product, Memory& memory);
+  Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product, GlobalMemory& memory);
 
   /// Starts on a core's block, with nothing in L1.
   void begin(const Block& block);

@@ -7,7 +7,7 @@
 #include "npu/model/cube.hpp"
 #include "npu/rules.hpp"
 #include "target/model/fault.hpp"
-#include "target/model/program.hpp"
+#include "target/model/interpreter.hpp"
 
 namespace fusemm::model {
 namespace {
@@ -44,7 +44,7 @@ void for_each_offset(const lower::IndexMap& map, const Block& block, Visit visit
   }
 }
 
-std::vector<Element> scalars_of(const lower::Step& step, const Memory& memory) {
+std::vector<Element> scalars_of(const lower::Step& step, const GlobalMemory& memory) {
   std::vector<Element> scalars;
   for (const lower::Instruction& instruction : step.program) {
     if (instruction.op != ir::Op::scalar) continue;
@@ -56,7 +56,7 @@ std::vector<Element> scalars_of(const lower::Step& step, const Memory& memory) {
 /// The work of the vector cores: all that follows the product.
 class VectorCores {
  public:
-  VectorCores(const lower::Step& step, Memory& memory)
+  VectorCores(const lower::Step& step, GlobalMemory& memory)
       : step_(step),
         memory_(memory),
         program_(step, step.product ? 1 : 0, scalars_of(step, memory)),
@@ -137,8 +137,8 @@ class VectorCores {
   }
 
   const lower::Step& step_;
-  Memory& memory_;
-  Program program_;
+  GlobalMemory& memory_;
+  Interpreter program_;
   std::vector<std::map<std::int64_t, lower::Reducer::State>> folds_;  ///< By reduction, then by offset.
 };
 
@@ -159,8 +159,8 @@ Block whole_batch(const lower::Step& step, std::int64_t batch) {
   return {batch, {{{0, step.rows}, {0, step.columns}}}};
 }
 
-void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::CubePlan& plan, Memory& memory,
-                    VectorCores& vector_cores) {
+void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::CubePlan& plan,
+                    GlobalMemory& memory, VectorCores& vector_cores) {
   const Tiling& tiling = plan.choice.tiling;
   require(tiling.used_cores <= chip.cores, "the tiling uses {} cores of {}", tiling.used_cores, chip.cores);
   Cube cube(chip, plan, *step.product, memory);
@@ -189,7 +189,7 @@ void replay_pointwise(const lower::Step& step, VectorCores& vector_cores) {
 }  // namespace
 
 void replay(const lower::Problem& problem, const npu::NpuPlan& plan, const target::Arguments& arguments) {
-  Memory memory(problem, plan.pipeline, arguments);
+  GlobalMemory memory(problem, plan.pipeline, arguments);
   for (std::size_t i = 0; i < plan.steps.size(); ++i) {
     within(text("{} model, step {}", plan.chip.name, i + 1), [&] {
       const lower::Step& step = plan.pipeline.steps[i];

@@ -17,8 +17,8 @@ Region region_of_input(const std::string& name, void* address, const ir::Node& n
 
 }  // namespace
 
-Memory::Memory(const lower::Problem& problem, const lower::Pipeline& pipeline,
-               const target::Arguments& arguments)
+GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline& pipeline,
+                           const target::Arguments& arguments)
     : pipeline_(pipeline),
       scalars_(arguments.scalars),
       own_workspace_(arguments.workspace == nullptr ? allocate(pipeline.workspace_bytes) : nullptr),
@@ -38,7 +38,7 @@ Memory::Memory(const lower::Problem& problem, const lower::Pipeline& pipeline,
   }
 }
 
-Region& Memory::region(lower::Buffer buffer) {
+Region& GlobalMemory::region(lower::Buffer buffer) {
   const auto index = static_cast<std::size_t>(buffer.index);
   if (buffer.kind == lower::Buffer::Kind::argument) {
     require(index < arguments_.size() && arguments_[index], "there is no tensor argument {}", buffer.index);
@@ -61,12 +61,12 @@ Region& Memory::region(lower::Buffer buffer) {
   return found->second.region;
 }
 
-double Memory::scalar(std::int64_t position) const {
+double GlobalMemory::scalar(std::int64_t position) const {
   require(position >= 0 && position < std::ssize(scalars_), "there is no scalar argument {}", position);
   return scalars_[position];
 }
 
-void Memory::end_kernel() {
+void GlobalMemory::end_kernel() {
   for (auto& [index, writer] : temporaries_) {
     const Range written = writer.in_workspace(writer.region.was_written());
     if (written.empty()) continue;
@@ -88,7 +88,7 @@ void Memory::end_kernel() {
   exchanged_.clear();
 }
 
-void Memory::end_call() const {
+void GlobalMemory::end_call() const {
   for (const Region& result : results_) result.check_all_written();
 }
 

@@ -11,10 +11,11 @@
 
 namespace fusemm::model {
 
-class Memory {
+class GlobalMemory {
  public:
   /// Allocates the workspace if the call brings none.
-  Memory(const lower::Problem& problem, const lower::Pipeline& pipeline, const target::Arguments& arguments);
+  GlobalMemory(const lower::Problem& problem, const lower::Pipeline& pipeline,
+               const target::Arguments& arguments);
 
   Region& region(lower::Buffer buffer);
   [[nodiscard]] double scalar(std::int64_t position) const;

@@ -64,7 +64,7 @@ TEST_F(Sources, HoldOneCopyOfALongProgram) {
   const Call call(
       graph_of(source + "return softmax(H, axis=-1), H > 0", {{64, 64}, {64, 64}, {64, 64}}, DType::f16),
       random_);
-  // Each of the three phases has the whole chain, and one sine takes over a thousand bytes.
+  // Each of the three passes has the whole chain, and one sine takes over a thousand bytes.
   EXPECT_LT(compile(call, 90, {.mainloop = Mainloop::wgmma}), 3 * kLinks * 400);
 }
 

@@ -132,7 +132,7 @@ TEST(Faults, TmaKeepsItsRules) {
   sound.expect("argument C ends too soon", [](Launch& x) { --map_of(x, x.loads[0].ref).extents[1]; });
   sound.expect("tensor map 9 is out of bounds", [](Launch& x) { x.left.ref.slot = 9; });
   sound.expect("a load barrier waits", [](Launch& x) { x.staged_load_bytes /= 2; });
-  sound.expect("cannot serve", [](Launch& x) { x.shape.load_depth = 0; });
+  sound.expect("cannot serve", [](Launch& x) { x.shape.load_stages = 0; });
 }
 
 TEST(Faults, ATmaStoreWritesWholeChunksPastARaggedEnd) {

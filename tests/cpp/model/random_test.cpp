@@ -129,7 +129,7 @@ struct Coverage {
     const tile::Shape& shape = launch.shape;
     if (shape.split == tile::Split::fix_up) features.insert("fix-up");
     if (shape.cluster_size() > 1) features.insert("cluster");
-    if (shape.teams > 1) features.insert("ping-pong");
+    if (shape.consumers > 1) features.insert("ping-pong");
     if (shape.left_panels > 1) features.insert("left panels");
     if (shape.right_panels > 1) features.insert("right panels");
   }

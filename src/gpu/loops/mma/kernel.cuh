@@ -2,45 +2,21 @@
 // swizzled stages in flight, and each warp loads its next fragments while it multiplies the present ones.
 #pragma once
 
-#include "gpu/device/epilogue.cuh"
 #include "gpu/loops/mma/fragments.cuh"
 
 namespace fusemm::device {
 
-template <class Spec, class Program>
-class MmaKernel {
- public:
-  static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    wait_for_earlier_kernels();
-    const int warp = warp_index() % kShape.map.warps();
-    const int warp_k = kShape.warps_k > 1 ? warp_index() / kShape.map.warps() : 0;
-    tile::Scheduler scheduler = make_scheduler<Spec>(params);
-    for (tile::WorkItem item; scheduler.next(item);) {
-      // One for each item, or the compiler would keep its addresses in registers through the main loop.
-      Epilogue<Spec, Program> epilogue(params, opaque(warp) % kShape.map.warps());
-      const Parked<tile::WorkItem> parked(item);
-      Accumulators<Spec> sums = {};
-      multiply(params, item, epilogue.seat(), warp_k, sums);
-      if constexpr (kShape.split == tile::Split::fix_up) item = parked.value();
-      if constexpr (kShape.warps_k > 1) add_across_warps(sums, warp, warp_k);
-      if (warp_k == 0) {
-        epilogue.begin(item);
-        epilogue.end(item, sums);
-      }
-    }
-  }
-
- private:
-  using Accumulator = typename Spec::Accumulator;
-  using T = typename Spec::Right::Element;
+template <class Spec, class Segment>
+struct MmaMultiplier {
+  using Index = typename Spec::Index;
+  using T = typename Segment::Right::Element;
   static constexpr tile::Shape kShape = Spec::kShape;
-  using Left = Either<kShape.decoding.code != Code::none, MmaCodes<Spec>,
-                      MmaOperand<Spec, typename Spec::Left, kShape.map.rows, kShape.left_panels, 0, false>>;
-  using Right =
-      MmaOperand<Spec, typename Spec::Right, kShape.map.columns, kShape.right_panels, Left::kBytes, true>;
-  static constexpr int kWarpDepth = kShape.tile_k / kShape.warps_k;
-  static constexpr int kSlices = kWarpDepth / mma::Fragment<T>::kDepth;
-  /// Two whole sets of fragments do not fit beside many sums, if each word has an address of its own.
+  using Left = Either<kShape.code != Code::none, DecodedFragments<Spec, Segment>,
+                      PlainFragments<typename Segment::Left, kShape.map.rows, false>>;
+  using Right = PlainFragments<typename Segment::Right, kShape.map.columns, true>;
+  static constexpr int kWarpK = kShape.tile_k / kShape.warps_k;
+  static constexpr int kSlices = kWarpK / mma::Fragment<T>::kK;
+  /// Two whole sets of fragments do not fit beside many accumulators, if each word has an address of its own.
   static constexpr bool kHoldsTwoRights =
       Left::kByMatrices || Right::kByMatrices || sizeof(Accumulators<Spec>) <= 256;
   static_assert(kSlices % 2 == 0, "fragments alternate between two sets of registers");
@@ -50,94 +26,132 @@ class MmaKernel {
     mma::Fragment<T> right[Right::kFragments];
   };
 
-  static FUSEMM_INLINE void multiply(const typename Spec::Params& params, const tile::WorkItem& item,
-                                     const tile::Seat& seat, int warp_k, Accumulators<Spec>& sums) {
-    const Left left(params, item.batch, item.tile_row, params.grid.rows);
-    const Right right(params, item.batch, item.tile_column, params.grid.columns);
+  static FUSEMM_INLINE void multiply(const typename Spec::Params& params, const Item<Spec>& item,
+                                     tile::KRange<Index> range, const tile::ThreadCoord& coord, int warp_k,
+                                     Accumulators<Spec>& accumulators) {
+    const VectorCopies<Spec, typename Segment::Left> left(params, item.batch, item.rows);
+    const VectorCopies<Spec, typename Segment::Right> right(params, item.batch, item.columns);
     Ring<kShape.stages> writing;
-    const auto fetch = [&](int step, KStep<Spec> range) {
-      if (step < item.k_end) {
-        left.fetch(writing.slot, range);
-        right.fetch(writing.slot, range);
+    const auto fetch = [&](int step, tile::KStep<Index> ks) {
+      if (step < range.end) {
+        left.fetch(writing.slot, ks);
+        if constexpr (kShape.table_bytes > 0) {
+          Left::tables(writing.slot)
+              .template fetch<kShape.warps() * tile::kWarpSize>(params, item, ks.first, range.k, threadIdx.x);
+        }
+        right.fetch(writing.slot, ks);
       }
       commit_copies();
       writing.advance();
     };
     Ring<kShape.stages> reading;
     Fragments fragments[2];
-    const auto k_of = [&](int slice) { return warp_k * kWarpDepth + slice * mma::Fragment<T>::kDepth; };
+    const auto k_of = [&](int slice) { return warp_k * kWarpK + slice * mma::Fragment<T>::kK; };
     const auto read_left = [&](int slice) {
       if (slice == 0) {
         wait_for_copies<kShape.stages - 2>();
         __syncthreads();
       }
-      Left::read(fragments[slice % 2].left, reading.slot, k_of(slice), seat.row.warp);
+      Left::read(fragments[slice % 2].left, reading.slot, k_of(slice), coord.row.warp);
     };
     const auto read_right = [&](int slice) {
-      Right::read(fragments[slice % 2].right, reading.slot, k_of(slice), seat.column.warp);
+      Right::read(fragments[slice % 2].right, reading.slot, k_of(slice), coord.column.warp);
       if (slice == kSlices - 1) reading.advance();
     };
 
 #pragma unroll 1
-    for (int step = item.k_begin; step < item.k_begin + kShape.stages - 1; ++step) {
-      fetch(step, KStep<Spec>::at(params, step));
+    for (int step = range.begin; step < range.begin + kShape.stages - 1; ++step) {
+      fetch(step, range.remainder_first(step, kShape.tile_k));
     }
     read_left(0);
     read_right(0);
     Accumulators<Spec> chunk = {};
-    Accumulators<Spec>& target = kShape.chunk_steps > 0 ? chunk : sums;
+    Accumulators<Spec>& target = kShape.chunk_steps > 0 ? chunk : accumulators;
 #pragma unroll 1
-    for (int step = item.k_begin; step < item.k_end; ++step) {
+    for (int step = range.begin; step < range.end; ++step) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const int next = (slice + 1) % kSlices;
         read_left(next);
         if constexpr (kHoldsTwoRights) read_right(next);
         const int ahead = step + kShape.stages - 1;
-        if (slice == 0) fetch(ahead, KStep<Spec>::whole(ahead));
+        if (slice == 0) fetch(ahead, range.after_remainder(ahead, kShape.tile_k));
         accumulate(target, fragments[slice % 2]);
         if constexpr (!kHoldsTwoRights) read_right(next);
       }
       if constexpr (kShape.chunk_steps > 0) {
-        if ((step + 1) % kShape.chunk_steps == 0 || step + 1 == item.k_end) flush(chunk, sums);
+        if ((step + 1) % kShape.chunk_steps == 0 || step + 1 == range.end) flush(chunk, accumulators);
       }
     }
     wait_for_copies<0>();
     __syncthreads();
   }
 
-  static FUSEMM_INLINE void accumulate(Accumulators<Spec>& sums, const Fragments& fragments) {
+  static FUSEMM_INLINE void accumulate(Accumulators<Spec>& accumulators, const Fragments& fragments) {
 #pragma unroll
     for (int i = 0; i < Left::kFragments; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * Right::kFragments; ++j) {
         const auto& right = fragments.right[j / 2].words;
-        mma::multiply_add(&sums[2 * i][2 * j], &sums[2 * i + 1][2 * j], fragments.left[i], right[j % 2 * 2],
-                          right[j % 2 * 2 + 1]);
+        mma::multiply_add(&accumulators[2 * i][2 * j], &accumulators[2 * i + 1][2 * j], fragments.left[i],
+                          right[j % 2 * 2], right[j % 2 * 2 + 1]);
       }
     }
   }
 
-  /// Tensor cores cut off their sums where f32 would round them, so long sums would drift.
-  static FUSEMM_INLINE void flush(Accumulators<Spec>& chunk, Accumulators<Spec>& sums) {
+  /// Tensor cores cut off their sums where f32 would round them, so long ones would drift.
+  static FUSEMM_INLINE void flush(Accumulators<Spec>& chunk, Accumulators<Spec>& accumulators) {
     each_accumulator<Spec>([&](int i, int j) {
-      sums[i][j] += chunk[i][j];
+      accumulators[i][j] += chunk[i][j];
       chunk[i][j] = 0;
     });
   }
+};
 
-  /// Leaves the whole sums in the first warps along K.
-  static FUSEMM_INLINE void add_across_warps(Accumulators<Spec>& sums, int warp, int warp_k) {
+template <class Spec, class Program>
+class MmaKernel {
+ public:
+  static FUSEMM_INLINE void run(const typename Spec::Params& params) {
+    wait_for_earlier_kernels();
+    const int warp = warp_index() % kShape.map.warps();
+    const int warp_k = kShape.warps_k > 1 ? warp_index() / kShape.map.warps() : 0;
+    auto scheduler = make_scheduler<Spec>(params);
+    for (Item<Spec> item; scheduler.next(item);) {
+      // One for each item, or the compiler would keep its addresses in registers through the main loop.
+      Epilogue<Spec, Program> epilogue(params, opaque(warp) % kShape.map.warps());
+      const Parked<Item<Spec>> parked(item);
+      Accumulators<Spec> accumulators = {};
+      Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
+        if (!kShape.empty_ranges || range.begin < range.end)
+          MmaMultiplier<Spec, Segment>::multiply(params, item, range, epilogue.coord(), warp_k, accumulators);
+        rescale<Spec, Segment>(params, accumulators);
+      });
+      if constexpr (kShape.split == tile::Split::fix_up) item = parked.value();
+      if constexpr (kShape.warps_k > 1) add_across_warps(accumulators, warp, warp_k);
+      if (warp_k == 0) {
+        epilogue.begin(item);
+        epilogue.end(item, accumulators);
+      }
+    }
+  }
+
+ private:
+  using Accumulator = typename Spec::Accumulator;
+  static constexpr tile::Shape kShape = Spec::kShape;
+
+  /// Leaves the totals in the first warps along K.
+  static FUSEMM_INLINE void add_across_warps(Accumulators<Spec>& accumulators, int warp, int warp_k) {
     const auto cell = [&](int owner, int i, int j) -> Accumulator& {
       const int first = ((owner - 1) * kShape.map.warps() + warp) * kShape.accumulators();
       const int index = (first + i * kShape.thread_columns() + j) * tile::kWarpSize + lane_index();
       return shared_at<Accumulator>(index * sizeof(Accumulator));
     };
-    if (warp_k > 0) each_accumulator<Spec>([&](int i, int j) { cell(warp_k, i, j) = sums[i][j]; });
+    if (warp_k > 0) each_accumulator<Spec>([&](int i, int j) { cell(warp_k, i, j) = accumulators[i][j]; });
     __syncthreads();
     if (warp_k == 0) {
       for (int owner = 1; owner < kShape.warps_k; ++owner) {
-        each_accumulator<Spec>([&](int i, int j) { sums[i][j] = op::add(sums[i][j], cell(owner, i, j)); });
+        each_accumulator<Spec>(
+            [&](int i, int j) { accumulators[i][j] = op::add(accumulators[i][j], cell(owner, i, j)); });
       }
     }
     __syncthreads();

@@ -1,26 +1,22 @@
-// The loops that use no tensor cores.
 #include <bit>
 
-#include "gpu/plan/loops.hpp"
-#include "gpu/plan/ports.hpp"
+#include "gpu/plan/candidates.hpp"
+#include "gpu/plan/cost.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 
 namespace fusemm::gpu {
 namespace {
 
-/// No wider than `most`.
-Operand plain_operand(Launch& launch, Panels panels, const Memory& memory, int most) {
-  const int vector = std::min(operand_vector(panels, memory, Tail::whole), most);
-  return {panels.front().dtype, add_tensor(launch.tables, panels, vector)};
-}
+constexpr TileChoice kSimtTiles[] = {{128, 256}, {128, 128}, {64, 64, false, true}, {32, 64}, {64, 128},
+                                     {16, 64},   {16, 256}};
 
-void require_pinned(std::optional<int>& stages, int wanted) {
-  require(stages.value_or(wanted) == wanted, "its number of stages is {}", wanted);
-  stages = wanted;
+void list_simt_tiles(TileList& list) {
+  // The largest tile's loop would otherwise outgrow the instruction cache.
+  list.offer(std::span(kSimtTiles).first(1), 8, false);
+  list.offer(std::span(kSimtTiles).subspan(1), list.work.dtype() == DType::f64 ? 8 : 16, false);
 }
-
-}  // namespace
 
 void fit_simt(Launch& launch, Config& config, const Setting& setting) {
   constexpr int kWarpRows = 16;
@@ -28,7 +24,7 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
   constexpr int kRun = 4;
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
-  require(work.left_codes.is_plain() && work.right_codes.is_plain(), "simt does not decode");
+  require(is_plain(work.first().left) && is_plain(work.first().right), "simt does not decode");
   const auto [rows, columns] = start_shape(launch, config);
   require(std::has_single_bit<unsigned>(rows) && std::has_single_bit<unsigned>(columns) &&
               std::has_single_bit<unsigned>(shape.tile_k) && rows >= kWarpRows && columns >= kWarpColumns &&
@@ -44,62 +40,36 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
           "each warp takes a multiple of 16 x 32 of each panel, and all of K");
   shape.map = {{.vector = kRun, .lanes = 4, .warps = down, .blocks = rows / kWarpRows / down},
                {.vector = kRun, .lanes = 8, .warps = across, .blocks = columns / kWarpColumns / across}};
-  require_pinned(config.stages, 2);
+  require_stages(config.stages, 2);
   shape.stages = 2;
 
-  const auto sum_bytes = static_cast<int>(bytes_of(work.accumulator));
-  launch.shared_bytes = tile::simt_shared_bytes(shape, sum_bytes);
-  launch.left = plain_operand(launch, work.left, setting.memory, kRun);
-  launch.right = plain_operand(launch, work.right, setting.memory, kRun);
-  const int operands = (shape.thread_rows() + shape.thread_columns()) * sum_bytes / 4;
+  const auto accumulator_bytes = static_cast<int>(bytes_of(work.accumulator));
+  const int line = shape.tile_rows() + shape.tile_columns() + 2 * tile::kTransposePadding;
+  launch.shared_bytes = shape.stages * shape.tile_k * line * accumulator_bytes;
+  add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
+    return vector_loader(launch, operand, is_left,
+                         std::min(operand_vector(operand.panels, setting.memory, Tail::whole), kRun));
+  });
+  const int operands = (shape.thread_rows() + shape.thread_columns()) * accumulator_bytes / 4;
   finish_plain_loop(launch, config, setting, accumulator_registers(launch) + 2 * operands + 40);
 }
 
-void fit_gemv(Launch& launch, Config& config, const Setting& setting) {
-  constexpr int kWarps = 8;
-  constexpr int kMostColumns = 8;
-  const Work& work = *launch.work;
-  tile::Shape& shape = launch.shape;
-  const auto [rows, columns] = start_shape(launch, config);
-  require(shape.right_panels == 1, "two panels must be on its long side");
-  require(rows == tile::kWarpSize && columns <= kMostColumns && std::has_single_bit<unsigned>(columns),
-          "its tiles are 32 of each panel by 1, 2, 4 or 8");
-  const int widest = operand_vector(work.left, setting.memory, Tail::whole);
-  const bool decodes = work.left_codes.is_decoded();
-  const int vector = (decodes ? shape.code_bytes() : shape.tile_k) / tile::kWarpSize;
-  require(decodes || shape.decoding.part_depth == 0, "gemv does not scale fp8 along K");
-  require(!decodes || (vector == lower::kMaxAlignment && columns <= 2),
-          "it decodes 512 bytes deep, for 1 or 2 columns");
-  require(std::has_single_bit<unsigned>(shape.tile_k) && vector >= 1 && vector <= widest,
-          "its tiles are 32 vectors deep, and this operand's have up to {} elements", widest);
-  require(config.warps.value_or(std::array{1, 1, kWarps}) == std::array{1, 1, kWarps},
-          "it has 8 warps along K");
-  config.warps = {1, 1, kWarps};
-  require_pinned(config.stages, 1);
-  shape.map = {{.lanes = tile::kWarpSize}, {.vector = columns}};
-  shape.warps_k = kWarps;
-
-  const auto sum_bytes = static_cast<int>(bytes_of(work.accumulator));
-  launch.shared_bytes = tile::gemv_shared_bytes(shape, sum_bytes);
-  launch.left = plain_operand(launch, work.left, setting.memory, vector);
-  const bool runs_along_k = !launch.left.ref.transposed() && !is_transposed(work.right.front().map);
-  launch.right = plain_operand(launch, work.right, setting.memory,
-                               !runs_along_k                                ? 1
-                               : decodes && shape.decoding.code_bits() == 4 ? 2
-                                                                            : vector);
-  const int sums = shape.accumulators() * (launch.left.ref.transposed() ? vector : 4) * sum_bytes / 4;
-  finish_plain_loop(launch, config, setting, sums + 8 * columns + 96);
+double simt_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
+                        double /*neighbours*/) {
+  const CostConstants& costs = gpu.costs;
+  return multiply_cycles(launch, gpu) *
+             (costs.simt_math + costs.simt_reads * reads_for_a_multiply(launch.shape)) +
+         costs.simt_copy * (copy_cycles(segment.left) + copy_cycles(segment.right));
 }
 
-void fit_naive(Launch& launch, const Setting& setting) {
-  const Work& work = *launch.work;
-  launch.shape = {.map = {{.warps = 8}, {.lanes = tile::kWarpSize}},
-                  .right_panels = static_cast<int>(work.right.size())};
-  launch.threads = launch.shape.warps() * tile::kWarpSize;
-  launch.resident_blocks = 8;
-  launch.left = plain_operand(launch, work.left, setting.memory, 1);
-  launch.right = plain_operand(launch, work.right, setting.memory, 1);
-  add_direct_ports(launch, setting.memory);
-}
+}  // namespace
+
+extern constexpr MainLoop kSimtLoop{.name = "simt",
+                                    .folder = "simt",
+                                    .kernel = "SimtKernel",
+                                    .choice = Mainloop::simt,
+                                    .list_tiles = list_simt_tiles,
+                                    .fit = fit_simt,
+                                    .step_cycles = simt_step_cycles};
 
 }  // namespace fusemm::gpu

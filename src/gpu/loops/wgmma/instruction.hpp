@@ -6,7 +6,7 @@
 
 namespace fusemm::gpu {
 
-/// The member of `Spec` that wraps the one wgmma instruction that the launch uses.
-std::string wgmma_wrapper(const gpu::Launch& launch);
+/// The function that wraps the one wgmma instruction that the segment uses.
+std::string wgmma_wrapper(const Launch& launch, const SegmentPlan& segment);
 
 }  // namespace fusemm::gpu

@@ -1,7 +1,7 @@
 // The Hopper main loop. One thread of a producer warpgroup keeps a ring of operand stages full by TMA, and
-// the other warpgroups multiply from it. They form one team that shares each tile, or two that take tiles in
-// turn so that one's epilogue hides behind the other's multiplies. Blocks are persistent, and those of a
-// cluster each load a part of what they have in common.
+// the consumer warpgroups multiply from it. They share each tile, or in ping-pong take tiles in turn, so that
+// one's epilogue hides behind the other's multiplies. Blocks are persistent, and those of a cluster each load
+// a part of what they have in common.
 #pragma once
 
 #include "gpu/device/staging.cuh"
@@ -29,7 +29,7 @@ class WgmmaKernel {
       if constexpr (Spec::kConsumerRegisters > 0) give_up_registers<Spec::kProducerRegisters>();
       if (warp == 0 && elected()) Stages<Spec>::produce_operands(params, rank);
       if constexpr (Stages<Spec>::kHasTables) {
-        if (warp == 1) Stages<Spec>::produce_tables(params, rank);
+        if (warp == 1) Stages<Spec>::produce_tables(params);
       }
     } else {
       if constexpr (Spec::kConsumerRegisters > 0) claim_registers<Spec::kConsumerRegisters>();
@@ -39,45 +39,50 @@ class WgmmaKernel {
 
  private:
   static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr tile::WgmmaMemory kMemory = Stages<Spec>::kMemory;
-  static constexpr u32 kTeamWarps = kShape.map.warps();
+  static constexpr tile::TmaMemory kMemory = Stages<Spec>::kMemory;
+  static constexpr u32 kConsumerWarps = kShape.map.warps();
 
-  static FUSEMM_INLINE Barrier turn(u32 team) { return {shared_base() + kMemory.turn_barrier(team)}; }
+  static FUSEMM_INLINE Barrier turn(u32 consumer) { return {shared_base() + kMemory.turn_barrier(consumer)}; }
 
   static FUSEMM_INLINE void init_consumer_barriers(u32 warp) {
-    if (kShape.teams > 1 && warp < kShape.teams) turn(warp).init(kTeamWarps);
+    if (kShape.consumers > 1 && warp < kShape.consumers) turn(warp).init(kConsumerWarps);
 #pragma unroll
-    for (int slot = 0; slot < kShape.load_depth; ++slot) {
+    for (int slot = 0; slot < kShape.load_stages; ++slot) {
       Barrier{shared_base() + kMemory.load_barriers(warp) + slot * kMemory.kBarrierBytes}.init(1);
     }
   }
 
   static FUSEMM_INLINE void consume(const Params& params, u32 warp, int rank) {
-    const u32 team = warp / kTeamWarps;
+    const u32 consumer = warp / kConsumerWarps;
     Epilogue<Spec, Program, Staging<Spec>> epilogue(
         params, warp, rank, Staging<Spec>(shared_base() + kMemory.load_barriers(warp)));
-    Multiplier<Spec> multiplier(warp % kTeamWarps / tile::kWarpgroupWarps, epilogue.seat());
-    Ring<kShape.teams> turns;
-    tile::Scheduler scheduler = make_scheduler<Spec>(params);
+    const u32 warpgroup = warp % kConsumerWarps / tile::kWarpgroupWarps;
+    typename Stages<Spec>::Position stage;
+    Ring<kShape.consumers> turns;
+    auto scheduler = make_scheduler<Spec>(params);
     wait_for_earlier_kernels();
-    for (tile::WorkItem item; scheduler.next(item); turns.advance()) {
-      const int steps = item.k_end - item.k_begin;
-      if (kShape.teams > 1 && turns.slot != team) {
-        multiplier.skip(steps);
+    for (Item<Spec> item; scheduler.next(item); turns.advance()) {
+      if (kShape.consumers > 1 && turns.slot != consumer) {
+        stage.skip(item.end_step - item.first_step);
         continue;
       }
       epilogue.begin(item);
-      if constexpr (kShape.teams > 1) turn(team).wait(turns.lap ^ (team == 0));
-      Accumulators<Spec> sums;
-      multiplier.multiply(
-          sums, steps, [&] { epilogue.step(); },
-          [&] {
-            if (kShape.teams > 1 && lane_index() == 0) turn(team ^ 1).arrive();
-          });
-      epilogue.end(item, sums);
+      if constexpr (kShape.consumers > 1) turn(consumer).wait(turns.phase ^ (consumer == 0));
+      Accumulators<Spec> accumulators;
+      Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
+        const auto pass_turn = [&] {
+          constexpr bool kPasses = kShape.consumers > 1 && Segment::kIndex == Spec::Segments::kLast;
+          if (kPasses && lane_index() == 0) turn(consumer ^ 1).arrive();
+        };
+        Multiplier<Spec, Segment>(warpgroup, epilogue.coord(), stage)
+            .multiply(
+                accumulators, range.end - range.begin, [&] { epilogue.step(); }, pass_turn);
+        rescale<Spec, Segment>(params, accumulators);
+      });
+      epilogue.end(item, accumulators);
     }
     // Shared memory must outlive the stores that read it.
-    if constexpr (kShape.store_depth > 0) tma::wait_for_stores<0>();
+    if constexpr (kShape.store_stages > 0) tma::wait_for_stores<0>();
   }
 };
 

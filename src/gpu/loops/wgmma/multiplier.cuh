@@ -1,31 +1,32 @@
-// How a warpgroup of the wgmma kernel turns stages into sums.
+// How a warpgroup of the wgmma kernel adds a segment's stages to its accumulators.
 #pragma once
 
 #include "gpu/device/box_loader.cuh"
 
 namespace fusemm::device {
 
-template <class Spec>
+template <class Spec, class Segment>
 class Multiplier {
  public:
-  FUSEMM_INLINE Multiplier(u32 warpgroup, tile::Seat seat) : warpgroup_(warpgroup), seat_(seat) {}
+  FUSEMM_INLINE Multiplier(u32 warpgroup, tile::ThreadCoord coord, typename Stages<Spec>::Position& stage)
+      : warpgroup_(warpgroup), coord_(coord), stage_(stage) {}
 
-  /// Passes over the stages that the other team takes.
-  FUSEMM_INLINE void skip(int steps) { stage_.skip(steps); }
-
-  /// Overwrites `sums` with the product of the next `steps` stages. Calls each_step() as it goes, and
-  /// after_issue() once the tensor cores have been given all of it.
+  /// Multiplies the next `steps` stages. The first segment overwrites the accumulators. Calls each_step() as
+  /// it goes, and after_issue() once the tensor cores have been given all of it.
   template <class EachStep, class AfterIssue>
-  FUSEMM_INLINE void multiply(Accumulators<Spec>& sums, int steps, EachStep each_step,
+  FUSEMM_INLINE void multiply(Accumulators<Spec>& accumulators, int steps, EachStep each_step,
                               AfterIssue after_issue) {
-    if constexpr (kShape.chunk_steps == 0 && !kDecodes) {
-      multiply_stages(sums, steps, each_step, after_issue);
+    constexpr bool kIsStreamed = kShape.chunk_steps == 0 && !kDecodes;
+    constexpr bool kOverwrites = Segment::kIndex == 0 && kIsStreamed && !kShape.empty_ranges;
+    if constexpr (Segment::kIndex == 0 && !kOverwrites)
+      each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] = 0; });
+    if constexpr (kIsStreamed) {
+      multiply_stages<kOverwrites>(accumulators, steps, each_step, after_issue);
     } else {
-      each_accumulator<Spec>([&](int row, int column) { sums[row][column] = 0; });
 #pragma unroll 1
       for (; steps > 0; steps -= tile::larger(kShape.chunk_steps, 1)) {
         each_step();
-        add_chunk(sums, steps);
+        add_chunk(accumulators, steps);
       }
       after_issue();
     }
@@ -33,49 +34,53 @@ class Multiplier {
 
  private:
   using Operands = Stages<Spec>;
-  using Right = typename Spec::Right;
+  using Left = typename Segment::Left;
+  using Right = typename Segment::Right;
   static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr tile::Decoding kDecoding = kShape.decoding;
-  static constexpr bool kDecodes = kDecoding.code != Code::none;
+  static constexpr bool kDecodes = kShape.code != Code::none;
   static constexpr int kBlocks = kShape.thread_rows() / 2;
   static constexpr int kInstructions = 4;  // To a line of 128 bytes.
-  static constexpr int kSlabBytes = tile::BoxCut::kSlabRows * tile::kLineBytes;
+  static constexpr int kSlabBytes = tile::kSlabRows * tile::kLineBytes;
 
   /// Keeps one step in flight.
-  template <class EachStep, class AfterIssue>
-  FUSEMM_INLINE void multiply_stages(Accumulators<Spec>& sums, int steps, EachStep each_step,
+  template <bool kOverwrites, class EachStep, class AfterIssue>
+  FUSEMM_INLINE void multiply_stages(Accumulators<Spec>& accumulators, int steps, EachStep each_step,
                                      AfterIssue after_issue) {
     u32 previous = 0;
-    define(sums);
+    if constexpr (kOverwrites) {
+      define(accumulators);
+    } else {
+      pin(accumulators);
+    }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage_.advance()) {
-      Operands::full(stage_.slot).wait(stage_.lap);
-      issue(sums, step > 0);
+      Operands::full(stage_.slot).wait(stage_.phase);
+      issue(accumulators, !kOverwrites || step > 0);
       wgmma::wait<1>();
       if (step > 0) Operands::release(previous);
       previous = stage_.slot;
       each_step();
     }
     after_issue();
-    finish(sums);
-    Operands::release(previous);
+    finish(accumulators);
+    if (kOverwrites || steps > 0) Operands::release(previous);
   }
 
-  /// Tensor cores cut off their sums where f32 would round them, so long sums drift, and those of fp8 soon. A
+  /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon. A
   /// chunk is also what one scale applies to.
-  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& sums, int steps_left) {
+  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left) {
     Accumulators<Spec> chunk;
     if constexpr (!kDecodes && !Operands::kHasTables) {
-      multiply_stages(
+      multiply_stages<true>(
           chunk, tile::smaller(steps_left, kShape.chunk_steps), [] {}, [] {});
-      each_accumulator<Spec>([&](int row, int column) { sums[row][column] += chunk[row][column]; });
+      each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
     } else {
-      Operands::full(stage_.slot).wait(stage_.lap);
+      Operands::full(stage_.slot).wait(stage_.phase);
       if constexpr (kDecodes) {
-        decode_and_multiply(sums, chunk);
+        decode_and_multiply(accumulators, chunk);
       } else {
         issue(chunk, false);
-        add_scaled(sums, chunk, 0);
+        add_scaled(accumulators, chunk, 0);
       }
       __syncwarp();
       Operands::release(stage_.slot);
@@ -85,70 +90,77 @@ class Multiplier {
 
   /// The first wgmma ignores what the accumulators hold. But if a loop starts with some that were never
   /// written, NVRTC before 12.9 serializes every wgmma (C7515). A chunk of one step has no such loop.
-  static FUSEMM_INLINE void define(Accumulators<Spec>& sums) {
+  static FUSEMM_INLINE void define(Accumulators<Spec>& accumulators) {
     if constexpr (kCompilerVersion < 1209 && kShape.chunk_steps != 1) {
       each_accumulator<Spec>([&](int row, int column) {
-        sums[row][column] = 0;
-        wgmma::pin(sums[row][column]);
+        accumulators[row][column] = 0;
+        wgmma::pin(accumulators[row][column]);
       });
     }
   }
 
-  static FUSEMM_INLINE void finish(Accumulators<Spec>& sums) {
+  static FUSEMM_INLINE void pin(Accumulators<Spec>& accumulators) {
+    each_accumulator<Spec>([&](int row, int column) { wgmma::pin(accumulators[row][column]); });
+  }
+
+  static FUSEMM_INLINE void finish(Accumulators<Spec>& accumulators) {
     wgmma::wait<0>();
-    each_accumulator<Spec>([&](int row, int column) { wgmma::pin(sums[row][column]); });
+    pin(accumulators);
+  }
+
+  FUSEMM_INLINE ScaleTables<Segment> tables() const {
+    return {static_cast<u32>(Operands::kMemory.tables(stage_.slot))};
   }
 
   FUSEMM_INLINE u64 right_descriptor(int instruction) const {
-    constexpr int kStep = (Right::kRef.transposed() ? kSlabBytes : tile::kLineBytes) / kInstructions;
-    const int offset = instruction / kInstructions * Operands::kMemory.right_slice_bytes() +
-                       instruction % kInstructions * kStep;
-    return wgmma::descriptor(shared_base() + Operands::right(stage_.slot), kSlabBytes) + (offset >> 4);
+    constexpr int kStep = (Right::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
+    const int offset =
+        instruction / kInstructions * Right::kLoader.slice_bytes() + instruction % kInstructions * kStep;
+    return wgmma::descriptor(Operands::start(stage_.slot) + Right::kLoader.start, kSlabBytes) + (offset >> 4);
   }
 
-  FUSEMM_INLINE void issue(Accumulators<Spec>& sums, bool accumulate) const {
+  FUSEMM_INLINE void issue(Accumulators<Spec>& accumulators, bool accumulate) const {
     constexpr int kBlockBytes = kShape.map.warps() / tile::kWarpgroupWarps * kSlabBytes;
-    constexpr int kStep = (Spec::Left::kRef.transposed() ? kSlabBytes : tile::kLineBytes) / kInstructions;
-    const u64 left =
-        wgmma::descriptor(shared_base() + Operands::left(stage_.slot) + warpgroup_ * kSlabBytes, kSlabBytes);
+    constexpr int kStep = (Left::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
+    const u64 left = wgmma::descriptor(Operands::start(stage_.slot) + warpgroup_ * kSlabBytes, kSlabBytes);
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kInstructions; ++k) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        Spec::wgmma(sums[2 * block], sums[2 * block + 1], left + ((block * kBlockBytes + k * kStep) >> 4),
-                    right_descriptor(k), accumulate || k > 0);
+        Segment::wgmma(accumulators[2 * block], accumulators[2 * block + 1],
+                       left + ((block * kBlockBytes + k * kStep) >> 4), right_descriptor(k),
+                       accumulate || k > 0);
       }
     }
     wgmma::commit();
   }
 
-  FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(seat_.row, index); }
+  FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
 
   /// Waits for the chunk.
-  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& sums, Accumulators<Spec>& chunk, int part) const {
-    const ScaleTables<Spec> tables = Operands::tables(stage_.slot);
+  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk, int part) const {
     f32 scales[kShape.thread_rows()];
 #pragma unroll
-    for (int i = 0; i < kShape.thread_rows(); ++i) scales[i] = tables.left_scale(part, row(i));
+    for (int i = 0; i < kShape.thread_rows(); ++i) scales[i] = tables().left_scale(part, row(i));
     finish(chunk);
     each_accumulator<Spec>([&](int i, int j) {
-      const f32 scale = scales[i] * tables.right_scale(part, kShape.map.columns.position(seat_.column, j));
-      sums[i][j] = op::fma(chunk[i][j], scale, sums[i][j]);
+      const f32 scale = scales[i] * tables().right_scale(part, kShape.map.columns.position(coord_.column, j));
+      accumulators[i][j] = op::fma(chunk[i][j], scale, accumulators[i][j]);
     });
   }
 
   /// Codes enter the tensor cores from registers. Scales apply to the f32 sums of chunks, or else to the
   /// codes. Each quarter of a step is decoded while the one before it is multiplied.
-  FUSEMM_INLINE void decode_and_multiply(Accumulators<Spec>& sums, Accumulators<Spec>& chunk) const {
+  FUSEMM_INLINE void decode_and_multiply(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk) const {
     constexpr int kQuarters = 4;
-    constexpr int kPartQuarters = kQuarters / tile::larger(kShape.scale_parts(), 1);
+    constexpr int kPartQuarters = kQuarters / tile::larger(Left::kScales.parts, 1);
     constexpr bool kInChunks = kShape.chunk_steps > 0;
-    Accumulators<Spec>& target = kInChunks ? chunk : sums;
+    Accumulators<Spec>& target = kInChunks ? chunk : accumulators;
     Vector<u32, 4> nibbles[kShape.thread_rows()];
-    if constexpr (kDecoding.code_bits() == 4) {
+    if constexpr (bits_of(kShape.code) == 4) {
 #pragma unroll
-      for (int i = 0; i < kShape.thread_rows(); ++i) nibbles[i] = codes(i, seat_.column.lane);
+      for (int i = 0; i < kShape.thread_rows(); ++i) nibbles[i] = codes(i, coord_.column.lane);
     }
 #pragma unroll
     for (int quarter = 0; quarter < kQuarters; ++quarter) {
@@ -166,49 +178,51 @@ class Multiplier {
       for (int k = 0; k < 2; ++k) {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-          Spec::wgmma(target[2 * block], target[2 * block + 1], fragments[block][k],
-                      right_descriptor(2 * quarter + k), !kInChunks || quarter % kPartQuarters > 0 || k > 0);
+          Segment::wgmma(target[2 * block], target[2 * block + 1], fragments[block][k],
+                         right_descriptor(2 * quarter + k),
+                         !kInChunks || quarter % kPartQuarters > 0 || k > 0);
         }
       }
       wgmma::commit();
-      if (kInChunks && (quarter + 1) % kPartQuarters == 0) add_scaled(sums, chunk, quarter / kPartQuarters);
+      if (kInChunks && (quarter + 1) % kPartQuarters == 0)
+        add_scaled(accumulators, chunk, quarter / kPartQuarters);
     }
-    if constexpr (!kInChunks) finish(sums);
+    if constexpr (!kInChunks) finish(accumulators);
   }
 
   /// 16 bytes of one of the thread's rows.
   FUSEMM_INLINE Vector<u32, 4> codes(int index, int vector) const {
-    const u32 offset = tile::swizzled(row(index), 16 * vector, Spec::kLeftCut.line_bytes);
-    return shared_at<Vector<u32, 4>>(Operands::left(stage_.slot) + offset);
+    const u32 offset = tile::swizzled(row(index), 16 * vector, Left::kLoader.line_bytes);
+    return shared_at<Vector<u32, 4>>(stage_.slot * Operands::kMemory.stage_bytes() + offset);
   }
 
   /// The thread's two codes among those from 32 * quarter + 8 * pair on.
   FUSEMM_INLINE u32 decode(const Vector<u32, 4>& nibbles, int index, int quarter, int pair, int part) const {
     using Pair = Pairs<typename Right::Element>;
     u32 value;
-    if constexpr (kDecoding.code_bits() == 4) {
-      value = Pair::template from_nibbles<kDecoding.code>(nibbles.at[quarter] >> 4 * pair);
+    if constexpr (bits_of(kShape.code) == 4) {
+      value = Pair::template from_nibbles<kShape.code>(nibbles.at[quarter] >> 4 * pair);
     } else {
       const Vector<u32, 4> bytes = codes(index, 2 * quarter + pair / 2);
-      value = Pair::template from_bytes<kDecoding.code>(bytes.at[pair % 2 * 2], bytes.at[pair % 2 * 2 + 1],
-                                                        2 * seat_.column.lane);
+      value = Pair::template from_bytes<kShape.code>(bytes.at[pair % 2 * 2], bytes.at[pair % 2 * 2 + 1],
+                                                     2 * coord_.column.lane);
     }
-    if constexpr (kDecoding.zero_points) {
-      const f32 zero = Operands::tables(stage_.slot).zero_point(part, row(index));
+    if constexpr (Left::kZeroPoints.exists()) {
+      const f32 zero = tables().zero_point(part, row(index));
       // In two parts, since the rounding of a fraction would bias the whole group.
       const f32 rest = zero - widen(narrow<typename Right::Element>(zero));
       value = Pair::subtract(Pair::subtract(value, Pair::of(zero, zero)), Pair::of(rest, rest));
     }
-    if constexpr (kDecoding.left_scales && kShape.chunk_steps == 0) {
-      value = Pair::multiply(value, Operands::tables(stage_.slot).left_scale(part, row(index)));
+    if constexpr (Left::kScales.exists() && kShape.chunk_steps == 0) {
+      value = Pair::multiply(value, tables().left_scale(part, row(index)));
     }
     // Computed before the fence that lets the tensor cores read it.
     return opaque(value);
   }
 
   u32 warpgroup_;
-  tile::Seat seat_;
-  typename Operands::Position stage_;
+  tile::ThreadCoord coord_;
+  typename Operands::Position& stage_;
 };
 
 }  // namespace fusemm::device

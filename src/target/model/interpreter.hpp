@@ -21,10 +21,10 @@ struct Planes {
   std::vector<Plane> positions;  ///< Of each reduction.
 };
 
-class Program {
+class Interpreter {
  public:
   /// `scalars` has a value for each `scalar` instruction, in order.
-  Program(const lower::Step& step, int panels, std::span<const Element> scalars);
+  Interpreter(const lower::Step& step, int panels, std::span<const Element> scalars);
 
   /// Gives every plane this size. Their contents are then arbitrary.
   void resize(std::int64_t rows, std::int64_t columns);
@@ -41,20 +41,20 @@ class Program {
 
  private:
   /// Instructions that need nothing of other columns, and the row reduction after them, if there is one.
-  struct Phase {
+  struct Pass {
     std::vector<int> instructions;
     int reduction = -1;
   };
 
   std::span<Element> registers(std::int64_t column);
-  void compute(const Phase& phase, std::span<Element> values, std::int64_t at) const;
+  void compute(const Pass& pass, std::span<Element> values, std::int64_t at) const;
   void reduce_row(int position);
   void put(std::span<const Element> values, std::int64_t at);
 
   const lower::Step& step_;
-  std::vector<Phase> phases_;
+  std::vector<Pass> passes_;
   std::vector<Element> uniform_;    ///< Registers that hold the constants and scalars.
-  std::vector<Element> registers_;  ///< One set, or one for each column if there are several phases.
+  std::vector<Element> registers_;  ///< One set, or one for each column if there are several passes.
   std::int64_t rows_ = 0;
   std::int64_t columns_ = 0;
   Planes planes_;

@@ -1,31 +1,38 @@
-#include "gpu/plan/loops.hpp"
+#include "gpu/plan/main_loop.hpp"
 
 #include "core/integers.hpp"
-#include "gpu/plan/decoding.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/rejection.hpp"
 
 namespace fusemm::gpu {
 
+const MainLoop& main_loop(Mainloop choice) {
+  const auto found = std::ranges::find(main_loops(), std::optional(choice), &MainLoop::choice);
+  require(found != main_loops().end(), "{} is the CPU's main loop", to_string(choice));
+  return **found;
+}
+
 std::array<int, 2> start_shape(Launch& launch, const Config& config) {
   constexpr int kLargestTile = 1024;
-  const auto [rows, columns, depth] = *config.tile;
+  const auto [rows, columns, k] = *config.tile;
   tile::Shape& shape = launch.shape;
-  shape.left_panels = static_cast<int>(launch.work->left.size());
-  shape.right_panels = static_cast<int>(launch.work->right.size());
-  shape.tile_k = depth;
-  add_decoding(launch);
-  require(std::max({rows, columns, depth}) <= kLargestTile, "no side of a tile may pass {}", kLargestTile);
+  shape.left_panels = static_cast<int>(launch.work->first().left.panels.size());
+  shape.right_panels = static_cast<int>(launch.work->first().right.panels.size());
+  shape.tile_k = k;
+  require(std::max({rows, columns, k}) <= kLargestTile, "no side of a tile may pass {}", kLargestTile);
   require(rows % shape.left_panels == 0 && columns % shape.right_panels == 0,
           "the tile does not divide between two panels");
-  return {rows / shape.left_panels, columns / shape.right_panels};
+  const std::array panel{rows / shape.left_panels, columns / shape.right_panels};
+  start_segments(launch, panel);
+  return panel;
 }
 
 int chunk_steps_for(const Work& work, const Config& config) {
   constexpr int kChunk = 2048;
   if (work.accumulator != DType::f32) return 0;
   if (bytes_of(work.dtype()) == 1) return 1;
-  const bool is_long = ceil_div(work.depth, *config.split_k) > kLongestTensorSum;
+  const bool is_long = ceil_div(work.k(), *config.split_k) > kLongestTensorSum;
   return is_long ? kChunk / (*config.tile)[2] : 0;
 }
 
@@ -34,14 +41,23 @@ int accumulator_registers(const Launch& launch) {
   return launch.shape.accumulators() * words * (launch.shape.chunk_steps > 0 ? 2 : 1);
 }
 
+bool allows_tensor_cores(const Work& work, const Setting& setting) {
+  return work.dtype() != DType::f32 || setting.precision == Precision::tf32;
+}
+
 void require_tf32_if_f32(const Work& work, const Setting& setting) {
-  require(work.dtype() != DType::f32 || setting.precision == Precision::tf32,
+  require(allows_tensor_cores(work, setting),
           "tensor cores would narrow f32 operands, which needs precision=tf32");
 }
 
 void require_shared_memory(int bytes, const Gpu& gpu) {
   require(bytes <= gpu.block_shared_bytes, "it needs {} bytes of shared memory, and a block has {}", bytes,
           gpu.block_shared_bytes);
+}
+
+void require_stages(std::optional<int>& stages, int only) {
+  require(stages.value_or(only) == only, "its number of stages is {}", only);
+  stages = only;
 }
 
 void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers) {

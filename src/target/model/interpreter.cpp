@@ -1,11 +1,11 @@
-#include "target/model/program.hpp"
+#include "target/model/interpreter.hpp"
 
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
 
-Program::Program(const lower::Step& step, int panels, std::span<const Element> scalars)
-    : step_(step), phases_(1), uniform_(step.program.size()) {
+Interpreter::Interpreter(const lower::Step& step, int panels, std::span<const Element> scalars)
+    : step_(step), passes_(1), uniform_(step.program.size()) {
   for (int position = 0; position < std::ssize(step.program); ++position) {
     const lower::Instruction& instruction = step.program[position];
     if (instruction.op == ir::Op::constant) {
@@ -14,12 +14,12 @@ Program::Program(const lower::Step& step, int panels, std::span<const Element> s
       uniform_[position] = scalars.front();
       scalars = scalars.subspan(1);
     } else if (ir::info(instruction.op).kind == ir::OpKind::reduction) {
-      phases_.back().reduction = position;
-      phases_.emplace_back();
+      passes_.back().reduction = position;
+      passes_.emplace_back();
     } else {
       require(instruction.op != ir::Op::matmul || instruction.slot < panels,
               "the program reads panel {} of the product, which has {}", instruction.slot, panels);
-      phases_.back().instructions.push_back(position);
+      passes_.back().instructions.push_back(position);
     }
   }
   planes_.products.resize(panels);
@@ -30,7 +30,7 @@ Program::Program(const lower::Step& step, int panels, std::span<const Element> s
   planes_.positions.resize(step.reductions.size());
 }
 
-void Program::resize(std::int64_t rows, std::int64_t columns) {
+void Interpreter::resize(std::int64_t rows, std::int64_t columns) {
   rows_ = rows;
   columns_ = columns;
   for (auto* group : {&planes_.products, &planes_.loads, &planes_.indices, &planes_.stores, &planes_.reduced,
@@ -39,33 +39,33 @@ void Program::resize(std::int64_t rows, std::int64_t columns) {
       if (std::ssize(plane) < rows * columns) plane.resize(rows * columns);
     }
   }
-  const std::size_t sets = phases_.size() > 1 ? columns : 1;
+  const std::size_t sets = passes_.size() > 1 ? columns : 1;
   while (registers_.size() < sets * uniform_.size())
     registers_.insert(registers_.end(), uniform_.begin(), uniform_.end());
 }
 
-lower::Reducer Program::reducer(std::size_t reduction) const {
+lower::Reducer Interpreter::reducer(std::size_t reduction) const {
   return {step_.reductions[reduction].op, type_of(step_.reductions[reduction].value)};
 }
 
-void Program::run() {
+void Interpreter::run() {
   for (std::int64_t row = 0; row < rows_; ++row) {
-    for (const Phase& phase : phases_) {
+    for (const Pass& pass : passes_) {
       for (std::int64_t column = 0; column < columns_; ++column) {
-        compute(phase, registers(column), row * columns_ + column);
-        if (phase.reduction < 0) put(registers(column), row * columns_ + column);
+        compute(pass, registers(column), row * columns_ + column);
+        if (pass.reduction < 0) put(registers(column), row * columns_ + column);
       }
-      if (phase.reduction >= 0) reduce_row(phase.reduction);
+      if (pass.reduction >= 0) reduce_row(pass.reduction);
     }
   }
 }
 
-std::span<Element> Program::registers(std::int64_t column) {
-  return std::span(registers_).subspan(phases_.size() > 1 ? column * uniform_.size() : 0, uniform_.size());
+std::span<Element> Interpreter::registers(std::int64_t column) {
+  return std::span(registers_).subspan(passes_.size() > 1 ? column * uniform_.size() : 0, uniform_.size());
 }
 
-void Program::compute(const Phase& phase, std::span<Element> values, std::int64_t at) const {
-  for (const int position : phase.instructions) {
+void Interpreter::compute(const Pass& pass, std::span<Element> values, std::int64_t at) const {
+  for (const int position : pass.instructions) {
     const lower::Instruction& instruction = step_.program[position];
     switch (instruction.op) {
       case ir::Op::matmul: values[position] = planes_.products[instruction.slot][at]; break;
@@ -76,7 +76,7 @@ void Program::compute(const Phase& phase, std::span<Element> values, std::int64_
   }
 }
 
-void Program::reduce_row(int position) {
+void Interpreter::reduce_row(int position) {
   const lower::Instruction& instruction = step_.program[position];
   const int operand = instruction.operands[0];
   const lower::Reducer row_reducer(instruction.op, type_of(operand));
@@ -88,7 +88,7 @@ void Program::reduce_row(int position) {
   for (std::int64_t column = 0; column < columns_; ++column) registers(column)[position] = total;
 }
 
-void Program::put(std::span<const Element> values, std::int64_t at) {
+void Interpreter::put(std::span<const Element> values, std::int64_t at) {
   for (std::size_t i = 0; i < step_.stores.size(); ++i) planes_.stores[i][at] = values[step_.stores[i].value];
   for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
     const lower::Reduction& reduction = step_.reductions[i];

@@ -1,60 +1,65 @@
 // Kernels whose threads work alone: no product, the naive product, and the sum of a K split's parts.
 #pragma once
 
-#include "gpu/device/epilogue.cuh"
+#include "gpu/device/main_loop.cuh"
 
 namespace fusemm::device {
 
-/// Runs the epilogue on whatever fill(place, item, sums) leaves in the accumulators.
+/// Runs the epilogue on whatever fill(here, item, accumulators) leaves in the accumulators.
 template <class Spec, class Program, class Fill>
 FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
   wait_for_earlier_kernels();
   const int warp = warp_index();
   Epilogue<Spec, Program> epilogue(params, warp);
-  tile::Scheduler scheduler = make_scheduler<Spec>(params);
-  for (tile::WorkItem item; scheduler.next(item);) {
+  auto scheduler = make_scheduler<Spec>(params);
+  for (Item<Spec> item; scheduler.next(item);) {
     epilogue.begin(item);
-    Accumulators<Spec> sums = {};
-    fill(Place<Spec>{params, warp, epilogue.seat(), Spec::kShape.tile_of(item, 0)}, item, sums);
-    epilogue.end(item, sums);
+    Accumulators<Spec> accumulators = {};
+    fill(ThreadContext<Spec>{params, warp, epilogue.coord(), item.batch, item.rows, item.columns}, item,
+         accumulators);
+    epilogue.end(item, accumulators);
   }
 }
 
 template <class Spec, class Program>
 struct PointwiseKernel {
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params, [](const Place<Spec>&, const tile::WorkItem&, Accumulators<Spec>&) {});
+    run_alone<Spec, Program>(params,
+                             [](const ThreadContext<Spec>&, const Item<Spec>&, Accumulators<Spec>&) {});
   }
 };
 
-/// One output for each thread, and a K step of one.
+/// One output for each thread, and one k at a time.
 template <class Spec, class Program>
 struct NaiveKernel {
-  using Left = typename Spec::Left;
-  using Right = typename Spec::Right;
-
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params, [&](const Place<Spec>& here, const tile::WorkItem& item, auto& sums) {
+    run_alone<Spec, Program>(params, [&](const ThreadContext<Spec>& here, const Item<Spec>& item,
+                                         auto& accumulators) {
       const auto row = here.row(0, 0);
       const auto column = here.column(0, 0);
       if (!here.has_row(row) || !here.has_column(column)) return;
-      for (typename Spec::Index k = 0; k < params.grid.depth; ++k) {
-        const auto a = widen(Left::base(params)[Left::offset(params, item.batch, row, k)]);
+      Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
+        using Left = Tensor<typename Segment::Left::Element, Segment::Left::kLoader.tensor>;
+        using Right = Tensor<typename Segment::Right::Element, Segment::Right::kLoader.tensor>;
+        for (typename Spec::Index k = 0; k < range.k; ++k) {
+          const auto a = widen(Left::base(params)[Left::offset(params, item.batch, row, k)]);
 #pragma unroll
-        for (int panel = 0; panel < Spec::kShape.right_panels; ++panel) {
-          const auto b = widen(Right::base(params, panel)[Right::offset(params, item.batch, column, k)]);
-          sums[0][panel] = op::fma(a, b, sums[0][panel]);
+          for (int panel = 0; panel < Spec::kShape.right_panels; ++panel) {
+            const auto b = widen(Right::base(params, panel)[Right::offset(params, item.batch, column, k)]);
+            accumulators[0][panel] = op::fma(a, b, accumulators[0][panel]);
+          }
         }
-      }
+        rescale<Spec, Segment>(params, accumulators);
+      });
     });
   }
 };
 
 /// The second kernel of a K split with many parts, which the whole GPU adds faster than one warp could.
-/// `Right` holds each as a batch of its own, in rows that are padded to whole vectors: one for a thread.
+/// `Parts` holds each as a batch of its own, in rows that are padded to whole vectors: one for a thread.
 template <class Spec, class Program>
 struct SumOfPartsKernel {
-  using Parts = typename Spec::Right;
+  using Parts = typename Spec::Parts;
   using Run = Vector<typename Spec::Accumulator, Spec::kShape.map.columns.vector>;
   static constexpr int kVector = Spec::kShape.map.columns.vector;
   static constexpr int kPanels = Spec::kShape.right_panels;
@@ -63,11 +68,12 @@ struct SumOfPartsKernel {
   static_assert(Spec::kShape.map.rows.per_thread() == 1 && Spec::kShape.map.columns.per_thread() == kVector);
 
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params, [&](const Place<Spec>& here, const tile::WorkItem& item, auto& sums) {
+    run_alone<Spec, Program>(params, [&](const ThreadContext<Spec>& here, const Item<Spec>& item,
+                                         auto& accumulators) {
       const auto row = here.row(0, 0);
       const auto column = here.column(0, 0);
       if (!here.has_row(row) || !here.has_column(column)) return;
-      const auto parts = static_cast<int>(params.grid.depth);
+      const auto parts = static_cast<int>(params.grid.segments[0].k);
       for (int first = 0; first < parts; first += kGroup) {
         Run runs[kGroup][kPanels];
 #pragma unroll
@@ -80,7 +86,7 @@ struct SumOfPartsKernel {
         }
 #pragma unroll
         for (int index = 0; index < kGroup * kPanels * kVector; ++index) {
-          auto& sum = sums[0][index % (kPanels * kVector)];
+          auto& sum = accumulators[0][index % (kPanels * kVector)];
           sum = op::add(sum, runs[index / kVector / kPanels][index / kVector % kPanels].at[index % kVector]);
         }
       }

@@ -1,8 +1,8 @@
-// The kernels with no product.
+// The kernels whose threads work alone.
 #include <bit>
 
 #include "core/integers.hpp"
-#include "gpu/plan/loops.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "gpu/plan/work.hpp"
@@ -63,9 +63,7 @@ void fit_realigning_pack(Launch& launch, const Setting& setting) {
   }
 }
 
-}  // namespace
-
-void fit_pointwise(Launch& launch, const Setting& setting) {
+void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   constexpr int kWidestVector = 8;
   constexpr int kLanesBesideRows = 4;
   if (is_worth_realigning(*launch.work)) return fit_realigning_pack(launch, setting);
@@ -99,17 +97,41 @@ void fit_pointwise(Launch& launch, const Setting& setting) {
   add_direct_ports(launch, setting.memory);
 }
 
-void fit_sum_of_parts(Launch& launch, const Setting& setting) {
+void fit_sum_of_parts(Launch& launch, Config& /*config*/, const Setting& setting) {
   const Work& work = *launch.work;
   auto& [rows, columns] = launch.shape.map;
   columns.vector = static_cast<int>(lower::kMaxAlignment / bytes_of(work.accumulator));
   columns.lanes = covering(ceil_div(work.step.columns, columns.vector), tile::kWarpSize);
   rows.lanes = tile::kWarpSize / columns.lanes;
-  launch.shape.right_panels = static_cast<int>(work.right.size());
-  launch.shape.tile_k = work.depth <= 8 ? 8 : 36 / launch.shape.right_panels;
+  launch.shape.right_panels = static_cast<int>(work.partials.size());
+  launch.shape.tile_k = work.parts <= 8 ? 8 : 36 / launch.shape.right_panels;
   place_warps(launch, 4);
-  launch.right = {work.accumulator, add_tensor(launch.tables, work.right, columns.vector)};
+  launch.partials = add_tensor(launch.tables, work.partials, columns.vector);
   add_direct_ports(launch, setting.memory);
 }
+
+/// Its steps matter only to the model.
+void fit_naive(Launch& launch, Config& /*config*/, const Setting& setting) {
+  launch.shape = {.map = {{.warps = 8}, {.lanes = tile::kWarpSize}},
+                  .right_panels = launch.work->step.product->panels(),
+                  .tile_k = 64};
+  launch.threads = launch.shape.warps() * tile::kWarpSize;
+  launch.resident_blocks = 8;
+  start_segments(launch, {});
+  add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
+    tile::VectorLoader loader = vector_loader(launch, operand, is_left, 1);
+    loader.threads = 1;
+    return loader;
+  });
+  add_direct_ports(launch, setting.memory);
+}
+
+}  // namespace
+
+constexpr MainLoop kPointwiseLoop{
+    .name = "pointwise", .folder = "plain", .kernel = "PointwiseKernel", .fit = fit_pointwise};
+constexpr MainLoop kSumOfPartsLoop{
+    .name = "sum_of_parts", .folder = "plain", .kernel = "SumOfPartsKernel", .fit = fit_sum_of_parts};
+constexpr MainLoop kNaiveLoop{.name = "naive", .folder = "plain", .kernel = "NaiveKernel", .fit = fit_naive};
 
 }  // namespace fusemm::gpu

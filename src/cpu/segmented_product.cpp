@@ -1,0 +1,72 @@
+// A product of several segments. They share the schedule's tiles, and each is packed and multiplied in the
+// way that suits its own operands.
+#include <deque>
+
+#include "cpu/coded_product.hpp"
+#include "cpu/tile_accumulators.hpp"
+
+namespace fusemm::cpu {
+namespace {
+
+class SegmentedProduct final : public TileProduct {
+ public:
+  SegmentedProduct(const lower::Step& step, Machine machine, const Schedule& schedule, MemoryPlan& scratch)
+      : geometry_(*step.product, machine, schedule),
+        accumulators_at_(scratch.reserve(geometry_.bytes())),
+        longest_k_(longest_segment(*step.product).k) {
+    machine.threads = 1;  // Or a segment's schedule would cut the tiles again.
+    for (const lower::Segment& segment : step.product->segments) {
+      Config pinned = schedule.config;
+      pinned.split_k = 1;
+      pinned.tile = {static_cast<int>(schedule.tile_rows), static_cast<int>(schedule.tile_columns),
+                     static_cast<int>(schedule.block_depth)};
+      if (&segment != &longest_segment(*step.product)) pinned.pack_a = pinned.pack_b = std::nullopt;
+      lower::Step& alone = steps_.emplace_back(step);
+      alone.product->segments = {segment};
+      const Schedule own = choose(alone, machine, pinned, schedule.loop == Schedule::Loop::naive).schedule;
+      products_.push_back(make_product(alone, machine, own, scratch));
+    }
+  }
+
+  void forget(std::byte* scratch) const override {
+    for (const auto& product : products_) product->forget(scratch);
+  }
+
+  /// A part of the longest segment's K stands for the same share of each.
+  void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override {
+    TileAccumulators accumulators(geometry_, tile, scratch + accumulators_at_);
+    for (std::size_t index = 0; index < steps_.size(); ++index) {
+      const lower::Segment& segment = steps_[index].product->segments.front();
+      const auto share = [&](std::int64_t k) {
+        return static_cast<std::int64_t>(__int128_t{k} * segment.k / longest_k_);
+      };
+      const Range own{share(depth.first), share(depth.end()) - share(depth.first)};
+      if (own.count > 0) {
+        products_[index]->run(call, tile, own, scratch, accumulators);
+        accumulators.keep();
+      }
+      accumulators.scale(segment.scale.value(call.arguments.scalars));
+    }
+    sink.take(tile, accumulators.sums());
+  }
+
+ private:
+  TileAccumulators::Geometry geometry_;
+  std::int64_t accumulators_at_;
+  std::int64_t longest_k_;
+  std::deque<lower::Step> steps_;  ///< With one segment each.
+  std::vector<std::unique_ptr<TileProduct>> products_;
+};
+
+}  // namespace
+
+std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine& machine,
+                                          const Schedule& schedule, MemoryPlan& scratch) {
+  if (step.product->segments.size() > 1)
+    return std::make_unique<SegmentedProduct>(step, machine, schedule, scratch);
+  if (schedule.loop == Schedule::Loop::naive) return make_naive_product(step, machine, schedule, scratch);
+  if (schedule.loop == Schedule::Loop::coded) return make_coded_product(step, machine, schedule, scratch);
+  return make_blocked_product(step, machine, schedule, scratch);
+}
+
+}  // namespace fusemm::cpu

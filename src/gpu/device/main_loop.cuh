@@ -1,0 +1,54 @@
+// What all main loops share:
+//
+//   scheduler -> work item -> for each K segment: loader -> multiplier -> accumulators -> fix-up -> epilogue
+#pragma once
+
+#include "gpu/device/epilogue.cuh"
+
+namespace fusemm::device {
+
+template <class Spec>
+FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
+  constexpr tile::Shape kShape = Spec::kShape;
+  return tile::Scheduler<typename Spec::Index>(kShape, params.grid, blockIdx.x);
+}
+
+/// The generated `Left` and `Right` of a segment derive from this. Each adds its `kLoader`, and its tables.
+template <class T>
+struct LoadedOperand {
+  using Element = T;
+  static constexpr tile::TableLoader kScales{};
+  static constexpr tile::TableLoader kZeroPoints{};
+};
+
+template <class First, class... Others>
+struct SegmentList {
+  /// Calls visit(segment, the item's range in it) for each, in order.
+  template <class Params, class Index, class Visit>
+  static FUSEMM_INLINE void each(const Params& params, const tile::WorkItem<Index>& item, Visit visit) {
+    visit(First{}, item.range_in(params.grid.segments[0], sizeof...(Others) == 0));
+    (visit(Others{}, item.range_in(params.grid.segments[Others::kIndex], false)), ...);
+  }
+  static constexpr int kLast = sizeof...(Others);
+};
+
+/// Calls visit(row, column) for each of a thread's accumulators.
+template <class Spec, class Visit>
+FUSEMM_INLINE void each_accumulator(Visit visit) {
+#pragma unroll
+  for (int row = 0; row < Spec::kShape.thread_rows(); ++row) {
+#pragma unroll
+    for (int column = 0; column < Spec::kShape.thread_columns(); ++column) visit(row, column);
+  }
+}
+
+/// Ends a segment.
+template <class Spec, class Segment>
+FUSEMM_INLINE void rescale(const typename Spec::Params& params, Accumulators<Spec>& accumulators) {
+  if constexpr (Segment::kScaleSlot >= 0) {
+    const auto scale = scalar<typename Spec::Accumulator>(params, Segment::kScaleSlot);
+    each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] *= scale; });
+  }
+}
+
+}  // namespace fusemm::device

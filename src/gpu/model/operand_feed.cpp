@@ -1,0 +1,225 @@
+#include "gpu/model/operand_feed.hpp"
+
+#include <bit>
+#include <cmath>
+
+#include "gpu/plan/operands.hpp"
+#include "target/model/fault.hpp"
+
+namespace fusemm::model {
+namespace {
+
+template <class Index>
+tile::Span<Index> narrowed(tile::Span<tile::i64> span) {
+  return {span.tile, static_cast<Index>(span.first), static_cast<Index>(span.end)};
+}
+
+double rounded_to(DType dtype, double value) { return convert({.real = value}, DType::f64, dtype).real; }
+
+}  // namespace
+
+OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& operand,
+                         const gpu::OperandLoaders& loaders, bool is_left)
+    : parameters_(parameters),
+      operand_(operand),
+      loaders_(loaders),
+      loader_(loaders.loader()),
+      vectors_(std::get_if<tile::VectorLoader>(&loaders.values)),
+      boxes_(std::get_if<tile::BoxLoader>(&loaders.values)),
+      is_left_(is_left) {
+  const tile::Shape& shape = parameters.launch.shape;
+  require(loader_.rows == (is_left ? shape.map.rows : shape.map.columns).extent() &&
+              loader_.k == (loader_.code_bits > 0 ? shape.code_bytes() : shape.tile_k) &&
+              loader_.panels == (is_left ? shape.left_panels : shape.right_panels),
+          "a loader brings another tile than the kernel multiplies");
+  check_decoding();
+  const tile::TensorRef& ref = loader_.tensor;
+  if (vectors_ != nullptr) {
+    parameters.check_vector(loader_.transposed ? ref.rows : ref.columns, ref.vector, loader_.element_bytes);
+    if (vectors_->swizzle_bytes == 0)
+      registers_.emplace("the operand registers", loader_.panels * loader_.panel_bytes());
+    return;
+  }
+  const std::int64_t rows = is_left ? parameters.launch.grid.rows : parameters.launch.grid.columns;
+  for (int map = 0; map < loader_.panels * (boxes_->has_short_box ? 2 : 1); ++map) {
+    const BoxSize box{map < loader_.panels ? boxes_->box_rows() : (rows - 1) % boxes_->box_lines + 1,
+                      loader_.transposed ? boxes_->box_lines : boxes_->slice_k()};
+    maps_.emplace_back(parameters, ref, loaders.dtype, box, map);
+  }
+}
+
+void OperandFeed::check_decoding() const {
+  const lower::Decoding decoding = operand_.decoding.value_or(lower::Decoding{});
+  require(gpu::code_of(operand_) == (is_left_ ? parameters_.launch.shape.code : tile::Code::none) &&
+              loaders_.scales.exists() == !decoding.scales.empty() &&
+              loaders_.zero_points.exists() == !decoding.zero_points.empty(),
+          "it does not decode what its operands hold");
+  require(!loaders_.scales.exists() || decoding.group % loaders_.scales.part_k == 0,
+          "parts of {} of K straddle groups of {}", loaders_.scales.part_k, decoding.group);
+}
+
+std::int64_t OperandFeed::stage_start(int stage) const {
+  return std::int64_t{stage} * tile::TmaMemory{parameters_.launch.shape}.stage_bytes();
+}
+
+/// Boxes are read back as the tensor cores address them, and not as the loader placed them.
+std::int64_t OperandFeed::address_of(int stage, int panel, tile::OperandPoint at) const {
+  if (vectors_ != nullptr)
+    return vectors_->panel_start(registers_ ? 0 : stage, panel) + vectors_->offset_in_panel(at);
+  const int slice_k = boxes_->slice_k();
+  const int line = loader_.transposed ? at.row / tile::kSlabRows * slice_k + at.k % slice_k : at.row;
+  const int along = loader_.transposed ? at.row % tile::kSlabRows : at.k % slice_k;
+  const int offset = loader_.start + at.k / slice_k * boxes_->slice_bytes() +
+                     (panel * loader_.rows + line) * boxes_->line_bytes + along * loader_.element_bytes;
+  return hardware_swizzle(stage_start(stage) + offset, boxes_->line_bytes);
+}
+
+void OperandFeed::load(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step) {
+  if (boxes_ != nullptr) return copy_boxes(cluster, stage, step);
+  for (int panel = 0; panel < loader_.panels; ++panel) {
+    if (parameters_.launch.wide_indices) {
+      copy_vectors<tile::i64>(cluster.front(), panel, stage, step);
+    } else {
+      copy_vectors<int>(cluster.front(), panel, stage, step);
+    }
+  }
+}
+
+template <class Index>
+void OperandFeed::copy_vectors(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step) {
+  const tile::VectorLoader loader = *vectors_;
+  const tile::Digit* const digits = parameters_.launch.tables.digits.data();
+  const CheckedTensor tensor = parameters_.tensor(loader.tensor, loader.element_bytes, panel);
+  const auto elements = loader.elements_of<Index>({static_cast<Index>(step.first), step.count});
+  const int vector = loader.tensor.vector;
+  const std::int64_t bytes = std::int64_t{vector} * loader.element_bytes;
+  Region& memory = registers_ ? *registers_ : block.shared;
+  const std::int64_t start = address_of(stage, panel, {});
+  memory.vacate({start, start + loader.panel_bytes()});
+  for (int thread = 0; thread < loader.threads && loader.takes_part(thread); ++thread) {
+    const auto cursor = loader.cursor(digits, block.item.batch, narrowed<Index>(span_of(block)), thread);
+    for (int pass = 0; pass < loader.passes(); ++pass) {
+      std::byte* const to =
+          memory.write(start + loader.offset_in_panel(loader.point(thread, pass)), bytes, bytes);
+      std::memset(to, 0, bytes);
+      const int present = loader.present(cursor, thread, pass, elements.count);
+      if (present == 0) continue;
+      const std::int64_t count = loader.is_async() ? present : vector;
+      const std::int64_t offset =
+          loader.source(std::int64_t{0}, digits, cursor, thread, pass, elements.first);
+      std::memcpy(to, tensor.read(offset, count, vector), count * loader.element_bytes);
+    }
+  }
+}
+
+void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step) {
+  const std::int64_t start = stage_start(stage) + loader_.start;
+  const tile::KStep elements = loader_.elements_of(step);
+  std::vector<std::int64_t> received(cluster.size());
+  for (ThreadBlock& block : cluster) {
+    require(block.shared.is_aligned(stage_start(stage), tile::TmaMemory::kAlignment),
+            "a stage is misaligned");
+    block.shared.vacate({start, start + std::int64_t{loader_.panels} * loader_.panel_bytes()});
+  }
+  for (int rank = 0; rank < std::ssize(cluster); ++rank) {
+    const tile::Span span = span_of(cluster[rank]);
+    const auto copy = [&](const tile::BoxLoader::Box& box) {
+      const TmaTensor& map = maps_.at(box.map - loader_.tensor.slot);
+      const BoxSize needed{
+          count_inside(span.first + box.first.row, boxes_->box_rows(), span.end),
+          count_inside(box.first.k, loader_.transposed ? boxes_->box_lines : boxes_->slice_k(),
+                       elements.count)};
+      for (int other = 0; other < std::ssize(cluster); ++other) {
+        if ((boxes_->group_of(rank) >> other & 1) == 0) continue;
+        map.load(box.corner, needed, cluster[other].shared, stage_start(stage) + box.offset);
+        received[other] += map.box_bytes();
+      }
+    };
+    boxes_->each_box(parameters_.launch.tables.digits.data(), cluster[rank].item.batch, narrowed<int>(span),
+                     static_cast<int>(elements.first / loader_.k), rank, copy);
+  }
+  for (int rank = 0; rank < std::ssize(cluster); ++rank) {
+    const int expected = boxes_->bytes(narrowed<int>(span_of(cluster[rank])));
+    require(received[rank] == expected, "a stage's barrier waits for {} bytes, but TMA brings {}", expected,
+            received[rank]);
+  }
+}
+
+void OperandFeed::read(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step,
+                       Matrix& values) {
+  const int tile_k = parameters_.launch.shape.tile_k;
+  const int rows = rows_of(block);
+  const int run = std::min(kChunkBytes / loader_.element_bytes, loader_.line_length());
+  const std::int64_t bytes = std::int64_t{run} * loader_.element_bytes;
+  Region& memory = registers_ ? *registers_ : block.shared;
+  std::vector<std::byte> codes(loader_.code_bits > 0 ? loader_.k : 0);
+  for (int line = 0; line < (loader_.transposed ? loader_.k : rows); ++line) {
+    for (int along = 0; along < (loader_.transposed ? rows : loader_.k); along += run) {
+      const auto at = loader_.transposed ? tile::OperandPoint{along, line} : tile::OperandPoint{line, along};
+      const std::byte* const chunk = memory.read(address_of(stage, panel, at), bytes, bytes);
+      if (codes.empty()) {
+        widen(chunk, loaders_.dtype, run, values.row(at.k) + at.row, loader_.transposed ? 1 : values.pitch());
+      } else {
+        std::memcpy(&codes[at.k], chunk, bytes);
+      }
+    }
+    for (int k = 0; k < tile_k && !codes.empty(); ++k)
+      values.row(k)[line] = code_at(codes.data(), operand_.decoding->type, k);
+  }
+  if (loaders_.dtype == DType::f32 && parameters_.launch.loop->uses_tensor_cores)
+    narrow_to_tf32(rows, values);
+  if (loaders_.scales.exists()) apply_tables(block, panel, step, values);
+  // Codes past the end are finite, and meet the other operand's zeros.
+  for (int k = step.count; k < tile_k && codes.empty(); ++k) {
+    require(std::all_of(values.row(k), values.row(k) + rows, [](double value) { return value == 0; }),
+            "K is not covered exactly once: elements past its end enter the product");
+  }
+}
+
+/// TMA rounds ties to even, a main loop rounds them away, and tensor cores cut the low bits off.
+void OperandFeed::narrow_to_tf32(int rows, Matrix& values) const {
+  constexpr std::uint32_t kLostBits = 0x1fff;
+  constexpr std::uint32_t kHalf = 0x1000;
+  for (int k = 0; k < loader_.k; ++k) {
+    for (double& value : std::span(values.row(k), rows)) {
+      auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
+      if (parameters_.launch.loop->rounds_to_tf32) bits += kHalf;
+      if (boxes_ != nullptr && maps_.front().rounds_to_tf32())
+        bits += (bits & (kLostBits + 1)) != 0 ? kHalf : kHalf - 1;
+      if (std::isfinite(value)) value = std::bit_cast<float>(bits & ~kLostBits);
+    }
+  }
+}
+
+void OperandFeed::apply_tables(const ThreadBlock& block, int panel, tile::KStep<tile::i64> step,
+                               Matrix& values) const {
+  const gpu::Launch& launch = parameters_.launch;
+  std::vector<float> tables(launch.shape.table_bytes / sizeof(float));
+  const auto entry = [&](tile::u32 offset) -> float& { return tables.at(offset / sizeof(float)); };
+  for (const tile::TableLoader& table : {loaders_.scales, loaders_.zero_points}) {
+    if (!table.exists()) continue;
+    const CheckedTensor tensor = parameters_.tensor(table.tensor, sizeof(float), panel);
+    table.each_entry(launch.tables.digits.data(), block.item.batch, span_of(block), step.first,
+                     step.first + step.count, 0, 1,
+                     [&](int own, std::int64_t source, bool is_present, tile::u32 to) {
+                       if (own == panel && is_present)
+                         std::memcpy(&entry(to), tensor.read(source), sizeof(float));
+                     });
+  }
+  const DType dtype = launch.work->dtype();
+  const bool scales_chunks = launch.loop->scales_chunks && launch.shape.chunk_steps > 0;
+  for (int k = 0; k < step.count; ++k) {
+    for (int row = 0; row < rows_of(block); ++row) {
+      const auto of = [&](const tile::TableLoader& table) {
+        return entry(table.offset(k / table.part_k, panel * table.rows + row));
+      };
+      double& value = values.row(k)[row];
+      if (loaders_.zero_points.exists())
+        value = rounded_to(scales_chunks ? dtype : DType::f32, value - of(loaders_.zero_points));
+      value *= of(loaders_.scales);
+      if (!scales_chunks) value = rounded_to(launch.loop->uses_tensor_cores ? dtype : DType::f32, value);
+    }
+  }
+}
+
+}  // namespace fusemm::model

@@ -1,0 +1,85 @@
+// What the planner, the code generator and the model know of a main loop. Each is a folder of gpu/loops.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "fusemm/options.hpp"
+#include "gpu/plan/gpu.hpp"
+#include "gpu/plan/launch.hpp"
+#include "gpu/plan/memory.hpp"
+
+namespace fusemm::gpu {
+
+struct Setting {
+  const Gpu& gpu;
+  Memory& memory;
+  Precision precision = Precision::strict;
+  int max_sms = 0;
+
+  [[nodiscard]] int sms() const { return max_sms > 0 ? std::min(max_sms, gpu.sms) : gpu.sms; }
+};
+
+class TileList;
+
+struct MainLoop {
+  std::string_view name;    ///< Profilers show the kernel as fusemm_<name>.
+  std::string_view folder;  ///< Whose kernel.cuh defines the class `kernel`.
+  std::string_view kernel;
+  std::optional<Mainloop> choice;  ///< Nothing, if no config can ask for it.
+
+  bool (*runs_on)(const Gpu& gpu) = [](const Gpu&) { return true; };
+  /// A producer warpgroup loads boxes for persistent blocks, which may form clusters and stage their ports.
+  bool uses_tma = false;
+  bool uses_tensor_cores = false;
+  bool rounds_to_tf32 = false;  ///< In registers, with ties away from zero.
+  bool scales_chunks = false;   ///< With Shape::chunk_steps, scales apply to accumulators and not to codes.
+  /// Beside the accumulators of a larger tile, it has no registers left for its place in stream-K.
+  int largest_streamed_tile = 1 << 20;
+
+  /// Offers the tiles that may suit the product.
+  void (*list_tiles)(TileList& list) = nullptr;
+  /// What autotuning tries besides.
+  std::vector<Config> (*catalog)(DType dtype, int level) = nullptr;
+  /// Whether it should load a copy of the operand, which has `rows` rows.
+  bool (*wants_pack)(const lower::Operand& operand, std::int64_t rows, const Memory& memory) = nullptr;
+  /// Fits the kernel to `launch.work`: its shape, loaders, ports and resources. It takes a config whose axes
+  /// are the kernel's, fills in what is open, and throws a Rejection if that cannot be met.
+  void (*fit)(Launch& launch, Config& config, const Setting& setting) = nullptr;
+  /// Of one block's K step without its waits for memory, while `neighbours` blocks share the SM.
+  double (*step_cycles)(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
+                        double neighbours) = nullptr;
+  /// Further members of the generated segment, such as the one form of an instruction that it uses.
+  std::string (*instructions)(const Launch& launch, const SegmentPlan& segment) = nullptr;
+};
+
+/// Those that a config can ask for, in the order in which they are tried.
+std::span<const MainLoop* const> main_loops();
+/// Throws a Rejection if the GPU has none of that name.
+const MainLoop& main_loop(Mainloop choice);
+
+extern const MainLoop kNaiveLoop;
+extern const MainLoop kPointwiseLoop;
+extern const MainLoop kSumOfPartsLoop;
+
+// What the `fit` functions share.
+
+/// Tensor cores add no more of K than this before f32 adds take over.
+inline constexpr std::int64_t kLongestTensorSum = 16'384;
+
+/// Sets the panels, the code and tile_k, and gives the rows and columns of one panel.
+std::array<int, 2> start_shape(Launch& launch, const Config& config);
+/// The Shape::chunk_steps that keep a tensor core's sums accurate.
+int chunk_steps_for(const Work& work, const Config& config);
+/// Of a thread's accumulators, with the second set that chunks need.
+int accumulator_registers(const Launch& launch);
+/// Whether the operands may go to tensor cores, which would narrow f32.
+bool allows_tensor_cores(const Work& work, const Setting& setting);
+void require_tf32_if_f32(const Work& work, const Setting& setting);
+void require_shared_memory(int bytes, const Gpu& gpu);
+void require_stages(std::optional<int>& stages, int only);
+/// For the loops without TMA: checks the config's remaining fields, and adds the ports and resources.
+void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers);
+
+}  // namespace fusemm::gpu

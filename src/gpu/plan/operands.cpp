@@ -1,0 +1,143 @@
+#include "gpu/plan/operands.hpp"
+
+#include <numeric>
+
+#include "core/integers.hpp"
+#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/tma.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+/// A thread's word of 4-bit codes is spread over this much of K.
+constexpr int kShortestGroup = 32;
+
+bool suits_fp8_cores(const lower::Decoding& decoding) {
+  return (decoding.type == CodeType::e4m3 || decoding.type == CodeType::e5m2) &&
+         decoding.group % kDecodedK == 0 && decoding.zero_points.empty();
+}
+
+/// Its columns become parts of K, several of which may share a group.
+tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, std::int64_t group, int rows) {
+  if (panels.empty()) return {};
+  require(are_alike(panels.front(), panels.back()), "the scales of its two panels are laid out differently");
+  const auto part_k = static_cast<int>(std::gcd(group, kDecodedK));
+  lower::Digits& columns = panels.front().map.column;
+  if (!columns.empty() && group > part_k) columns.push_back({group / part_k, 0});
+  const tile::TableLoader table{add_tensor(launch.tables, panels, 1),
+                                static_cast<int>(panels.size()),
+                                rows,
+                                std::max(launch.shape.tile_k / part_k, 1),
+                                part_k,
+                                launch.shape.table_bytes};
+  launch.shape.table_bytes += table.bytes();
+  return table;
+}
+
+OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int rows) {
+  if (!operand.decoding) return {operand.dtype()};
+  const lower::Decoding& decoding = *operand.decoding;
+  return {.dtype = operand.dtype(),
+          .scales = add_table(launch, decoding.scales, decoding.group, rows),
+          .zero_points = add_table(launch, decoding.zero_points, decoding.group, rows)};
+}
+
+/// What any loader of that side knows, but for its tensor.
+tile::Loader start_loader(const Launch& launch, const lower::Operand& operand, bool is_left) {
+  const tile::Shape& shape = launch.shape;
+  return {.element_bytes = static_cast<int>(bytes_of(operand.dtype())),
+          .panels = static_cast<int>(operand.panels.size()),
+          .rows = (is_left ? shape.map.rows : shape.map.columns).extent(),
+          .k = is_decoded(operand) ? shape.code_bytes() : shape.tile_k,
+          .code_bits = is_decoded(operand) ? bits_of(shape.code) : 0,
+          .transposed = is_transposed(operand.map())};
+}
+
+}  // namespace
+
+bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right) {
+  if (left.decoding && right.decoding)
+    return gpu.has_wgmma() && suits_fp8_cores(*left.decoding) && suits_fp8_cores(*right.decoding);
+  const lower::Decoding& only = left.decoding ? *left.decoding : right.decoding.value();
+  return only.type != CodeType::int2 && bytes_of(only.dtype) == 2 && only.group % kShortestGroup == 0;
+}
+
+tile::Code code_of(const lower::Operand& operand) {
+  using enum tile::Code;
+  constexpr tile::Code kByCodeType[] = {int8, int4, none, e4m3, e5m2, e2m1};
+  return is_decoded(operand) ? kByCodeType[static_cast<int>(operand.decoding->type)] : none;
+}
+
+bool is_plain(const lower::Operand& operand) {
+  return !operand.decoding || (!is_decoded(operand) && operand.decoding->scales.empty());
+}
+
+void start_segments(Launch& launch, std::array<int, 2> panel) {
+  const Work& work = *launch.work;
+  require(!is_decoded(work.first().right),
+          "codes are decoded only on the left, which takes a swap of operands");
+  launch.shape.code = code_of(work.first().left);
+  launch.shape.empty_ranges = work.segments().size() > 1 && launch.shape.split != tile::Split::none;
+  for (const lower::Segment& segment : work.segments()) {
+    launch.segments.push_back(
+        {start_loaders(launch, segment.left, panel[0]), start_loaders(launch, segment.right, panel[1])});
+    if (segment.scale == lower::Scale{}) continue;
+    launch.segments.back().scale_slot = add_word(
+        launch.tables, {.kind = Word::Kind::scalar, .dtype = work.accumulator, .scale = segment.scale});
+  }
+}
+
+tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector) {
+  tile::VectorLoader loader{start_loader(launch, operand, is_left), launch.shape.warps() * tile::kWarpSize};
+  loader.tensor = add_tensor(launch.tables, operand.panels, vector);
+  return loader;
+}
+
+tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool is_left,
+                           const Setting& setting) {
+  const Work& work = *launch.work;
+  const tile::Shape& shape = launch.shape;
+  const lower::IndexMap& map = operand.map();
+  // Blocks in one row of the cluster share the left operand, and those in one column the right.
+  tile::BoxLoader loader{start_loader(launch, operand, is_left)};
+  loader.start = is_left ? 0 : tile::TmaMemory{shape}.left_bytes();
+  loader.line_bytes = is_decoded(operand) ? shape.code_bytes() : tile::kLineBytes;
+  loader.multicast = is_left ? shape.cluster_columns : shape.cluster_rows;
+  loader.rank_stride = is_left ? shape.cluster_rows : 1;
+  loader.has_short_box = !loader.transposed;
+  require(!loader.transposed || loader.element_bytes == 2,
+          "only 16-bit operands may have a K that is not contiguous");
+  require(!loader.transposed || loader.rows % tile::kSlabRows == 0,
+          "an operand whose K is not contiguous needs a multiple of 64 of the tile");
+  require(loader.rows % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
+
+  // The largest box that the blocks can share evenly and that the layout has room for.
+  int& lines = loader.box_lines = loader.transposed ? loader.slice_k() : loader.rows / loader.multicast;
+  const auto fits = [&] {
+    if (lines > 256 || loader.rows / loader.multicast % lines != 0) return false;
+    return loader.transposed ? loader.slice_k() % lines == 0
+                             : map.row.size() <= 1 || map.row.back().extent % lines == 0;
+  };
+  while (lines > 8 && !fits()) lines -= 8;
+  const Box box{loader.box_rows(), loader.transposed ? lines : loader.slice_k()};
+  const std::string_view obstacle = tma_obstacle(operand.panels, setting.memory, box);
+  require(obstacle.empty(), "TMA cannot load an operand: {}", obstacle);
+
+  loader.tensor = add_tma_tensor(launch.tables, operand.panels, box);
+  std::vector<TensorMapPlan>& maps = launch.tables.maps;
+  for (int slot = loader.tensor.slot; slot < loader.tensor.slot + loader.panels; ++slot) {
+    maps[slot].rounds_to_tf32 = operand.dtype() == DType::f32;
+    if (!loader.has_short_box) continue;
+    TensorMapPlan shorter = maps[slot];
+    shorter.box[1] = static_cast<int>((shorter.extents[1] - 1) % lines + 1);
+    maps.push_back(shorter);
+  }
+  const std::int64_t readers = is_left ? ceil_div(work.step.columns, shape.map.columns.extent())
+                                       : work.classes * ceil_div(work.step.rows, shape.map.rows.extent());
+  loader.tensor.used_once =
+      readers <= loader.multicast && distinct(map.batch) == work.step.batches &&
+      distinct_bytes(operand.panels.front()) > static_cast<double>(setting.gpu.l2_bytes) / 4;
+  return loader;
+}
+
+}  // namespace fusemm::gpu

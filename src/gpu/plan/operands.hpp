@@ -1,0 +1,39 @@
+// From a product's operands to the loaders that a kernel is compiled with.
+#pragma once
+
+#include "gpu/plan/main_loop.hpp"
+
+namespace fusemm::gpu {
+
+/// The K of a step that decodes, on tensor cores.
+inline constexpr int kDecodedK = 128;
+
+/// As lower::Limits::decodes.
+bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right);
+
+tile::Code code_of(const lower::Operand& operand);
+/// Whether it needs neither decoding nor scales along K.
+bool is_plain(const lower::Operand& operand);
+
+/// Adds a plan for each segment, with its scale and its tables, for panels of these rows and columns. Throws
+/// a Rejection if there are codes on the right.
+void start_segments(Launch& launch, std::array<int, 2> panel);
+
+/// For all the block's threads, into registers. The launch has its warps.
+tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector);
+
+/// For TMA, into the stages of tile::TmaMemory. The launch has its cluster. Throws a Rejection if TMA cannot.
+tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool is_left,
+                           const Setting& setting);
+
+/// Sets the loader of each segment's operands to make(operand, is_left), the left first.
+template <class Make>
+void add_loaders(Launch& launch, Make make) {
+  for (std::size_t index = 0; index < launch.segments.size(); ++index) {
+    const lower::Segment& segment = launch.work->segments()[index];
+    launch.segments[index].left.values = make(segment.left, true);
+    launch.segments[index].right.values = make(segment.right, false);
+  }
+}
+
+}  // namespace fusemm::gpu

@@ -1,0 +1,217 @@
+// The copies that bring an operand from global memory, one K step at a time. A kernel issues these
+// descriptions, and the model runs them on checked memory.
+#pragma once
+
+#include "gpu/tile/shared.hpp"
+#include "gpu/tile/tensor.hpp"
+#include "gpu/tile/work_item.hpp"
+
+namespace fusemm::tile {
+
+/// A position in an operand's tile.
+struct OperandPoint {
+  int row = 0;
+  int k = 0;
+};
+
+/// What every loader knows of its operand. A tile of one panel lies as lines along its contiguous axis.
+struct Loader {
+  TensorRef tensor;
+  int element_bytes = 2;
+  int panels = 1;
+  int rows = 1;
+  int k = 1;                ///< The elements of one step, which for codes are bytes.
+  int code_bits = 0;        ///< 0 unless it holds codes.
+  bool transposed = false;  ///< Lines run down the rows, not along K.
+  int start = 0;            ///< In shared memory.
+
+  [[nodiscard]] constexpr int line_length() const { return transposed ? rows : k; }
+  [[nodiscard]] constexpr int panel_bytes() const { return rows * k * element_bytes; }
+
+  /// The elements of a row that hold a step. Rows of codes are padded to whole runs of 128.
+  template <class Index>
+  [[nodiscard]] constexpr KStep<Index> elements_of(KStep<Index> step) const {
+    if (code_bits == 0) return step;
+    const int run = 128 * code_bits / 8;
+    return {step.first / (8 / code_bits), k == run ? run : (step.count + 127) / 128 * run};
+  }
+};
+
+/// Threads copy a tile, a vector each in every pass. All sizes are powers of two.
+struct VectorLoader : Loader {
+  int threads = 1;        ///< 1 if each thread reads for itself what it needs.
+  int swizzle_bytes = 0;  ///< Of its stages in shared memory. 0: the vectors go to registers.
+
+  /// What a thread works out once for each item.
+  template <class Index>
+  struct Cursor {
+    int batch;
+    Index first_row;
+    int rows_left;  ///< From the thread's first.
+    i64 offset;     ///< Of the thread's first vector.
+  };
+
+  /// cp.async can cut a copy short, but moves no fewer than four bytes.
+  [[nodiscard]] constexpr bool is_async() const {
+    return swizzle_bytes > 0 && tensor.vector * element_bytes >= 4;
+  }
+  [[nodiscard]] constexpr bool is_linear() const {
+    return tensor.rows.count <= 1 && tensor.columns.count <= 1;
+  }
+  [[nodiscard]] constexpr int vectors() const { return rows * k / tensor.vector; }
+  [[nodiscard]] constexpr int passes() const { return larger(vectors() / threads, 1); }
+  [[nodiscard]] constexpr bool takes_part(int thread) const {
+    return vectors() >= threads || thread < vectors();
+  }
+
+  [[nodiscard]] constexpr OperandPoint point(u32 thread, int pass) const {
+    const u32 per_line = line_length() / tensor.vector;
+    const u32 before = pass * threads;
+    const auto line = static_cast<int>(before / per_line + thread / per_line);
+    const auto along = static_cast<int>((before % per_line + thread % per_line) * tensor.vector);
+    return transposed ? OperandPoint{along, line} : OperandPoint{line, along};
+  }
+
+  template <class Index>
+  [[nodiscard]] constexpr Cursor<Index> cursor(const Digit* digits, int batch, Span<Index> span,
+                                               u32 thread) const {
+    const OperandPoint own = point(thread, 0);
+    return {batch, span.first, static_cast<int>(smaller<Index>(span.end - span.first, rows)) - own.row,
+            is_linear() ? tensor.offset(digits, batch, span.first + own.row, Index{own.k}) : 0};
+  }
+
+  /// `base`, moved on to the thread's vector in the step that starts at `first`.
+  template <class Pointer, class Index>
+  [[nodiscard]] constexpr Pointer source(Pointer base, const Digit* digits, const Cursor<Index>& cursor,
+                                         u32 thread, int pass, Index first) const {
+    // What varies with the pass is then the same in every thread, which saves a pointer for each.
+    const OperandPoint at = point(is_linear() ? 0 : thread, pass);
+    if (is_linear()) return base + cursor.offset + tensor.offset(digits, 0, Index{at.row}, first + at.k);
+    return base + tensor.offset(digits, cursor.batch, cursor.first_row + at.row, first + at.k);
+  }
+
+  /// How many of that vector's elements exist, when `count` of the step's do.
+  template <class Index>
+  [[nodiscard]] constexpr int present(const Cursor<Index>& cursor, u32 thread, int pass, int count) const {
+    const int down = cursor.rows_left - point(0, pass).row;
+    const int along = count >= k ? tensor.vector : count - point(thread, pass).k;
+    if ((transposed ? along : down) <= 0) return 0;
+    return larger(smaller(transposed ? down : along, tensor.vector), 0);
+  }
+
+  [[nodiscard]] constexpr u32 panel_start(int stage, int panel) const {
+    return start + (stage * panels + panel) * panel_bytes();
+  }
+  [[nodiscard]] constexpr u32 offset_in_panel(OperandPoint at) const {
+    const int line = transposed ? at.k : at.row;
+    const int byte = (transposed ? at.row : at.k) * element_bytes;
+    const int line_bytes = line_length() * element_bytes;
+    return swizzle_bytes == 0 ? line * line_bytes + byte : swizzled(line, byte, line_bytes, swizzle_bytes);
+  }
+};
+
+/// A transposed tile in shared memory is a row of slabs this wide.
+inline constexpr int kSlabRows = 64;
+
+/// TMA copies a tile as boxes of whole lines. A step that is longer than a line lies as slices of K. The
+/// blocks of a multicast group take the boxes in turn, and each box goes to all of them.
+struct BoxLoader : Loader {
+  int line_bytes = kLineBytes;  ///< Half of that for 4-bit codes.
+  int box_lines = 8;
+  int multicast = 1;    ///< The blocks in the group.
+  int rank_stride = 1;  ///< Between their ranks in the cluster.
+  /// TMA takes ten times as long to fill a row with zeros as to load one. Where items end with their tensor,
+  /// a further tensor map for each panel has a box of just the last rows.
+  bool has_short_box = false;
+
+  struct Box {
+    int map;  ///< Of the kernel's tensor maps.
+    TmaCoordinates corner;
+    u32 offset;          ///< In the stage.
+    OperandPoint first;  ///< In the step's tile.
+  };
+
+  [[nodiscard]] constexpr int slice_k() const { return line_bytes / element_bytes; }
+  [[nodiscard]] constexpr int slice_bytes() const { return panels * rows * line_bytes; }
+  [[nodiscard]] constexpr int box_rows() const { return transposed ? kSlabRows : box_lines; }
+  [[nodiscard]] constexpr int rank_in_group(int rank) const {
+    return static_cast<int>(static_cast<u32>(rank) / rank_stride % multicast);
+  }
+  /// A bit for each rank of the block's group.
+  [[nodiscard]] constexpr u32 group_of(int rank) const {
+    const u32 first_group = ((1U << multicast * rank_stride) - 1) / ((1U << rank_stride) - 1);
+    return first_group << (rank - rank_in_group(rank) * rank_stride);
+  }
+
+  /// What a block receives of one step. Boxes past the item's rows are left out: what stays behind in the
+  /// stage reaches only accumulators that lie outside the item.
+  [[nodiscard]] constexpr int bytes(Span<int> span) const {
+    const int present = larger(smaller(span.end - span.first, rows), 0);
+    const int loaded = has_short_box ? present : (present + box_rows() - 1) / box_rows() * box_rows();
+    return loaded * panels * k * element_bytes;
+  }
+
+  /// Calls visit(box) for those that fall to the block of this rank.
+  template <class Visit>
+  constexpr void each_box(const Digit* digits, int batch, Span<int> span, int step, int rank,
+                          Visit visit) const {
+    const int boxes = rows / box_lines;
+    const int present = span.end - span.first;
+    FUSEMM_PRAGMA(unroll)
+    for (int slice = 0; slice < k / slice_k(); ++slice) {
+      FUSEMM_PRAGMA(unroll)
+      for (int round = 0; round < boxes; round += multicast) {
+        const int box = round + rank_in_group(rank);
+        const int line = box * box_lines;
+        const OperandPoint at{transposed ? line / slice_k() * kSlabRows : line,
+                              slice * slice_k() + (transposed ? line % slice_k() : 0)};
+        if (at.row >= present) break;
+        const int map = tensor.slot + (has_short_box && at.row + box_lines > present ? panels : 0);
+        const TmaCoordinates corner = tensor.coordinates(digits, batch, span.first + at.row, step * k + at.k);
+        FUSEMM_PRAGMA(unroll)
+        for (int panel = 0; panel < panels; ++panel) {
+          const u32 offset = start + slice * slice_bytes() + (panel * boxes + box) * box_lines * line_bytes;
+          visit(Box{map + panel, corner, offset, at});
+        }
+      }
+    }
+  }
+};
+
+/// Threads copy one step's scales or zero points: an f32 for each row and each `part_k` of K.
+struct TableLoader {
+  TensorRef tensor;  ///< Its columns are parts of K.
+  int panels = 1;
+  int rows = 1;
+  int parts = 0;     ///< In a step. 0: there is no table.
+  int part_k = 128;  ///< 32, 64 or 128.
+  int start = 0;     ///< Among the step's tables.
+
+  [[nodiscard]] constexpr bool exists() const { return parts > 0; }
+  [[nodiscard]] constexpr int bytes() const { return 4 * parts * panels * rows; }
+  /// `row` runs on through the panels.
+  [[nodiscard]] constexpr u32 offset(int part, int row) const {
+    return start + 4 * (part * panels * rows + row);
+  }
+
+  /// Calls visit(panel, offset in the tensor, whether it exists, offset among the tables) for a thread's
+  /// entries.
+  template <class Index, class Visit>
+  constexpr void each_entry(const Digit* digits, int batch, Span<Index> span, Index first, Index k,
+                            int thread, int threads, Visit visit) const {
+    FUSEMM_PRAGMA(unroll 1)
+    for (int part = 0; part < parts; ++part) {
+      const Index column = first / part_k + part;
+      FUSEMM_PRAGMA(unroll 2)
+      for (int row = thread; row < rows; row += threads) {
+        const i64 source = tensor.offset(digits, batch, span.first + row, column);
+        const bool is_present = column * part_k < k && span.first + row < span.end;
+        FUSEMM_PRAGMA(unroll)
+        for (int panel = 0; panel < panels; ++panel)
+          visit(panel, source, is_present, offset(part, panel * rows + row));
+      }
+    }
+  }
+};
+
+}  // namespace fusemm::tile
