@@ -9,8 +9,8 @@ file(
   WRITE ${OUTPUT}
   "#include \"gpu/device/sources.hpp\"
 
-std::span<const fusemm::device::Source> fusemm::device::sources() {
-  static constexpr Source kSources[] = {
+std::span<const fusemm::device::EmbeddedSource> fusemm::device::sources() {
+  static constexpr EmbeddedSource kSources[] = {
 ${entries}  };
   return kSources;
 }

@@ -31,14 +31,14 @@ std::int64_t hint_of(nb::handle value) {
 }
 
 /// The arguments of one call, read once. It keeps their memory alive, and lasts no longer than the call.
-class Call {
+class CallArguments {
  public:
   /// `kinds` gives, for a type, its library, `float` if it is a scalar's, this module's QuantizedData or
   /// PackedData if it is the package's, or None if it is no operand's.
-  Call(nb::object kinds, bool runs) : kinds_(std::move(kinds)), runs_(runs) {}
+  CallArguments(nb::object kinds, bool runs) : kinds_(std::move(kinds)), runs_(runs) {}
 
-  Call(nb::object kinds, const nb::tuple& labels, const nb::tuple& values, bool runs)
-      : Call(std::move(kinds), runs) {
+  CallArguments(nb::object kinds, const nb::tuple& labels, const nb::tuple& values, bool runs)
+      : CallArguments(std::move(kinds), runs) {
     reserve(values.size());
     for (std::size_t position = 0; position < values.size(); ++position)
       read_argument(values[position], labels[position]);
@@ -293,7 +293,7 @@ struct Shortcut {
 };
 
 nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tuple& values) {
-  Call call(kinds, true);
+  CallArguments call(kinds, true);
   return call.read_plainly(values) ? nb::object(call.shortcut_key(form)) : nb::none();
 }
 
@@ -301,7 +301,7 @@ nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tupl
 nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::handle form,
                        nb::handle function, const nb::tuple& values, nb::handle out) {
   static const nb::handle finish = interned("finish");
-  Call call(kinds, true);
+  CallArguments call(kinds, true);
   if (!call.read_plainly(values)) return nb::none();
   const nb::object found = shortcuts.get(call.shortcut_key(form), nb::none());
   if (found.is_none()) return found;
@@ -354,16 +354,16 @@ void bind_calls(nb::module_& module) {
         void* const address = to_stream(stream);
         without_gil([&] { self(address); });
       });
-  nb::class_<Call>(module, "Call")
+  nb::class_<CallArguments>(module, "Call")
       .def(nb::init<nb::object, const nb::tuple&, const nb::tuple&, bool>())
-      .def_prop_ro("library", &Call::library)
-      .def_prop_ro("gpu", &Call::gpu)
-      .def_prop_ro("key", &Call::key)
-      .def_prop_ro("placement", &Call::placement)
-      .def("declare", &Call::declare)
-      .def("plan", &Call::plan)
-      .def("run", &Call::run)
-      .def("prepare", &Call::prepare);
+      .def_prop_ro("library", &CallArguments::library)
+      .def_prop_ro("gpu", &CallArguments::gpu)
+      .def_prop_ro("key", &CallArguments::key)
+      .def_prop_ro("placement", &CallArguments::placement)
+      .def("declare", &CallArguments::declare)
+      .def("plan", &CallArguments::plan)
+      .def("run", &CallArguments::run)
+      .def("prepare", &CallArguments::prepare);
   module.def("shortcut_key", &shortcut_key);
   module.def("run_if_warm", &run_if_warm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::arg().none());

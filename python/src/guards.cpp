@@ -25,8 +25,8 @@ enum class Check : std::uint8_t { any, equal, is, is_referent, type_is_referent,
 PyObject* item_of(nb::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 Py_ssize_t number_in(nb::handle integer) { return PyLong_AsSsize_t(integer.ptr()); }
 
-struct Step {
-  explicit Step(nb::handle fields)
+struct GuardStep {
+  explicit GuardStep(nb::handle fields)
       : load(static_cast<Load>(number_in(item_of(fields, 0)))),
         source(number_in(item_of(fields, 1))),
         argument(item_of(fields, 2)),
@@ -98,7 +98,7 @@ class Reader {
     values_.reserve(steps);
   }
 
-  bool passes(const Step& step) {
+  bool passes(const GuardStep& step) {
     values_.push_back(load(step));
     if (values_.back().is_valid()) return holds(step, values_.back().ptr());
     drop_error();
@@ -109,7 +109,7 @@ class Reader {
 
  private:
   /// Null on an error.
-  [[nodiscard]] nb::object load(const Step& step) const {
+  [[nodiscard]] nb::object load(const GuardStep& step) const {
     PyObject* const source = step.source < 0 ? nullptr : values_.at(step.source).ptr();
     switch (step.load) {
       case Load::root: {
@@ -138,7 +138,7 @@ class Reader {
     return {};
   }
 
-  [[nodiscard]] bool holds(const Step& step, PyObject* value) const {
+  [[nodiscard]] bool holds(const GuardStep& step, PyObject* value) const {
     const auto is_referent = [&](const void* object) {
       return nb::steal(PyObject_CallNoArgs(step.expected)).ptr() == object && object != Py_None;
     };
@@ -171,7 +171,7 @@ nb::object run_guards(const nb::tuple& steps, const nb::tuple& captured, nb::han
                       const nb::tuple& arguments) {
   Reader reader(function, arguments, steps.size());
   for (const nb::handle step : steps) {
-    if (!reader.passes(Step(step))) return nb::none();
+    if (!reader.passes(GuardStep(step))) return nb::none();
   }
   if (captured.size() == 0) return captured;
   nb::list values;

@@ -25,7 +25,7 @@ PlainTensors::PlainTensors(const nb::module_& torch)
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       exchange_(tensor_type_) {}
 
-std::optional<PlainTensors::Plain> PlainTensors::read(nb::handle tensor) const {
+std::optional<PlainTensors::PlainTensor> PlainTensors::read(nb::handle tensor) const {
   static const nb::handle requires_grad = interned("requires_grad");
   static const nb::handle is_neg = interned("is_neg");
   static const nb::handle level = interned("_current_level");
@@ -35,7 +35,7 @@ std::optional<PlainTensors::Plain> PlainTensors::read(nb::handle tensor) const {
   if (nb::cast<int>(forward_ad_.attr(level)) >= 0 || is_true(tensor.attr(is_neg)())) return std::nullopt;
   const std::optional<TensorView> view = exchange_.try_view(tensor);
   if (!view || is_view_of_null(tensor, *view)) return std::nullopt;
-  return Plain{*view, is_wanted};
+  return PlainTensor{*view, is_wanted};
 }
 
 std::optional<TensorView> PlainTensors::read_new(nb::handle tensor) const {

@@ -12,7 +12,7 @@ namespace fusemm::python {
 /// It only ever accepts or passes: what it passes on takes the long way, which has the error messages.
 class PlainTensors {
  public:
-  struct Plain {
+  struct PlainTensor {
     TensorView view;
     bool requires_grad;
   };
@@ -20,7 +20,7 @@ class PlainTensors {
   explicit PlainTensors(const nb::module_& torch);
 
   /// Nothing, unless the tensor is strided memory that means just what it holds, and needs no gradient now.
-  [[nodiscard]] std::optional<Plain> read(nb::handle tensor) const;
+  [[nodiscard]] std::optional<PlainTensor> read(nb::handle tensor) const;
   /// The same of a tensor that was just allocated, and so has no history to look for.
   [[nodiscard]] std::optional<TensorView> read_new(nb::handle tensor) const;
 

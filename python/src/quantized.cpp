@@ -13,7 +13,7 @@
 namespace fusemm::python {
 namespace {
 
-using Gpu = std::optional<int>;
+using GpuIndex = std::optional<int>;
 
 TensorView view_of(nb::handle exported, const char* label) {
   return import_tensor(exported, nb::str(label)).view;
@@ -62,7 +62,7 @@ void dequantize_into(const Quantized& quantized, nb::handle out, nb::handle memo
   with_memory(memory, [&](const MemoryOptions& options) { dequantize(quantized, view, {options.stream}); });
 }
 
-Quantized copy_to(const Quantized& quantized, Gpu gpu, nb::handle memory) {
+Quantized copy_to(const Quantized& quantized, GpuIndex gpu, nb::handle memory) {
   return with_memory(memory,
                      [&](const MemoryOptions& options) { return quantized.to(device_at(gpu), options); });
 }
@@ -76,7 +76,7 @@ void save_all(const nb::bytes& path, const nb::dict& given, bool force) {
 }
 
 template <auto kLoad>
-nb::dict load_all(const nb::bytes& path, Gpu gpu, nb::handle memory) {
+nb::dict load_all(const nb::bytes& path, GpuIndex gpu, nb::handle memory) {
   const std::string name(path.c_str(), path.size());
   const NamedQuantized loaded =
       with_memory(memory, [&](const MemoryOptions& options) { return kLoad(name, device_at(gpu), options); });
@@ -94,9 +94,10 @@ void bind_quantized(nb::module_& module) {
       .def_prop_ro("scale_type", [](const Quantized& self) { return to_string(self.scale_type()); })
       .def_prop_ro("dtype", [](const Quantized& self) { return to_string(self.dtype()); })
       .def_prop_ro("shape", [](const Quantized& self) { return to_tuple(self.shape()); })
-      .def_prop_ro(
-          "gpu",
-          [](const Quantized& self) { return self.device() == Device::cpu() ? Gpu() : self.device().index; })
+      .def_prop_ro("gpu",
+                   [](const Quantized& self) {
+                     return self.device() == Device::cpu() ? GpuIndex() : self.device().index;
+                   })
       .def_prop_ro("bytes", &Quantized::bytes)
       .def("transposed", &Quantized::transposed)
       .def("to", &copy_to)
@@ -108,7 +109,7 @@ void bind_quantized(nb::module_& module) {
   module.def("load_compressed_tensors", &load_all<load_compressed_tensors>);
   module.def("gpu_of", [](nb::handle exported, nb::handle label) {
     const Device device = import_tensor(exported, label).view.device;
-    return device.kind == Device::Kind::cpu ? Gpu() : device.index;
+    return device.kind == Device::Kind::cpu ? GpuIndex() : device.index;
   });
 }
 

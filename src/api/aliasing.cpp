@@ -59,17 +59,17 @@ class InPlaceCheck {
   [[nodiscard]] bool is_read(const Access& access) const {
     return access.buffer == Buffer{Buffer::Kind::argument, static_cast<int>(argument_)};
   }
-  [[nodiscard]] Region read_by(const Access& read) const {
+  [[nodiscard]] StridedRegion read_by(const Access& read) const {
     return region_of(read, operands_.tensor(argument_)->data);
   }
-  [[nodiscard]] Region written_by(const Write& write) const {
+  [[nodiscard]] StridedRegion written_by(const Write& write) const {
     return region_of(*write.target, operands_.tensor(output_)->data);
   }
 
   [[nodiscard]] bool is_in_place(const Access& load, const Write& write) const {
     if (!write.is_store || !is_read(load)) return false;
-    const Region from = read_by(load);
-    const Region to = written_by(write);
+    const StridedRegion from = read_by(load);
+    const StridedRegion to = written_by(write);
     const lower::IndexMap& map = write.target->map;
     return from.address == to.address && from.element_bytes == to.element_bytes &&
            load.map.batch == map.batch && load.map.row == map.row && load.map.column == map.column;
@@ -112,7 +112,8 @@ void check_sharing(const Operands& operands, std::size_t output, std::size_t oth
 }
 
 void check_apart(const Operands& operands, std::size_t operand, const void* workspace, std::size_t bytes) {
-  const Region scratch{reinterpret_cast<std::intptr_t>(workspace), static_cast<std::int64_t>(bytes), {}};
+  const StridedRegion scratch{
+      reinterpret_cast<std::intptr_t>(workspace), static_cast<std::int64_t>(bytes), {}};
   const Overlap found = overlap(scratch, region_of(*operands.tensor(operand)));
   if (found == Overlap::no) return;
   throw InvalidArgument(

@@ -39,12 +39,12 @@ Packed::Packed(const TensorView& matrix, int axis) : shape_(matrix.shape) {
   static_cast<void>(copy_function().plan({matrix}));
   const int along = (axis + 2) % 2;
   const int across = 1 - along;
-  const std::int64_t depth = shape_[along];
+  const std::int64_t k = shape_[along];
   const std::int64_t lines = shape_[across];
-  memory_ = cpu::allocate(lines * depth * bytes_of(matrix.dtype));
+  memory_ = cpu::allocate(lines * k * bytes_of(matrix.dtype));
 
   const std::int64_t width = cpu::packing_width(matrix.dtype, lines);
-  const Dims order = {lines / width, depth, width};
+  const Dims order = {lines / width, k, width};
   const Dims steps = {lines > width ? width * matrix.strides[across] : 0, matrix.strides[along],
                       matrix.strides[across]};
   copy_function()({TensorView(matrix.data, matrix.dtype, order, steps)},
@@ -56,13 +56,13 @@ Packed::Packed(const TensorView& matrix, int axis) : shape_(matrix.shape) {
     shape.push_back(size);
     strides.push_back(stride);
   };
-  if (along == 0) add_axis(depth, width);
-  add_axis(lines / width, depth * width);
+  if (along == 0) add_axis(k, width);
+  add_axis(lines / width, k * width);
   if (width > 1) {
     split_axis_ = across;
     add_axis(width, 1);
   }
-  if (along == 1) add_axis(depth, width);
+  if (along == 1) add_axis(k, width);
   stored_ = {memory_.get(), matrix.dtype, shape, strides};
 }
 

@@ -14,18 +14,18 @@ namespace {
 constexpr int kSearchSteps = 1 << 18;
 
 /// Any of 0, step, 2 * step, ..., most * step.
-struct Term {
+struct Multiples {
   std::int64_t step = 1;
   std::int64_t most = 0;
 };
 
 /// By falling step, with every term folded into a finer one that fills its gaps.
-std::vector<Term> simplified(std::vector<Term> terms) {
-  std::erase_if(terms, [](Term term) { return term.step == 0 || term.most == 0; });
-  std::sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.step < b.step; });
-  std::vector<Term> kept;
-  for (const Term term : terms) {
-    const auto finer = std::find_if(kept.begin(), kept.end(), [&](Term other) {
+std::vector<Multiples> simplified(std::vector<Multiples> terms) {
+  std::erase_if(terms, [](Multiples term) { return term.step == 0 || term.most == 0; });
+  std::sort(terms.begin(), terms.end(), [](Multiples a, Multiples b) { return a.step < b.step; });
+  std::vector<Multiples> kept;
+  for (const Multiples term : terms) {
+    const auto finer = std::find_if(kept.begin(), kept.end(), [&](Multiples other) {
       return term.step % other.step == 0 && term.step / other.step <= other.most + 1;
     });
     if (finer == kept.end()) {
@@ -41,10 +41,10 @@ std::vector<Term> simplified(std::vector<Term> terms) {
 /// Decides whether the terms, and anything from 0 to `slack`, can add up to a target.
 class SumSearch {
  public:
-  SumSearch(std::vector<Term> terms, std::int64_t slack)
+  SumSearch(std::vector<Multiples> terms, std::int64_t slack)
       : terms_(simplified(std::move(terms))), tails_(terms_.size() + 1, {slack, 0}), slack_(slack) {
     for (std::size_t i = terms_.size(); i-- > 0;) {
-      const Tail next = tails_[i + 1];
+      const Suffix next = tails_[i + 1];
       tails_[i] = {next.reach + terms_[i].step * terms_[i].most, std::gcd(next.divisor, terms_[i].step)};
     }
   }
@@ -54,7 +54,7 @@ class SumSearch {
     if (first == terms_.size()) return Overlap::yes;
     if (target % tails_[first].divisor > slack_) return Overlap::no;
 
-    const Term term = terms_[first];
+    const Multiples term = terms_[first];
     const std::int64_t most = std::min(term.most, target / term.step);
     const std::int64_t least = least_to_try(target, first, most);
     for (std::int64_t count = most; count >= least; --count) {
@@ -67,7 +67,7 @@ class SumSearch {
 
  private:
   /// Of the terms from one on: their largest sum with the slack, and what divides all their steps.
-  struct Tail {
+  struct Suffix {
     std::int64_t reach = 0;
     std::int64_t divisor = 0;
   };
@@ -81,32 +81,32 @@ class SumSearch {
     };
     const std::int64_t least = leaving(tails_[first + 1].reach);
     if (first + 1 == terms_.size()) return least;
-    const Term next = terms_[first + 1];
+    const Multiples next = terms_[first + 1];
     const std::int64_t common = std::gcd(step, next.step);
     const std::int64_t small_rest =
         std::min(step / common - 1, next.most) * next.step + tails_[first + 2].reach;
     return std::max(least, std::min(most - next.step / common + 1, leaving(small_rest)));
   }
 
-  std::vector<Term> terms_;
-  std::vector<Tail> tails_;
+  std::vector<Multiples> terms_;
+  std::vector<Suffix> tails_;
   std::int64_t slack_;
   int steps_ = 0;
 };
 
 }  // namespace
 
-Region region_of(const TensorView& view) {
-  Region region{reinterpret_cast<std::intptr_t>(view.data), bytes_of(view.dtype), {}};
+StridedRegion region_of(const TensorView& view) {
+  StridedRegion region{reinterpret_cast<std::intptr_t>(view.data), bytes_of(view.dtype), {}};
   for (int axis = 0; axis < view.shape.size(); ++axis) {
     if (view.shape[axis] > 1) region.axes.push_back({view.shape[axis], view.strides[axis]});
   }
   return region;
 }
 
-Region region_of(const lower::Access& access, const void* base) {
+StridedRegion region_of(const lower::Access& access, const void* base) {
   const std::int64_t bytes = bytes_of(access.dtype);
-  Region region{reinterpret_cast<std::intptr_t>(base) + access.map.offset * bytes, bytes, {}};
+  StridedRegion region{reinterpret_cast<std::intptr_t>(base) + access.map.offset * bytes, bytes, {}};
   for (const lower::Digits* digits : {&access.map.batch, &access.map.row, &access.map.column}) {
     region.axes.insert(region.axes.end(), digits->begin(), digits->end());
   }
@@ -115,9 +115,9 @@ Region region_of(const lower::Access& access, const void* base) {
 
 // A byte is shared when the way up to it from a's lowest byte and the way down to it from b's highest add up
 // to the distance between those two.
-Overlap overlap(const Region& a, const Region& b) {
-  std::vector<Term> terms;
-  const auto farthest = [&](const Region& region, int direction) {
+Overlap overlap(const StridedRegion& a, const StridedRegion& b) {
+  std::vector<Multiples> terms;
+  const auto farthest = [&](const StridedRegion& region, int direction) {
     std::int64_t address = region.address;
     for (const lower::Digit axis : region.axes) {
       const std::int64_t stride = axis.stride * region.element_bytes;
@@ -132,12 +132,12 @@ Overlap overlap(const Region& a, const Region& b) {
 }
 
 // Two elements meet when a step forward along one axis is undone by steps either way along the earlier ones.
-Overlap self_overlap(const Region& region) {
-  std::vector<Term> earlier;
+Overlap self_overlap(const StridedRegion& region) {
+  std::vector<Multiples> earlier;
   std::int64_t reach = 0;
   for (const lower::Digit axis : region.axes) {
     const std::int64_t step = std::abs(axis.stride);
-    std::vector<Term> terms = earlier;
+    std::vector<Multiples> terms = earlier;
     terms.push_back({step, axis.extent - 2});
     const Overlap found = SumSearch(std::move(terms), 0).reaches(reach - step);
     if (found != Overlap::no) return found;

@@ -44,7 +44,7 @@ lower::Layout layout_of(const Operands& operands, std::size_t index) {
   return layout;
 }
 
-Extent extent_of(const Operands& operands, std::size_t index) {
+ByteSpan extent_of(const Operands& operands, std::size_t index) {
   const TensorView* view = operands.tensor(index);
   if (view == nullptr || is_empty(*view)) return {};
   if (const QuantizedForm* form = operands.form(index)) return {0, form->bytes()};
@@ -53,7 +53,7 @@ Extent extent_of(const Operands& operands, std::size_t index) {
     throw InvalidArgument(text("{} is at address {}, which is not a multiple of its element size, {} bytes",
                                operands.name(index), view->data, bytes));
   }
-  Extent extent{0, bytes};
+  ByteSpan extent{0, bytes};
   for (int axis = 0; axis < view->shape.size(); ++axis) {
     const std::int64_t steps = view->shape[axis] - 1;
     if (steps == 0) continue;
@@ -69,7 +69,7 @@ Extent extent_of(const Operands& operands, std::size_t index) {
   return extent;
 }
 
-void check_address(const Operands& operands, std::size_t index, Extent extent) {
+void check_address(const Operands& operands, std::size_t index, ByteSpan extent) {
   const void* data = operands.tensor(index)->data;
   if (data == nullptr) {
     throw InvalidArgument(
@@ -86,7 +86,7 @@ void check_address(const Operands& operands, std::size_t index, Extent extent) {
 }
 
 /// The quick test that settles nearly every call.
-bool intersect(const void* a, Extent of_a, const void* b, Extent of_b) {
+bool intersect(const void* a, ByteSpan of_a, const void* b, ByteSpan of_b) {
   const std::int64_t distance = number_of(b) - number_of(a);
   return of_a.begin - of_b.end < distance && distance < of_a.end - of_b.begin;
 }
@@ -255,7 +255,7 @@ void Variant::check_workspace(const Operands& operands, const CallOptions& call)
     throw InvalidArgument(text("the workspace is at address {}, which is not aligned to {} bytes",
                                call.workspace, kWorkspaceAlignment));
   }
-  const Extent used{0, static_cast<std::int64_t>(needed)};
+  const ByteSpan used{0, static_cast<std::int64_t>(needed)};
   for (std::size_t index = 0; index < operands.size(); ++index) {
     if (extents_[index].empty()) continue;
     if (intersect(call.workspace, used, operands.tensor(index)->data, extents_[index])) {

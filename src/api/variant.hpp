@@ -22,7 +22,7 @@ class Tuner;
 namespace fusemm::api {
 
 /// The bytes that a tensor lies within, counted from its address. An empty tensor has none.
-struct Extent {
+struct ByteSpan {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 
@@ -63,7 +63,7 @@ class Variant : public std::enable_shared_from_this<Variant> {
 
   Options options_;
   Device device_;
-  std::vector<Extent> extents_;  ///< By operand.
+  std::vector<ByteSpan> extents_;  ///< By operand.
   std::shared_ptr<const target::Kernel> kernel_;
   std::shared_ptr<const target::Kernel> untuned_kernel_;
   std::shared_ptr<const tune::Record> record_;

@@ -81,8 +81,8 @@ std::int64_t QuantizedForm::padded_rows() const {
 }
 
 std::int64_t QuantizedForm::group() const {
-  const bool divides_rows = block.kind == BlockShape::Kind::tile && block.columns < depth();
-  return divides_rows ? block.columns : std::max(padded_depth(), kCodeRun);
+  const bool divides_rows = block.kind == BlockShape::Kind::tile && block.columns < k();
+  return divides_rows ? block.columns : std::max(padded_k(), kCodeRun);
 }
 
 }  // namespace fusemm

@@ -47,19 +47,19 @@ struct QuantizedForm {
   bool has_zero_points = false;
   bool transposed = false;  ///< It stands for the tensor with its last two axes swapped.
 
-  [[nodiscard]] std::int64_t depth() const { return shape[shape.size() - 1]; }
+  [[nodiscard]] std::int64_t k() const { return shape[shape.size() - 1]; }
   /// Through all batches.
   [[nodiscard]] std::int64_t rows() const;
   /// The codes of a row that share a scale. If that is all of them, it is a multiple of kCodeRun.
   [[nodiscard]] std::int64_t group() const;
-  [[nodiscard]] std::int64_t groups() const { return ceil_div(depth(), group()); }
+  [[nodiscard]] std::int64_t groups() const { return ceil_div(k(), group()); }
   /// Whether a row's codes can be multiplied as they are, and the result scaled.
   [[nodiscard]] bool scales_whole_rows() const { return groups() == 1 && !has_zero_points; }
 
-  [[nodiscard]] std::int64_t padded_depth() const { return round_up(depth(), kCodeRun); }
+  [[nodiscard]] std::int64_t padded_k() const { return round_up(k(), kCodeRun); }
   /// A multiple of 4.
   [[nodiscard]] std::int64_t padded_rows() const;
-  [[nodiscard]] std::int64_t row_bytes() const { return padded_depth() / 8 * bits_of(type); }
+  [[nodiscard]] std::int64_t row_bytes() const { return padded_k() / 8 * bits_of(type); }
 
   // In bytes from the start of the buffer, and multiples of 16.
   [[nodiscard]] std::int64_t scales_at() const { return rows() * row_bytes(); }

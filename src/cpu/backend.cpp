@@ -119,7 +119,7 @@ class CpuKernel final : public target::Kernel {
   ir::Graph graph_;
   Machine machine_;
   lower::Pipeline pipeline_;
-  std::vector<Choice> choices_;
+  std::vector<ScheduleChoice> choices_;
   std::vector<StepRunner> runners_;
   std::int64_t scratch_bytes_ = 0;
   std::int64_t workspace_bytes_ = 0;

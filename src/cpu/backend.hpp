@@ -8,7 +8,7 @@
 #include "cpu/machine.hpp"
 #include "fusemm/options.hpp"
 #include "lower/lower.hpp"
-#include "target/kernel.hpp"
+#include "target/rig.hpp"
 
 namespace fusemm::cpu {
 
@@ -27,6 +27,9 @@ std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const
 /// Throws as make_kernel does.
 std::vector<Config> tuning_candidates(const lower::Problem& problem, const Options& options,
                                       const Machine& machine = this_machine());
+
+std::unique_ptr<target::Planner> make_planner();
+std::unique_ptr<target::Rig> make_rig();
 
 /// How many of a matrix's `lines` to put side by side, so that no call has to pack it. 1: each runs along K.
 std::int64_t packing_width(DType dtype, std::int64_t lines);

@@ -1,5 +1,5 @@
 // The loops around the micro-kernels. For each K block, the tile's resident lines are packed, and its
-// streamed lines go past them a panel at a time. In the last K block, sums go to the sink while still in L1.
+// streamed lines go past them a panel at a time. In the last K block, the sink reads accumulators from L1.
 #include <array>
 #include <new>
 #include <vector>
@@ -22,7 +22,7 @@ std::int64_t spread_pitch(std::int64_t elements) {
 
 /// Whether the L2 cache can take the next resident block while this one is in use.
 bool has_room_for_next_block(const Roles& roles, const Machine& machine, const Schedule& schedule) {
-  const std::int64_t line = schedule.block_depth * roles.bytes * std::ssize(roles.resident);
+  const std::int64_t line = schedule.block_k * roles.bytes * std::ssize(roles.resident);
   return schedule.resident_lines() <= machine.l2_bytes / 4 / line;
 }
 
@@ -32,7 +32,7 @@ class BlockedProduct final : public TileProduct {
                  MemoryPlan& scratch);
 
   void forget(std::byte* scratch) const override { new (scratch + held_at_) Held(); }
-  void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override;
+  void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch, Sink& sink) const override;
 
  private:
   class Run;
@@ -49,7 +49,7 @@ class BlockedProduct final : public TileProduct {
     std::array<Resident, 2> lines;
   };
 
-  [[nodiscard]] std::int64_t choose_band(const lower::Step& step, const Machine& machine) const;
+  [[nodiscard]] std::int64_t choose_subtile_lines(const lower::Step& step, const Machine& machine) const;
   void reserve(const lower::Step& step, MemoryPlan& scratch);
 
   Schedule schedule_;
@@ -67,16 +67,16 @@ class BlockedProduct final : public TileProduct {
   bool prefetches_resident_;
   std::int64_t streamed_count_;  ///< In the whole step.
   std::int64_t resident_count_;
-  std::int64_t sums_pitch_;
-  std::int64_t line_pitch_;  ///< Of packed lines that run along K.
-  std::int64_t group_;       ///< Streamed lines that are packed, and prefetched, together.
-  std::int64_t band_;        ///< Streamed lines that go to the sink together.
-  std::int64_t band_pitch_;  ///< Of a band's transposed sums.
+  std::int64_t accumulator_pitch_;
+  std::int64_t line_pitch_;     ///< Of packed lines that run along K.
+  std::int64_t group_;          ///< Streamed lines that are packed, and prefetched, together.
+  std::int64_t subtile_lines_;  ///< Streamed lines that go to the sink together.
+  std::int64_t subtile_pitch_;  ///< Of a subtile's transposed accumulators.
 
   // Offsets into scratch memory; those in arrays are for each panel.
   std::array<std::int64_t, 2> resident_at_{};
   std::array<std::int64_t, 2> streamed_at_{};
-  std::array<std::int64_t, 2> sums_at_{};
+  std::array<std::int64_t, 2> accumulators_at_{};
   std::array<std::int64_t, 2> transposed_at_{};
   std::int64_t whole_numbers_at_ = 0;
   std::int64_t queue_at_ = 0;
@@ -86,7 +86,7 @@ class BlockedProduct final : public TileProduct {
 /// One thread's way through one tile.
 class BlockedProduct::Run {
  public:
-  Run(const BlockedProduct& product, const Call& call, const Block& tile, Range depth, std::byte* scratch,
+  Run(const BlockedProduct& product, const Call& call, const Block& tile, Range k_range, std::byte* scratch,
       Sink& sink)
       : product_(product),
         schedule_(product.schedule_),
@@ -97,7 +97,7 @@ class BlockedProduct::Run {
         batch_(tile.batch),
         streamed_(schedule_.swapped ? tile.columns : tile.rows),
         resident_(schedule_.swapped ? tile.rows : tile.columns),
-        depth_(depth),
+        k_range_(k_range),
         calls_(product.panels_ * ceil_div(resident_.count, product.kernel_.lines_in_call)),
         held_(*std::launder(reinterpret_cast<Held*>(scratch + product.held_at_))) {
     const bool is_whole =
@@ -106,17 +106,17 @@ class BlockedProduct::Run {
   }
 
   void all_blocks() {
-    for (std::int64_t done = 0; done < depth_.count; done += schedule_.block_depth) {
-      block_ = depth_.part(done, schedule_.block_depth);
+    for (std::int64_t done = 0; done < k_range_.count; done += schedule_.block_k) {
+      block_ = k_range_.part(done, schedule_.block_k);
       hold_resident();
-      for (std::int64_t band = 0; band < streamed_.count; band += product_.band_) {
-        multiply_band(band, std::min(band + product_.band_, streamed_.count));
+      for (std::int64_t subtile = 0; subtile < streamed_.count; subtile += product_.subtile_lines_) {
+        multiply_subtile(subtile, std::min(subtile + product_.subtile_lines_, streamed_.count));
       }
     }
   }
 
  private:
-  [[nodiscard]] bool is_last_block() const { return block_.end() == depth_.end(); }
+  [[nodiscard]] bool is_last_block() const { return block_.end() == k_range_.end(); }
 
   void hold_resident() {
     const Block wanted = {batch_, resident_, block_};
@@ -164,67 +164,68 @@ class BlockedProduct::Run {
     return {packed + within * pitch * product_.roles_.bytes, panel.count, pitch, 1};
   }
 
-  /// With a single K block nothing waits, so every band uses the same memory.
-  [[nodiscard]] Target sums_of(int panel, std::int64_t band, std::int64_t line) const {
+  /// With a single K block nothing waits, so every subtile uses the same memory.
+  [[nodiscard]] Target accumulators_of(int panel, std::int64_t subtile, std::int64_t line) const {
     if (destination_.data != nullptr) return destination_.from(line, 0, product_.roles_.bytes);
-    const Target sums = {scratch_ + product_.sums_at_[panel], product_.sums_pitch_};
-    return sums.from(block_ == depth_ ? line - band : line, 0, product_.roles_.bytes);
+    const Target accumulators = {scratch_ + product_.accumulators_at_[panel], product_.accumulator_pitch_};
+    return accumulators.from(block_ == k_range_ ? line - subtile : line, 0, product_.roles_.bytes);
   }
 
   [[nodiscard]] Block outputs_of(Range lines) const {
     return schedule_.swapped ? Block{batch_, resident_, lines} : Block{batch_, lines, resident_};
   }
 
-  void multiply_band(std::int64_t band, std::int64_t end) {
-    for (std::int64_t line = band; line < end; line += kPanelLines) {
-      simd::Prefetches prefetches = plan_prefetches(band, line);
+  void multiply_subtile(std::int64_t subtile, std::int64_t end) {
+    for (std::int64_t line = subtile; line < end; line += kPanelLines) {
+      simd::Prefetches prefetches = plan_prefetches(subtile, line);
       simd::Lines streamed;
       for (int panel = 0; panel < product_.panels_; ++panel) {
         if (panel < std::ssize(product_.streamed_)) streamed = find_streamed(panel, line);
-        multiply(streamed, held_.lines[schedule_.swapped ? 0 : panel], sums_of(panel, band, line),
+        multiply(streamed, held_.lines[schedule_.swapped ? 0 : panel], accumulators_of(panel, subtile, line),
                  prefetches);
       }
     }
-    if (is_last_block() && destination_.data == nullptr) deliver(band, end - band);
+    if (is_last_block() && destination_.data == nullptr) deliver(subtile, end - subtile);
   }
 
-  void multiply(const simd::Lines& streamed, const Resident& resident, Target sums,
+  void multiply(const simd::Lines& streamed, const Resident& resident, Target accumulators,
                 simd::Prefetches& prefetches) const {
     const auto kernel = product_.kernel_.multiply;
-    const std::int64_t pitch = sums.pitch;
-    const bool accumulate = block_.first != depth_.first;
-    std::byte* const target = product_.is_integer_ ? scratch_ + product_.whole_numbers_at_ : sums.data;
+    const std::int64_t pitch = accumulators.pitch;
+    const bool accumulate = block_.first != k_range_.first;
+    std::byte* const target =
+        product_.is_integer_ ? scratch_ + product_.whole_numbers_at_ : accumulators.data;
     simd::Multiplication job = {streamed, resident.body, block_.count,
                                 target,   pitch,         accumulate && !product_.is_integer_};
     kernel(job, prefetches);
     if (resident.end.count > 0) {
       job.resident = resident.end;
-      job.sums = target + resident.body.count * product_.roles_.bytes;
+      job.accumulators = target + resident.body.count * product_.roles_.bytes;
       kernel(job, prefetches);
     }
     if (!product_.is_integer_) return;
     for (std::int64_t line = 0; line < streamed.count; ++line) {
       product_.routines_.add_integers(reinterpret_cast<const float*>(target) + line * pitch,
-                                      reinterpret_cast<std::int32_t*>(sums.data) + line * pitch,
+                                      reinterpret_cast<std::int32_t*>(accumulators.data) + line * pitch,
                                       resident_.count, accumulate);
     }
   }
 
   /// What will be needed after the panel at `line`, most urgent first.
-  simd::Prefetches plan_prefetches(std::int64_t band, std::int64_t line) {
+  simd::Prefetches plan_prefetches(std::int64_t subtile, std::int64_t line) {
     // With a single pass along K, the processor's own prefetching does better.
     if (product_.is_dot_ && resident_.count <= simd::kDotLines && !schedule_.packs_streamed) return {};
     queue_.clear();
     if (product_.prefetches_streamed_) prefetch_streamed(line);
     if (product_.prefetches_resident_) prefetch_resident(line);
 
-    if (is_last_block() || destination_.data != nullptr) prefetch_outputs(band, line);
+    if (is_last_block() || destination_.data != nullptr) prefetch_outputs(subtile, line);
     return queue_.spread_over(calls_ * block_.count);
   }
 
-  [[nodiscard]] Range first_block() const { return depth_.part(0, schedule_.block_depth); }
+  [[nodiscard]] Range first_block() const { return k_range_.part(0, schedule_.block_k); }
   [[nodiscard]] Range next_block() const {
-    return depth_.part(block_.end() - depth_.first, schedule_.block_depth);
+    return k_range_.part(block_.end() - k_range_.first, schedule_.block_k);
   }
 
   /// Each panel of a group takes a share of the next group.
@@ -255,33 +256,34 @@ class BlockedProduct::Run {
     for (const PanelReader& operand : product_.resident_) operand.prefetch(call_, next, queue_);
   }
 
-  void prefetch_outputs(std::int64_t band, std::int64_t line) {
+  void prefetch_outputs(std::int64_t subtile, std::int64_t line) {
     if (!schedule_.swapped) {
       const Range next =
           Range{0, product_.streamed_count_}.part(streamed_.first + line + kPanelLines, kPanelLines);
       return sink_.expect(outputs_of(next), queue_);
     }
-    // Of a transposed band, each panel takes some whole rows.
-    const Range lines = streamed_.part(band, product_.band_);
-    const Range rows = resident_.share(ceil_div(lines.count, kPanelLines), (line - band) / kPanelLines);
+    // Of a transposed subtile, each panel takes some whole rows.
+    const Range lines = streamed_.part(subtile, product_.subtile_lines_);
+    const Range rows = resident_.share(ceil_div(lines.count, kPanelLines), (line - subtile) / kPanelLines);
     sink_.expect({batch_, rows, lines}, queue_);
   }
 
-  void deliver(std::int64_t band, std::int64_t lines) const {
-    const Block outputs = outputs_of(streamed_.part(band, lines));
-    Sums sums{.pitch = schedule_.swapped ? product_.band_pitch_ : product_.sums_pitch_};
+  void deliver(std::int64_t subtile, std::int64_t lines) const {
+    const Block outputs = outputs_of(streamed_.part(subtile, lines));
+    AccumulatorView accumulators{.pitch = schedule_.swapped ? product_.subtile_pitch_
+                                                            : product_.accumulator_pitch_};
     for (int panel = 0; panel < product_.panels_; ++panel) {
-      sums.panels[panel] = sums_of(panel, band, band).data;
+      accumulators.panels[panel] = accumulators_of(panel, subtile, subtile).data;
       if (!schedule_.swapped) continue;
-      const Source source = {sums.panels[panel], 1, product_.sums_pitch_};
+      const Source source = {accumulators.panels[panel], 1, product_.accumulator_pitch_};
       if (const Target destination = sink_.destination(outputs); destination.data != nullptr) {
         return product_.transposer_.move(source, destination, outputs.extent());
       }
       std::byte* const transposed = scratch_ + product_.transposed_at_[panel];
-      product_.transposer_.move(source, {transposed, sums.pitch}, outputs.extent());
-      sums.panels[panel] = transposed;
+      product_.transposer_.move(source, {transposed, accumulators.pitch}, outputs.extent());
+      accumulators.panels[panel] = transposed;
     }
-    sink_.take(outputs, sums);
+    sink_.take(outputs, accumulators);
   }
 
   const BlockedProduct& product_;
@@ -293,7 +295,7 @@ class BlockedProduct::Run {
   std::int64_t batch_;
   Range streamed_;
   Range resident_;
-  Range depth_;
+  Range k_range_;
   Range block_;         ///< Of K.
   std::int64_t calls_;  ///< Of the micro-kernel, for each streamed panel.
   Held& held_;
@@ -306,21 +308,21 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
       roles_(step, machine, schedule.swapped),
       kernel_(roles_.kernel(schedule)),
       routines_(*machine.simd.routines),
-      transposer_(routines_, sum_type(*step.product), sum_type(*step.product)),
+      transposer_(routines_, accumulator_type(*step.product), accumulator_type(*step.product)),
       panels_(step.product->panels()),
       has_panels_(roles_.has_panels()),
       is_dot_(schedule.loop == Schedule::Loop::dot),
-      is_integer_(sum_type(*step.product) == DType::i32),
+      is_integer_(accumulator_type(*step.product) == DType::i32),
       prefetches_streamed_(outgrows_cache(step, machine, roles_.streamed)),
       prefetches_resident_(has_room_for_next_block(roles_, machine, schedule) &&
                            outgrows_cache(step, machine, roles_.resident)),
       streamed_count_(schedule.swapped ? step.columns : step.rows),
       resident_count_(schedule.swapped ? step.rows : step.columns),
-      sums_pitch_(spread_pitch(schedule.resident_lines())),
-      line_pitch_(spread_pitch(schedule.block_depth)),
+      accumulator_pitch_(spread_pitch(schedule.resident_lines())),
+      line_pitch_(spread_pitch(schedule.block_k)),
       group_(line_group(roles_, schedule)),
-      band_(choose_band(step, machine)),
-      band_pitch_(spread_pitch(band_)) {
+      subtile_lines_(choose_subtile_lines(step, machine)),
+      subtile_pitch_(spread_pitch(subtile_lines_)) {
   const lower::Segment& segment = step.product->segments.front();
   (schedule.swapped ? resident_ : streamed_).emplace_back(routines_, segment.left, 0);
   for (int panel = 0; panel < panels_; ++panel)
@@ -328,11 +330,11 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
   reserve(step, scratch);
 }
 
-/// As many lines as fill a quarter of L1 with their sums.
-std::int64_t BlockedProduct::choose_band(const lower::Step& step, const Machine& machine) const {
+/// As many lines as fill a quarter of L1 with their accumulators.
+std::int64_t BlockedProduct::choose_subtile_lines(const lower::Step& step, const Machine& machine) const {
   const std::int64_t all = round_up(schedule_.streamed_lines(), kPanelLines);
   if (schedule_.swapped && lower::reduces_in_program(step)) return all;
-  const std::int64_t fitting = machine.l1_bytes / 4 / (sums_pitch_ * roles_.bytes * panels_);
+  const std::int64_t fitting = machine.l1_bytes / 4 / (accumulator_pitch_ * roles_.bytes * panels_);
   const std::int64_t unit = schedule_.swapped ? 2 * kLineGroup : kPanelLines;
   return std::min(std::max(fitting / unit * unit, unit), all);
 }
@@ -343,7 +345,7 @@ void BlockedProduct::reserve(const lower::Step& step, MemoryPlan& scratch) {
   };
   const std::int64_t resident = schedule_.resident_lines();
   const std::int64_t packed = round_up(resident, kernel_.lines_in_call);
-  const bool sums_wait = schedule_.block_depth * schedule_.splits < longest_segment(*step.product).k;
+  const bool accumulators_wait = schedule_.block_k * schedule_.splits < longest_segment(*step.product).k;
   for (int i = 0; i < std::ssize(resident_); ++i) {
     resident_at_[i] = reserve_lines(schedule_.packs_resident ? packed : roles_.kernels.lanes, line_pitch_);
   }
@@ -351,17 +353,18 @@ void BlockedProduct::reserve(const lower::Step& step, MemoryPlan& scratch) {
     streamed_at_[i] = reserve_lines(group_, line_pitch_);
   }
   for (int panel = 0; panel < panels_; ++panel) {
-    sums_at_[panel] = reserve_lines(sums_wait ? schedule_.streamed_lines() : band_, sums_pitch_);
-    if (schedule_.swapped) transposed_at_[panel] = reserve_lines(resident, band_pitch_);
+    accumulators_at_[panel] =
+        reserve_lines(accumulators_wait ? schedule_.streamed_lines() : subtile_lines_, accumulator_pitch_);
+    if (schedule_.swapped) transposed_at_[panel] = reserve_lines(resident, subtile_pitch_);
   }
-  if (is_integer_) whole_numbers_at_ = reserve_lines(kPanelLines, sums_pitch_);
+  if (is_integer_) whole_numbers_at_ = reserve_lines(kPanelLines, accumulator_pitch_);
   held_at_ = scratch.reserve(sizeof(Held));
   queue_at_ = scratch.reserve(PrefetchQueue::kBytes);
 }
 
-void BlockedProduct::run(const Call& call, const Block& tile, Range depth, std::byte* scratch,
+void BlockedProduct::run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
                          Sink& sink) const {
-  Run(*this, call, tile, depth, scratch, sink).all_blocks();
+  Run(*this, call, tile, k_range, scratch, sink).all_blocks();
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace fusemm::cpu {
 namespace {
 
 constexpr std::int64_t kLongestTile = 1 << 20;
-constexpr std::int64_t kDeepestBlock = 4096;
+constexpr std::int64_t kLongestBlockK = 4096;
 /// With no more streamed lines than this, reading the resident operand takes longer than multiplying.
 constexpr std::int64_t kFewStreamedLines = 16;
 
@@ -37,44 +37,42 @@ Blocking::Blocking(const lower::Step& step, const Machine& machine, bool swapped
       swapped_(swapped),
       limits_(find_limits(packs_resident)) {}
 
-Blocking::Limits Blocking::find_limits(bool packs_resident) const {
+Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
   const lower::IndexMap& map = roles_.resident[0].map;
   const std::int64_t streamed = swapped_ ? step_.columns : step_.rows;
   const std::int64_t l2_elements = machine_.l2_bytes / roles_.bytes / std::ssize(roles_.resident);
-  // The sums of one streamed panel take at most three quarters of L1.
+  // The accumulators of one streamed panel take at most three quarters of L1.
   const std::int64_t widest = machine_.l1_bytes * 3 / 4 / std::min(streamed, simd::kPanelLines) /
                               roles_.bytes / step_.product->panels();
-  const std::int64_t deepest = sum_type(*step_.product) == DType::i32 ? kExactDepth : kDeepestBlock;
-  // Few deep K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
-  const std::int64_t usual_depth = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
+  const std::int64_t longest_k = accumulator_type(*step_.product) == DType::i32 ? kExactK : kLongestBlockK;
+  // Few long K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
+  const std::int64_t usual_k = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
 
   if (!packs_resident && roles_.has_panels()) {
     // Where it matters, L2 has room for the next block to arrive.
-    return {l2_elements / (streamed <= usual_depth / 2 ? 4 : 2), widest / 2, usual_depth, deepest};
+    return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, longest_k};
   }
   const bool is_side_by_side = inner_stride(map.row) == 1;
   const bool is_far = std::abs(inner_stride(map.column)) * roles_.bytes > kNearBytes;
   if (is_side_by_side && is_far && (!packs_resident || streamed <= kFewStreamedLines)) {
     // Rows that lie far apart are read a few at a time, each from end to end.
-    const std::int64_t depth = streamed <= 2 ? kShallowDepth / 2 : kShallowDepth;
-    return {l2_elements / (packs_resident ? 16 : 4), widest, depth, depth};
+    const std::int64_t k = streamed <= 2 ? kShortK / 2 : kShortK;
+    return {l2_elements / (packs_resident ? 16 : 4), widest, k, k};
   }
-  if (is_side_by_side && !packs_resident) return {l2_elements / 16, widest, simd::kChunk, deepest};
+  if (is_side_by_side && !packs_resident) return {l2_elements / 16, widest, simd::kChunk, longest_k};
   // Streamed lines that need transposing are transposed again for each resident block, so it is wider.
-  return {l2_elements / 2, widest / 2, runs_along_k(roles_.streamed) ? usual_depth : usual_depth / 2,
-          deepest};
+  return {l2_elements / 2, widest / 2, runs_along_k(roles_.streamed) ? usual_k : usual_k / 2, longest_k};
 }
 
-std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t depth, int threads) const {
-  const std::int64_t widest =
-      std::min(limits_.lines, limits_.elements / std::min(depth, limits_.usual_depth));
+std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) const {
+  const std::int64_t widest = std::min(limits_.lines, limits_.elements / std::min(k, limits_.usual_k));
   std::vector<std::array<int, 3>> found;
   for (const std::int64_t resident : sizes(!swapped_, widest, roles_.kernels.panel_width, threads)) {
-    const std::int64_t granule = std::min(simd::kChunk, limits_.depth);
-    const std::int64_t deepest =
-        std::clamp(limits_.elements / resident / granule * granule, granule, limits_.depth);
-    const std::int64_t block = std::min(round_up(ceil_div(depth, ceil_div(depth, deepest)), granule), depth);
-    const bool is_one_block = block == depth && step_.product->segments.size() == 1;
+    const std::int64_t granule = std::min(simd::kChunk, limits_.longest_k);
+    const std::int64_t longest_k =
+        std::clamp(limits_.elements / resident / granule * granule, granule, limits_.longest_k);
+    const std::int64_t block = std::min(round_up(ceil_div(k, ceil_div(k, longest_k)), granule), k);
+    const bool is_one_block = block == k && step_.product->segments.size() == 1;
     const std::int64_t limit = is_one_block ? kLongestTile : streamed_limit(resident);
     // With all of K in one block, the streamed lines are shared out later, at no cost.
     const int sharing = is_one_block && block == step_.product->k() ? 1 : threads;
@@ -92,7 +90,7 @@ std::vector<std::int64_t> Blocking::sizes(bool of_columns, std::int64_t limit, s
   return even_sizes(of_columns ? step_.columns : step_.rows, limit, granule, threads);
 }
 
-/// Sums that wait for the next K block take about half the size of L2. More of them miss in the TLB.
+/// Accumulators that wait for the next K block take about half the size of L2. More of them miss in the TLB.
 std::int64_t Blocking::streamed_limit(std::int64_t resident) const {
   const std::int64_t line = round_up(resident, simd::kChunk) * roles_.bytes * step_.product->panels();
   return round_up(std::max(machine_.l2_bytes / 2 / line, 2 * kLineGroup), simd::kPanelLines);

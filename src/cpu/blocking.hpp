@@ -16,19 +16,19 @@ class Blocking {
  public:
   Blocking(const lower::Step& step, const Machine& machine, bool swapped, bool packs_resident);
 
-  /// Tiles for `depth` of K, from the largest to those that give each of `threads` the same number.
-  [[nodiscard]] std::vector<std::array<int, 3>> tiles(std::int64_t depth, int threads) const;
+  /// Tiles for a K of `k`, from the largest to those that give each of `threads` the same number.
+  [[nodiscard]] std::vector<std::array<int, 3>> tiles(std::int64_t k, int threads) const;
 
  private:
   /// The largest resident block, and how it likes to be shaped.
-  struct Limits {
+  struct BlockLimits {
     std::int64_t elements;  ///< Of each resident operand.
     std::int64_t lines;
-    std::int64_t usual_depth;  ///< The block has few enough lines to be this deep.
-    std::int64_t depth;
+    std::int64_t usual_k;  ///< The block has few enough lines to take this much of K.
+    std::int64_t longest_k;
   };
 
-  [[nodiscard]] Limits find_limits(bool packs_resident) const;
+  [[nodiscard]] BlockLimits find_limits(bool packs_resident) const;
   [[nodiscard]] std::vector<std::int64_t> sizes(bool of_columns, std::int64_t limit, std::int64_t granule,
                                                 int threads) const;
   [[nodiscard]] std::int64_t streamed_limit(std::int64_t resident) const;
@@ -37,7 +37,7 @@ class Blocking {
   const Machine& machine_;
   Roles roles_;
   bool swapped_;
-  Limits limits_;
+  BlockLimits limits_;
 };
 
 }  // namespace fusemm::cpu

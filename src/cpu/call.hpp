@@ -23,22 +23,22 @@ struct Call {
 };
 
 /// The products of a block with each panel, as strips.
-struct Sums {
+struct AccumulatorView {
   std::array<const std::byte*, 2> panels{};
   std::int64_t pitch = 0;
 };
 
-/// Where finished sums go.
+/// Where finished accumulators go.
 class Sink {
  public:
   virtual ~Sink() = default;
 
   /// Names the memory that taking `block` will touch.
   virtual void expect(const Block& /*block*/, PrefetchQueue& /*queue*/) const {}
-  /// Where the sums of `block` belong, in rows of adjacent elements, if taking them would only copy them.
-  /// Sums that are written there need not be taken. Null if there is no such place.
+  /// Where the accumulators of `block` belong, in rows of adjacent elements, if taking them would only copy
+  /// them. Accumulators that are written there need not be taken. Null if there is no such place.
   [[nodiscard]] virtual Target destination(const Block& /*block*/) const { return {}; }
-  virtual void take(const Block& block, const Sums& sums) = 0;
+  virtual void take(const Block& block, const AccumulatorView& accumulators) = 0;
 };
 
 }  // namespace fusemm::cpu

@@ -35,8 +35,8 @@ class CodedProduct final : public TileProduct {
       : left_is_coded_(schedule.swapped),
         pitch_(round_up(schedule.tile_columns, simd::kChunk)),
         // A last pass may have lines of zeros.
-        panel_sums_(round_up(schedule.tile_rows, kCodedLines) * pitch_),
-        sums_at_(scratch.reserve(2 * panel_sums_ * sizeof(float))),
+        panel_accumulators_(round_up(schedule.tile_rows, kCodedLines) * pitch_),
+        accumulators_at_(scratch.reserve(2 * panel_accumulators_ * sizeof(float))),
         natural_at_(scratch.reserve(kLineElements * sizeof(float))),
         lines_at_(scratch.reserve(kLineElements * sizeof(float))) {
     const lower::Operand& left = product.segments.front().left;
@@ -52,25 +52,27 @@ class CodedProduct final : public TileProduct {
     }
   }
 
-  void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override {
+  void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
+           Sink& sink) const override {
     const Range lines = left_is_coded_ ? tile.columns : tile.rows;
-    Sums sums{.pitch = pitch_};
+    AccumulatorView accumulators{.pitch = pitch_};
     for (int panel = 0; panel < std::ssize(coded_); ++panel) {
-      float* const totals = reinterpret_cast<float*>(scratch + sums_at_) + panel * panel_sums_;
-      std::fill_n(totals, panel_sums_, 0.F);
+      float* const totals =
+          reinterpret_cast<float*>(scratch + accumulators_at_) + panel * panel_accumulators_;
+      std::fill_n(totals, panel_accumulators_, 0.F);
       for (std::int64_t line = 0; line < lines.count; line += kCodedLines) {
         const Range some = lines.part(line, kCodedLines);
-        const std::int64_t deepest = kLineElements / pass_lines(some);
-        for (std::int64_t k = 0; k < depth.count; k += deepest) {
-          const Block block = {tile.batch, some, depth.part(k, deepest)};
+        const std::int64_t longest_k = kLineElements / pass_lines(some);
+        for (std::int64_t k = 0; k < k_range.count; k += longest_k) {
+          const Block block = {tile.batch, some, k_range.part(k, longest_k)};
           const float* const reordered = reorder(call, others_[panel], block, scratch);
           multiply(call, coded_[panel], left_is_coded_ ? tile.rows : tile.columns, block, reordered,
                    totals + line * line_step());
         }
       }
-      sums.panels[panel] = reinterpret_cast<const std::byte*>(totals);
+      accumulators.panels[panel] = reinterpret_cast<const std::byte*>(totals);
     }
-    sink.take(tile, sums);
+    sink.take(tile, accumulators);
   }
 
  private:
@@ -80,17 +82,17 @@ class CodedProduct final : public TileProduct {
   /// The lines in the order of CodedMultiplication, padded with zeros.
   const float* reorder(const Call& call, const PanelReader& operand, const Block& block,
                        std::byte* scratch) const {
-    const std::int64_t depth = round_up(block.columns.count, kCodeRun);
+    const std::int64_t k_size = round_up(block.columns.count, kCodeRun);
     const std::int64_t lines = pass_lines(block.rows);
     auto* const natural = reinterpret_cast<float*>(scratch + natural_at_);
     auto* const reordered = reinterpret_cast<float*>(scratch + lines_at_);
-    if (depth != block.columns.count || lines != block.rows.count) std::fill_n(natural, lines * depth, 0.F);
-    operand.decode(call, block, {scratch + natural_at_, depth});
+    if (k_size != block.columns.count || lines != block.rows.count) std::fill_n(natural, lines * k_size, 0.F);
+    operand.decode(call, block, {scratch + natural_at_, k_size});
     const std::int64_t width = std::ssize(order_);
     const int* const order = order_.data();
-    for (std::int64_t first = 0; first < depth; first += width) {
+    for (std::int64_t first = 0; first < k_size; first += width) {
       for (std::int64_t line = 0; line < lines; ++line) {
-        const float* const from = natural + line * depth + first;
+        const float* const from = natural + line * k_size + first;
         float* const to = reordered + first * lines + line * width;
         for (std::int64_t k = 0; k < width; ++k) to[order[k]] = from[k];
       }
@@ -99,11 +101,11 @@ class CodedProduct final : public TileProduct {
   }
 
   void multiply(const Call& call, const CodedOperand& coded, Range rows, const Block& lines,
-                const float* reordered, float* sums) const {
+                const float* reordered, float* accumulators) const {
     static constexpr float kOne = 1;
     std::array<std::int64_t, kLineElements / simd::kShortestGroup> offsets{};
     simd::CodedMultiplication job{.first = lines.columns.first,
-                                  .depth = round_up(lines.columns.count, kCodeRun),
+                                  .k = round_up(lines.columns.count, kCodeRun),
                                   .table_offsets = offsets.data(),
                                   .lines = reordered,
                                   .line_step = line_step(),
@@ -113,19 +115,19 @@ class CodedProduct final : public TileProduct {
     for (std::int64_t row = 0; row < rows.count; row += job.rows.count) {
       job.rows = coded.rows(call, lines.batch, rows.part(row, rows.count));
       if (job.rows.scales == nullptr) job.rows.scales = &kOne;
-      for (std::int64_t k = 0; row == 0 && k < job.depth; k += simd::kShortestGroup) {
+      for (std::int64_t k = 0; row == 0 && k < job.k; k += simd::kShortestGroup) {
         offsets[k / simd::kShortestGroup] =
             std::min((job.first + k) / job.rows.group, job.rows.groups - 1) * job.rows.table_step;
       }
-      job.sums = sums + row * job.row_step;
+      job.accumulators = accumulators + row * job.row_step;
       kernel(job);
     }
   }
 
   bool left_is_coded_;
   std::int64_t pitch_;
-  std::int64_t panel_sums_;
-  std::int64_t sums_at_;
+  std::int64_t panel_accumulators_;
+  std::int64_t accumulators_at_;
   std::int64_t natural_at_;
   std::int64_t lines_at_;
   // By panel.

@@ -22,7 +22,7 @@ constexpr double kUnevenness = 0.2;  // The share of a tile by which threads fin
 // For each four bytes:
 constexpr double kCopy = 0.25;
 constexpr double kTranspose = 0.4;
-constexpr double kSwappedSum = 2;
+constexpr double kSwappedAccumulator = 2;
 constexpr double kGather = 1.5;
 constexpr double kInstruction = 0.4;
 
@@ -36,8 +36,8 @@ class TileCost {
         machine_(machine),
         schedule_(schedule),
         roles_(step, machine, schedule.swapped),
-        depth_(real(ceil_div(longest_segment(*step.product).k, schedule.splits))),
-        blocks_(std::ceil(depth_ / real(schedule.block_depth))),
+        k_(real(ceil_div(longest_segment(*step.product).k, schedule.splits))),
+        blocks_(std::ceil(k_ / real(schedule.block_k))),
         words_(real(roles_.bytes) / 4) {}
 
   [[nodiscard]] double cycles(Extent tile) const {
@@ -72,14 +72,14 @@ class TileCost {
     const std::int64_t units = ceil_div(resident, kernel.lines_in_vector);
     const std::int64_t per_call = kernel.lines_in_call / kernel.lines_in_vector;
     const double stride = real(kernel.stride);
-    const double steps = std::floor(depth_ / stride) + std::fmod(depth_, stride);
-    const double per_sum = kernel.stride == 1 ? 1 : kPerLaneSum * real(kernel.lines_in_vector);
+    const double steps = std::floor(k_ / stride) + std::fmod(k_, stride);
+    const double per_accumulator = kernel.stride == 1 ? 1 : kPerLaneSum * real(kernel.lines_in_vector);
     // Several passes of `dot` read both sides from L2. The others broadcast from lines that may share a bank.
     const double per_load = !is_dot() ? kBroadcast : (units > per_call ? kLoadFromL2 : 1);
     const auto call = [&](std::int64_t width) {
-      const double sums = real((kernel.stride == 1 ? lines : simd::kPanelLines) * width);
-      return steps * std::max({sums, real(lines + width) * per_load, kLatency}) +
-             blocks_ * (kPerCall + per_sum * sums);
+      const double accumulators = real((kernel.stride == 1 ? lines : simd::kPanelLines) * width);
+      return steps * std::max({accumulators, real(lines + width) * per_load, kLatency}) +
+             blocks_ * (kPerCall + per_accumulator * accumulators);
     };
     return blocks_ * kPerPanel + real(units / per_call) * call(per_call) +
            (units % per_call == 0 ? 0 : call(units % per_call));
@@ -91,13 +91,12 @@ class TileCost {
       return std::abs(inner_stride(operands[0].map.column)) * roles_.bytes > kNearBytes;
     };
     double factor = 1;
-    if (!schedule_.packs_streamed && is_far(roles_.streamed) && schedule_.block_depth > simd::kChunk)
-      factor *= 2;
+    if (!schedule_.packs_streamed && is_far(roles_.streamed) && schedule_.block_k > simd::kChunk) factor *= 2;
     if (!schedule_.packs_resident && streamed > simd::kPanelLines && !roles_.has_panels()) {
       factor *= is_far(roles_.resident) || is_dot() ? 1.15 : 1.01;
     }
     const std::int64_t held = resident * std::ssize(roles_.resident) * roles_.bytes;
-    return held > machine_.l2_bytes / schedule_.block_depth ? 2 * factor : factor;
+    return held > machine_.l2_bytes / schedule_.block_k ? 2 * factor : factor;
   }
 
   [[nodiscard]] double packing(std::span<const lower::Access> operands, std::int64_t lines,
@@ -105,7 +104,7 @@ class TileCost {
     const bool in_order = to_lines ? runs_along_k(operands) : lies_side_by_side(operands);
     const bool adjacent = runs_along_k(operands) || lies_side_by_side(operands);
     const double each = in_order ? kCopy : (adjacent ? kTranspose : kGather);
-    return real(std::ssize(operands)) * (blocks_ * kPerPanel + real(lines) * depth_ * words_ * each);
+    return real(std::ssize(operands)) * (blocks_ * kPerPanel + real(lines) * k_ * words_ * each);
   }
 
   /// Of the lines, `together` are read at a time.
@@ -116,21 +115,21 @@ class TileCost {
     const bool adjacent = runs_along_k(operands) || lies_side_by_side(operands);
     // The processor fetches ahead only within runs of some length.
     const bool is_in_order = is_in_panels(operands[0], roles_.kernels.panel_width);
-    const std::int64_t run = runs_along_k(operands) ? schedule_.block_depth : together;
+    const std::int64_t run = runs_along_k(operands) ? schedule_.block_k : together;
     const double waste =
         (adjacent ? 1 : 2) *
         (is_in_order ? 1 : 1 + 256 / std::max(real(run * bytes_of(operands[0].dtype)), 128.0));
-    return line_bytes * depth_ * real(lines) * waste / kBytesPerCycle;
+    return line_bytes * k_ * real(lines) * waste / kBytesPerCycle;
   }
 
   /// Only what differs between schedules: narrow strips, and transposed or partial sums.
   [[nodiscard]] double finishing(Extent tile) const {
-    const double sums = real(tile.rows) * real(tile.columns) * real(step_.product->panels()) * words_;
+    const double accumulators = real(tile.rows) * real(tile.columns) * real(step_.product->panels()) * words_;
     const double strip = real(schedule_.swapped ? std::min<std::int64_t>(tile.columns, 96) : tile.columns);
     const double instructions = real(std::ssize(step_.program) + 4 * std::ssize(step_.reductions));
-    double total = sums * instructions * kInstruction * simd::kChunk / strip;
-    if (schedule_.swapped) total += sums * kSwappedSum;
-    if (schedule_.splits > 1) total += sums * real(schedule_.threads) + kPerSplit;
+    double total = accumulators * instructions * kInstruction * simd::kChunk / strip;
+    if (schedule_.swapped) total += accumulators * kSwappedAccumulator;
+    if (schedule_.splits > 1) total += accumulators * real(schedule_.threads) + kPerSplit;
     return total;
   }
 
@@ -138,7 +137,7 @@ class TileCost {
   const Machine& machine_;
   const Schedule& schedule_;
   Roles roles_;
-  double depth_;
+  double k_;
   double blocks_;
   double words_;
 };
@@ -150,8 +149,8 @@ double least_cycles(const lower::Step& step, const Machine& machine) {
   double cycles = kPerPanel + outputs * kInstruction * real(std::ssize(step.program) + 1);
   if (step.product) {
     const Roles roles(step, machine, false);
-    const double depth = real(step.product->k()) * real(step.product->panels());
-    cycles += depth * std::max(outputs / real(roles.kernels.lanes), real(step.rows + step.columns) * kCopy);
+    const double k = real(step.product->k()) * real(step.product->panels());
+    cycles += k * std::max(outputs / real(roles.kernels.lanes), real(step.rows + step.columns) * kCopy);
   }
   return cycles * real(step.batches);
 }

@@ -28,8 +28,9 @@ void fill_chunk(Target strip, std::int64_t row, DType type, Element value) {
 
 }  // namespace
 
-Epilogue::Epilogue(const lower::Step& step, const Program& program, std::span<const Fold> folds,
-                   const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch)
+StripEpilogue::StripEpilogue(const lower::Step& step, const StripProgram& program,
+                             std::span<const Fold> folds, const Call& call,
+                             const std::array<std::int64_t, 3>& share, std::byte* scratch)
     : step_(step),
       program_(program),
       folds_(folds),
@@ -43,33 +44,33 @@ Epilogue::Epilogue(const lower::Step& step, const Program& program, std::span<co
   for (const Fold& fold : folds) fold.begin(call, share, scratch);
 }
 
-Epilogue::~Epilogue() {
+StripEpilogue::~StripEpilogue() {
   for (const Fold& fold : folds_) fold.end(scratch_);
 }
 
-void Epilogue::expect(const Block& block, PrefetchQueue& queue) const {
-  for (const Program::Stream& stream : program_.streams) {
+void StripEpilogue::expect(const Block& block, PrefetchQueue& queue) const {
+  for (const StripProgram::Prefetched& stream : program_.streams) {
     queue.add(call_.address(*stream.access), stream.access->map, block, stream.element_bytes);
   }
 }
 
-Target Epilogue::destination(const Block& block) const {
+Target StripEpilogue::destination(const Block& block) const {
   if (!program_.only_copies) return {};
   const lower::Access& target = step_.stores[0].target;
   const Target start = {call_.address(target), inner_stride(target.map.row)};
   return start.from(block.rows.first,
                     block.columns.first + target.map.offset + offset_at(target.map.batch, block.batch),
-                    program_.sum_bytes);
+                    program_.accumulator_bytes);
 }
 
-void Epilogue::take(const Block& block, const Sums& sums) {
+void StripEpilogue::take(const Block& block, const AccumulatorView& accumulators) {
   for (const Fold& fold : folds_) fold.enter(block, scratch_);
   const Extent largest = program_.strip;
   for (std::int64_t row = 0; row < block.rows.count; row += largest.rows) {
     for (std::int64_t column = 0; column < block.columns.count; column += largest.columns) {
-      Sums part = sums;
+      AccumulatorView part = accumulators;
       for (const std::byte*& panel : part.panels) {
-        if (panel != nullptr) panel += (row * sums.pitch + column) * program_.sum_bytes;
+        if (panel != nullptr) panel += (row * accumulators.pitch + column) * program_.accumulator_bytes;
       }
       run_strip(
           {block.batch, block.rows.part(row, largest.rows), block.columns.part(column, largest.columns)},
@@ -78,9 +79,9 @@ void Epilogue::take(const Block& block, const Sums& sums) {
   }
 }
 
-void Epilogue::run_strip(const Block& strip, const Sums& sums) {
+void StripEpilogue::run_strip(const Block& strip, const AccumulatorView& accumulators) {
   for (const int position : program_.varying) {
-    strips_[position] = evaluate(program_.operations[position], strip, sums);
+    strips_[position] = evaluate(program_.operations[position], strip, accumulators);
   }
   // Stores come last, since they may overwrite a tensor whose memory a strip has borrowed.
   for (std::size_t i = 0; i < folds_.size(); ++i) {
@@ -94,9 +95,10 @@ void Epilogue::run_strip(const Block& strip, const Sums& sums) {
   }
 }
 
-simd::Strip Epilogue::evaluate(const Operation& operation, const Block& strip, const Sums& sums) const {
+simd::Strip StripEpilogue::evaluate(const Operation& operation, const Block& strip,
+                                    const AccumulatorView& accumulators) const {
   const lower::Instruction& instruction = *operation.instruction;
-  if (instruction.op == Op::matmul) return {sums.panels[instruction.slot], sums.pitch, 1};
+  if (instruction.op == Op::matmul) return {accumulators.panels[instruction.slot], accumulators.pitch, 1};
   // A broadcast axis has the same offset at every index, so any range will do for it.
   const Block block = {strip.batch, operation.by_row ? strip.rows : Range{0, 1},
                        operation.by_column ? strip.columns : Range{0, simd::kChunk}};
@@ -124,7 +126,7 @@ simd::Strip Epilogue::evaluate(const Operation& operation, const Block& strip, c
   return {result.data, pitch, operation.by_column ? 1 : 0};
 }
 
-simd::Strip Epilogue::load(const Operation& operation, const Block& block, Target result) const {
+simd::Strip StripEpilogue::load(const Operation& operation, const Block& block, Target result) const {
   const lower::Access& access = step_.loads[operation.instruction->slot];
   const std::byte* const base = call_.address(access);
   const Mover& read = operation.read;
@@ -142,7 +144,7 @@ simd::Strip Epilogue::load(const Operation& operation, const Block& block, Targe
   return loaded;
 }
 
-void Epilogue::number(const Operation& operation, const Block& block, Target result) const {
+void StripEpilogue::number(const Operation& operation, const Block& block, Target result) const {
   for_each_patch(step_.indices[operation.instruction->slot], block, [&](const Patch& patch) {
     for (std::int64_t row = 0; row < patch.extent.rows; ++row) {
       auto* const numbers =
@@ -155,7 +157,7 @@ void Epilogue::number(const Operation& operation, const Block& block, Target res
   });
 }
 
-void Epilogue::cast(const Operation& operation, Extent extent, Target result) const {
+void StripEpilogue::cast(const Operation& operation, Extent extent, Target result) const {
   const simd::Strip& operand = strips_[operation.instruction->operands[0]];
   Source source = {static_cast<const std::byte*>(operand.data), operand.pitch};
   if (operation.round) {
@@ -166,7 +168,7 @@ void Epilogue::cast(const Operation& operation, Extent extent, Target result) co
   operation.read.move(source, result, extent);
 }
 
-void Epilogue::reduce_rows(const Operation& operation, Extent extent, Target result) const {
+void StripEpilogue::reduce_rows(const Operation& operation, Extent extent, Target result) const {
   const Summariser& summariser = *operation.summariser;
   summariser.folders().along(strips_[operation.instruction->operands[0]], {}, extent,
                              summariser.summaries(scratch_));

@@ -13,29 +13,30 @@
 namespace fusemm::cpu {
 
 /// Lives as long as one task, on one thread.
-class Epilogue final : public Sink {
+class StripEpilogue final : public Sink {
  public:
   /// `share` names the task, as in Schedule::shares.
-  Epilogue(const lower::Step& step, const Program& program, std::span<const Fold> folds, const Call& call,
-           const std::array<std::int64_t, 3>& share, std::byte* scratch);
-  Epilogue(const Epilogue&) = delete;
-  Epilogue& operator=(const Epilogue&) = delete;
-  ~Epilogue() override;
+  StripEpilogue(const lower::Step& step, const StripProgram& program, std::span<const Fold> folds,
+                const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch);
+  StripEpilogue(const StripEpilogue&) = delete;
+  StripEpilogue& operator=(const StripEpilogue&) = delete;
+  ~StripEpilogue() override;
 
   void expect(const Block& block, PrefetchQueue& queue) const override;
   [[nodiscard]] Target destination(const Block& block) const override;
-  void take(const Block& block, const Sums& sums) override;
+  void take(const Block& block, const AccumulatorView& accumulators) override;
 
  private:
-  void run_strip(const Block& strip, const Sums& sums);
-  [[nodiscard]] simd::Strip evaluate(const Operation& operation, const Block& strip, const Sums& sums) const;
+  void run_strip(const Block& strip, const AccumulatorView& accumulators);
+  [[nodiscard]] simd::Strip evaluate(const Operation& operation, const Block& strip,
+                                     const AccumulatorView& accumulators) const;
   [[nodiscard]] simd::Strip load(const Operation& operation, const Block& block, Target result) const;
   void number(const Operation& operation, const Block& block, Target result) const;
   void cast(const Operation& operation, Extent extent, Target result) const;
   void reduce_rows(const Operation& operation, Extent extent, Target result) const;
 
   const lower::Step& step_;
-  const Program& program_;
+  const StripProgram& program_;
   std::span<const Fold> folds_;
   const Call& call_;
   std::byte* scratch_;

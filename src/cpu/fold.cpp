@@ -50,7 +50,7 @@ Fold::Fold(const lower::Step& step, const lower::Reduction& reduction, const sim
       batch_numbers_(reduction.target.map.batch),
       batch_outputs_((reduction.over_rows ? 1 : step.rows) * (reduction.over_columns ? 1 : step.columns)),
       outputs_(batch_outputs_),
-      progress_at_(scratch.reserve(sizeof(Progress))) {
+      progress_at_(scratch.reserve(sizeof(FoldPosition))) {
   const lower::IndexMap& map = reduction.target.map;
   for (const lower::Digits* axis : {&map.batch, &map.row, &map.column}) {
     for (const lower::Digit& digit : *axis) {
@@ -108,18 +108,19 @@ void Fold::finish(const Call& call) const {
   });
 }
 
-Fold::Progress& Fold::progress(std::byte* scratch) const {
-  return *std::launder(reinterpret_cast<Progress*>(scratch + progress_at_));
+Fold::FoldPosition& Fold::progress(std::byte* scratch) const {
+  return *std::launder(reinterpret_cast<FoldPosition*>(scratch + progress_at_));
 }
 
-Fold::State* Fold::states_of(const Progress& progress, std::int64_t batch) const {
+Fold::State* Fold::states_of(const FoldPosition& progress, std::int64_t batch) const {
   return progress.states + offset_at(batch_numbers_, batch) * batch_outputs_;
 }
 
 void Fold::begin(const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch) const {
   std::int64_t slot = 0;
   for (int axis = 0; axis < 3; ++axis) slot += share[axis] * slot_strides_[axis];
-  new (scratch + progress_at_) Progress{reinterpret_cast<State*>(call.shared + states_at_) + slot * outputs_};
+  new (scratch + progress_at_)
+      FoldPosition{reinterpret_cast<State*>(call.shared + states_at_) + slot * outputs_};
 }
 
 void Fold::enter(const Block& block, std::byte* scratch) const {
@@ -136,7 +137,7 @@ void Fold::enter(const Block& block, std::byte* scratch) const {
 
 void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
                std::byte* scratch) const {
-  const Progress& task = progress(scratch);
+  const FoldPosition& task = progress(scratch);
   if (!reduction_->over_columns) {
     const simd::Summaries running =
         summariser_.summaries(scratch, strip.columns.first - task.open.columns.first);
@@ -153,7 +154,7 @@ void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip&
 }
 
 void Fold::end(std::byte* scratch) const {
-  const Progress& task = progress(scratch);
+  const FoldPosition& task = progress(scratch);
   State* const states = states_of(task, task.open.batch) + task.open.columns.first;
   for (std::int64_t column = 0; column < task.open.columns.count; ++column) {
     states[column] = summariser_.reducer().combine(states[column],

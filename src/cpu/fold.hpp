@@ -61,13 +61,13 @@ class Fold {
   using State = Summariser::State;
 
   /// Where a task stands. Summaries of columns run on from block to block, while the columns stay the same.
-  struct Progress {
+  struct FoldPosition {
     State* states = nullptr;
     Block open;  ///< The rows and columns that the running summaries cover.
   };
 
-  [[nodiscard]] Progress& progress(std::byte* scratch) const;
-  [[nodiscard]] State* states_of(const Progress& progress, std::int64_t batch) const;
+  [[nodiscard]] FoldPosition& progress(std::byte* scratch) const;
+  [[nodiscard]] State* states_of(const FoldPosition& progress, std::int64_t batch) const;
   template <class Visit>
   void for_each_output_range(const Visit& visit) const;
 

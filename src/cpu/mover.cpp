@@ -11,8 +11,8 @@ namespace fusemm::cpu {
 namespace {
 
 /// What is converted at a time when the elements are not adjacent on both sides.
-constexpr Extent kPiece = {16, 64};
-constexpr std::int64_t kBufferBytes = kPiece.rows * kPiece.columns * sizeof(double);
+constexpr Extent kSubtile = {16, 64};
+constexpr std::int64_t kBufferBytes = kSubtile.rows * kSubtile.columns * sizeof(double);
 
 void flip(Source& from, Target& to, Extent& extent) {
   from = from.transposed();
@@ -60,11 +60,11 @@ void Mover::move(Source from, Target to, Extent extent) const {
   if (extent.columns == 1 || (from.stride != 1 && from.pitch == 1 && extent.rows > 1)) flip(from, to, extent);
   if (from.stride == 1 && to.stride == 1) return convert(from, to, extent);
   if (from_ == to_) return rearrange(from, to, extent, to_bytes_);
-  for (std::int64_t row = 0; row < extent.rows; row += kPiece.rows) {
-    for (std::int64_t column = 0; column < extent.columns; column += kPiece.columns) {
+  for (std::int64_t row = 0; row < extent.rows; row += kSubtile.rows) {
+    for (std::int64_t column = 0; column < extent.columns; column += kSubtile.columns) {
       move_through_buffers(
           from.from(row, column, from_bytes_), to.from(row, column, to_bytes_),
-          {std::min(kPiece.rows, extent.rows - row), std::min(kPiece.columns, extent.columns - column)});
+          {std::min(kSubtile.rows, extent.rows - row), std::min(kSubtile.columns, extent.columns - column)});
     }
   }
 }

@@ -11,18 +11,18 @@ namespace fusemm::cpu {
 
 /// Element (row, column) lies at data + row * pitch + column * stride, in elements.
 template <class Byte>
-struct Grid {
+struct Strided {
   Byte* data = nullptr;
   std::int64_t pitch = 0;
   std::int64_t stride = 1;
 
-  [[nodiscard]] Grid transposed() const { return {data, stride, pitch}; }
-  [[nodiscard]] Grid from(std::int64_t row, std::int64_t column, std::int64_t element_bytes) const {
+  [[nodiscard]] Strided transposed() const { return {data, stride, pitch}; }
+  [[nodiscard]] Strided from(std::int64_t row, std::int64_t column, std::int64_t element_bytes) const {
     return {data + (row * pitch + column * stride) * element_bytes, pitch, stride};
   }
 };
-using Source = Grid<const std::byte>;
-using Target = Grid<std::byte>;
+using Source = Strided<const std::byte>;
+using Target = Strided<std::byte>;
 
 /// Converts as `cast` does, and touches only the elements that it is given.
 class Mover {

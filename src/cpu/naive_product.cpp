@@ -7,45 +7,49 @@
 namespace fusemm::cpu {
 namespace {
 
-/// Multiplies in T, and adds each piece of K to a Sum. An unsigned Sum wraps as int32 does.
-template <class T, class Sum>
+/// Multiplies in T, and adds each block of K to an Accumulator. An unsigned one wraps as int32 does.
+template <class T, class Accumulator>
 class NaiveProduct final : public TileProduct {
  public:
   NaiveProduct(const lower::Product& product, const simd::Routines& routines, std::int64_t columns,
                MemoryPlan& scratch)
       : left_(routines, product.segments.front().left, 0),
         pitch_(round_up(columns, simd::kChunk)),
-        sums_(scratch.reserve(2 * pitch_ * sizeof(Sum))) {
+        accumulators_at_(scratch.reserve(2 * pitch_ * sizeof(Accumulator))) {
     for (int panel = 0; panel < product.panels(); ++panel)
       panels_.emplace_back(routines, product.segments.front().right, panel);
   }
 
-  void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override {
-    Sums sums{.pitch = pitch_};
+  void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
+           Sink& sink) const override {
+    AccumulatorView accumulators{.pitch = pitch_};
     for (int panel = 0; panel < std::ssize(panels_); ++panel) {
-      Sum* const row = reinterpret_cast<Sum*>(scratch + sums_) + panel * pitch_;
+      Accumulator* const row = reinterpret_cast<Accumulator*>(scratch + accumulators_at_) + panel * pitch_;
       for (std::int64_t column = 0; column < tile.columns.count; ++column) {
-        row[column] = sum(call, panels_[panel], {tile.batch, tile.rows, tile.columns.part(column, 1)}, depth);
+        row[column] =
+            sum(call, panels_[panel], {tile.batch, tile.rows, tile.columns.part(column, 1)}, k_range);
       }
-      sums.panels[panel] = reinterpret_cast<const std::byte*>(row);
+      accumulators.panels[panel] = reinterpret_cast<const std::byte*>(row);
     }
-    sink.take(tile, sums);
+    sink.take(tile, accumulators);
   }
 
  private:
-  static constexpr std::int64_t kPiece = 256;
+  static constexpr std::int64_t kBlockK = 256;
 
-  [[nodiscard]] Sum sum(const Call& call, const PanelReader& right, const Block& element, Range depth) const {
-    Sum total = 0;
-    for (std::int64_t done = 0; done < depth.count; done += kPiece) {
-      const Range piece = depth.part(done, kPiece);
-      T a[kPiece];
-      T b[kPiece];
-      left_.decode(call, {element.batch, element.rows, piece}, {reinterpret_cast<std::byte*>(a)});
-      right.decode(call, {element.batch, element.columns, piece}, {reinterpret_cast<std::byte*>(b)});
+  [[nodiscard]] Accumulator sum(const Call& call, const PanelReader& right, const Block& element,
+                                Range k_range) const {
+    Accumulator total = 0;
+    for (std::int64_t done = 0; done < k_range.count; done += kBlockK) {
+      const Range block = k_range.part(done, kBlockK);
+      T a[kBlockK];
+      T b[kBlockK];
+      left_.decode(call, {element.batch, element.rows, block}, {reinterpret_cast<std::byte*>(a)});
+      right.decode(call, {element.batch, element.columns, block}, {reinterpret_cast<std::byte*>(b)});
       T partial = 0;
-      for (std::int64_t k = 0; k < piece.count; ++k) partial += a[k] * b[k];
-      total += static_cast<std::conditional_t<std::is_integral_v<Sum>, std::int32_t, Sum>>(partial);
+      for (std::int64_t k = 0; k < block.count; ++k) partial += a[k] * b[k];
+      total += static_cast<std::conditional_t<std::is_integral_v<Accumulator>, std::int32_t, Accumulator>>(
+          partial);
     }
     return total;
   }
@@ -53,18 +57,18 @@ class NaiveProduct final : public TileProduct {
   PanelReader left_;
   std::vector<PanelReader> panels_;
   std::int64_t pitch_;
-  std::int64_t sums_;
+  std::int64_t accumulators_at_;
 };
 
 }  // namespace
 
 std::unique_ptr<TileProduct> make_naive_product(const lower::Step& step, const Machine& machine,
                                                 const Schedule& schedule, MemoryPlan& scratch) {
-  const auto make = [&]<class T, class Sum>(T, Sum) -> std::unique_ptr<TileProduct> {
-    return std::make_unique<NaiveProduct<T, Sum>>(*step.product, *machine.simd.routines,
-                                                  schedule.tile_columns, scratch);
+  const auto make = [&]<class T, class Accumulator>(T, Accumulator) -> std::unique_ptr<TileProduct> {
+    return std::make_unique<NaiveProduct<T, Accumulator>>(*step.product, *machine.simd.routines,
+                                                          schedule.tile_columns, scratch);
   };
-  switch (sum_type(*step.product)) {
+  switch (accumulator_type(*step.product)) {
     case DType::f64: return make(double{}, double{});
     case DType::i32: return make(float{}, std::uint32_t{});
     default: return make(float{}, float{});

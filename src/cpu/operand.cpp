@@ -35,25 +35,25 @@ simd::Lines PanelReader::pack_lines(const Call& call, const Block& block, std::b
 simd::Lines PanelReader::pack_panels(const Call& call, const Block& block, std::byte* to,
                                      std::int64_t width) const {
   const std::int64_t bytes = mover_.to_bytes();
-  const std::int64_t depth = block.columns.count;
+  const std::int64_t k_size = block.columns.count;
   const std::int64_t ragged = block.rows.count % width;
   const bool is_side_by_side = inner_stride(access_->map.row) == 1;
-  if (is_side_by_side && depth <= kShallowDepth) {
+  if (is_side_by_side && k_size <= kShortK) {
     const std::int64_t step = round_up(block.rows.count, width);
-    if (ragged != 0) std::memset(to, 0, step * depth * bytes);
+    if (ragged != 0) std::memset(to, 0, step * k_size * bytes);
     decode(call, block, {to, 1, step});
     return {to, block.rows.count, width, step};
   }
-  if (ragged != 0) std::memset(to + (block.rows.count - ragged) * depth * bytes, 0, width * depth * bytes);
+  if (ragged != 0) std::memset(to + (block.rows.count - ragged) * k_size * bytes, 0, width * k_size * bytes);
   // Where lines lie side by side already, a few K at a time reads memory in order.
-  const std::int64_t slice = is_side_by_side ? kShallowDepth : depth;
-  for (std::int64_t k = 0; k < depth; k += slice) {
+  const std::int64_t slice = is_side_by_side ? kShortK : k_size;
+  for (std::int64_t k = 0; k < k_size; k += slice) {
     for (std::int64_t line = 0; line < block.rows.count; line += width) {
       decode(call, {block.batch, block.rows.part(line, width), block.columns.part(k, slice)},
-             {to + (line * depth + k * width) * bytes, 1, width});
+             {to + (line * k_size + k * width) * bytes, 1, width});
     }
   }
-  return {to, block.rows.count, width * depth, width};
+  return {to, block.rows.count, width * k_size, width};
 }
 
 simd::Lines PanelReader::pack_groups(const Call& call, const Block& block, std::byte* to,

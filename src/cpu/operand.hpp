@@ -17,18 +17,18 @@ inline const lower::Segment& longest_segment(const lower::Product& product) {
   return *std::ranges::max_element(product.segments, {}, &lower::Segment::k);
 }
 
-/// The type that the micro-kernels multiply in. f32 holds sums of up to kExactDepth int8 products exactly.
+/// The type that the micro-kernels multiply in. f32 holds sums of up to kExactK int8 products exactly.
 inline DType multiply_type(const lower::Product& product) {
   return product.segments.front().left.dtype() == DType::f64 ? DType::f64 : DType::f32;
 }
-inline constexpr std::int64_t kExactDepth = 1024;
+inline constexpr std::int64_t kExactK = 1024;
 
-inline DType sum_type(const lower::Product& product) {
+inline DType accumulator_type(const lower::Product& product) {
   return product.segments.front().left.dtype() == DType::i8 ? DType::i32 : multiply_type(product);
 }
 
-/// A block of K that is no deeper than this is packed in whole rows.
-inline constexpr std::int64_t kShallowDepth = 16;
+/// A block of K that is no longer than this is packed in whole rows.
+inline constexpr std::int64_t kShortK = 16;
 
 inline bool is_strided(const lower::Access& access) {
   return access.map.row.size() <= 1 && access.map.column.size() <= 1;

@@ -38,10 +38,10 @@ class PrefetchQueue {
   }
 
   /// At the rate that gets through the queue while micro-kernels pass so much of K.
-  simd::Prefetches spread_over(std::int64_t depth) {
+  simd::Prefetches spread_over(std::int64_t k) {
     if (size_ == 0) return {};
     runs_[size_] = {};
-    const std::int64_t interval = quotient(depth * simd::Prefetches::kTicks, cache_lines_);
+    const std::int64_t interval = quotient(k * simd::Prefetches::kTicks, cache_lines_);
     return {runs_[0], runs_ + 1, std::clamp<std::int64_t>(interval, 1, kLongestInterval), 1};
   }
 

@@ -1,4 +1,4 @@
-// The sums of one tile.
+// The accumulators of one tile.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +19,8 @@ class TileProduct {
   /// Before a thread's first tile of a call. What its scratch memory kept from earlier tiles is then stale.
   virtual void forget(std::byte* /*scratch*/) const {}
 
-  /// Sums over `depth`, and gives every element of `tile` to `sink` once. `scratch` is the thread's own.
-  virtual void run(const Call& call, const Block& tile, Range depth, std::byte* scratch,
+  /// Sums over `k_range`, and gives every element of `tile` to `sink` once. `scratch` is the thread's own.
+  virtual void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
                    Sink& sink) const = 0;
 };
 

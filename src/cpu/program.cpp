@@ -23,8 +23,8 @@ Extent choose_strip(const lower::Step& step, const Machine& machine, std::int64_
   const bool tall = std::any_of(step.reductions.begin(), step.reductions.end(),
                                 [](const lower::Reduction& reduction) { return !reduction.over_columns; });
   const std::int64_t widest = tall ? elements / simd::kPanelLines : elements;
-  const std::int64_t pieces = lower::reduces_in_program(step) ? 1 : ceil_div(tile_columns, widest);
-  const std::int64_t columns = round_up(ceil_div(tile_columns, pieces), kChunk);
+  const std::int64_t strips = lower::reduces_in_program(step) ? 1 : ceil_div(tile_columns, widest);
+  const std::int64_t columns = round_up(ceil_div(tile_columns, strips), kChunk);
   return {std::clamp<std::int64_t>(elements / columns, 1, step.rows), columns};
 }
 
@@ -89,8 +89,8 @@ void absorb_operand(const lower::Step& step, const simd::Routines& routines, std
   }
 }
 
-std::vector<Program::Stream> find_streams(const lower::Step& step, const Machine& machine) {
-  std::vector<Program::Stream> streams;
+std::vector<StripProgram::Prefetched> find_streams(const lower::Step& step, const Machine& machine) {
+  std::vector<StripProgram::Prefetched> streams;
   const auto consider = [&](const lower::Access& access) {
     const std::int64_t bytes = bytes_of(access.dtype);
     if (!lower::is_broadcast(access.map.row) && !lower::is_broadcast(access.map.column) &&
@@ -107,7 +107,7 @@ bool is_copy_of_product(const lower::Step& step) {
   if (!step.product || step.product->panels() != 1 || step.stores.size() != 1) return false;
   const lower::Access& target = step.stores[0].target;
   return step.reductions.empty() && step.program[step.stores[0].value].op == Op::matmul &&
-         target.dtype == sum_type(*step.product) && target.map.row.size() <= 1 &&
+         target.dtype == accumulator_type(*step.product) && target.map.row.size() <= 1 &&
          target.map.column.size() <= 1 && is_dense(target.map.column);
 }
 
@@ -153,12 +153,12 @@ void place_strips(const lower::Step& step, std::int64_t strip_bytes, std::vector
 
 DType strip_type(DType dtype) { return dtype == DType::boolean ? DType::i32 : register_type(dtype); }
 
-Program::Program(const lower::Step& step, const Machine& machine, std::int64_t tile_columns,
-                 MemoryPlan& scratch)
+StripProgram::StripProgram(const lower::Step& step, const Machine& machine, std::int64_t tile_columns,
+                           MemoryPlan& scratch)
     : strip(choose_strip(step, machine, tile_columns)),
       streams(find_streams(step, machine)),
       only_copies(is_copy_of_product(step)),
-      sum_bytes(step.product ? bytes_of(sum_type(*step.product)) : 0),
+      accumulator_bytes(step.product ? bytes_of(accumulator_type(*step.product)) : 0),
       strips_at(scratch.reserve(std::ssize(step.program) * std::int64_t{sizeof(simd::Strip)})) {
   const simd::Routines& routines = *machine.simd.routines;
   const std::vector<int> uses = lower::count_uses(step);

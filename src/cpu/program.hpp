@@ -34,23 +34,24 @@ struct Operation {
   std::optional<Summariser> summariser;
 };
 
-struct Program {
+struct StripProgram {
   /// A side input or output that is too large to stay in cache, and so is worth prefetching.
-  struct Stream {
+  struct Prefetched {
     const lower::Access* access;
     std::int64_t element_bytes;
   };
 
   /// Keeps references into the step.
-  Program(const lower::Step& step, const Machine& machine, std::int64_t tile_columns, MemoryPlan& scratch);
+  StripProgram(const lower::Step& step, const Machine& machine, std::int64_t tile_columns,
+               MemoryPlan& scratch);
 
   Extent strip;  ///< The largest, which is small enough for all live values to stay in L1.
   std::vector<Operation> operations;
   std::vector<int> varying;   ///< The positions of those that run for each strip.
   std::vector<Mover> stores;  ///< For each of the step's.
-  std::vector<Stream> streams;
+  std::vector<Prefetched> streams;
   bool only_copies;  ///< It stores one product as it is, in rows of adjacent elements.
-  std::int64_t sum_bytes;
+  std::int64_t accumulator_bytes;
   std::int64_t strips_at;   ///< In scratch memory: a simd::Strip for each operation.
   std::int64_t rounded_at;  ///< Room for one strip of any type.
 };

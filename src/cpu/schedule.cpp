@@ -45,14 +45,14 @@ int threads_for(const Step& step, const Machine& machine) {
 /// Where tiles are few, cuts their streamed lines, so that a thread that is ahead can take over from another.
 void cut_tiles(const Step& step, Schedule& schedule) {
   if (schedule.swapped && lower::reduces_in_program(step)) return;
-  // Unless the resident block is kept, each piece packs it again.
+  // Unless the resident block is kept, each part packs it again.
   const std::int64_t for_each_thread = !schedule.keeps_resident ? 4 : (step.reductions.empty() ? 24 : 12);
   const std::int64_t shortest = schedule.keeps_resident ? kLineGroup : 12 * kLineGroup;
   std::int64_t& lines = schedule.swapped ? schedule.tile_columns : schedule.tile_rows;
-  const std::int64_t pieces =
+  const std::int64_t parts =
       std::min(for_each_thread * schedule.threads / schedule.tasks(), ceil_div(lines, shortest));
-  if (pieces < 2) return;
-  lines = round_up(ceil_div(lines, pieces), schedule.swapped ? kLineGroup : simd::kPanelLines);
+  if (parts < 2) return;
+  lines = round_up(ceil_div(lines, parts), schedule.swapped ? kLineGroup : simd::kPanelLines);
   schedule.shares[schedule.swapped ? 2 : 1] = ceil_div(schedule.swapped ? step.columns : step.rows, lines);
 }
 
@@ -199,7 +199,7 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   Schedule schedule{.config = config,
                     .tile_rows = std::min<std::int64_t>(tile[0], step.rows),
                     .tile_columns = std::min<std::int64_t>(tile[1], step.columns),
-                    .block_depth = std::min<std::int64_t>(tile[2], ceil_div(k, *config.split_k)),
+                    .block_k = std::min<std::int64_t>(tile[2], ceil_div(k, *config.split_k)),
                     .splits = *config.split_k,
                     .swapped = swapped,
                     .packs_streamed = swapped ? *config.pack_b : *config.pack_a,
@@ -207,14 +207,14 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   if (schedule.splits > k) {
     return Rejection{text("split_k={} is more than K, which is {}", schedule.splits, k)};
   }
-  if (sum_type(product) == DType::i32 && schedule.block_depth > kExactDepth) {
-    return Rejection{text("the tile's k is {}, but int8 sums are exact only up to {}", tile[2], kExactDepth)};
+  if (accumulator_type(product) == DType::i32 && schedule.block_k > kExactK) {
+    return Rejection{text("the tile's k is {}, but int8 sums are exact only up to {}", tile[2], kExactK)};
   }
   if (lower::reduces_in_program(step) && schedule.tile_columns < step.columns) {
     return Rejection{text("the tile's n is {}, but a row of {} is reduced in place", tile[1], step.columns)};
   }
 
-  schedule.keeps_resident = schedule.block_depth == k;
+  schedule.keeps_resident = schedule.block_k == k;
   schedule = with_tasks(step, machine, schedule);
   const Roles roles(step, machine, swapped);
   const std::vector<Schedule::Loop> loops = possible_loops(roles, schedule);
@@ -229,10 +229,10 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   return schedule;
 }
 
-Choice choose(const Step& step, const Machine& machine, const Config& pinned, bool naive) {
+ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pinned, bool naive) {
   if (!step.product || naive) return {.schedule = without_blocking(step, machine)};
   if (const auto coded = coded_schedule(step, machine, pinned)) return {with_tasks(step, machine, *coded)};
-  Choice choice;
+  ScheduleChoice choice;
   double least = std::numeric_limits<double>::infinity();
   for (const Config& candidate : list_candidates(step, machine, pinned)) {
     const auto derived = derive(step, machine, candidate);

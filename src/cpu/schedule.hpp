@@ -10,6 +10,7 @@
 #include "cpu/machine.hpp"
 #include "fusemm/options.hpp"
 #include "lower/step.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::cpu {
 
@@ -32,7 +33,7 @@ struct Schedule {
   Config config;  ///< The free choices, from which the rest follows.
   std::int64_t tile_rows = 1;
   std::int64_t tile_columns = 1;
-  std::int64_t block_depth = 1;
+  std::int64_t block_k = 1;
   std::int64_t splits = 1;
   bool swapped = false;
   bool packs_streamed = false;
@@ -48,9 +49,7 @@ struct Schedule {
   [[nodiscard]] std::int64_t resident_lines() const { return swapped ? tile_rows : tile_columns; }
 };
 
-struct Rejection {
-  std::string reason;
-};
+using target::Rejection;
 
 /// The step with the most multiply-adds, or null if none has a product.
 const lower::Step* largest_product(const lower::Pipeline& pipeline);
@@ -61,12 +60,12 @@ std::vector<Config> list_candidates(const lower::Step& step, const Machine& mach
 std::variant<Schedule, Rejection> derive(const lower::Step& step, const Machine& machine,
                                          const Config& config);
 
-struct Choice {
+struct ScheduleChoice {
   Schedule schedule;
   std::vector<std::string> rejections;  ///< The distinct reasons.
 };
 
 /// The cheapest schedule for any step. Throws Unsupported if the pinned fields leave none.
-Choice choose(const lower::Step& step, const Machine& machine, const Config& pinned, bool naive);
+ScheduleChoice choose(const lower::Step& step, const Machine& machine, const Config& pinned, bool naive);
 
 }  // namespace fusemm::cpu

@@ -19,7 +19,7 @@ class SegmentedProduct final : public TileProduct {
       Config pinned = schedule.config;
       pinned.split_k = 1;
       pinned.tile = {static_cast<int>(schedule.tile_rows), static_cast<int>(schedule.tile_columns),
-                     static_cast<int>(schedule.block_depth)};
+                     static_cast<int>(schedule.block_k)};
       if (&segment != &longest_segment(*step.product)) pinned.pack_a = pinned.pack_b = std::nullopt;
       lower::Step& alone = steps_.emplace_back(step);
       alone.product->segments = {segment};
@@ -33,21 +33,22 @@ class SegmentedProduct final : public TileProduct {
   }
 
   /// A part of the longest segment's K stands for the same share of each.
-  void run(const Call& call, const Block& tile, Range depth, std::byte* scratch, Sink& sink) const override {
+  void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
+           Sink& sink) const override {
     TileAccumulators accumulators(geometry_, tile, scratch + accumulators_at_);
     for (std::size_t index = 0; index < steps_.size(); ++index) {
       const lower::Segment& segment = steps_[index].product->segments.front();
       const auto share = [&](std::int64_t k) {
         return static_cast<std::int64_t>(__int128_t{k} * segment.k / longest_k_);
       };
-      const Range own{share(depth.first), share(depth.end()) - share(depth.first)};
+      const Range own{share(k_range.first), share(k_range.end()) - share(k_range.first)};
       if (own.count > 0) {
         products_[index]->run(call, tile, own, scratch, accumulators);
         accumulators.keep();
       }
       accumulators.scale(segment.scale.value(call.arguments.scalars));
     }
-    sink.take(tile, accumulators.sums());
+    sink.take(tile, accumulators.view());
   }
 
  private:

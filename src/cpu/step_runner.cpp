@@ -63,7 +63,7 @@ Block StepRunner::tile_at(const Task& task, std::int64_t index) const {
 }
 
 void StepRunner::run_task(const Call& call, const Task& task, std::byte* scratch) const {
-  Epilogue epilogue(step_, program_, folds_, call, task.share, scratch);
+  StripEpilogue epilogue(step_, program_, folds_, call, task.share, scratch);
   for (std::int64_t index = 0; index < task.tiles(); ++index) {
     if (product_) {
       product_->run(call, tile_at(task, index), {0, longest_segment(*step_.product).k}, scratch, epilogue);
@@ -103,8 +103,8 @@ void StepRunner::finish_split_tile(const Call& call, std::int64_t task, const Bl
   TileAccumulators total(*partials_, tile, partial_sums(call, task, 0));
   total.keep();
   for (std::int64_t split = 1; split < schedule_.splits; ++split)
-    total.take(tile, TileAccumulators(*partials_, tile, partial_sums(call, task, split)).sums());
-  Epilogue(step_, program_, folds_, call, task_at(task).share, scratch).take(tile, total.sums());
+    total.take(tile, TileAccumulators(*partials_, tile, partial_sums(call, task, split)).view());
+  StripEpilogue(step_, program_, folds_, call, task_at(task).share, scratch).take(tile, total.view());
 }
 
 }  // namespace fusemm::cpu

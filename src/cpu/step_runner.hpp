@@ -49,7 +49,7 @@ class StepRunner {
   Schedule schedule_;
   MemoryPlan scratch_;
   MemoryPlan shared_;
-  Program program_;
+  StripProgram program_;
   std::unique_ptr<TileProduct> product_;
   std::vector<Fold> folds_;
   std::int64_t tiles_down_;

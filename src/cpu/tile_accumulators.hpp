@@ -13,7 +13,7 @@ class TileAccumulators final : public Sink {
   /// One panel after the other.
   struct Geometry {
     Geometry(const lower::Product& product, const Machine& machine, const Schedule& schedule)
-        : type(sum_type(product)),
+        : type(accumulator_type(product)),
           copy(*machine.simd.routines, type, type),
           panels(product.panels()),
           pitch(round_up(schedule.tile_columns, simd::kChunk)),
@@ -38,7 +38,7 @@ class TileAccumulators final : public Sink {
     return adds_ || geometry_.panels > 1 ? Target{} : start_of(block, 0);
   }
 
-  void take(const Block& block, const Sums& taken) override {
+  void take(const Block& block, const AccumulatorView& taken) override {
     if (adds_) return update(block, taken, [](auto own, auto term) { return own + term; });
     for (int panel = 0; panel < geometry_.panels; ++panel)
       geometry_.copy.move({taken.panels[panel], taken.pitch}, start_of(block, panel), block.extent());
@@ -46,10 +46,10 @@ class TileAccumulators final : public Sink {
 
   void scale(double factor) {
     if (!adds_ || factor == 1) return;
-    update(tile_, sums(), [factor](auto own, auto) { return own * static_cast<decltype(own)>(factor); });
+    update(tile_, view(), [factor](auto own, auto) { return own * static_cast<decltype(own)>(factor); });
   }
 
-  [[nodiscard]] Sums sums() const {
+  [[nodiscard]] AccumulatorView view() const {
     return {{memory_, geometry_.panels > 1 ? memory_ + geometry_.panel_bytes : nullptr}, geometry_.pitch};
   }
 
@@ -61,7 +61,7 @@ class TileAccumulators final : public Sink {
   }
 
   template <class Combine>
-  void update(const Block& block, const Sums& terms, Combine combine) {
+  void update(const Block& block, const AccumulatorView& terms, Combine combine) {
     const auto in_type = [&]<class T>(T) {
       for (int panel = 0; panel < geometry_.panels; ++panel) {
         for (std::int64_t row = 0; row < block.rows.count; ++row) {

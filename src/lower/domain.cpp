@@ -93,7 +93,7 @@ std::optional<AffineId> Domain::through(AffineId position, const View& view) {
   Affine result{view.offset, std::vector<std::int64_t>(extents_.size())};
   for (auto digit = view.digits.rbegin(); digit != view.digits.rend(); ++digit) {
     const Affine value = digit + 1 == view.digits.rend() ? rest : divide(rest, digit->extent);
-    if (const Range values = range_of(value); values.least < 0 || values.most >= digit->extent) {
+    if (const Interval values = range_of(value); values.least < 0 || values.most >= digit->extent) {
       // A split at least halves an extent, which bounds the depth.
       return split_at_carry(value, digit->extent) ? through(position, view) : std::nullopt;
     }
@@ -125,8 +125,8 @@ AffineId Domain::add(Affine affine) {
   return static_cast<AffineId>(affines_.size()) - 1;
 }
 
-Domain::Range Domain::range_of(const Affine& affine) const {
-  Range values{affine.offset, affine.offset};
+Domain::Interval Domain::range_of(const Affine& affine) const {
+  Interval values{affine.offset, affine.offset};
   for (std::size_t i = 0; i < extents_.size(); ++i) {
     (affine.slopes[i] < 0 ? values.least : values.most) += affine.slopes[i] * (extents_[i] - 1);
   }

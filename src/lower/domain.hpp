@@ -35,14 +35,14 @@ using Variables = std::vector<int>;
 /// Each variable runs from 0 to one less than its extent.
 class Domain {
  public:
-  struct Range {
+  struct Interval {
     std::int64_t least;
     std::int64_t most;
   };
 
   const Affine& operator[](AffineId id) const { return affines_[id]; }
   [[nodiscard]] std::int64_t extent(int variable) const { return extents_[variable]; }
-  [[nodiscard]] Range range(AffineId id) const { return range_of(affines_[id]); }
+  [[nodiscard]] Interval range(AffineId id) const { return range_of(affines_[id]); }
   [[nodiscard]] bool depends(AffineId id, int variable) const { return affines_[id].slopes[variable] != 0; }
 
   /// The variables that the function depends on, steepest first.
@@ -69,7 +69,7 @@ class Domain {
 
  private:
   AffineId add(Affine affine);
-  [[nodiscard]] Range range_of(const Affine& affine) const;
+  [[nodiscard]] Interval range_of(const Affine& affine) const;
   bool split_at_carry(const Affine& remainder, std::int64_t divisor);
 
   std::vector<std::int64_t> extents_;

@@ -23,7 +23,7 @@ class FreeAxes {
     AffineId guide = piece.target.offset;
     std::int64_t largest = 0;
     for (const TermId id : piece.resolved) {
-      const Term& term = piece.terms[id];
+      const PieceTerm& term = piece.terms[id];
       const Op op = term.instruction.op;
       if (term.is_alias || (op != Op::input && op != Op::arange)) continue;
       maps_.push_back(term.source.offset);
@@ -116,7 +116,7 @@ class Emitter {
   int emit_terms() {
     std::vector<int> instruction_of(piece_.terms.size());
     for (auto id = piece_.resolved.rbegin(); id != piece_.resolved.rend(); ++id) {
-      const Term& term = piece_.terms[*id];
+      const PieceTerm& term = piece_.terms[*id];
       Instruction instruction = term.instruction;
       if (term.is_alias) {
         instruction_of[*id] = instruction_of[instruction.operands[0]];

@@ -111,7 +111,7 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term_id : piece.pending.at(id)) {
-    Term& term = piece.terms[term_id];
+    PieceTerm& term = piece.terms[term_id];
     // The elements that share one reduced value stand for those that it folds.
     const Variables sharing = domain.variables_outside(term.position);
     if (domain.count(sharing) != views.count) return std::nullopt;

@@ -13,10 +13,10 @@ namespace {
 using ir::Op;
 
 /// Equal exactly when the things that they were made from are.
-using Key = std::vector<std::int64_t>;
+using Signature = std::vector<std::int64_t>;
 
-Key key_of(const IndexMap& map) {
-  Key key{map.offset};
+Signature key_of(const IndexMap& map) {
+  Signature key{map.offset};
   for (const Digits* axis : {&map.batch, &map.row, &map.column}) {
     key.push_back(std::ssize(*axis));
     for (const Digit& digit : *axis) key.insert(key.end(), {digit.extent, digit.stride});
@@ -24,14 +24,14 @@ Key key_of(const IndexMap& map) {
   return key;
 }
 
-Key key_of(const Access& access) {
-  Key key = key_of(access.map);
+Signature key_of(const Access& access) {
+  Signature key = key_of(access.map);
   key.insert(key.end(),
              {static_cast<int>(access.buffer.kind), access.buffer.index, static_cast<int>(access.dtype)});
   return key;
 }
 
-Key key_of(const Instruction& instruction) {
+Signature key_of(const Instruction& instruction) {
   const auto& [a, b, c] = instruction.operands;
   return {static_cast<int>(instruction.op),
           static_cast<int>(instruction.dtype),
@@ -58,7 +58,7 @@ class UniqueList {
 
  private:
   std::vector<T>& items_;
-  std::map<Key, int> positions_;
+  std::map<Signature, int> positions_;
 };
 
 /// The lists that hold something for each panel.

@@ -20,7 +20,7 @@ struct AffineAccess {
 };
 
 /// One node's value at one position.
-struct Term {
+struct PieceTerm {
   AffineId position = 0;    ///< Row-major, in the node.
   Instruction instruction;  ///< Its operands are terms. The slot of a concat is the side that it takes.
   bool is_alias = false;    ///< Of its first operand.
@@ -54,7 +54,7 @@ struct Structure {
 struct Piece {
   Domain domain;
   Structure structure;
-  std::vector<Term> terms;
+  std::vector<PieceTerm> terms;
   std::map<ir::NodeId, std::vector<TermId>> pending;  ///< Terms whose instruction is not yet known.
   std::vector<TermId> resolved;                       ///< The others, each before its operands.
 

@@ -19,7 +19,7 @@ constexpr std::int64_t kLongestIntegerSum = (std::int64_t{1} << 17) - 1;
 Dims strides_in_codes(const QuantizedForm& form) {
   const int last = form.shape.size() - 1;
   Dims padded = form.shape;
-  padded[last] = form.padded_depth();
+  padded[last] = form.padded_k();
   Dims strides = contiguous_strides(padded);
   if (form.transposed) std::swap(strides[last - 1], strides[last]);
   return strides;
@@ -27,9 +27,9 @@ Dims strides_in_codes(const QuantizedForm& form) {
 
 /// Whether K runs through exactly one row, wherever in the product.
 bool runs_along_rows(const OperandView& operand) {
-  const auto is_row = [&](std::int64_t codes) { return codes % operand.form->padded_depth() == 0; };
+  const auto is_row = [&](std::int64_t codes) { return codes % operand.form->padded_k() == 0; };
   const Digits& digits = operand.start.digits;
-  return operand.k == normalized({{operand.form->depth(), 1}}) && is_row(operand.start.offset) &&
+  return operand.k == normalized({{operand.form->k(), 1}}) && is_row(operand.start.offset) &&
          std::all_of(digits.begin(), digits.end(), [&](const Digit& digit) { return is_row(digit.stride); });
 }
 

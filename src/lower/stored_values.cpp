@@ -67,15 +67,15 @@ Value StoredValues::code_matrix() const {
   const int bits = bits_of(form_.type);
   const Value stored =
       matrix_at(0, bits == 8 ? dtype_of_codes(form_.type) : DType::u8, form_.rows(), form_.row_bytes());
-  if (bits == 8) return slice(stored, 1, 0, form_.depth());
-  const Value fields = merged_axes(fields_in_order(stored, bits), 1, form_.depth());
+  if (bits == 8) return slice(stored, 1, 0, form_.k());
+  const Value fields = merged_axes(fields_in_order(stored, bits), 1, form_.k());
   return form_.type == CodeType::e2m1 ? e2m1_value(fields) : fields - (1 << (bits - 1));
 }
 
 Value StoredValues::table_at(std::int64_t byte) const {
   const Value table =
       slice(matrix_at(byte, DType::f32, form_.groups(), form_.padded_rows()), 1, 0, form_.rows());
-  return repeated(transpose(table), 1, form_.group(), form_.depth());
+  return repeated(transpose(table), 1, form_.group(), form_.k());
 }
 
 Value StoredValues::shaped(const Value& matrix) const {

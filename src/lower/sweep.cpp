@@ -276,7 +276,7 @@ class Sweep {
     piece.structure = std::move(structure);
     if (kind == OpKind::reduction && is_folded_into_target(piece, id)) return fold_into_target(piece, id);
     for (const TermId term_id : resolve(piece, id)) {
-      Term term = piece.terms[term_id];
+      PieceTerm term = piece.terms[term_id];
       Instruction& instruction = term.instruction;
       instruction = {node.op, converted_type(node), {}, instruction.slot, node.literal};
       instruction.is_as_stored = ir::is_as_stored(node);

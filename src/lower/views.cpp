@@ -192,7 +192,7 @@ Operand make_operand(const OperandView& view, IndexMap starts) {
   const QuantizedForm& form = *view.form;
   // The same rows in a part of the buffer that starts at `byte`, and whose rows are `pitch` elements apart.
   const auto part = [&](DType dtype, std::int64_t byte, std::int64_t pitch, Digit column) {
-    const auto rescale = [&](std::int64_t codes) { return codes / form.padded_depth() * pitch; };
+    const auto rescale = [&](std::int64_t codes) { return codes / form.padded_k() * pitch; };
     IndexMap map{byte / bytes_of(dtype) + rescale(starts.offset), starts.batch, starts.row,
                  normalized({column})};
     for (Digits* axis : {&map.batch, &map.row}) {

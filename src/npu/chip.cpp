@@ -7,7 +7,7 @@ namespace fusemm::npu {
 
 std::optional<Chip> find_chip(std::string_view platform) {
   constexpr std::int64_t kKiB = 1024;
-  constexpr Buffers kBuffers{512 * kKiB, 64 * kKiB, 64 * kKiB, 128 * kKiB, kKiB};
+  constexpr CubeBuffers kBuffers{512 * kKiB, 64 * kKiB, 64 * kKiB, 128 * kKiB, kKiB};
   constexpr std::int64_t kCores[std::size(kNpuPlatforms)] = {24, 24, 20, 20};
   for (std::size_t i = 0; i < std::size(kNpuPlatforms); ++i) {
     if (platform == kNpuPlatforms[i]) return Chip{kNpuPlatforms[i], kCores[i], kBuffers};

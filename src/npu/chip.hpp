@@ -10,7 +10,7 @@
 namespace fusemm::npu {
 
 /// The buffers of one cube core, in bytes.
-struct Buffers {
+struct CubeBuffers {
   std::int64_t l1 = 0;
   std::int64_t l0a = 0;
   std::int64_t l0b = 0;
@@ -21,7 +21,7 @@ struct Buffers {
 struct Chip {
   std::string_view name;
   std::int64_t cores = 0;
-  Buffers buffers;
+  CubeBuffers buffers;
 };
 
 inline constexpr std::string_view kNpuPlatforms[] = {"ascend910b1", "ascend910b2", "ascend910b3",
@@ -32,11 +32,11 @@ std::optional<Chip> find_chip(std::string_view platform);
 
 /// The sides of a base block are multiples of this.
 inline constexpr std::int64_t kCubeSide = 16;
-/// Sums and biases are f32 or int32.
+/// Accumulators and biases are f32 or int32.
 inline constexpr std::int64_t kSumBytes = 4;
 
 /// How A and B lie in memory.
-struct Operands {
+struct OperandLayout {
   DType dtype = DType::f16;
   bool trans_a = false;
   bool trans_b = false;

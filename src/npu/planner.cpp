@@ -10,7 +10,7 @@
 namespace fusemm::npu {
 namespace {
 
-using Sizes = std::array<std::int64_t, 3>;
+using Mnk = std::array<std::int64_t, 3>;
 
 void check_options(const Options& options, const Chip& chip) {
   if (options.strategy == Strategy::naive || options.strategy == Strategy::residue_first) {
@@ -24,11 +24,11 @@ void check_options(const Options& options, const Chip& chip) {
   }
 }
 
-Sizes sizes_of(const lower::Step& step) { return {step.rows, step.columns, step.product->k()}; }
+Mnk sizes_of(const lower::Step& step) { return {step.rows, step.columns, step.product->k()}; }
 
 /// Of the products as the function wrote them.
-std::vector<Sizes> written_sizes(const ir::Graph& graph) {
-  std::vector<Sizes> all;
+std::vector<Mnk> written_sizes(const ir::Graph& graph) {
+  std::vector<Mnk> all;
   for (const ir::Node& node : graph.nodes) {
     if (node.op != ir::Op::matmul) continue;
     const int last = node.shape.size() - 1;
@@ -37,44 +37,44 @@ std::vector<Sizes> written_sizes(const ir::Graph& graph) {
   return all;
 }
 
-bool contains(const std::vector<Sizes>& all, const Sizes& sizes) {
+bool contains(const std::vector<Mnk>& all, const Mnk& sizes) {
   return std::ranges::find(all, sizes) != all.end();
 }
 
-void check_sizes(const Tiling& pinned, std::vector<Sizes> known, const lower::Pipeline& pipeline) {
+void check_sizes(const Tiling& pinned, std::vector<Mnk> known, const lower::Pipeline& pipeline) {
   for (const lower::Step& step : pipeline.steps) {
     if (step.product && !contains(known, sizes_of(step))) known.push_back(sizes_of(step));
   }
   if (contains(known, pinned.shape)) return;
-  const auto spell = [](const Sizes& sizes) { return join(sizes, " x "); };
+  const auto spell = [](const Mnk& sizes) { return join(sizes, " x "); };
   throw InvalidArgument(
       text("config is a tiling for m x n x k = {}, but the function multiplies {}: the sizes must match",
            spell(pinned.shape), known.empty() ? "nothing" : join(known, " and ", spell)));
 }
 
-/// Any step of the tiling's depth takes it, unless it is plainly another of the function's products.
-bool takes(const lower::Step& step, const Tiling& pinned, const std::vector<Sizes>& written) {
-  const Sizes sizes = sizes_of(step);
+/// Any step with the tiling's K takes it, unless it is plainly another of the function's products.
+bool takes(const lower::Step& step, const Tiling& pinned, const std::vector<Mnk>& written) {
+  const Mnk sizes = sizes_of(step);
   return sizes == pinned.shape || (sizes[kK] == pinned.shape[kK] && !contains(written, sizes));
 }
 
-void check_fit(const Tiling& pinned, const Operands& operands, const Chip& chip) {
+void check_fit(const Tiling& pinned, const OperandLayout& operands, const Chip& chip) {
   check_cube_type(operands.dtype);
   if (pinned.used_cores > chip.cores) {
     throw Unsupported(
         text("the tiling uses {} cores, but {} has {}", pinned.used_cores, chip.name, chip.cores));
   }
-  if (pinned.base_shape[kK] % depth_unit(operands) != 0) {
+  if (pinned.base_shape[kK] % k_unit(operands) != 0) {
     throw Unsupported("in the tiling, " + describe_misalignment(pinned.base_shape[kK], operands));
   }
-  const Buffers needed = footprint(pinned, operands);
+  const CubeBuffers needed = footprint(pinned, operands);
   if (!fits(needed, chip.buffers)) {
     throw Unsupported(text("the tiling does not fit {} operands on {}: {}", to_string(operands.dtype),
                            chip.name, describe_overflow(needed, chip.buffers)));
   }
 }
 
-Operands operands_of(const lower::Product& product) {
+OperandLayout operands_of(const lower::Product& product) {
   const auto is_contiguous = [](const lower::Digits& digits) {
     return !digits.empty() && digits.back().stride == 1;
   };
@@ -101,7 +101,7 @@ bool adds_bias(const lower::Step& step) {
   });
 }
 
-std::string describe_buffers(const Buffers& bytes) {
+std::string describe_buffers(const CubeBuffers& bytes) {
   return text("L1 {}, L0A {}, L0B {}, L0C {}, bias table {} bytes", bytes.l1, bytes.l0a, bytes.l0b, bytes.l0c,
               bytes.bias_table);
 }
@@ -112,12 +112,12 @@ NpuPlan make_plan(const lower::Problem& problem, const Options& options, const C
   check_options(options, chip);
   NpuPlan plan{chip, lower::lower(problem, {.row_span = 0, .panels = 1, .segments = 1})};
   const std::optional<Tiling>& pinned = options.config.tiling;
-  const std::vector<Sizes> written = written_sizes(problem.graph);
+  const std::vector<Mnk> written = written_sizes(problem.graph);
   if (pinned) check_sizes(*pinned, written, plan.pipeline);
   for (const lower::Step& step : plan.pipeline.steps) {
     std::optional<CubePlan>& cube = plan.steps.emplace_back();
     if (!step.product) continue;
-    const Operands operands = operands_of(*step.product);
+    const OperandLayout operands = operands_of(*step.product);
     if (pinned && takes(step, *pinned, written)) {
       check_fit(*pinned, operands, chip);
       cube = {operands, {*pinned}};

@@ -15,8 +15,8 @@ namespace fusemm::npu {
 /// A step's sizes differ from its tiling's where the function slices a product or folds batches into its
 /// rows. The tiling is then clipped or repeated.
 struct CubePlan {
-  Operands operands;
-  Choice choice;
+  OperandLayout operands;
+  TilingChoice choice;
 };
 
 struct NpuPlan {

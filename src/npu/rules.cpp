@@ -20,12 +20,12 @@ constexpr std::int64_t kMaxSize = std::numeric_limits<std::int32_t>::max();
 /// More than any buffer holds, and little enough that a footprint cannot overflow.
 constexpr std::int64_t kMaxCount = 1 << 19;
 
-constexpr std::pair<std::string_view, std::int64_t Buffers::*> kBufferNames[] = {
-    {"L0A", &Buffers::l0a},
-    {"L0B", &Buffers::l0b},
-    {"L0C", &Buffers::l0c},
-    {"the bias table", &Buffers::bias_table},
-    {"L1", &Buffers::l1}};
+constexpr std::pair<std::string_view, std::int64_t CubeBuffers::*> kBufferNames[] = {
+    {"L0A", &CubeBuffers::l0a},
+    {"L0B", &CubeBuffers::l0b},
+    {"L0C", &CubeBuffers::l0c},
+    {"the bias table", &CubeBuffers::bias_table},
+    {"L1", &CubeBuffers::l1}};
 
 void check_range(std::string_view name, std::span<const std::int64_t> values, std::int64_t most) {
   if (std::ranges::all_of(values, [&](std::int64_t value) { return value >= 1 && value <= most; })) return;
@@ -43,7 +43,7 @@ void check_loads(const Tiling& tiling, int axis) {
 
 }  // namespace
 
-std::int64_t block_bytes(const Tiling& tiling, const Operands& operands, int axis) {
+std::int64_t block_bytes(const Tiling& tiling, const OperandLayout& operands, int axis) {
   const bool lines_run_along_k = axis == kM ? !operands.trans_a : operands.trans_b;
   const std::int64_t length = tiling.base_shape[lines_run_along_k ? kK : axis];
   const std::int64_t lines = tiling.base_shape[lines_run_along_k ? axis : kK];
@@ -52,18 +52,18 @@ std::int64_t block_bytes(const Tiling& tiling, const Operands& operands, int axi
 
 std::int64_t line_unit(DType dtype) { return kLineUnitBytes / bytes_of(dtype); }
 
-std::int64_t depth_unit(const Operands& operands) {
+std::int64_t k_unit(const OperandLayout& operands) {
   const bool all_lines_run_along_k = !operands.trans_a && operands.trans_b;
   return all_lines_run_along_k ? std::max(kCubeSide, line_unit(operands.dtype)) : kCubeSide;
 }
 
-std::string describe_misalignment(std::int64_t depth, const Operands& operands) {
-  return text("baseK is {}, but for {} stored as [{}] and [{}] it must be a multiple of {}", depth,
+std::string describe_misalignment(std::int64_t base_k, const OperandLayout& operands) {
+  return text("baseK is {}, but for {} stored as [{}] and [{}] it must be a multiple of {}", base_k,
               to_string(operands.dtype), operands.trans_a ? "k, m" : "m, k",
-              operands.trans_b ? "n, k" : "k, n", depth_unit(operands));
+              operands.trans_b ? "n, k" : "k, n", k_unit(operands));
 }
 
-Buffers footprint(const Tiling& tiling, const Operands& operands) {
+CubeBuffers footprint(const Tiling& tiling, const OperandLayout& operands) {
   const std::int64_t a = block_bytes(tiling, operands, kM);
   const std::int64_t b = block_bytes(tiling, operands, kN);
   const std::int64_t bias = tiling.bias ? tiling.base_shape[kN] * kSumBytes : 0;
@@ -74,12 +74,12 @@ Buffers footprint(const Tiling& tiling, const Operands& operands) {
           .bias_table = bias};
 }
 
-bool fits(const Buffers& needed, const Buffers& available) {
+bool fits(const CubeBuffers& needed, const CubeBuffers& available) {
   return std::ranges::all_of(
       kBufferNames, [&](const auto& buffer) { return needed.*buffer.second <= available.*buffer.second; });
 }
 
-std::string describe_overflow(const Buffers& needed, const Buffers& available) {
+std::string describe_overflow(const CubeBuffers& needed, const CubeBuffers& available) {
   std::vector<std::string> overflows;
   for (const auto& [name, member] : kBufferNames) {
     if (needed.*member <= available.*member) continue;

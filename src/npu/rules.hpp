@@ -28,21 +28,21 @@ inline std::int64_t blocks_per_load(const Tiling& tiling, int axis) {
 }
 
 /// Of one base block of the operand of `axis`.
-std::int64_t block_bytes(const Tiling& tiling, const Operands& operands, int axis);
+std::int64_t block_bytes(const Tiling& tiling, const OperandLayout& operands, int axis);
 
 /// The elements in the 32 bytes to which the lines of a block are padded: the vendor's C0.
 std::int64_t line_unit(DType dtype);
 
 /// What the cube needs the base block's K to be a multiple of.
-std::int64_t depth_unit(const Operands& operands);
-/// Says that `depth` is no multiple of that.
-std::string describe_misalignment(std::int64_t depth, const Operands& operands);
+std::int64_t k_unit(const OperandLayout& operands);
+/// Says that `base_k` is no multiple of that.
+std::string describe_misalignment(std::int64_t base_k, const OperandLayout& operands);
 
-Buffers footprint(const Tiling& tiling, const Operands& operands);
+CubeBuffers footprint(const Tiling& tiling, const OperandLayout& operands);
 
-bool fits(const Buffers& needed, const Buffers& available);
+bool fits(const CubeBuffers& needed, const CubeBuffers& available);
 /// Names each buffer that does not fit, with its sizes.
-std::string describe_overflow(const Buffers& needed, const Buffers& available);
+std::string describe_overflow(const CubeBuffers& needed, const CubeBuffers& available);
 
 /// Throws InvalidArgument for a record that no chip could run.
 void check_record(const Tiling& tiling);

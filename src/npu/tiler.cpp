@@ -13,7 +13,7 @@ namespace fusemm::npu {
 namespace {
 
 /// A base block shallower than this spends more time starting multiplies than in them.
-constexpr std::int64_t kEnoughDepthBytes = 128;
+constexpr std::int64_t kEnoughKBytes = 128;
 /// No buffer holds a longer side, or more base blocks.
 constexpr std::int64_t kLongestSide = 2048;
 constexpr std::int64_t kMostBlocksInL1 = 1024;
@@ -104,12 +104,12 @@ Tiling with_double_buffers(Tiling tiling, const Request& request) {
   return tiling;
 }
 
-/// First that loads can overlap multiplies, then enough depth, then the most compute for each byte.
+/// First that loads can overlap multiplies, then enough of K, then the most compute for each byte.
 auto base_score(Tiling tiling, const Request& request) {
   const auto [m, n, k] = tiling.base_shape;
   tiling.depths = {2, 2};
   return std::tuple(tiling.l0_buffers[0] + tiling.l0_buffers[1], fits(tiling, request),
-                    std::min(k * bytes_of(request.operands.dtype), kEnoughDepthBytes),
+                    std::min(k * bytes_of(request.operands.dtype), kEnoughKBytes),
                     static_cast<double>(m * n) / static_cast<double>(m + n), n, k);
 }
 
@@ -200,17 +200,17 @@ void restrict_to(std::int64_t& available, std::optional<std::int64_t> wanted, st
 
 }  // namespace
 
-Choice choose(const Request& request) {
+TilingChoice choose(const Request& request) {
   check_cube_type(request.operands.dtype);
   if (std::ranges::max(request.shape) > std::numeric_limits<std::int32_t>::max()) {
     throw Unsupported(text("a tiling's sizes are 32-bit, but these are {}", join(request.shape, " x ")));
   }
-  if (request.base_shape && (*request.base_shape)[kK] % depth_unit(request.operands) != 0) {
+  if (request.base_shape && (*request.base_shape)[kK] % k_unit(request.operands) != 0) {
     throw InvalidArgument("in base_shape, " +
                           describe_misalignment((*request.base_shape)[kK], request.operands));
   }
   const std::vector<Tiling> splits = ranked_splits(request);
-  Choice choice{choose_residency(choose_base(splits[0], request), request)};
+  TilingChoice choice{choose_residency(choose_base(splits[0], request), request)};
   for (std::size_t rank = 1; rank < std::min(splits.size(), 1 + kReportedSplits); ++rank) {
     choice.rejections.push_back(describe_rejection(splits[rank], splits[0]));
   }
@@ -234,7 +234,7 @@ Tiling tiling(std::int64_t m, std::int64_t n, std::int64_t k, std::string_view p
   npu::restrict_to(chip.buffers.l0a, options.l0a_bytes, "l0a_bytes, the budget of L0A,", chip);
   npu::restrict_to(chip.buffers.l0b, options.l0b_bytes, "l0b_bytes, the budget of L0B,", chip);
   npu::restrict_to(chip.buffers.l0c, options.l0c_bytes, "l0c_bytes, the budget of L0C,", chip);
-  const npu::Operands operands{options.dtype, options.trans_a, options.trans_b};
+  const npu::OperandLayout operands{options.dtype, options.trans_a, options.trans_b};
   return npu::choose({{m, n, k}, chip, operands, options.bias, options.base_shape}).tiling;
 }
 

@@ -14,17 +14,17 @@ namespace fusemm::npu {
 struct Request {
   std::array<std::int64_t, 3> shape{};
   Chip chip;  ///< As much of it as may be used.
-  Operands operands;
+  OperandLayout operands;
   bool bias = false;
   std::optional<std::array<std::int64_t, 3>> base_shape;
 };
 
-struct Choice {
+struct TilingChoice {
   Tiling tiling;
   std::vector<std::string> rejections;  ///< The next best splits, and why each lost.
 };
 
 /// Throws InvalidArgument if no base block fits.
-Choice choose(const Request& request);
+TilingChoice choose(const Request& request);
 
 }  // namespace fusemm::npu

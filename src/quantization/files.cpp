@@ -29,7 +29,7 @@ constexpr std::int64_t kQuantizedVersion = 1;
 io::Array packed_codes(const Quantized::State& state) {
   const QuantizedForm& form = state.form;
   const int bits = bits_of(form.type);
-  const std::int64_t row_bytes = ceil_div(form.depth() * bits, 8);
+  const std::int64_t row_bytes = ceil_div(form.k() * bits, 8);
   Dims shape = form.shape;
   shape[shape.size() - 1] = row_bytes;
   io::Array data(bits == 8 ? lower::dtype_of_codes(form.type) : DType::u8, shape);
@@ -37,7 +37,7 @@ io::Array packed_codes(const Quantized::State& state) {
   for (std::int64_t row = 0; row < form.rows() && row_bytes > 0; ++row) {
     const std::byte* const from = state.at(row * form.row_bytes());
     auto* const to = reinterpret_cast<std::uint8_t*>(data.bytes.data()) + row * row_bytes;
-    for (std::int64_t k = 0; k < form.depth(); ++k) {
+    for (std::int64_t k = 0; k < form.k(); ++k) {
       to[k * bits / 8] |= (field_at(from, bits, k) ^ sign) << k * bits % 8;
     }
   }

@@ -9,6 +9,7 @@
 #include "gpu/cuda/device.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "ir/shapes.hpp"
+#include "ir/vocabulary.hpp"
 #include "lower/stored_values.hpp"
 #include "quantization/quantized.hpp"
 #include "quantization/scaling.hpp"
@@ -16,7 +17,7 @@
 namespace fusemm {
 namespace {
 
-using Values = std::vector<Value>;
+using ir::Values;
 
 /// All that a pass depends on, beyond the types and shapes of its arguments.
 struct Recipe {
@@ -29,11 +30,11 @@ struct Recipe {
   /// How a zero is held.
   [[nodiscard]] int zero_field() const { return is_integer(form.type) && bits() < 8 ? 1 << (bits() - 1) : 0; }
   [[nodiscard]] Value as_matrices(const Value& x) const {
-    return reshape(cast(x, DType::f32), {grid().matrices, grid().rows, form.depth()});
+    return reshape(cast(x, DType::f32), {grid().matrices, grid().rows, form.k()});
   }
 };
 
-using Pass = Values (*)(const Recipe&, std::span<const Value>);
+using QuantizePass = Values (*)(const Recipe&, std::span<const Value>);
 
 Value padded(const Value& matrix, std::int64_t columns, int filler) {
   return cat({matrix, full({matrix.size(0), columns - matrix.size(1)}, filler, matrix.dtype())}, 1);
@@ -107,26 +108,26 @@ Value e2m1_field(const Value& x) {
 
 Values choose_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
-  const Value scales = lower::repeated(arguments[1], 2, form.group(), form.depth());
+  const Value scales = lower::repeated(arguments[1], 2, form.group(), form.k());
   Value fields = flatten(
       quantization::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, recipe.scale_type), 0, 1);
   if (form.type == CodeType::e2m1) fields = e2m1_field(fields);
   // NaN becomes a zero code, which times its scale is NaN again.
   if (is_integer(form.type)) fields = where(abs(fields) <= HUGE_VAL, fields, 0) + recipe.zero_field();
-  return {cast(padded(fields, form.padded_depth(), recipe.zero_field()),
+  return {cast(padded(fields, form.padded_k(), recipe.zero_field()),
                recipe.bits() == 8 ? lower::dtype_of_codes(form.type) : DType::i8)};
 }
 
 Values copy_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
   const Value used =
-      slice(reshape(arguments[0], {form.rows(), -1}), 1, 0, ceil_div(form.depth() * recipe.bits(), 8));
+      slice(reshape(arguments[0], {form.rows(), -1}), 1, 0, ceil_div(form.k() * recipe.bits(), 8));
   const Value bytes = padded(used, form.row_bytes(), 0);
   if (recipe.bits() == 8) return {bytes};
   const int zero = recipe.zero_field();
   const Value given = flatten(lower::bit_fields(bytes, recipe.bits()), 1);
   const Value fields = where(given < zero, given + zero, given - zero);
-  return {cast(where(arange(form.padded_depth()) < form.depth(), fields, zero), DType::i8)};
+  return {cast(where(arange(form.padded_k()) < form.k(), fields, zero), DType::i8)};
 }
 
 Values pack_codes(const Recipe& recipe, std::span<const Value> arguments) {
@@ -145,8 +146,8 @@ Values pack_codes(const Recipe& recipe, std::span<const Value> arguments) {
 Values copy_tensor(const Recipe& /*recipe*/, std::span<const Value> arguments) { return {arguments[0]}; }
 
 /// Keeps the function, since activations are quantized again and again.
-void run_pass(Pass pass, const Recipe& recipe, std::vector<std::string> names, List<Argument> arguments,
-              List<TensorView> results, const CallOptions& call) {
+void run_pass(QuantizePass pass, const Recipe& recipe, std::vector<std::string> names,
+              List<Argument> arguments, List<TensorView> results, const CallOptions& call) {
   // Never destroyed: at exit, a GPU's driver may be gone before its kernels are.
   static const auto* const functions = new api::Cache<Function>(256);
 
@@ -208,7 +209,7 @@ class Filler {
  private:
   std::shared_ptr<const Quantized::State> finish() { return quantization::publish(state_, memory_.stream); }
 
-  void run(Pass pass, std::vector<std::string> names, List<Argument> arguments,
+  void run(QuantizePass pass, std::vector<std::string> names, List<Argument> arguments,
            List<TensorView> results) const {
     run_pass(pass, recipe_, std::move(names), arguments, results, {.stream = memory_.stream});
   }
@@ -266,10 +267,10 @@ class Filler {
     return views;
   }
 
-  void write_codes(Pass pass, std::vector<std::string> names, List<Argument> arguments, DType dtype) {
+  void write_codes(QuantizePass pass, std::vector<std::string> names, List<Argument> arguments, DType dtype) {
     const TensorView codes(state_.at(0), dtype, {form_.rows(), form_.row_bytes()}, state_.device);
     if (recipe_.bits() == 8) return run(pass, std::move(names), arguments, {codes});
-    const TensorView fields = temporary(dtype, {form_.rows(), form_.padded_depth()});
+    const TensorView fields = temporary(dtype, {form_.rows(), form_.padded_k()});
     run(pass, std::move(names), arguments, {fields});
     run(pack_codes, {"fields"}, {fields}, {codes});
   }

@@ -56,7 +56,7 @@ void check_data(const TensorView& data, const QuantizedForm& form) {
                                to_string(bits == 8 ? lower::dtype_of_codes(form.type) : DType::i8)));
   }
   Dims wanted = form.shape;
-  wanted[wanted.size() - 1] = ceil_div(form.depth(), bits_of(data.dtype) / bits);
+  wanted[wanted.size() - 1] = ceil_div(form.k(), bits_of(data.dtype) / bits);
   if (data.shape != wanted) {
     throw InvalidArgument(text("data has shape {}, but {} codes of shape {}, packed into {}, have shape {}",
                                to_string(data.shape), to_string(form.type), to_string(form.shape),
@@ -100,9 +100,9 @@ void check_form(const QuantizedForm& form, DType dtype) {
   element_count(form.shape);
   Dims filled = form.shape;
   for (std::int64_t& size : filled) size = std::max<std::int64_t>(size, 1);
-  const std::int64_t depth = std::max(form.depth(), kCodeRun);
+  const std::int64_t k = std::max(form.k(), kCodeRun);
   filled[filled.size() - 1] = 1;
-  if (element_count(filled) > kMaxCodes / depth) {
+  if (element_count(filled) > kMaxCodes / k) {
     throw InvalidArgument(text("shape {} is past the limit of 2**52 codes", to_string(form.shape)));
   }
 }

@@ -4,11 +4,22 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
+#include "fusemm/options.hpp"
 #include "fusemm/plan.hpp"
 #include "lower/step.hpp"
 
 namespace fusemm::target {
+
+/// What a tuning decides. A GPU has one for each product, and the CPU one for all.
+using Choices = std::vector<Config>;
+
+/// Why a candidate cannot run.
+struct Rejection {
+  std::string reason;
+};
 
 /// The addresses and values of one call, already checked against the problem.
 struct Arguments {

@@ -13,7 +13,7 @@
 namespace fusemm::tune {
 namespace {
 
-using Words = std::multiset<std::string>;
+using WordList = std::multiset<std::string>;
 
 /// As in "bf16/k/16": the type, the axis along which elements are adjacent, and the alignment in bytes.
 /// `axes` names the access's rows and columns.
@@ -44,7 +44,7 @@ std::string describe_access(const lower::Access& access, std::string_view axes,
 }
 
 /// As in ", does add mul*2".
-std::string describe_words(std::string_view label, const Words& words) {
+std::string describe_words(std::string_view label, const WordList& words) {
   std::string described = words.empty() ? "" : text(", {}", label);
   for (auto word = words.begin(); word != words.end(); word = words.upper_bound(*word)) {
     const std::size_t count = words.count(*word);
@@ -54,7 +54,7 @@ std::string describe_words(std::string_view label, const Words& words) {
 }
 
 /// Stored records hold these words, so an operation keeps them for as long as it costs about the same.
-void add_operations(const lower::Instruction& instruction, Words& operations) {
+void add_operations(const lower::Instruction& instruction, WordList& operations) {
   const ir::OpInfo& op = ir::info(instruction.op);
   if (instruction.op == ir::Op::log10) {
     operations.insert({"log", "mul"});
@@ -75,9 +75,9 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
                   join(segment.right.panels, " @ ", right));
     });
   }
-  Words loads;
-  Words operations;
-  Words stores;
+  WordList loads;
+  WordList operations;
+  WordList stores;
   for (const lower::Access& load : step.loads) loads.insert(describe_access(load, "mn", problem));
   for (const lower::Instruction& instruction : step.program) add_operations(instruction, operations);
   for (const lower::Store& store : step.stores) stores.insert(describe_access(store.target, "mn", problem));

@@ -10,7 +10,7 @@
 
 namespace fusemm::tune {
 
-struct Key {
+struct RecordKey {
   std::string machine;
   std::string problem;
   std::string options;

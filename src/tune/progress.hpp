@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "tune/stopwatch.hpp"
+#include "core/stopwatch.hpp"
 
 namespace fusemm::tune {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "core/interrupt.hpp"
-#include "tune/stopwatch.hpp"
+#include "core/stopwatch.hpp"
 
 namespace fusemm::tune {
 namespace {

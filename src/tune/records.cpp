@@ -82,7 +82,9 @@ std::string to_string(const Choices& choices) {
               [](const Config& config) { return config == Config{} ? "default" : to_string(config); });
 }
 
-std::string to_string(const Key& key) { return text("{} | {} | {}", key.problem, key.options, key.machine); }
+std::string to_string(const RecordKey& key) {
+  return text("{} | {} | {}", key.problem, key.options, key.machine);
+}
 
 nlohmann::ordered_json to_json(const Record& record) {
   std::vector<std::string> configs;
@@ -117,7 +119,7 @@ const cache::DiskStore& record_store() {
   return *store;
 }
 
-std::optional<Record> find_record(const Key& key) {
+std::optional<Record> find_record(const RecordKey& key) {
   const std::string name = to_string(key);
   std::optional<Record> stored = parse_entry(record_store().find(name));
   const std::lock_guard lock(own_records_mutex);

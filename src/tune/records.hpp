@@ -14,7 +14,7 @@
 namespace fusemm::tune {
 
 struct Record {
-  Key key;
+  RecordKey key;
   int level = 1;
   Choices choices;
   double microseconds = 0;
@@ -25,7 +25,7 @@ struct Record {
 
 std::string to_string(const Choices& choices);
 /// All of the key, as one text.
-std::string to_string(const Key& key);
+std::string to_string(const RecordKey& key);
 nlohmann::ordered_json to_json(const Record& record);
 
 std::string export_records(const std::vector<Record>& records);
@@ -35,7 +35,7 @@ std::vector<Record> parse_records(std::string_view exported);
 const cache::DiskStore& record_store();
 
 /// On disk or, failing that, among those that this process has made.
-std::optional<Record> find_record(const Key& key);
+std::optional<Record> find_record(const RecordKey& key);
 void save_record(const Record& record);
 /// Those on disk, in the order of their keys.
 std::vector<Record> stored_records();

@@ -111,12 +111,12 @@ ScratchResults::ScratchResults(Rig& rig, const lower::Problem& problem)
 }
 
 void ScratchResults::poison() {
-  for (const Block& block : blocks_) rig_.fill(block.memory.get(), block.bytes, 0xff);
+  for (const Allocation& block : blocks_) rig_.fill(block.memory.get(), block.bytes, 0xff);
 }
 
 ScratchResults::Sample ScratchResults::sample() {
   Sample sample;
-  for (const Block& block : blocks_) {
+  for (const Allocation& block : blocks_) {
     const char* const start = static_cast<const char*>(block.memory.get());
     std::vector<char>& bytes = sample.emplace_back(std::min(block.bytes, kWindows * kWindowBytes));
     if (bytes.size() == block.bytes) {

@@ -30,14 +30,14 @@ class ScratchResults {
   [[nodiscard]] std::optional<std::string> difference(const Sample& trusted, const Sample& found) const;
 
  private:
-  struct Block {
+  struct Allocation {
     std::shared_ptr<void> memory;
     std::size_t bytes = 0;
     DType dtype = DType::f32;
   };
 
   Rig& rig_;
-  std::vector<Block> blocks_;
+  std::vector<Allocation> blocks_;
   std::vector<void*> addresses_;
   double tolerance_;
   bool has_jumps_;

@@ -21,14 +21,14 @@ namespace {
 
 constexpr std::array<double, 3> kSecondsAtLevel = {0.4, 1, 3};
 
-struct Candidate {
+struct Trial {
   Choices choices;
   std::shared_ptr<const target::Kernel> kernel;
   std::exception_ptr failure;
 };
 
 template <class Work>
-void attempt(Candidate& candidate, Work work) {
+void attempt(Trial& candidate, Work work) {
   try {
     stop_if_interrupted();
     work();
@@ -90,7 +90,7 @@ class Search {
   Tuned choose(int level, const InputCopies& inputs) {
     std::vector<std::function<void()>> runs;
     runs.reserve(candidates_.size());
-    for (const Candidate& candidate : candidates_) {
+    for (const Trial& candidate : candidates_) {
       runs.emplace_back([&] {
         target::Arguments arguments = arguments_;
         for (const std::vector<void*>& tensors : inputs.sets) {
@@ -135,7 +135,7 @@ class Search {
   /// Without the first candidate there is nothing to trust.
   void drop_failures() {
     if (candidates_[0].failure) std::rethrow_exception(candidates_[0].failure);
-    for (const Candidate& candidate : candidates_) {
+    for (const Trial& candidate : candidates_) {
       try {
         if (candidate.failure) std::rethrow_exception(candidate.failure);
       } catch (const std::exception& error) {
@@ -145,7 +145,7 @@ class Search {
         log_line(text("  skipped {}: {}", to_string(candidate.choices), reason));
       }
     }
-    std::erase_if(candidates_, [](const Candidate& candidate) { return candidate.failure != nullptr; });
+    std::erase_if(candidates_, [](const Trial& candidate) { return candidate.failure != nullptr; });
   }
 
   Rig& rig_;
@@ -153,7 +153,7 @@ class Search {
   target::Arguments arguments_;
   std::shared_ptr<void> workspace_;
   std::size_t workspace_bytes_ = 0;
-  std::vector<Candidate> candidates_;
+  std::vector<Trial> candidates_;
   std::vector<std::string> skipped_;
   Progress progress_;
 };

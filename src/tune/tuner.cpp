@@ -11,9 +11,9 @@
 #include "core/counters.hpp"
 #include "core/interrupt.hpp"
 #include "core/log.hpp"
+#include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
-#include "tune/stopwatch.hpp"
 
 namespace fusemm::tune {
 namespace {
@@ -50,7 +50,8 @@ Tuner::Tuner(lower::Problem problem, Options options, Device device, cuda::Parti
       planner_(planner_for(device, partition)) {
   for (const lower::Pipeline& each : lower::lowerings(problem_, planner_->limits(options_))) {
     const auto key = [&](Sizes sizes) {
-      return Key{planner_->machine(), describe_problem(problem_, each, sizes), describe_options(options_)};
+      return RecordKey{planner_->machine(), describe_problem(problem_, each, sizes),
+                       describe_options(options_)};
     };
     lowerings_.insert(each.omitted == pipeline.omitted ? lowerings_.begin() : lowerings_.end(),
                       {each.omitted, key(Sizes::bucketed), key(Sizes::exact)});
@@ -58,8 +59,8 @@ Tuner::Tuner(lower::Problem problem, Options options, Device device, cuda::Parti
   problem_.omitted = pipeline.omitted;
 }
 
-std::optional<Tuned> Tuner::look_up(const Lowering& lowering, const Key*& key) const {
-  for (const Key* each : {&lowering.bucket_key, &lowering.exact_key}) {
+std::optional<Tuned> Tuner::look_up(const Lowering& lowering, const RecordKey*& key) const {
+  for (const RecordKey* each : {&lowering.bucket_key, &lowering.exact_key}) {
     key = each;
     std::optional<Record> record = find_record(*key);
     if (!record) break;
@@ -78,7 +79,7 @@ std::optional<Tuned> Tuner::look_up(const Lowering& lowering, const Key*& key) c
 }
 
 std::optional<Tuned> Tuner::find() const {
-  const Key* key = nullptr;
+  const RecordKey* key = nullptr;
   for (const Lowering& lowering : lowerings_) {
     if (std::optional<Tuned> found = look_up(lowering, key)) return found;
   }
@@ -88,7 +89,7 @@ std::optional<Tuned> Tuner::find() const {
 std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
   const cache::Claim claim(to_string(lowerings_.front().bucket_key));
   const auto lock = lock_unless_interrupted(search_mutex);
-  const Key* key = nullptr;
+  const RecordKey* key = nullptr;
   std::optional<Tuned> found = look_up(lowerings_.front(), key);
   if (found && found->record.level >= options_.level) return found;
 

@@ -30,12 +30,12 @@ class Tuner {
   /// Records are for steps, so each lowering has its own.
   struct Lowering {
     lower::Fusions omitted = 0;
-    Key bucket_key;
-    Key exact_key;
+    RecordKey bucket_key;
+    RecordKey exact_key;
   };
 
   /// Sets `key` to where a new record belongs: the exact key, if the bucket's record does not fit.
-  [[nodiscard]] std::optional<Tuned> look_up(const Lowering& lowering, const Key*& key) const;
+  [[nodiscard]] std::optional<Tuned> look_up(const Lowering& lowering, const RecordKey*& key) const;
 
   lower::Problem problem_;  ///< Pinned to the cost model's lowering.
   Options options_;

@@ -31,13 +31,13 @@ struct CodeRows {
 /// Adds each row times each line to its sum.
 struct CodedMultiplication {
   CodeRows rows;           ///< With scales.
-  std::int64_t first = 0;  ///< Along K. This and the depth are whole runs.
-  std::int64_t depth = 0;
+  std::int64_t first = 0;  ///< Along K. This and `k` are whole runs.
+  std::int64_t k = 0;
   const std::int64_t* table_offsets =
       nullptr;  ///< Of the group of every kShortestGroup codes from `first` on.
   /// [block][line][place of a code in its word][word].
   const float* lines = nullptr;
-  float* sums = nullptr;
+  float* accumulators = nullptr;
   std::int64_t line_step = 0;
   std::int64_t row_step = 0;
 };

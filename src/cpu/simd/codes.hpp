@@ -170,7 +170,7 @@ class CodeLoops {
   /// Each shift of a block's words gives one code in every lane, and the lines were reordered to match.
   template <CodeType kType, int kLines, int kParts>
   static void multiply_block(const std::int32_t* words, Vector zero_points, const float* lines,
-                             Vector (&sums)[kParts][kLines]) {
+                             Vector (&accumulators)[kParts][kLines]) {
     constexpr int kPerWord = 32 / kBits<kType>;
 #pragma GCC unroll 2
     for (int word = 0; word < kCodedWords; word += kLanes) {
@@ -180,7 +180,7 @@ class CodeLoops {
         const Vector codes = value_of<kType>(fields >> kBits<kType> * place) - zero_points;
 #pragma GCC unroll 4
         for (int line = 0; line < kLines; ++line) {
-          sums[place / 2 % kParts][line] +=
+          accumulators[place / 2 % kParts][line] +=
               codes * V::load(lines + (line * kPerWord + place) * kCodedWords + word);
         }
       }
@@ -198,27 +198,27 @@ class CodeLoops {
       const float* const scales = rows.scales + row * rows.table_pitch;
       const std::int64_t* offsets = job.table_offsets;
       Vector totals[kLines] = {};
-      for (std::int64_t k = 0; k < job.depth; k += kPerBlock) {
+      for (std::int64_t k = 0; k < job.k; k += kPerBlock) {
         __builtin_prefetch(block + kCodesAhead * rows.pitch);
         __builtin_prefetch(scales + offsets[row % (kPerBlock / kShortestGroup)] + kScalesAhead, 0, 2);
         Vector zero_points{};
         if constexpr (kHasZeroPoints)
           zero_points = entries(rows.zero_points + row * rows.table_pitch, offsets, is_mixed);
-        Vector sums[kParts][kLines] = {};
+        Vector accumulators[kParts][kLines] = {};
         multiply_block<kType>(reinterpret_cast<const std::int32_t*>(block), zero_points,
-                              job.lines + k * kLines, sums);
+                              job.lines + k * kLines, accumulators);
 #pragma GCC unroll 2
         for (int part = 0; part < kParts; ++part) {
           const Vector factors = entries(scales, offsets + part, is_mixed);
 #pragma GCC unroll 4
-          for (int line = 0; line < kLines; ++line) totals[line] += sums[part][line] * factors;
+          for (int line = 0; line < kLines; ++line) totals[line] += accumulators[part][line] * factors;
         }
         block += kCodedWords * sizeof(std::int32_t);
         offsets += kPerBlock / kShortestGroup;
       }
 #pragma GCC unroll 4
       for (int line = 0; line < kLines; ++line)
-        job.sums[line * job.line_step + row * job.row_step] += V::sum(totals[line]);
+        job.accumulators[line * job.line_step + row * job.row_step] += V::sum(totals[line]);
     }
   }
 };

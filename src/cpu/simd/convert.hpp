@@ -113,11 +113,12 @@ class Conversions {
     }
   }
 
-  static void add_integers(const float* values, std::int32_t* sums, std::int64_t count, bool accumulate) {
+  static void add_integers(const float* values, std::int32_t* accumulators, std::int64_t count,
+                           bool accumulate) {
     const std::int32_t kept = accumulate ? -1 : 0;
 #pragma omp simd
     for (std::int64_t i = 0; i < count; ++i)
-      sums[i] = (sums[i] & kept) + static_cast<std::int32_t>(values[i]);
+      accumulators[i] = (accumulators[i] & kept) + static_cast<std::int32_t>(values[i]);
   }
 
  private:

@@ -32,7 +32,7 @@ class DotKernel {
     for (std::int64_t line = 0; line < job.resident.count; line += kDotLines) {
       const auto block = job.resident.count - line == 1 ? dot<1> : dot<kDotLines>;
       block(job, static_cast<const T*>(job.resident.data) + line * job.resident.pitch,
-            static_cast<T*>(job.sums) + line, prefetches);
+            static_cast<T*>(job.accumulators) + line, prefetches);
     }
   }
 
@@ -56,8 +56,8 @@ class DotKernel {
   }
 
   template <int kResident>
-  [[gnu::flatten, gnu::noinline]] static void dot(const Multiplication& job, const T* resident, T* sums,
-                                                  Prefetches& prefetches) {
+  [[gnu::flatten, gnu::noinline]] static void dot(const Multiplication& job, const T* resident,
+                                                  T* accumulators, Prefetches& prefetches) {
     const Panel<Isa, Stored> panel(job.streamed);
     const std::int64_t pitch = job.resident.pitch;
     Vector block[kPanelLines][kResident];
@@ -68,19 +68,20 @@ class DotKernel {
       });
     };
     std::int64_t k = 0;
-    for_steps<V::kLanes>(job.depth, prefetches, [&] {
+    for_steps<V::kLanes>(job.k, prefetches, [&] {
       add_step(k);
       k += V::kLanes;
     });
     T totals[kPanelLines][kResident];
     for_block<kPanelLines, kResident>([&](int i, int j) { totals[i][j] = V::sum(block[i][j]); });
 #pragma GCC unroll 1
-    for (std::int64_t i = 0; i < job.streamed.count; ++i, sums += job.sums_pitch) {
+    for (std::int64_t i = 0; i < job.streamed.count; ++i, accumulators += job.accumulator_pitch) {
       const Stored* const line = static_cast<const Stored*>(job.streamed.data) + i * job.streamed.pitch;
-      for (std::int64_t left = k; left < job.depth; ++left) {
+      for (std::int64_t left = k; left < job.k; ++left) {
         for (int j = 0; j < kResident; ++j) totals[i][j] += value_of(line[left]) * resident[j * pitch + left];
       }
-      for (int j = 0; j < kResident; ++j) sums[j] = job.accumulate ? sums[j] + totals[i][j] : totals[i][j];
+      for (int j = 0; j < kResident; ++j)
+        accumulators[j] = job.accumulate ? accumulators[j] + totals[i][j] : totals[i][j];
     }
   }
 };
@@ -104,8 +105,8 @@ class GroupedKernel {
       const std::int64_t width = job.resident.count - line < kWidth ? job.resident.count - line : kWidth;
       Parts parts;
       block_for(width)(job, resident, parts, prefetches);
-      finish(job, parts, resident + job.depth / kGroup * job.resident.step, width,
-             static_cast<T*>(job.sums) + line);
+      finish(job, parts, resident + job.k / kGroup * job.resident.step, width,
+             static_cast<T*>(job.accumulators) + line);
     }
   }
 
@@ -134,7 +135,7 @@ class GroupedKernel {
     Vector block[kPanelLines][kVectors];
     for_block<kPanelLines, kVectors>([&](int i, int j) { block[i][j] = Vector{}; });
     std::int64_t k = 0;
-    for_steps<kGroup>(job.depth, prefetches, [&] {
+    for_steps<kGroup>(job.k, prefetches, [&] {
       for_block<kPanelLines, kVectors>([&](int i, int j) {
         block[i][j] += repeat(panel.lines[i] + k) * V::load(resident + j * V::kLanes);
       });
@@ -146,16 +147,16 @@ class GroupedKernel {
 
   /// Adds up each group of partial sums, and what is left of K after the last whole group.
   [[gnu::flatten]] static void finish(const Multiplication& job, const Parts& parts, const T* resident,
-                                      std::int64_t width, T* sums) {
+                                      std::int64_t width, T* accumulators) {
     using Group = Vectors<Isa, T, kGroupBytes>;
-    const std::int64_t left = job.depth % kGroup;
-    const T* line = static_cast<const T*>(job.streamed.data) + job.depth - left;
+    const std::int64_t left = job.k % kGroup;
+    const T* line = static_cast<const T*>(job.streamed.data) + job.k - left;
     for (std::int64_t i = 0; i < job.streamed.count;
-         ++i, line += job.streamed.pitch, sums += job.sums_pitch) {
+         ++i, line += job.streamed.pitch, accumulators += job.accumulator_pitch) {
       for (std::int64_t j = 0; j < width; ++j) {
         T total = Group::sum(Group::load(parts[i] + j * kGroup));
         for (std::int64_t k = 0; k < left; ++k) total += line[k] * resident[j * kGroup + k];
-        sums[j] = job.accumulate ? sums[j] + total : total;
+        accumulators[j] = job.accumulate ? accumulators[j] + total : total;
       }
     }
   }

@@ -26,10 +26,10 @@ class FoldLoops {
       return a + b;
     }
   };
-  struct Largest : Extreme<Isa, true> {
+  struct Largest : MinOrMax<Isa, true> {
     static constexpr T kIdentity = Limits::has_infinity ? -Limits::infinity() : Limits::min();
   };
-  struct Smallest : Extreme<Isa, false> {
+  struct Smallest : MinOrMax<Isa, false> {
     static constexpr T kIdentity = Limits::has_infinity ? Limits::infinity() : Limits::max();
   };
 

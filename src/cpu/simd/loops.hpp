@@ -19,14 +19,14 @@ void for_block(Visit visit) {
   }
 }
 
-/// Calls `step` for each whole kStride of `depth`, with prefetches spread among the calls so that none has to
-/// wait. GCC would spill the sums if it unrolled this.
+/// Calls `step` for each whole kStride of `k`, with prefetches spread among the calls so that none has to
+/// wait. GCC would spill the accumulators if it unrolled this.
 template <std::int64_t kStride, class Step>
-void for_steps(std::int64_t depth, Prefetches& prefetches, Step step) {
+void for_steps(std::int64_t k, Prefetches& prefetches, Step step) {
   std::int64_t wait = prefetches.wait;
   const std::byte* address = prefetches.left.start;
 #pragma GCC unroll 1
-  for (std::int64_t count = depth / kStride; count > 0; --count) {
+  for (std::int64_t count = k / kStride; count > 0; --count) {
     step();
     for (wait -= kStride * Prefetches::kTicks; __builtin_expect(wait <= 0, 0);) {
       __builtin_prefetch(address, 0, 2);

@@ -1,4 +1,4 @@
-// The main micro-kernel: a block of sums stays in vector registers for the whole of a K block.
+// The main micro-kernel: a block of accumulators stays in vector registers for the whole of a K block.
 #pragma once
 
 #include "cpu/simd/loops.hpp"
@@ -21,8 +21,8 @@ class OuterKernel {
     }
     const auto* resident = static_cast<const T*>(job.resident.data);
     for (std::int64_t line = 0; line < job.resident.count; line += kWidth, resident += job.resident.pitch) {
-      block_for<kLines>(job, job.resident.count - line)(job, resident, static_cast<T*>(job.sums) + line,
-                                                        prefetches);
+      block_for<kLines>(job, job.resident.count - line)(job, resident,
+                                                        static_cast<T*>(job.accumulators) + line, prefetches);
     }
   }
 
@@ -42,8 +42,8 @@ class OuterKernel {
 
   /// Each step broadcasts one element of every streamed line against vectors of resident lines.
   template <int kLines, int kVectors>
-  [[gnu::flatten, gnu::noinline]] static void outer(const Multiplication& job, const T* resident, T* sums,
-                                                    Prefetches& prefetches) {
+  [[gnu::flatten, gnu::noinline]] static void outer(const Multiplication& job, const T* resident,
+                                                    T* accumulators, Prefetches& prefetches) {
     constexpr std::int64_t kStepsAhead = 4;
     const auto* streamed = static_cast<const T*>(job.streamed.data);
     const std::int64_t pitch = job.streamed.pitch;
@@ -59,26 +59,26 @@ class OuterKernel {
       resident += resident_step;
     };
     if constexpr (kVectors == 1) {
-      // So few sums would each wait for their last multiply-add.
+      // So few accumulators would each wait for their last multiply-add.
       Vector odd[kLines][1];
       for_block<kLines, 1>([&](int i, int j) { odd[i][j] = Vector{}; });
-      for_steps<2>(job.depth, prefetches, [&] {
+      for_steps<2>(job.k, prefetches, [&] {
         add_step(block);
         add_step(odd);
       });
-      if (job.depth % 2 != 0) add_step(block);
+      if (job.k % 2 != 0) add_step(block);
       for_block<kLines, 1>([&](int i, int j) { block[i][j] += odd[i][j]; });
     } else {
-      for_steps<1>(job.depth, prefetches, [&] { add_step(block); });
+      for_steps<1>(job.k, prefetches, [&] { add_step(block); });
     }
-    write(block, job, sums);
+    write(block, job, accumulators);
   }
 
   /// The same, for a whole block of packed operands. With 16 registers a step is so short that a processor
   /// which issues four instructions a cycle has no room for the loop's own.
   template <int kLines, int kVectors>
-  [[gnu::flatten, gnu::noinline]] static void unrolled(const Multiplication& job, const T* resident, T* sums,
-                                                       Prefetches& prefetches) {
+  [[gnu::flatten, gnu::noinline]] static void unrolled(const Multiplication& job, const T* resident,
+                                                       T* accumulators, Prefetches& prefetches) {
     constexpr int kSteps = 4;
     constexpr std::int64_t kStepsAhead = 8;
     const T* lines[kLines];
@@ -97,9 +97,9 @@ class OuterKernel {
       ++k;
       resident += kWidth;
     };
-    for_steps<kSteps>(job.depth, prefetches, [&] { for_block<kSteps, 1>([&](int, int) { add_step(); }); });
-    while (k < job.depth) add_step();
-    write(block, job, sums);
+    for_steps<kSteps>(job.k, prefetches, [&] { for_block<kSteps, 1>([&](int, int) { add_step(); }); });
+    while (k < job.k) add_step();
+    write(block, job, accumulators);
   }
 
   /// From L2 into L1. GCC deletes a call that does nothing but prefetch, unless it is inlined first.
@@ -113,7 +113,7 @@ class OuterKernel {
 
   template <int kLines, int kVectors>
   static void write(const Vector (&block)[kLines][kVectors], const Multiplication& job, T* row) {
-    const std::int64_t pitch = job.sums_pitch;
+    const std::int64_t pitch = job.accumulator_pitch;
     const auto for_vectors = [&](auto visit) {
       for_block<kLines, 1>([&](int i, int) {
         row = opaque(row);

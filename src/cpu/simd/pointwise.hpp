@@ -93,8 +93,8 @@ class PointwiseLoops {
     if constexpr (kOp == Op::mul) return a * b;
     if constexpr (kOp == Op::div) return a / b;
     if constexpr (kOp == Op::pow) return std::pow(a, b);
-    if constexpr (kOp == Op::maximum) return Extreme<Isa, true>()(a, b);
-    if constexpr (kOp == Op::minimum) return Extreme<Isa, false>()(a, b);
+    if constexpr (kOp == Op::maximum) return MinOrMax<Isa, true>()(a, b);
+    if constexpr (kOp == Op::minimum) return MinOrMax<Isa, false>()(a, b);
     if constexpr (kOp == Op::less) return Bool{a < b};
     if constexpr (kOp == Op::less_equal) return Bool{a <= b};
     if constexpr (kOp == Op::equal) return Bool{a == b};

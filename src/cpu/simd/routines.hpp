@@ -45,13 +45,13 @@ struct Lines {
   std::int64_t step = 0;   ///< Along K.
 };
 
-/// sums[i][j] = streamed line i times resident line j, or that added to it.
+/// accumulators[i][j] = streamed line i times resident line j, or that added to it.
 struct Multiplication {
   Lines streamed;
   Lines resident;
-  std::int64_t depth = 0;
-  void* sums = nullptr;
-  std::int64_t sums_pitch = 0;
+  std::int64_t k = 0;
+  void* accumulators = nullptr;
+  std::int64_t accumulator_pitch = 0;
   bool accumulate = false;
 };
 
@@ -124,7 +124,7 @@ struct Routines {
   Folders (*folders)(ir::Op op, DType type);
   CodeRoutines (*codes)(CodeType type, std::int64_t group, bool has_zero_points);
   /// Converts f32 values that are whole numbers to int32, and writes them or adds them with wrap-around.
-  void (*add_integers)(const float* values, std::int32_t* sums, std::int64_t count, bool accumulate);
+  void (*add_integers)(const float* values, std::int32_t* accumulators, std::int64_t count, bool accumulate);
 };
 
 /// Each exists only in a build for its architecture, and needs a processor that has its instructions.

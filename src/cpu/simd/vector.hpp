@@ -76,7 +76,7 @@ struct StripOf {
 
 /// The larger or the smaller of two scalars or vectors; NaN if either is.
 template <class Isa, bool kLargest>
-struct Extreme {
+struct MinOrMax {
   template <class V>
   V operator()(V a, V b) const {
     const V beyond = (kLargest ? a > b : a < b) ? a : b;

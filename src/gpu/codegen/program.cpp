@@ -105,7 +105,7 @@ class ProgramWriter {
                "  template <int kPass, class Visit>\n  FUSEMM_INLINE void each_port_of(Visit visit) {{\n{}  "
                "}}\n\n"
                "  template <int kPass>\n"
-               "  FUSEMM_INLINE void compute(const ThreadContext<Spec>& here, Element at, const "
+               "  FUSEMM_INLINE void compute(const ThreadContext<Spec>& here, ElementCoord at, const "
                "Spec::Accumulator* "
                "products) {{\n"
                "{}  }}\n}};\n",

@@ -58,7 +58,7 @@ Launcher::Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, i
   auto* const bytes = reinterpret_cast<std::byte*>(parameters_.data());
   std::memcpy(bytes, &launch.grid, sizeof launch.grid);
   std::copy(launch.tables.digits.begin(), launch.tables.digits.end(),
-            reinterpret_cast<tile::Digit*>(bytes + layout.digits));
+            reinterpret_cast<tile::FastDigit*>(bytes + layout.digits));
 }
 
 tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& arguments) const {
@@ -93,7 +93,7 @@ void Launcher::run(const target::Arguments& arguments) const {
     }
   }
 
-  void* addresses[] = {bytes, const_cast<tile::Fold*>(folds_.data())};
+  void* addresses[] = {bytes, const_cast<tile::FoldParams*>(folds_.data())};
   start(kernel_, launch_->blocks(), launch_->threads, launch_->shared_bytes, addresses, arguments.stream);
   if (fold_kernel_ == nullptr) return;
   start(fold_kernel_, launch_->fold_blocks, tile::kFoldThreads, kFoldSharedBytes, addresses,

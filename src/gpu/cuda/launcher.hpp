@@ -28,7 +28,7 @@ class Launcher {
   Handle fold_kernel_ = nullptr;
   /// The parameters that no call changes, in aligned blocks.
   std::vector<tile::TensorMap> parameters_;
-  std::vector<tile::Fold> folds_;
+  std::vector<tile::FoldParams> folds_;
 };
 
 }  // namespace fusemm::cuda

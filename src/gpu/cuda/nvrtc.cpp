@@ -176,7 +176,7 @@ Compiled compile(const std::string& source, int capability) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> headers;
-  for (const device::Source& header : device::sources()) {
+  for (const device::EmbeddedSource& header : device::sources()) {
     names.push_back(header.name);
     headers.push_back(header.text);
   }
@@ -207,8 +207,9 @@ Compiled compile(const std::string& source, int capability) {
 }
 
 std::string binary_key(const std::string& source, int capability) {
-  static const std::string headers = cache::digest(join(
-      device::sources(), "", [](const device::Source& header) { return std::string_view(header.text); }));
+  static const std::string headers =
+      cache::digest(join(device::sources(), "",
+                         [](const device::EmbeddedSource& header) { return std::string_view(header.text); }));
   return text("NVRTC {}.{}\n{}\n{}\n{}", nvrtc_info().major, nvrtc_info().minor,
               join(flags_for(capability), " "), headers, source);
 }

@@ -110,7 +110,7 @@ class Stages {
   static FUSEMM_INLINE void prefetch_operands(const Params& params, int rank) {
     Item<Spec> item;
     if (!make_scheduler<Spec>(params).next(item)) return;
-    const tile::Schedule& schedule = params.grid.schedule;
+    const tile::TileSchedule& schedule = params.grid.schedule;
     Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
       // Blocks that need the same operand tiles share out the steps, and so can look further ahead.
       const auto prefetch = [&]<class Operand>(Operand, tile::Span<int> span, int place, int mates) {

@@ -6,8 +6,8 @@
 namespace fusemm::device {
 
 template <class Spec, class Source>
-struct DirectLoad : Port<Spec> {
-  using Base = Port<Spec>;
+struct DirectLoad : PortBase<Spec> {
+  using Base = PortBase<Spec>;
   using T = typename Source::Element;
   static constexpr int kVector = Source::kRef.vector;
   static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows : 1;
@@ -38,7 +38,7 @@ struct DirectLoad : Port<Spec> {
     }
   }
 
-  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
     return element_of<T>(current[at.row % kRows][at.column / kVector], at.column % kVector);
   }
 };
@@ -46,8 +46,8 @@ struct DirectLoad : Port<Spec> {
 /// Loads 16 bytes of a row from any address, as the two aligned chunks that hold them. Where those would
 /// reach outside the row, it loads the elements one by one.
 template <class Spec, class Source>
-struct RealignedLoad : Port<Spec> {
-  using Base = Port<Spec>;
+struct RealignedLoad : PortBase<Spec> {
+  using Base = PortBase<Spec>;
   using T = typename Source::Element;
   static constexpr int kVector = sizeof(Chunk) / sizeof(T);
   static constexpr int kVectors = Base::kSubtileColumns / kVector;
@@ -100,15 +100,15 @@ struct RealignedLoad : Port<Spec> {
     }
   }
 
-  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
     return element_of<T>(current[at.column / kVector], at.column % kVector);
   }
 };
 
 /// A side input that is the same all along a row. It is loaded once for the tile.
 template <class Spec, class Source>
-struct RowLoad : Port<Spec> {
-  using Base = Port<Spec>;
+struct RowLoad : PortBase<Spec> {
+  using Base = PortBase<Spec>;
   using T = typename Source::Element;
   static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows* Base::kRowBlocks : 1;
 
@@ -123,15 +123,15 @@ struct RowLoad : Port<Spec> {
     }
   }
 
-  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
     return widen(values[(at.subtile.row_block * Base::kSubtileRows + at.row) % kRows]);
   }
 };
 
 /// Gives an index map's offset itself. Its slot holds the first offset.
 template <class Spec, class Source>
-struct Indices : Port<Spec> {
-  FUSEMM_INLINE i64 get(typename Port<Spec>::Here here, Element at) const {
+struct Indices : PortBase<Spec> {
+  FUSEMM_INLINE i64 get(typename PortBase<Spec>::Here here, ElementCoord at) const {
     return static_cast<i64>(here.params.words[Source::kRef.slot]) +
            Source::offset(here.params, here.batch, here.row(at.subtile.row_block, at.row),
                           here.column(at.subtile.column_block, at.column));
@@ -139,8 +139,8 @@ struct Indices : Port<Spec> {
 };
 
 template <class Spec, class Target, class Value>
-struct DirectStore : Sink<Spec, Value> {
-  using Base = Port<Spec>;
+struct DirectStore : SinkPort<Spec, Value> {
+  using Base = PortBase<Spec>;
   using T = typename Target::Element;
   static constexpr int kVector = Target::kRef.vector;
 

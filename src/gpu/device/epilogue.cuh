@@ -128,7 +128,7 @@ class Epilogue {
     select(products, subtile, accumulators);
 #pragma unroll
     for (int index = 0; index < kSubtileRows * kSubtileColumns; ++index) {
-      const Element at{subtile, index / kSubtileColumns, index % kSubtileColumns};
+      const ElementCoord at{subtile, index / kSubtileColumns, index % kSubtileColumns};
       program_.template compute<kPass>(here_, at, products[at.row][at.column]);
     }
 

@@ -8,7 +8,7 @@ namespace fusemm::device {
 
 /// One block's share of one reduction. Outputs are numbered along the columns of `Target`.
 template <class Reducer, class Partials, class Target, class Params>
-FUSEMM_INLINE void fold_partials(const Params& params, const tile::Fold& fold) {
+FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& fold) {
   using State = typename Reducer::State;
   const int thread = threadIdx.x;
   const int along = thread & (fold.width - 1);

@@ -94,7 +94,7 @@ struct Subtile {
 };
 
 /// One of a thread's elements of a subtile.
-struct Element {
+struct ElementCoord {
   Subtile subtile;
   int row;
   int column;
@@ -102,7 +102,7 @@ struct Element {
 
 /// The hooks, in the order of their calls. A port hides those that it needs.
 template <class Spec>
-struct Port {
+struct PortBase {
   using Here = const ThreadContext<Spec>&;
   static constexpr int kSubtileRows = Spec::kShape.map.rows.per_block();
   static constexpr int kSubtileColumns = Spec::kShape.map.columns.per_block();
@@ -129,10 +129,10 @@ struct Port {
 
 /// A port that the program writes to.
 template <class Spec, class Value>
-struct Sink : Port<Spec> {
-  Value values[Port<Spec>::kSubtileRows][Port<Spec>::kSubtileColumns];
+struct SinkPort : PortBase<Spec> {
+  Value values[PortBase<Spec>::kSubtileRows][PortBase<Spec>::kSubtileColumns];
 
-  FUSEMM_INLINE void put(Element at, Value value) { values[at.row][at.column] = value; }
+  FUSEMM_INLINE void put(ElementCoord at, Value value) { values[at.row][at.column] = value; }
 };
 
 }  // namespace fusemm::device

@@ -130,13 +130,13 @@ template <class T>
 class Parked {
  public:
   explicit FUSEMM_INLINE Parked(const T& value) {
-    const auto words = bit_cast<Words>(value);
+    const auto words = bit_cast<WordArray>(value);
 #pragma unroll
     for (int lane = 0; lane < kWords; ++lane) word_ |= words.at[lane] * (lane_index() == lane);
   }
 
   FUSEMM_INLINE T value() const {
-    Words words;
+    WordArray words;
 #pragma unroll
     for (int lane = 0; lane < kWords; ++lane) words.at[lane] = __shfl_sync(kAllLanes, word_, lane);
     return bit_cast<T>(words);
@@ -144,7 +144,7 @@ class Parked {
 
  private:
   static constexpr int kWords = sizeof(T) / sizeof(u32);
-  struct Words {
+  struct WordArray {
     u32 at[kWords];
   };
   u32 word_ = 0;

@@ -17,8 +17,8 @@ FUSEMM_INLINE typename Reducer::State across_lanes(typename Reducer::State state
 
 /// Leaves in `states`, in every lane, the fold of each of its rows over the warp's columns.
 template <class Spec, class Reducer>
-struct RowFold : Sink<Spec, typename Reducer::Input> {
-  using Base = Port<Spec>;
+struct RowFold : SinkPort<Spec, typename Reducer::Input> {
+  using Base = PortBase<Spec>;
   static constexpr int kRows = Base::kSubtileRows * Base::kRowBlocks;
 
   typename Reducer::State states[kRows];
@@ -55,14 +55,14 @@ struct RowTotal : RowFold<Spec, Reducer> {
 
   Value totals[Fold::kRows];
 
-  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+  FUSEMM_INLINE void finish(typename PortBase<Spec>::Here here) {
     Fold::finish(here);
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) totals[i] = Reducer::finish(this->states[i], here.columns.end);
   }
 
-  FUSEMM_INLINE Value get(typename Port<Spec>::Here, Element at) const {
-    return totals[at.subtile.row_block * Port<Spec>::kSubtileRows + at.row];
+  FUSEMM_INLINE Value get(typename PortBase<Spec>::Here, ElementCoord at) const {
+    return totals[at.subtile.row_block * PortBase<Spec>::kSubtileRows + at.row];
   }
 };
 
@@ -88,7 +88,7 @@ struct RowReduction : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
   using Writer = PartialWriter<Spec, Partials>;
 
-  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+  FUSEMM_INLINE void finish(typename PortBase<Spec>::Here here) {
     Fold::finish(here);
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) {
@@ -106,7 +106,7 @@ struct TileReduction : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
   using Writer = PartialWriter<Spec, Partials>;
 
-  FUSEMM_INLINE void finish(typename Port<Spec>::Here here) {
+  FUSEMM_INLINE void finish(typename PortBase<Spec>::Here here) {
     auto state = Reducer::identity();
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) {
@@ -120,8 +120,8 @@ struct TileReduction : RowFold<Spec, Reducer> {
 
 /// Folds rows.
 template <class Spec, class Reducer, class Partials>
-struct ColumnReduction : Sink<Spec, typename Reducer::Input> {
-  using Base = Port<Spec>;
+struct ColumnReduction : SinkPort<Spec, typename Reducer::Input> {
+  using Base = PortBase<Spec>;
   using Writer = PartialWriter<Spec, Partials>;
   static constexpr tile::FragmentMap kMap = Spec::kShape.map;
   /// The lanes down a column share out the subtile's columns, as far as those go round.

@@ -10,8 +10,8 @@ namespace fusemm::device {
 /// A side input that is the same all down a column. The warp loads it during the main loop, and lays it out
 /// so that a thread's values of a subtile are neighbours.
 template <class Spec, class Source, int kOffset>
-struct ColumnLoad : Port<Spec> {
-  using Base = Port<Spec>;
+struct ColumnLoad : PortBase<Spec> {
+  using Base = PortBase<Spec>;
   using T = typename Source::Element;
   using Value = Register<T>;
   using Values = Vector<Value, Base::kSubtileColumns>;
@@ -49,7 +49,7 @@ struct ColumnLoad : Port<Spec> {
     values = shared_at<Values>(buffer(here) + owner * sizeof(Values));
   }
 
-  FUSEMM_INLINE Value get(typename Base::Here, Element at) const { return values.at[at.column]; }
+  FUSEMM_INLINE Value get(typename Base::Here, ElementCoord at) const { return values.at[at.column]; }
 
  private:
   static FUSEMM_INLINE u32 buffer(typename Base::Here here) {
@@ -93,8 +93,8 @@ struct SubtileBuffers {
 };
 
 template <class Spec, class Source, int kOffset>
-struct StagedLoad : Port<Spec> {
-  using Base = Port<Spec>;
+struct StagedLoad : PortBase<Spec> {
+  using Base = PortBase<Spec>;
   using T = typename Source::Element;
   using Buffers = SubtileBuffers<Spec, Source, kOffset, Spec::kShape.load_stages>;
   using Pair = Vector<T, 2>;
@@ -131,15 +131,15 @@ struct StagedLoad : Port<Spec> {
     }
   }
 
-  FUSEMM_INLINE Register<T> get(typename Base::Here, Element at) const {
+  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
     return element_of<T>(pairs[at.row][at.column / 2], at.column % 2);
   }
 };
 
 /// Writes the program's values into a subtile buffer.
 template <class Spec, class Target, class Value, int kOffset, int kStages>
-struct BufferedSink : Sink<Spec, Value> {
-  using Base = Port<Spec>;
+struct BufferedSink : SinkPort<Spec, Value> {
+  using Base = PortBase<Spec>;
   using T = typename Target::Element;
   using Buffers = SubtileBuffers<Spec, Target, kOffset, kStages>;
 
@@ -172,7 +172,7 @@ template <class Spec, class Target, class Value, int kOffset>
 struct StagedStore : BufferedSink<Spec, Target, Value, kOffset, Spec::kShape.store_stages> {
   using Buffers = SubtileBuffers<Spec, Target, kOffset, Spec::kShape.store_stages>;
 
-  FUSEMM_INLINE void send(typename Port<Spec>::Here here, Subtile subtile, u32 slot) {
+  FUSEMM_INLINE void send(typename PortBase<Spec>::Here here, Subtile subtile, u32 slot) {
     tma::store<Target::kRef.tma_rank>(Buffers::map(here), Buffers::corner(here, subtile),
                                       shared_base() + Buffers::start(here, slot), Buffers::policy());
   }
@@ -182,9 +182,9 @@ struct StagedStore : BufferedSink<Spec, Target, Value, kOffset, Spec::kShape.sto
 /// keeps the last two subtiles of its rows in shared memory, and stores each row in aligned windows of a
 /// subtile's width.
 template <class Spec, class Target, class Value, int kOffset>
-struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks> {
-  using Base = BufferedSink<Spec, Target, Value, kOffset, 2 * Port<Spec>::kRowBlocks>;
-  using Here = typename Port<Spec>::Here;
+struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * PortBase<Spec>::kRowBlocks> {
+  using Base = BufferedSink<Spec, Target, Value, kOffset, 2 * PortBase<Spec>::kRowBlocks>;
+  using Here = typename PortBase<Spec>::Here;
 
   FUSEMM_INLINE void write(Here here, Subtile subtile, u32) {
     if (subtile.column_block > last_block(here)) return;

@@ -69,7 +69,7 @@ void Accumulation::rescale(double scale, ThreadBlock& block) const {
 /// A row's last vector takes in padding, which nothing uses. Being aligned, it cannot leave the workspace.
 void Accumulation::add_parts(ThreadBlock& block) const {
   const gpu::Launch& launch = parameters_.launch;
-  const Item& item = block.item;
+  const HostItem& item = block.item;
   const int vector = shape_.map.columns.vector;
   const auto parts = static_cast<int>(launch.grid.segments[0].k);
   require(parts == launch.work->parts, "K is not covered exactly once: it adds {} of {} parts", parts,

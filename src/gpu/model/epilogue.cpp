@@ -53,7 +53,7 @@ EpilogueReplay::EpilogueReplay(const Parameters& parameters)
 
 void EpilogueReplay::run(ThreadBlock& block, int rank, int consumer) {
   const tile::Shape& shape = parameters_.launch.shape;
-  const Item& item = block.item;
+  const HostItem& item = block.item;
   // A cluster may reach past the last tile.
   if (shape.cluster_size() > 1 && !block.is_inside()) return;
   warp_.block = &block;
@@ -69,7 +69,7 @@ void EpilogueReplay::run(ThreadBlock& block, int rank, int consumer) {
   }
 }
 
-bool EpilogueReplay::collect_accumulators(const Item& item) {
+bool EpilogueReplay::collect_accumulators(const HostItem& item) {
   const gpu::Launch& launch = parameters_.launch;
   accumulators_.clear();
   for (const Matrix& panel : warp_.block->accumulators) {

@@ -24,7 +24,7 @@ class EpilogueReplay {
 
  private:
   /// False if another part's warp will finish the work.
-  bool collect_accumulators(const Item& item);
+  bool collect_accumulators(const HostItem& item);
   void run_warp();
 
   Parameters parameters_;

@@ -14,7 +14,7 @@ FixUpReplay::FixUpReplay(const Parameters& parameters)
   parameters.memory.allow_exchange(*slots_.region);
 }
 
-bool FixUpReplay::gather(const Item& item, int rank, int warp, std::span<double> accumulators) {
+bool FixUpReplay::gather(const HostItem& item, int rank, int warp, std::span<double> accumulators) {
   const std::int64_t size = bytes_of(accumulator_);
   const std::int64_t bytes = size * shape_.accumulators() * tile::kWarpSize;
   const auto slot = [&](int part) {
@@ -37,7 +37,7 @@ bool FixUpReplay::gather(const Item& item, int rank, int warp, std::span<double>
   return true;
 }
 
-bool FixUpReplay::arrive_last(const Item& item, int rank, int warp) {
+bool FixUpReplay::arrive_last(const HostItem& item, int rank, int warp) {
   constexpr std::int64_t kCounterBytes = 8;
   constexpr int kLargestCount = 0xffff;
   require(item.parts <= kLargestCount, "a fix-up's counter cannot reach {}", item.parts);

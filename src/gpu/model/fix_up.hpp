@@ -14,10 +14,10 @@ class FixUpReplay {
 
   /// Leaves a warp's accumulators in its slot. True for the last part to arrive, whose `accumulators` are
   /// then the whole.
-  bool gather(const Item& item, int rank, int warp, std::span<double> accumulators);
+  bool gather(const HostItem& item, int rank, int warp, std::span<double> accumulators);
 
  private:
-  bool arrive_last(const Item& item, int rank, int warp);
+  bool arrive_last(const HostItem& item, int rank, int warp);
 
   const tile::Shape& shape_;
   DType accumulator_;

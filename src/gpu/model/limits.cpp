@@ -25,7 +25,7 @@ void check_threads(const gpu::Launch& launch, const gpu::Gpu& gpu) {
           "it is launched with {} threads, needs {}, and may have {}", launch.threads, threads, kMostThreads);
   require(shape.cluster_size() <= (uses_tma ? kLargestCluster : 1) && (uses_tma || shape.consumers == 1),
           "it cannot run as clusters of {} blocks with {} consumers", shape.cluster_size(), shape.consumers);
-  const std::size_t bytes = launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::Fold);
+  const std::size_t bytes = launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::FoldParams);
   require(bytes <= kMostParameterBytes, "its parameters take {} bytes of {}", bytes, kMostParameterBytes);
 }
 
@@ -93,12 +93,12 @@ void check_index_width(const gpu::Launch& launch) {
           "index {} overflows 32 bits", largest);
 }
 
-auto tile_of(const Item& item) { return std::tie(item.batch, item.rows.tile, item.columns.tile); }
+auto tile_of(const HostItem& item) { return std::tie(item.batch, item.rows.tile, item.columns.tile); }
 
-void check_parts(std::span<const Item> parts, std::int64_t steps) {
+void check_parts(std::span<const HostItem> parts, std::int64_t steps) {
   const auto [batch, row, column] = tile_of(parts.front());
   std::int64_t covered = 0;
-  for (const Item& item : parts) {
+  for (const HostItem& item : parts) {
     require(item.first_step == covered && item.end_step >= covered,
             "K is not covered exactly once: in batch {}, tile ({}, {}) has steps {} to {} after its first {}",
             batch, row, column, item.first_step, item.end_step, covered);
@@ -106,7 +106,7 @@ void check_parts(std::span<const Item> parts, std::int64_t steps) {
   }
   require(covered == steps, "K is not covered exactly once: in batch {}, tile ({}, {}) has {} of {} steps",
           batch, row, column, covered, steps);
-  for (const Item& item : parts) {
+  for (const HostItem& item : parts) {
     require(item.part == &item - parts.data() && item.parts == std::ssize(parts) &&
                 item.first_slot == parts.front().first_slot && item.tile == parts.front().tile,
             "in batch {}, the parts of tile ({}, {}) disagree about their order", batch, row, column);
@@ -123,7 +123,7 @@ void check_resources(const gpu::Launch& launch, const gpu::Gpu& gpu) {
 }
 
 void check_schedule(const gpu::Launch& launch) {
-  const tile::Schedule& schedule = launch.grid.schedule;
+  const tile::TileSchedule& schedule = launch.grid.schedule;
   require(schedule.workers >= 1, "it has {} blocks", launch.blocks());
   int steps = launch.segments.empty() ? 1 : 0;
   for (std::size_t index = 0; index < launch.segments.size(); ++index) {
@@ -135,16 +135,17 @@ void check_schedule(const gpu::Launch& launch) {
         segment.k, segment.steps, segment.first_step, k);
     steps += segment.steps;
   }
-  std::vector<Item> items;
+  std::vector<HostItem> items;
   for (int block = 0; block < launch.blocks(); block += launch.shape.cluster_size()) {
     tile::Scheduler<tile::i64> scheduler(launch.shape, launch.grid, block);
-    for (Item item; scheduler.next(item);) items.push_back(item);
+    for (HostItem item; scheduler.next(item);) items.push_back(item);
   }
-  std::ranges::sort(
-      items, {}, [](const Item& item) { return std::tuple_cat(tile_of(item), std::tie(item.first_step)); });
+  std::ranges::sort(items, {}, [](const HostItem& item) {
+    return std::tuple_cat(tile_of(item), std::tie(item.first_step));
+  });
   for (auto first = items.begin(); first != items.end();) {
-    const auto last =
-        std::find_if(first, items.end(), [&](const Item& item) { return tile_of(item) != tile_of(*first); });
+    const auto last = std::find_if(first, items.end(),
+                                   [&](const HostItem& item) { return tile_of(item) != tile_of(*first); });
     check_parts({first, last}, steps);
     first = last;
   }

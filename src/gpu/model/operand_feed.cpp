@@ -88,7 +88,7 @@ void OperandFeed::load(std::span<ThreadBlock> cluster, int stage, tile::KStep<ti
 template <class Index>
 void OperandFeed::copy_vectors(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step) {
   const tile::VectorLoader loader = *vectors_;
-  const tile::Digit* const digits = parameters_.launch.tables.digits.data();
+  const tile::FastDigit* const digits = parameters_.launch.tables.digits.data();
   const CheckedTensor tensor = parameters_.tensor(loader.tensor, loader.element_bytes, panel);
   const auto elements = loader.elements_of<Index>({static_cast<Index>(step.first), step.count});
   const int vector = loader.tensor.vector;

@@ -47,7 +47,7 @@ class CheckedTensor {
   }
 
  private:
-  const tile::Digit* digits_;
+  const tile::FastDigit* digits_;
   bool is_wide_;
   const tile::TensorRef& ref_;
   Address base_;
@@ -59,12 +59,12 @@ inline std::int64_t count_inside(std::int64_t first, std::int64_t count, std::in
   return std::clamp<std::int64_t>(extent - first, 0, count);
 }
 
-using Item = tile::WorkItem<tile::i64>;
+using HostItem = tile::WorkItem<tile::i64>;
 
 /// One block of the cluster that is running.
 struct ThreadBlock {
   Region shared;
-  Item item;
+  HostItem item;
   std::int64_t rows = 0;  ///< Of its tile, as far as they exist.
   std::int64_t columns = 0;
   std::vector<Matrix> accumulators;  ///< For each panel.

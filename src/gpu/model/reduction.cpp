@@ -54,7 +54,7 @@ void ReductionPort::write(int batch, std::int64_t row, std::int64_t column, cons
 
 void ReductionPort::write_partials(const Warp& warp) {
   const tile::FragmentMap& map = parameters_.launch.shape.map;
-  const Item& item = warp.block->item;
+  const HostItem& item = warp.block->item;
   const int row_slot = item.rows.tile * map.rows.warps + warp.coord.row.warp;
   const int column_slot = item.columns.tile * map.columns.warps + warp.coord.column.warp;
   const std::int64_t height = warp.rows.size();
@@ -71,7 +71,7 @@ void ReductionPort::write_partials(const Warp& warp) {
 }
 
 ReductionPort::State ReductionPort::fold_output(std::int64_t output) const {
-  const tile::Fold& fold = plan_.fold;
+  const tile::FoldParams& fold = plan_.fold;
   std::vector<State> threads(tile::kFoldThreads / fold.width);
   for (std::int64_t slot = 0; slot < fold.slots; ++slot) {
     const auto found = states_.find(partials_.read(slot * fold.outputs + output));
@@ -87,7 +87,7 @@ ReductionPort::State ReductionPort::fold_output(std::int64_t output) const {
 
 void ReductionPort::fold() const {
   const gpu::Launch& launch = parameters_.launch;
-  const tile::Fold& fold = plan_.fold;
+  const tile::FoldParams& fold = plan_.fold;
   const DType dtype = launch.work->step.reductions[index_].target.dtype;
   const CheckedTensor target = parameters_.tensor(plan_.target, bytes_of(dtype));
   const int end_block =

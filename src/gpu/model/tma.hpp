@@ -43,7 +43,7 @@ class TmaTensor {
   [[nodiscard]] Clip clip(const tile::TmaCoordinates& corner, const Region& shared,
                           std::int64_t offset) const;
 
-  const tile::Digit* digits_;
+  const tile::FastDigit* digits_;
   const tile::TensorRef& ref_;
   const gpu::TensorMapPlan& map_;
   Region& region_;

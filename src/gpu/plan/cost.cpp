@@ -277,7 +277,7 @@ class Estimate {
   const Launch& launch_;
   const Work& work_;
   const tile::Shape& shape_;
-  const tile::Schedule& schedule_;
+  const tile::TileSchedule& schedule_;
   const Gpu& gpu_;
   const CostConstants& costs_;
   int sms_;

@@ -26,8 +26,9 @@ Launch make_launch(Work work, const MainLoop& loop, Config& config, tile::Split 
                    elements * program_weight(launch.work->step) <= kLongestUnrolledProgram;
   add_common_ports(launch, setting.memory);
   add_schedule(launch, config, setting);
-  require(launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::Fold) <= kMostParameterBytes,
-          "one kernel cannot be given that many tensors");
+  require(
+      launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::FoldParams) <= kMostParameterBytes,
+      "one kernel cannot be given that many tensors");
   return launch;
 }
 

@@ -112,7 +112,7 @@ struct Port {
 
 /// How the second kernel finishes a reduction.
 struct FoldPlan {
-  tile::Fold fold;
+  tile::FoldParams fold;
   tile::TensorRef target;       ///< Its columns number the outputs.
   int state_bytes = 0;          ///< Of one partial result.
   DType position = DType::i32;  ///< Of `argmax` and `argmin`.
@@ -120,7 +120,7 @@ struct FoldPlan {
 
 /// The tables of tile::Params.
 struct Tables {
-  std::vector<tile::Digit> digits;
+  std::vector<tile::FastDigit> digits;
   std::vector<Word> words;
   std::vector<TensorMapPlan> maps;
 

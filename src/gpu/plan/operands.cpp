@@ -119,7 +119,7 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
                              : map.row.size() <= 1 || map.row.back().extent % lines == 0;
   };
   while (lines > 8 && !fits()) lines -= 8;
-  const Box box{loader.box_rows(), loader.transposed ? lines : loader.slice_k()};
+  const BoxShape box{loader.box_rows(), loader.transposed ? lines : loader.slice_k()};
   const std::string_view obstacle = tma_obstacle(operand.panels, setting.memory, box);
   require(obstacle.empty(), "TMA cannot load an operand: {}", obstacle);
 

@@ -10,6 +10,7 @@
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/launch.hpp"
 #include "lower/lower.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::gpu {
 
@@ -45,7 +46,7 @@ struct GpuPlan {
 };
 
 /// One Config for each step that has a product, in order.
-using Choices = std::vector<Config>;
+using target::Choices;
 
 lower::Limits limits_for(const Gpu& gpu, const Options& options);
 

@@ -29,7 +29,7 @@ int state_bytes(const lower::Reduction& reduction, DType value, DType position) 
 }
 
 /// Enough threads along the slots that each has a few loads, and enough outputs to fill a sector.
-int fold_width(const tile::Fold& fold) {
+int fold_width(const tile::FoldParams& fold) {
   constexpr int kLoadsPerThread = 4;
   constexpr std::uint64_t kOutputsInASector = kSectorBytes / sizeof(float);
   const std::uint64_t along = std::bit_ceil<std::uint64_t>(ceil_div(fold.slots, kLoadsPerThread));
@@ -42,7 +42,7 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& me
   const tile::FragmentMap& fragments = launch.shape.map;
   const lower::IndexMap& target = reduction.target.map;
   FoldPlan plan;
-  tile::Fold& fold = plan.fold;
+  tile::FoldParams& fold = plan.fold;
   fold.outputs = distinct(target.batch) * distinct(target.row) * distinct(target.column);
 
   // Partial results lie as [slots][outputs]. Both are numbered from the columns up.

@@ -1,15 +1,12 @@
 #pragma once
 
-#include <string>
-
 #include "core/text.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::gpu {
 
 /// Thrown while a candidate is derived, and caught by the planner.
-struct Rejection {
-  std::string reason;
-};
+using target::Rejection;
 
 template <class... Args>
 void require(bool holds, fmt::format_string<const Args&...> reason, const Args&... arguments) {

@@ -40,7 +40,7 @@ int resident_workers(const Launch& launch, const Setting& setting) {
   return sms / cluster * (setting.max_sms > 0 ? 1 : launch.resident_blocks);
 }
 
-void share_out_k(tile::Schedule& schedule, const Config& config, int workers) {
+void share_out_k(tile::TileSchedule& schedule, const Config& config, int workers) {
   constexpr std::int64_t kMostStreamedParts = 4;
   constexpr int kMostParts = 4096;
   const std::int64_t steps = schedule.k_steps.value;
@@ -68,7 +68,7 @@ void share_out_k(tile::Schedule& schedule, const Config& config, int workers) {
 
 void add_fix_up(Launch& launch, Memory& memory) {
   const tile::Shape& shape = launch.shape;
-  const tile::Schedule& schedule = launch.grid.schedule;
+  const tile::TileSchedule& schedule = launch.grid.schedule;
   const std::int64_t warp_bytes = bytes_of(launch.work->accumulator) * shape.accumulators() * tile::kWarpSize;
   const std::int64_t counters = shape.fix_up_index(schedule.split_tiles, 0, 0);
   launch.counters_slot = add_address(launch.tables, memory.allocate(counters * 8));
@@ -110,7 +110,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
     launch.grid.segments[index] = {k, first_step, static_cast<int>(ceil_div(k, shape.tile_k))};
     first_step += launch.grid.segments[index].steps;
   }
-  tile::Schedule& schedule = launch.grid.schedule;
+  tile::TileSchedule& schedule = launch.grid.schedule;
   schedule = {.tiles = static_cast<int>(batches * rows * columns),
               .tile_columns = static_cast<int>(columns),
               .full_groups = static_cast<int>(rows / group),

@@ -134,26 +134,26 @@ int useful_stages(const Launch& launch) {
   return static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, launch.shape.tile_k), 4, 16));
 }
 
-struct Buffers {
+struct BufferChoice {
   int width = 0;
   int count = 0;
 };
 
 /// Operand stages come first, as long as the epilogue has two narrow buffers. It then takes what is left.
-Buffers share_memory(Launch& launch, const Config& config, const Routes& routes, int budget) {
+BufferChoice share_memory(Launch& launch, const Config& config, const Routes& routes, int budget) {
   constexpr int kUsualWidth = 32;
   constexpr int kFewestStages = 3;
   constexpr int kMostBuffers = 8;
   tile::Shape& shape = launch.shape;
   const int widest = std::min(routes.widest, widest_for_registers(launch));
-  const auto fits = [&](int stages, Buffers buffers) {
+  const auto fits = [&](int stages, BufferChoice buffers) {
     tile::Shape trial = shape;
     trial.stages = stages;
     trial.load_stages = buffers.count;
     return tile::TmaMemory{trial, routes.bytes(buffers.width, buffers.count)}.bytes() <= budget;
   };
 
-  Buffers buffers{std::min(widest, kUsualWidth), config.epilogue_stages.value_or(2)};
+  BufferChoice buffers{std::min(widest, kUsualWidth), config.epilogue_stages.value_or(2)};
   const int fewest = config.stages.value_or(kFewestStages);
   if (!fits(fewest, buffers)) buffers.width = std::min(widest, kNarrowestSubtile);
   if (!fits(fewest, buffers) && !config.epilogue_stages) buffers.count = 1;
@@ -183,7 +183,7 @@ Buffers share_memory(Launch& launch, const Config& config, const Routes& routes,
   return buffers;
 }
 
-void add_staged_ports(Launch& launch, const Routes& routes, Buffers buffers, const Setting& setting) {
+void add_staged_ports(Launch& launch, const Routes& routes, BufferChoice buffers, const Setting& setting) {
   const lower::Step& step = launch.work->step;
   tile::Shape& shape = launch.shape;
   const auto buffered = [&](PortKind kind, const lower::Access& access) {
@@ -240,7 +240,7 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
                         stages * tile::TmaMemory{shape}.stage_bytes() < half;
   launch.promised_blocks = is_small ? 2 : 1;
   const Routes routes(launch, setting.memory);
-  const Buffers buffers =
+  const BufferChoice buffers =
       share_memory(launch, config, routes, is_small ? half : setting.gpu.block_shared_bytes);
 
   const int columns = shape.map.columns.extent();

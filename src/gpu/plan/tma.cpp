@@ -22,7 +22,7 @@ bool holds_boxes(const lower::Digits& axis, int length) {
 
 }  // namespace
 
-std::string_view tma_obstacle(Panels panels, const Memory& memory, Box box) {
+std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box) {
   const auto& [buffer, dtype, map] = panels.front();
   const lower::Digits& inner = inner_axis(map);
   const lower::Digits& outer = outer_axis(map);
@@ -54,7 +54,7 @@ bool ends_on_a_chunk(const lower::Access& access) {
   return inner_axis(access.map).back().extent * bytes_of(access.dtype) % kChunkBytes == 0;
 }
 
-tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, Box box) {
+tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box) {
   const auto& [buffer, dtype, map] = panels.front();
   tile::TensorRef ref = add_digits(tables, map);
   TensorMapPlan plan{.box = {box.columns, box.rows}};
@@ -64,7 +64,7 @@ tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, Box box) {
   const int outer = (ref.transposed() ? ref.columns : ref.rows).first;
   std::int64_t lowest = 0;
   for (int index = ref.batch.first; index < static_cast<int>(tables.digits.size()); ++index) {
-    const tile::Digit& digit = tables.digits[index];
+    const tile::FastDigit& digit = tables.digits[index];
     const int dimension = index == inner      ? 0
                           : index == outer    ? 1
                           : digit.stride == 0 ? tile::kMaxTmaRank

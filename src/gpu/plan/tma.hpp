@@ -7,18 +7,18 @@
 
 namespace fusemm::gpu {
 
-struct Box {
+struct BoxShape {
   int rows = 1;
   int columns = 1;
 };
 
 /// What keeps TMA from loading the tensor by such boxes. Empty if nothing does.
-std::string_view tma_obstacle(Panels panels, const Memory& memory, Box box);
+std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box);
 
 /// Stores write whole 16-byte chunks, so a line must end with one.
 bool ends_on_a_chunk(const lower::Access& access);
 
 /// For a tensor with no obstacle.
-tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, Box box);
+tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box);
 
 }  // namespace fusemm::gpu

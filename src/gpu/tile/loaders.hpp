@@ -73,7 +73,7 @@ struct VectorLoader : Loader {
   }
 
   template <class Index>
-  [[nodiscard]] constexpr Cursor<Index> cursor(const Digit* digits, int batch, Span<Index> span,
+  [[nodiscard]] constexpr Cursor<Index> cursor(const FastDigit* digits, int batch, Span<Index> span,
                                                u32 thread) const {
     const OperandPoint own = point(thread, 0);
     return {batch, span.first, static_cast<int>(smaller<Index>(span.end - span.first, rows)) - own.row,
@@ -82,7 +82,7 @@ struct VectorLoader : Loader {
 
   /// `base`, moved on to the thread's vector in the step that starts at `first`.
   template <class Pointer, class Index>
-  [[nodiscard]] constexpr Pointer source(Pointer base, const Digit* digits, const Cursor<Index>& cursor,
+  [[nodiscard]] constexpr Pointer source(Pointer base, const FastDigit* digits, const Cursor<Index>& cursor,
                                          u32 thread, int pass, Index first) const {
     // What varies with the pass is then the same in every thread, which saves a pointer for each.
     const OperandPoint at = point(is_linear() ? 0 : thread, pass);
@@ -153,7 +153,7 @@ struct BoxLoader : Loader {
 
   /// Calls visit(box) for those that fall to the block of this rank.
   template <class Visit>
-  constexpr void each_box(const Digit* digits, int batch, Span<int> span, int step, int rank,
+  constexpr void each_box(const FastDigit* digits, int batch, Span<int> span, int step, int rank,
                           Visit visit) const {
     const int boxes = rows / box_lines;
     const int present = span.end - span.first;
@@ -197,7 +197,7 @@ struct TableLoader {
   /// Calls visit(panel, offset in the tensor, whether it exists, offset among the tables) for a thread's
   /// entries.
   template <class Index, class Visit>
-  constexpr void each_entry(const Digit* digits, int batch, Span<Index> span, Index first, Index k,
+  constexpr void each_entry(const FastDigit* digits, int batch, Span<Index> span, Index first, Index k,
                             int thread, int threads, Visit visit) const {
     FUSEMM_PRAGMA(unroll 1)
     for (int part = 0; part < parts; ++part) {

@@ -15,7 +15,7 @@ struct alignas(64) TensorMap {
 template <int kDigits, int kWords, int kMaps>
 struct Params {
   Grid grid;
-  Digit digits[larger(kDigits, 1)];
+  FastDigit digits[larger(kDigits, 1)];
   u64 words[larger(kWords, 1)];
   TensorMap maps[larger(kMaps, 1)];
 };
@@ -28,7 +28,7 @@ struct ParamsLayout {
   int bytes;
 
   constexpr ParamsLayout(int digit_count, int word_count, int map_count)
-      : words(digits + larger(digit_count, 1) * int{sizeof(Digit)}),
+      : words(digits + larger(digit_count, 1) * int{sizeof(FastDigit)}),
         maps((words + larger(word_count, 1) * int{sizeof(u64)} + 63) / 64 * 64),
         bytes(maps + larger(map_count, 1) * int{sizeof(TensorMap)}) {}
 };
@@ -36,7 +36,7 @@ struct ParamsLayout {
 static_assert(ParamsLayout(3, 5, 2).bytes == sizeof(Params<3, 5, 2>));
 
 /// How one reduction's partial results, laid out as [slots][outputs], are folded and stored.
-struct Fold {
+struct FoldParams {
   i64 outputs = 1;
   i64 slots = 1;
   i64 count = 1;  ///< Of the elements behind each output.
@@ -49,7 +49,7 @@ inline constexpr int kFoldThreads = 256;
 /// The second parameter of the kernel that finishes a step's reductions.
 template <int kCount>
 struct Folds {
-  Fold at[kCount];
+  FoldParams at[kCount];
 };
 
 }  // namespace fusemm::tile

@@ -13,7 +13,7 @@ namespace fusemm::tile {
 ///
 /// The K steps of the first `split_tiles` tiles, laid end to end, are cut into `shares` even runs. Workers
 /// take the shares in turn, and then the remaining tiles whole.
-struct Schedule {
+struct TileSchedule {
   int workers = 1;
   int tiles = 1;
   int tile_columns = 1;
@@ -45,7 +45,7 @@ inline constexpr int kMostSegments = 8;
 struct Grid {
   i64 rows = 1;
   i64 columns = 1;
-  Schedule schedule;
+  TileSchedule schedule;
   KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };
 
@@ -122,7 +122,7 @@ class Scheduler {
   }
 
   Shape shape_;
-  const Schedule& schedule_;
+  const TileSchedule& schedule_;
   Index rows_;
   Index columns_;
   int rank_;  ///< In its cluster.

@@ -30,7 +30,7 @@ struct Shape {
   int chunk_steps = 0;  ///< Tensor cores add at most this many steps before f32 adds take over. 0: all.
   Split split = Split::none;
   bool persists = true;       ///< A block may take more than one item.
-  bool interleaves = false;   ///< Schedule::interleaved is more than 1.
+  bool interleaves = false;   ///< TileSchedule::interleaved is more than 1.
   bool empty_ranges = false;  ///< An item may have no step in a segment, or none at all.
 
   bool prefetches = false;      ///< A block that starts early brings its first operands into the L2 cache.

@@ -5,7 +5,7 @@
 
 namespace fusemm::tile {
 
-struct Digit {
+struct FastDigit {
   Divisor extent;
   i64 stride = 0;
 };
@@ -21,13 +21,13 @@ struct AxisRef {
 
   /// The last digit does not wrap, so an index past the end stays past the end.
   template <class Index>
-  [[nodiscard]] constexpr Index digit(const Digit* table, int position, Index index) const {
+  [[nodiscard]] constexpr Index digit(const FastDigit* table, int position, Index index) const {
     for (int lower = 0; lower < position; ++lower) index = table[first + lower].extent.quotient(index);
     return position + 1 < count ? table[first + position].extent.remainder(index) : index;
   }
 
   template <class Index>
-  [[nodiscard]] constexpr i64 offset(const Digit* table, Index index) const {
+  [[nodiscard]] constexpr i64 offset(const FastDigit* table, Index index) const {
     i64 sum = 0;
     for (int position = 0; position < count; ++position) {
       const i64 stride = position == 0 && contiguous ? 1 : table[first + position].stride;
@@ -62,11 +62,11 @@ struct TensorRef {
   [[nodiscard]] constexpr bool transposed() const { return rows.contiguous && !columns.contiguous; }
 
   template <class Index>
-  [[nodiscard]] constexpr i64 offset(const Digit* table, int batch_index, Index row, Index column) const {
+  [[nodiscard]] constexpr i64 offset(const FastDigit* table, int batch_index, Index row, Index column) const {
     return batch.offset(table, batch_index) + rows.offset(table, row) + columns.offset(table, column);
   }
 
-  [[nodiscard]] constexpr TmaCoordinates coordinates(const Digit* table, int batch_index, int row,
+  [[nodiscard]] constexpr TmaCoordinates coordinates(const FastDigit* table, int batch_index, int row,
                                                      int column) const {
     TmaCoordinates result;
     place(result, batch, table, batch_index);
@@ -76,7 +76,7 @@ struct TensorRef {
   }
 
  private:
-  constexpr void place(TmaCoordinates& result, const AxisRef& axis, const Digit* table, int index) const {
+  constexpr void place(TmaCoordinates& result, const AxisRef& axis, const FastDigit* table, int index) const {
     for (int position = 0; position < axis.count; ++position) {
       const u32 dimension = tma_dimensions >> 4 * (axis.first - batch.first + position) & 15;
       if (dimension >= kMaxTmaRank) continue;

@@ -18,9 +18,9 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
                               [](std::int64_t side) { return side > 0 && side % npu::kCubeSide == 0; }),
           "base block {} is misaligned: its sides must be multiples of {}", join(tiling.base_shape, "x"),
           npu::kCubeSide);
-  require(tiling.base_shape[npu::kK] % npu::depth_unit(plan.operands) == 0, "{}",
+  require(tiling.base_shape[npu::kK] % npu::k_unit(plan.operands) == 0, "{}",
           npu::describe_misalignment(tiling.base_shape[npu::kK], plan.operands));
-  const npu::Buffers needed = npu::footprint(tiling, plan.operands);
+  const npu::CubeBuffers needed = npu::footprint(tiling, plan.operands);
   require(npu::fits(needed, chip.buffers), "{}", npu::describe_overflow(needed, chip.buffers));
   for (const int axis : npu::kOperandAxes) {
     require(npu::blocks_per_load(tiling, axis) <= tiling.depths[axis],
@@ -34,12 +34,12 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
 Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product,
            GlobalMemory& memory)
     : tiling_(plan.choice.tiling),
-      depth_(product.k()),
+      k_(product.k()),
       accumulator_(register_type(product.segments.front().left.dtype())),
       l1_("L1", chip.buffers.l1) {
   check_buffers(chip, plan);
-  require(tiling_.core_shape[npu::kK] == depth_, "K is not covered exactly once: a core takes {} of {}",
-          tiling_.core_shape[npu::kK], depth_);
+  require(tiling_.core_shape[npu::kK] == k_, "K is not covered exactly once: a core takes {} of {}",
+          tiling_.core_shape[npu::kK], k_);
   std::int64_t l1_start = 0;
   for (const int axis : npu::kOperandAxes) {
     const lower::Segment& segment = product.segments.front();
@@ -53,34 +53,34 @@ Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Produc
   }
 }
 
-void Cube::begin(const Block& block) {
+void Cube::begin(const OutputBlock& block) {
   block_ = block;
   for (Feed& feed : feeds_) std::ranges::fill(feed.held, std::nullopt);
 }
 
-const Matrix& Cube::multiply(const Block& base) {
-  sums_.reset(base.extent(npu::kM), base.extent(npu::kN));
+const Matrix& Cube::multiply(const OutputBlock& base) {
+  accumulators_.reset(base.extent(npu::kM), base.extent(npu::kN));
   for (std::int64_t k_block = 0; k_block < npu::base_blocks(tiling_, npu::kK); ++k_block) {
     for (const int axis : npu::kOperandAxes) {
       move_to_l0(axis, (base.ranges[axis].begin - block_.ranges[axis].begin) / tiling_.base_shape[axis],
                  k_block);
     }
-    const Range depths = depths_of(k_block);
+    const IndexRange k_range = k_range_of(k_block);
     multiply_add(feeds_[npu::kM].values, feeds_[npu::kN].values,
-                 {base.extent(npu::kM), base.extent(npu::kN), depths.end - depths.begin}, accumulator_,
-                 sums_);
+                 {base.extent(npu::kM), base.extent(npu::kN), k_range.end - k_range.begin}, accumulator_,
+                 accumulators_);
   }
-  return sums_;
+  return accumulators_;
 }
 
-Range Cube::rows_of(int axis, std::int64_t block) const {
+IndexRange Cube::rows_of(int axis, std::int64_t block) const {
   const std::int64_t begin = block_.ranges[axis].begin + block * tiling_.base_shape[axis];
   return {begin, std::min(begin + tiling_.base_shape[axis], block_.ranges[axis].end)};
 }
 
-Range Cube::depths_of(std::int64_t k_block) const {
+IndexRange Cube::k_range_of(std::int64_t k_block) const {
   const std::int64_t side = tiling_.base_shape[npu::kK];
-  return {k_block * side, std::min((k_block + 1) * side, depth_)};
+  return {k_block * side, std::min((k_block + 1) * side, k_)};
 }
 
 std::int64_t Cube::find_in_l1(int axis, std::int64_t block, std::int64_t k_block) {
@@ -98,7 +98,7 @@ std::int64_t Cube::find_in_l1(int axis, std::int64_t block, std::int64_t k_block
     l1_.vacate({offset(buffer, 0, 0), offset(buffer + 1, 0, 0)});
     for (std::int64_t i = 0; i < step; ++i) {
       for (std::int64_t k = 0; k < k_step; ++k) {
-        load_block(axis, rows_of(axis, load[0] * step + i), depths_of(load[1] * k_step + k),
+        load_block(axis, rows_of(axis, load[0] * step + i), k_range_of(load[1] * k_step + k),
                    offset(buffer, i, k));
       }
     }
@@ -107,8 +107,8 @@ std::int64_t Cube::find_in_l1(int axis, std::int64_t block, std::int64_t k_block
 }
 
 /// A block is kept as lines along the operand's rows. What lies past an edge is zero.
-void Cube::load_block(int axis, Range rows, Range depths, std::int64_t l1_offset) {
-  if (rows.empty() || depths.empty()) return;
+void Cube::load_block(int axis, IndexRange rows, IndexRange k_range, std::int64_t l1_offset) {
+  if (rows.empty() || k_range.empty()) return;
   const Feed& feed = feeds_[axis];
   const lower::IndexMap& map = feed.access->map;
   const std::int64_t size = bytes_of(feed.access->dtype);
@@ -118,9 +118,9 @@ void Cube::load_block(int axis, Range rows, Range depths, std::int64_t l1_offset
   }
   std::byte* const block = l1_.write(l1_offset, feed.block_bytes, kTransferAlignment);
   std::memset(block, 0, feed.block_bytes);
-  for (std::int64_t k = depths.begin; k < depths.end; ++k) {
+  for (std::int64_t k = k_range.begin; k < k_range.end; ++k) {
     const std::int64_t k_offset = offset_of(map.column, k);
-    std::byte* to = block + (k - depths.begin) * tiling_.base_shape[axis] * size;
+    std::byte* to = block + (k - k_range.begin) * tiling_.base_shape[axis] * size;
     for (const std::int64_t row_offset : row_offsets) {
       to = std::copy_n(feed.source->read((row_offset + k_offset) * size, size, size), size, to);
     }
@@ -137,9 +137,9 @@ void Cube::move_to_l0(int axis, std::int64_t block, std::int64_t k_block) {
   std::memcpy(in_l0, in_l1, feed.block_bytes);
 
   const std::int64_t rows = tiling_.base_shape[axis];
-  const std::int64_t depth = tiling_.base_shape[npu::kK];
-  feed.values.reset(depth, rows);
-  widen(in_l0, feed.access->dtype, depth * rows, feed.values.row(0), 1);
+  const std::int64_t base_k = tiling_.base_shape[npu::kK];
+  feed.values.reset(base_k, rows);
+  widen(in_l0, feed.access->dtype, base_k * rows, feed.values.row(0), 1);
 }
 
 }  // namespace fusemm::model

@@ -1,5 +1,5 @@
 // One cube core of an NPU. Operands move from global memory to L1 a step at a time, and on to L0A and L0B a
-// base block at a time. Sums build up in L0C.
+// base block at a time. Accumulators build up in L0C.
 #pragma once
 
 #include <array>
@@ -13,9 +13,9 @@
 namespace fusemm::model {
 
 /// Some rows and columns of one batch of a step.
-struct Block {
+struct OutputBlock {
   std::int64_t batch = 0;
-  std::array<Range, 2> ranges;
+  std::array<IndexRange, 2> ranges;
 
   [[nodiscard]] std::int64_t extent(int axis) const { return ranges[axis].end - ranges[axis].begin; }
 };
@@ -26,9 +26,9 @@ class Cube {
   Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product, GlobalMemory& memory);
 
   /// Starts on a core's block, with nothing in L1.
-  void begin(const Block& block);
-  /// The sums of one base block of it.
-  const Matrix& multiply(const Block& base);
+  void begin(const OutputBlock& block);
+  /// The accumulators of one base block of it.
+  const Matrix& multiply(const OutputBlock& base);
   [[nodiscard]] DType accumulator() const { return accumulator_; }
 
  private:
@@ -46,20 +46,20 @@ class Cube {
     Matrix values;
   };
 
-  [[nodiscard]] Range rows_of(int axis, std::int64_t block) const;
-  [[nodiscard]] Range depths_of(std::int64_t k_block) const;
+  [[nodiscard]] IndexRange rows_of(int axis, std::int64_t block) const;
+  [[nodiscard]] IndexRange k_range_of(std::int64_t k_block) const;
   /// Where L1 holds a base block, after loading it if it must.
   std::int64_t find_in_l1(int axis, std::int64_t block, std::int64_t k_block);
-  void load_block(int axis, Range rows, Range depths, std::int64_t l1_offset);
+  void load_block(int axis, IndexRange rows, IndexRange k_range, std::int64_t l1_offset);
   void move_to_l0(int axis, std::int64_t block, std::int64_t k_block);
 
   const Tiling& tiling_;
-  std::int64_t depth_;
+  std::int64_t k_;
   DType accumulator_;
   Region l1_;
   std::vector<Feed> feeds_;
-  Block block_;
-  Matrix sums_;
+  OutputBlock block_;
+  Matrix accumulators_;
 };
 
 }  // namespace fusemm::model

@@ -17,10 +17,11 @@ constexpr std::array<std::int64_t, 2> kPointwiseBlock = {16, 256};
 
 /// Calls visit() on each part of `whole`. Those at the edges are clipped.
 template <class Visit>
-void for_each_part(const Block& whole, std::array<std::int64_t, 2> sides, TilingOrder order, Visit visit) {
+void for_each_part(const OutputBlock& whole, std::array<std::int64_t, 2> sides, TilingOrder order,
+                   Visit visit) {
   const int inner = order == TilingOrder::m_first ? npu::kM : npu::kN;
   const int outer = 1 - inner;
-  Block part = whole;
+  OutputBlock part = whole;
   for (std::int64_t i = whole.ranges[outer].begin; i < whole.ranges[outer].end; i += sides[outer]) {
     part.ranges[outer] = {i, std::min(i + sides[outer], whole.ranges[outer].end)};
     for (std::int64_t j = whole.ranges[inner].begin; j < whole.ranges[inner].end; j += sides[inner]) {
@@ -32,7 +33,7 @@ void for_each_part(const Block& whole, std::array<std::int64_t, 2> sides, Tiling
 
 /// Calls visit(position in the block, offset) for each element.
 template <class Visit>
-void for_each_offset(const lower::IndexMap& map, const Block& block, Visit visit) {
+void for_each_offset(const lower::IndexMap& map, const OutputBlock& block, Visit visit) {
   std::vector<std::int64_t> columns;
   for (std::int64_t column = block.ranges[1].begin; column < block.ranges[1].end; ++column) {
     columns.push_back(offset_of(map.column, column));
@@ -62,18 +63,18 @@ class VectorCores {
         program_(step, step.product ? 1 : 0, scalars_of(step, memory)),
         folds_(step.reductions.size()) {}
 
-  void run(const Block& block, const Matrix& sums, DType accumulator) {
+  void run(const OutputBlock& block, const Matrix& accumulators, DType accumulator) {
     program_.resize(block.extent(0), block.extent(1));
     Element* product = program_.planes().products[0].data();
     for (std::int64_t row = 0; row < block.extent(0); ++row) {
       for (std::int64_t column = 0; column < block.extent(1); ++column) {
-        *product++ = element_of_sum(sums.row(row)[column], accumulator);
+        *product++ = element_of_sum(accumulators.row(row)[column], accumulator);
       }
     }
     run(block);
   }
 
-  void run(const Block& block) {
+  void run(const OutputBlock& block) {
     program_.resize(block.extent(0), block.extent(1));
     load(block);
     program_.run();
@@ -100,7 +101,7 @@ class VectorCores {
   }
 
  private:
-  void load(const Block& block) {
+  void load(const OutputBlock& block) {
     Planes& planes = program_.planes();
     for (std::size_t i = 0; i < step_.loads.size(); ++i) {
       const lower::Access& access = step_.loads[i];
@@ -118,7 +119,7 @@ class VectorCores {
   }
 
   /// A block is folded on its own first, which keeps long sums accurate.
-  void fold(std::size_t reduction, const Block& block) {
+  void fold(std::size_t reduction, const OutputBlock& block) {
     const lower::Reducer reducer = program_.reducer(reduction);
     std::map<std::int64_t, lower::Reducer::State> partials;
     for_each_offset(step_.reductions[reduction].target.map, block, [&](std::int64_t at, std::int64_t offset) {
@@ -143,19 +144,19 @@ class VectorCores {
 };
 
 /// What a core takes of the rows and columns that a tiling is laid over. It is empty for a surplus core.
-Block block_of_core(std::int64_t core, const Tiling& tiling, const Block& whole) {
+OutputBlock block_of_core(std::int64_t core, const Tiling& tiling, const OutputBlock& whole) {
   const std::int64_t m_blocks = npu::core_blocks(tiling, npu::kM);
   const std::array<std::int64_t, 2> position = {core % m_blocks, core / m_blocks};
-  Block block = whole;
+  OutputBlock block = whole;
   for (const int axis : npu::kOperandAxes) {
-    Range& range = block.ranges[axis];
+    IndexRange& range = block.ranges[axis];
     range.begin += position[axis] * tiling.core_shape[axis];
     range.end = std::min(range.end, range.begin + tiling.core_shape[axis]);
   }
   return block;
 }
 
-Block whole_batch(const lower::Step& step, std::int64_t batch) {
+OutputBlock whole_batch(const lower::Step& step, std::int64_t batch) {
   return {batch, {{{0, step.rows}, {0, step.columns}}}};
 }
 
@@ -164,13 +165,13 @@ void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::C
   const Tiling& tiling = plan.choice.tiling;
   require(tiling.used_cores <= chip.cores, "the tiling uses {} cores of {}", tiling.used_cores, chip.cores);
   Cube cube(chip, plan, *step.product, memory);
-  const auto run_cores = [&](const Block& whole) {
+  const auto run_cores = [&](const OutputBlock& whole) {
     for (std::int64_t core = 0; core < tiling.used_cores; ++core) {
-      const Block block = block_of_core(core, tiling, whole);
+      const OutputBlock block = block_of_core(core, tiling, whole);
       cube.begin(block);
       for_each_part(
           block, {tiling.base_shape[npu::kM], tiling.base_shape[npu::kN]}, tiling.order,
-          [&](const Block& base) { vector_cores.run(base, cube.multiply(base), cube.accumulator()); });
+          [&](const OutputBlock& base) { vector_cores.run(base, cube.multiply(base), cube.accumulator()); });
     }
   };
   for (std::int64_t batch = 0; batch < step.batches; ++batch) {
@@ -182,7 +183,7 @@ void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::C
 void replay_pointwise(const lower::Step& step, VectorCores& vector_cores) {
   for (std::int64_t batch = 0; batch < step.batches; ++batch) {
     for_each_part(whole_batch(step, batch), kPointwiseBlock, TilingOrder::n_first,
-                  [&](const Block& block) { vector_cores.run(block); });
+                  [&](const OutputBlock& block) { vector_cores.run(block); });
   }
 }
 

@@ -60,23 +60,24 @@ void widen(const std::byte* from, DType dtype, std::int64_t count, double* to, s
 }
 
 void multiply_add(const Matrix& left, const Matrix& right, ProductSizes sizes, DType accumulator,
-                  Matrix& sums) {
+                  Matrix& accumulators) {
   constexpr int kSide = Matrix::kSquare;
   for (std::int64_t row = 0; row < sizes.rows; row += kSide) {
     for (std::int64_t column = 0; column < sizes.columns; column += kSide) {
       double square[kSide * kSide] = {};
-      for (std::int64_t k = 0; k < sizes.depth; ++k) {
+      for (std::int64_t k = 0; k < sizes.k; ++k) {
         const double* const a = left.row(k) + row;
         const double* const b = right.row(k) + column;
 #pragma GCC unroll 16
         for (int i = 0; i < kSide * kSide; ++i) square[i] += a[i / kSide] * b[i % kSide];
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < kSide * kSide; ++i) sums.row(row + i / kSide)[column + i % kSide] += square[i];
+      for (int i = 0; i < kSide * kSide; ++i)
+        accumulators.row(row + i / kSide)[column + i % kSide] += square[i];
     }
   }
   for (std::int64_t row = 0; row < sizes.rows; ++row) {
-    double* const line = sums.row(row);
+    double* const line = accumulators.row(row);
     for (std::int64_t column = 0; column < sizes.columns; ++column)
       line[column] = accumulated(line[column], accumulator);
   }

@@ -33,13 +33,13 @@ void widen(const std::byte* from, DType dtype, std::int64_t count, double* to, s
 struct ProductSizes {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
-  std::int64_t depth = 0;
+  std::int64_t k = 0;
 };
 
-/// Adds to `sums` one step's product of `left` and `right`, whose rows both run along K. The step is summed
-/// in f64; each total is then rounded, or wrapped, to `accumulator`.
+/// Adds to `accumulators` one step's product of `left` and `right`, whose rows both run along K. The step is
+/// summed in f64; each total is then rounded, or wrapped, to `accumulator`.
 void multiply_add(const Matrix& left, const Matrix& right, ProductSizes sizes, DType accumulator,
-                  Matrix& sums);
+                  Matrix& accumulators);
 
 /// What an accumulator of that type keeps of `sum`.
 inline double accumulated(double sum, DType accumulator) {

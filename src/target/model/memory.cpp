@@ -68,7 +68,7 @@ double GlobalMemory::scalar(std::int64_t position) const {
 
 void GlobalMemory::end_kernel() {
   for (auto& [index, writer] : temporaries_) {
-    const Range written = writer.in_workspace(writer.region.was_written());
+    const IndexRange written = writer.in_workspace(writer.region.was_written());
     if (written.empty()) continue;
     writer.filled.include(written);
     for (auto& [other_index, other] : temporaries_) {

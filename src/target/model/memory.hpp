@@ -33,8 +33,10 @@ class GlobalMemory {
     Region region;
     std::int64_t offset = 0;
 
-    [[nodiscard]] Range in_workspace(Range range) const { return {range.begin + offset, range.end + offset}; }
-    Range filled;
+    [[nodiscard]] IndexRange in_workspace(IndexRange range) const {
+      return {range.begin + offset, range.end + offset};
+    }
+    IndexRange filled;
   };
 
   const lower::Pipeline& pipeline_;

@@ -53,7 +53,7 @@ void Region::mark(std::int64_t offset, int axis, DType dtype, const Dims& shape,
     mark(offset + i * strides[axis] * size, axis + 1, dtype, shape, strides, state);
 }
 
-void Region::vacate(Range range) {
+void Region::vacate(IndexRange range) {
   const std::int64_t begin = std::max(range.begin, bounds_.begin);
   const std::int64_t end = std::min(range.end, bounds_.end);
   if (begin < end) std::memset(states_at(begin), code_of(State::vacant), end - begin);
@@ -85,7 +85,7 @@ std::shared_ptr<void> allocate(std::size_t bytes) {
 
 void check_areas(std::string_view memory, std::int64_t capacity, std::span<const Area> areas) {
   for (const Area& area : areas) {
-    const Range range{area.offset, area.offset + area.bytes};
+    const IndexRange range{area.offset, area.offset + area.bytes};
     require(range.begin >= 0 && range.end <= capacity, "{} is over-full: {} takes bytes {} to {} of {}",
             memory, area.name, range.begin, range.end, capacity);
     require(area.offset % area.alignment == 0,

@@ -15,16 +15,16 @@
 namespace fusemm::model {
 
 /// Offsets from `begin` up to `end`.
-struct Range {
+struct IndexRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 
   [[nodiscard]] bool empty() const { return begin >= end; }
-  [[nodiscard]] bool meets(Range other) const {
+  [[nodiscard]] bool meets(IndexRange other) const {
     return !empty() && !other.empty() && begin < other.end && other.begin < end;
   }
-  void include(Range other) {
-    *this = empty() ? other : Range{std::min(begin, other.begin), std::max(end, other.end)};
+  void include(IndexRange other) {
+    *this = empty() ? other : IndexRange{std::min(begin, other.begin), std::max(end, other.end)};
   }
 };
 
@@ -59,7 +59,7 @@ class Region {
   }
 
   /// Forgets what a part of a solid region holds, so that it can be written again.
-  void vacate(Range range);
+  void vacate(IndexRange range);
   /// Lets an element be written once more, if it has been written.
   void reopen(std::int64_t offset, std::int64_t bytes) {
     if (admits(offset, bytes, 1, State::filled)) vacate({offset, offset + bytes});
@@ -70,8 +70,8 @@ class Region {
   void check_all_written() const;
 
   /// What has been touched since the last forget_accesses().
-  [[nodiscard]] Range was_read() const { return was_read_; }
-  [[nodiscard]] Range was_written() const { return was_written_; }
+  [[nodiscard]] IndexRange was_read() const { return was_read_; }
+  [[nodiscard]] IndexRange was_written() const { return was_written_; }
   void forget_accesses() { was_read_ = was_written_ = {}; }
 
  private:
@@ -112,11 +112,11 @@ class Region {
   std::string name_;
   std::shared_ptr<void> own_;
   std::byte* origin_;
-  Range bounds_;
+  IndexRange bounds_;
   State background_;
   std::unique_ptr<std::uint8_t, Free> states_;
-  Range was_read_;
-  Range was_written_;
+  IndexRange was_read_;
+  IndexRange was_written_;
 };
 
 /// Aligned enough for any access.

@@ -9,8 +9,8 @@
 namespace fusemm::api {
 namespace {
 
-Region random_region(test::Random& random) {
-  Region region{0, random.pick({1, 2, 4}), {}};
+StridedRegion random_region(test::Random& random) {
+  StridedRegion region{0, random.pick({1, 2, 4}), {}};
   region.address = 4096 + region.element_bytes * random.below(24);
   for (int axis = random.below(4); axis > 0; --axis) {
     region.axes.push_back({random.between(2, 5), random.between(-14, 14)});
@@ -19,7 +19,7 @@ Region random_region(test::Random& random) {
 }
 
 /// Every byte of every element, in order and with repeats.
-std::vector<std::int64_t> bytes_in(const Region& region) {
+std::vector<std::int64_t> bytes_in(const StridedRegion& region) {
   std::vector<std::int64_t> bytes;
   bytes.reserve(region.element_bytes);
   for (std::int64_t byte = 0; byte < region.element_bytes; ++byte) bytes.push_back(region.address + byte);
@@ -35,13 +35,13 @@ std::vector<std::int64_t> bytes_in(const Region& region) {
 
 Overlap verdict(bool shares) { return shares ? Overlap::yes : Overlap::no; }
 
-TEST(Region, OverlapsAgreeWithListingEveryByte) {
+TEST(StridedRegion, OverlapsAgreeWithListingEveryByte) {
   int shared = 0;
   constexpr int kTrials = 5000;
   for (int seed = 0; seed < kTrials; ++seed) {
     test::Random random(seed);
-    const Region a = random_region(random);
-    const Region b = random_region(random);
+    const StridedRegion a = random_region(random);
+    const StridedRegion b = random_region(random);
     const auto of_a = bytes_in(a);
     const auto of_b = bytes_in(b);
     const bool shares = std::any_of(of_a.begin(), of_a.end(), [&](std::int64_t byte) {
@@ -56,11 +56,11 @@ TEST(Region, OverlapsAgreeWithListingEveryByte) {
   EXPECT_LT(shared, kTrials * 4 / 5);
 }
 
-TEST(Region, SlicesOfAHugeBufferAreDecided) {
+TEST(StridedRegion, SlicesOfAHugeBufferAreDecided) {
   constexpr std::int64_t kRows = 50'000'000;
   constexpr std::int64_t kPitch = 6006;
   const auto columns = [](std::int64_t first, std::int64_t count, std::int64_t step) {
-    return Region{2 * first, 2, {{count, step}, {kRows, kPitch}}};
+    return StridedRegion{2 * first, 2, {{count, step}, {kRows, kPitch}}};
   };
   EXPECT_EQ(overlap(columns(0, 3000, 1), columns(3000, 3006, 1)), Overlap::no);
   EXPECT_EQ(overlap(columns(0, 3001, 1), columns(3000, 3006, 1)), Overlap::yes);
@@ -74,9 +74,9 @@ TEST(Region, SlicesOfAHugeBufferAreDecided) {
             Overlap::no);
 }
 
-TEST(Region, AHardSearchGivesUp) {
+TEST(StridedRegion, AHardSearchGivesUp) {
   test::Random random(1);
-  Region region;
+  StridedRegion region;
   for (int axis = 0; axis < kMaxRank; ++axis) {
     region.axes.push_back({30, (random.between(1 << 24, 1 << 25) << 25) + random.below(1 << 25)});
   }

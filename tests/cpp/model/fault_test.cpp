@@ -76,7 +76,9 @@ gpu::TensorMapPlan& map_of(Launch& launch, const tile::TensorRef& ref) {
 gpu::TensorMapPlan& short_map_of(Launch& launch, const gpu::Operand& operand) {
   return launch.tables.maps[operand.ref.slot + 1];
 }
-tile::Digit& digit_of(Launch& launch, const tile::AxisRef& axis) { return launch.tables.digits[axis.first]; }
+tile::FastDigit& digit_of(Launch& launch, const tile::AxisRef& axis) {
+  return launch.tables.digits[axis.first];
+}
 
 /// The sound plan keeps its own.
 gpu::Work& own_work(Launch& launch) {

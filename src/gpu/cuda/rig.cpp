@@ -6,9 +6,8 @@
 #include "gpu/cuda/device.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "gpu/cuda/module.hpp"
-#include "tune/devices.hpp"
 
-namespace fusemm::tune {
+namespace fusemm::cuda {
 namespace {
 
 /// Reads zeros until they fill the L2 cache, and so leaves no dirty line for the next kernel to write back.
@@ -31,10 +30,10 @@ constexpr long long kEvictCycles = 200'000;
 constexpr unsigned kEvictThreads = 1024;
 constexpr std::int64_t kEvictWordBytes = 16;
 
-class CudaPlanner final : public Planner {
+class CudaPlanner final : public target::Planner {
  public:
-  CudaPlanner(int device, cuda::Partition partition)
-      : device_(device), partition_(partition), gpu_(cuda::gpu_of(device, partition)) {}
+  CudaPlanner(int device, Partition partition)
+      : device_(device), partition_(partition), gpu_(gpu_of(device, partition)) {}
 
   [[nodiscard]] std::string machine() const override { return text("{}, {} SMs", gpu_.name, gpu_.sms); }
 
@@ -42,25 +41,25 @@ class CudaPlanner final : public Planner {
     return gpu::limits_for(gpu_, options);
   }
 
-  [[nodiscard]] std::vector<Choices> candidates(const lower::Problem& problem,
-                                                const Options& options) const override {
+  [[nodiscard]] std::vector<target::Choices> candidates(const lower::Problem& problem,
+                                                        const Options& options) const override {
     return gpu::alternatives(gpu::make_plan(problem, options, gpu_), options, options.level);
   }
 
   [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem,
                                                             const Options& options,
-                                                            const Choices& choices) const override {
+                                                            const target::Choices& choices) const override {
     return cuda::make_kernel(problem, options, device_, partition_, choices);
   }
 
  private:
   int device_;
-  cuda::Partition partition_;
+  Partition partition_;
   gpu::Gpu gpu_;
 };
 
 /// Its device is current for as long as it lives.
-class CudaRig final : public Rig {
+class CudaRig final : public target::Rig {
  public:
   CudaRig(int device, void* stream) : device_(device), stream_(stream), scope_(device) {}
 
@@ -68,7 +67,7 @@ class CudaRig final : public Rig {
     try {
       return cuda::allocate(device_, bytes);
     } catch (const LaunchError&) {
-      cuda::synchronize(device_, stream_);  // An earlier fault must not pass for a lack of memory.
+      synchronize(device_, stream_);  // An earlier fault must not pass for a lack of memory.
       throw std::bad_alloc();
     }
   }
@@ -77,7 +76,7 @@ class CudaRig final : public Rig {
   }
   void copy(void* to, const void* from, std::size_t bytes) override {
     cuda::copy(device_, to, from, bytes, stream_);
-    cuda::synchronize(device_, stream_);
+    synchronize(device_, stream_);
   }
   [[nodiscard]] int runs_in_a_row() const override { return kRunsInARow; }
 
@@ -90,13 +89,12 @@ class CudaRig final : public Rig {
       runs[index]();
       record(2 * index + 1);
     }
-    cuda::synchronize(device_, stream_);
+    synchronize(device_, stream_);
     std::vector<double> seconds;
     for (std::size_t index = 0; index < runs.size(); ++index) {
       float milliseconds = 0;
-      cuda::check(
-          cuda::driver().elapsed_ms(&milliseconds, events_[2 * index].get(), events_[2 * index + 1].get()),
-          "read a timer");
+      check(driver().elapsed_ms(&milliseconds, events_[2 * index].get(), events_[2 * index + 1].get()),
+            "read a timer");
       seconds.push_back(milliseconds / 1000.0);
     }
     return seconds;
@@ -104,48 +102,50 @@ class CudaRig final : public Rig {
 
  private:
   static std::shared_ptr<void> make_event() {
-    cuda::Handle event = nullptr;
-    cuda::check(cuda::driver().create_event(&event, 0), "make a timer");
-    return {event, cuda::driver().destroy_event};
+    Handle event = nullptr;
+    check(driver().create_event(&event, 0), "make a timer");
+    return {event, driver().destroy_event};
   }
 
   void record(std::size_t event) {
-    cuda::check(cuda::driver().record_event(events_[event].get(), stream_), "set a timer");
+    check(driver().record_event(events_[event].get(), stream_), "set a timer");
   }
 
   void prepare_eviction() {
-    const gpu::Gpu gpu = cuda::gpu_of(device_, cuda::partition_of(device_, stream_));
+    const gpu::Gpu gpu = gpu_of(device_, partition_of(device_, stream_));
     sms_ = gpu.sms;
     words_ = 2 * gpu.l2_bytes / kEvictWordBytes;
-    evict_ = cuda::load_kernel(device_, kEvictSource, "evict", 0);
+    evict_ = load_kernel(device_, kEvictSource, "evict", 0);
     zeros_ = allocate(words_ * kEvictWordBytes);
     fill(zeros_.get(), words_ * kEvictWordBytes, 0);
   }
 
   void evict() {
-    const cuda::LaunchConfig config{.grid = {sms_, 1, 1}, .block = {kEvictThreads, 1, 1}, .stream = stream_};
+    const LaunchConfig config{.grid = {sms_, 1, 1}, .block = {kEvictThreads, 1, 1}, .stream = stream_};
     void* zeros = zeros_.get();
     long long cycles = kEvictCycles;
     void* parameters[] = {&zeros, &words_, &cycles};
-    cuda::check(cuda::driver().launch(&config, evict_, parameters, nullptr), "empty the L2 cache");
+    check(driver().launch(&config, evict_, parameters, nullptr), "empty the L2 cache");
   }
 
   int device_;
   void* stream_;
-  cuda::DeviceScope scope_;
-  cuda::RelaxedCapture relaxed_;  ///< Another thread may be capturing.
+  DeviceScope scope_;
+  RelaxedCapture relaxed_;  ///< Another thread may be capturing.
   std::vector<std::shared_ptr<void>> events_;
   std::shared_ptr<void> zeros_;
   long long words_ = 0;
   unsigned sms_ = 0;
-  cuda::Handle evict_ = nullptr;
+  Handle evict_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Planner> cuda_planner(int device, cuda::Partition partition) {
+std::unique_ptr<target::Planner> make_planner(int device, Partition partition) {
   return std::make_unique<CudaPlanner>(device, partition);
 }
-std::unique_ptr<Rig> cuda_rig(int device, void* stream) { return std::make_unique<CudaRig>(device, stream); }
+std::unique_ptr<target::Rig> make_rig(int device, void* stream) {
+  return std::make_unique<CudaRig>(device, stream);
+}
 
-}  // namespace fusemm::tune
+}  // namespace fusemm::cuda

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-namespace fusemm::tune {
+namespace fusemm {
 
 class Stopwatch {
  public:
@@ -15,4 +15,4 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-}  // namespace fusemm::tune
+}  // namespace fusemm

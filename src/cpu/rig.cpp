@@ -2,18 +2,17 @@
 #include <cstring>
 
 #include "core/interrupt.hpp"
+#include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/threads.hpp"
 #include "fusemm/error.hpp"
-#include "tune/devices.hpp"
-#include "tune/stopwatch.hpp"
 
-namespace fusemm::tune {
+namespace fusemm::cpu {
 namespace {
 
-class CpuPlanner final : public Planner {
+class CpuPlanner final : public target::Planner {
  public:
   [[nodiscard]] std::string machine() const override {
     return text("cpu, {}, {} threads, L1 {} KiB, L2 {} KiB", machine_.simd.name, machine_.threads,
@@ -21,19 +20,19 @@ class CpuPlanner final : public Planner {
   }
 
   [[nodiscard]] lower::Limits limits(const Options& options) const override {
-    return cpu::limits_for(options.config);
+    return limits_for(options.config);
   }
 
-  [[nodiscard]] std::vector<Choices> candidates(const lower::Problem& problem,
-                                                const Options& options) const override {
-    std::vector<Choices> found;
-    for (const Config& config : cpu::tuning_candidates(problem, options, machine_)) found.push_back({config});
+  [[nodiscard]] std::vector<target::Choices> candidates(const lower::Problem& problem,
+                                                        const Options& options) const override {
+    std::vector<target::Choices> found;
+    for (const Config& config : tuning_candidates(problem, options, machine_)) found.push_back({config});
     return found;
   }
 
   [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem,
                                                             const Options& options,
-                                                            const Choices& choices) const override {
+                                                            const target::Choices& choices) const override {
     if (choices.size() != 1) throw Unsupported(text("the CPU takes one config, not {}", choices.size()));
     Options chosen = options;
     chosen.config = choices[0];
@@ -41,10 +40,10 @@ class CpuPlanner final : public Planner {
   }
 
  private:
-  cpu::Machine machine_ = cpu::this_machine();
+  Machine machine_ = this_machine();
 };
 
-class CpuRig final : public Rig {
+class CpuRig final : public target::Rig {
  public:
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     return cpu::allocate(static_cast<std::int64_t>(std::max<std::size_t>(bytes, 1)));
@@ -72,19 +71,19 @@ class CpuRig final : public Rig {
  private:
   /// Every core reads the same bytes, so they take little of a shared L3.
   void evict() const {
-    cpu::for_each_task(machine_.threads, machine_.threads, [&](std::int64_t /*task*/, int /*thread*/) {
+    for_each_task(machine_.threads, machine_.threads, [&](std::int64_t /*task*/, int /*thread*/) {
       const volatile char* const bytes = filler_.data();
-      for (std::size_t at = 0; at < filler_.size(); at += cpu::kCacheLine) static_cast<void>(bytes[at]);
+      for (std::size_t at = 0; at < filler_.size(); at += kCacheLine) static_cast<void>(bytes[at]);
     });
   }
 
-  cpu::Machine machine_ = cpu::this_machine();
+  Machine machine_ = this_machine();
   std::vector<char> filler_ = std::vector<char>(2 * machine_.l2_bytes, 1);
 };
 
 }  // namespace
 
-std::unique_ptr<Planner> cpu_planner() { return std::make_unique<CpuPlanner>(); }
-std::unique_ptr<Rig> cpu_rig() { return std::make_unique<CpuRig>(); }
+std::unique_ptr<target::Planner> make_planner() { return std::make_unique<CpuPlanner>(); }
+std::unique_ptr<target::Rig> make_rig() { return std::make_unique<CpuRig>(); }
 
-}  // namespace fusemm::tune
+}  // namespace fusemm::cpu
