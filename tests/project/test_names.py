@@ -15,7 +15,7 @@ RAW_STRING = re.compile(r'R"(\w*)\(.*?\)\1"', re.DOTALL)
 
 
 def repeated_names(sources):
-    """Members may share a name with each other, as every reducer's State does: their owners tell them apart."""
+    """Members may share a name, as every reducer's State does, since their owners tell them apart."""
     files = defaultdict(list)
     in_a_namespace = set()
     for path, source in sources.items():
@@ -43,6 +43,6 @@ def test_no_name_means_two_types():
 def test_a_repeated_name_is_found():
     sources = {
         "a": "struct Tile {\n  struct State {};\n};\nusing Axis = int;\nclass Plan;\n",
-        "b": "class Plan final : public Base {\n  struct Tile {};\n  struct State {};\n};\nenum class Axis {};\n",
+        "b": "class Plan : Base {\n  struct Tile {};\n  struct State {};\n};\nenum class Axis {};\n",
     }
     assert repeated_names(sources) == {"Tile": ["a", "b"], "Axis": ["a", "b"]}
