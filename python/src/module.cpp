@@ -11,6 +11,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/plan.hpp"
+#include "gpu/cuda/nvrtc.hpp"
 
 namespace fusemm::python {
 namespace {
@@ -190,7 +191,7 @@ void bind_module(nb::module_& module) {
       nb::arg("dtype"), nb::arg("level") = 3,
       "The catalogue of the mma loop for f16, bf16 or f32, up to a level.");
   module.def("stats", &counts, "Counters for this process.");
-  module.def("search_for_nvrtc_in", &api::search_for_nvrtc_in, nb::call_guard<nb::gil_scoped_release>());
+  module.def("search_for_nvrtc_in", &cuda::search_for_nvrtc_in, nb::call_guard<nb::gil_scoped_release>());
   module.attr("VERSION") = FUSEMM_VERSION;
   bind_tracing(module);
   bind_native_work(module);

@@ -1,7 +1,5 @@
 #include "api/backends.hpp"
 
-#include <cstdlib>
-
 #include "core/config_text.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
@@ -9,7 +7,6 @@
 #include "fusemm/error.hpp"
 #include "gpu/codegen/codegen.hpp"
 #include "gpu/cuda/backend.hpp"
-#include "gpu/cuda/nvrtc.hpp"
 #include "gpu/model/replay.hpp"
 #include "npu/model/replay.hpp"
 #include "npu/rules.hpp"
@@ -19,8 +16,8 @@ namespace fusemm::api {
 namespace {
 
 Strategy default_strategy() {
-  const char* name = std::getenv("FUSEMM_STRATEGY");
-  if (name == nullptr || *name == '\0') return Strategy::automatic;
+  const std::string name = environment("FUSEMM_STRATEGY");
+  if (name.empty()) return Strategy::automatic;
   return naming([] { return text("FUSEMM_STRATEGY: "); }, [&] { return parse_strategy(name); });
 }
 
@@ -112,10 +109,6 @@ void check_runnable(const Options& options, Device device) {
       text("platform '{}' can plan for host tensors but not run them: move them to the device, "
            "or set backend to 'model'",
            options.platform));
-}
-
-void search_for_nvrtc_in(const std::vector<std::string>& directories) {
-  cuda::search_for_nvrtc_in(directories);
 }
 
 }  // namespace fusemm::api

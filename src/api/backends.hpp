@@ -2,8 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "fusemm/options.hpp"
 #include "gpu/cuda/device.hpp"
@@ -20,8 +18,5 @@ std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const
 
 /// Throws InvalidArgument when such a kernel is only good for its plan.
 void check_runnable(const Options& options, Device device);
-
-/// Tells the CUDA back end of further folders that may hold NVRTC.
-void search_for_nvrtc_in(const std::vector<std::string>& directories);
 
 }  // namespace fusemm::api

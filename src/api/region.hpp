@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "fusemm/tensor.hpp"
 #include "lower/step.hpp"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "api/aliasing.hpp"
 #include "api/backends.hpp"

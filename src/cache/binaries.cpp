@@ -1,7 +1,5 @@
 #include "cache/binaries.hpp"
 
-#include <cstdlib>
-
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "fusemm/error.hpp"
@@ -10,9 +8,8 @@ namespace fusemm::cache {
 namespace {
 
 std::int64_t max_binary_bytes() {
-  const char* value = std::getenv("FUSEMM_CACHE_MB");
-  const std::string_view given = value != nullptr && *value != '\0' ? value : "1024";
-  const std::optional<std::uint32_t> megabytes = to_number<std::uint32_t>(given);
+  const std::string given = environment("FUSEMM_CACHE_MB");
+  const std::optional<std::uint32_t> megabytes = to_number<std::uint32_t>(given.empty() ? "1024" : given);
   if (!megabytes) {
     throw InvalidArgument(text("FUSEMM_CACHE_MB is '{}', but it must be a whole number of megabytes", given));
   }

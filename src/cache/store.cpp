@@ -58,20 +58,15 @@ std::vector<DiskStore::StoredFile> list(const std::string& folder, bool (*is_wan
   return files;
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 std::string find_root() {
-  if (std::string chosen = variable("FUSEMM_CACHE_DIR"); !chosen.empty()) {
+  if (std::string chosen = environment("FUSEMM_CACHE_DIR"); !chosen.empty()) {
     // A relative path must keep its meaning when the process changes its directory.
     const std::unique_ptr<char, decltype(&std::free)> here(getcwd(nullptr, 0), &std::free);
     return chosen.starts_with('/') || !here ? chosen : text("{}/{}", here.get(), chosen);
   }
-  if (const std::string caches = variable("XDG_CACHE_HOME"); caches.starts_with('/'))
+  if (const std::string caches = environment("XDG_CACHE_HOME"); caches.starts_with('/'))
     return caches + "/fusemm";
-  if (const std::string home = variable("HOME"); home.starts_with('/')) return home + "/.cache/fusemm";
+  if (const std::string home = environment("HOME"); home.starts_with('/')) return home + "/.cache/fusemm";
   return {};
 }
 

@@ -29,4 +29,8 @@ Element load_element(const void* address, DType dtype);
 /// Converts, then writes one element of type `to`.
 void store_element(void* address, Element value, DType from, DType to);
 
+inline double rounded_to(DType dtype, double value) {
+  return convert({.real = value}, DType::f64, dtype).real;
+}
+
 }  // namespace fusemm

@@ -3,17 +3,13 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <cstdlib>
 
 #include "core/text.hpp"
 
 namespace fusemm {
 
 bool logging() {
-  static const bool is_on = [] {
-    const char* value = std::getenv("FUSEMM_LOG");
-    return value != nullptr && *value != '\0' && std::string_view(value) != "0";
-  }();
+  static const bool is_on = !environment("FUSEMM_LOG").empty() && environment("FUSEMM_LOG") != "0";
   return is_on;
 }
 

@@ -1,14 +1,12 @@
 #include "cpu/backend.hpp"
 
 #include <algorithm>
-#include <vector>
 
 #include "core/text.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/step_runner.hpp"
 #include "fusemm/error.hpp"
-#include "lower/lower.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -126,10 +124,6 @@ class CpuKernel final : public target::Kernel {
 };
 
 }  // namespace
-
-std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options) {
-  return make_kernel(problem, options, this_machine());
-}
 
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
                                             const Machine& machine) {

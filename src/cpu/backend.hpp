@@ -15,12 +15,9 @@ namespace fusemm::cpu {
 /// With these, the most fused lowering always costs the CPU least.
 lower::Limits limits_for(const Config& config);
 
-/// Plans a problem for this machine. Throws Unsupported if the options pin what the CPU cannot do.
-std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options);
-
-/// The same for another SIMD level, thread count or cache size than this_machine() gives.
+/// Throws Unsupported if the options pin what the CPU cannot do.
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
-                                            const Machine& machine);
+                                            const Machine& machine = this_machine());
 
 /// What autotuning should time at options.level, the cost model's choice first. Each agrees with
 /// options.config and is accepted by make_kernel, and each level's list starts with that of the level below.

@@ -5,8 +5,8 @@
 
 #include "core/integers.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/coded_product.hpp"
 #include "cpu/cost.hpp"
+#include "cpu/operand.hpp"
 #include "cpu/schedule.hpp"
 #include "fusemm/error.hpp"
 

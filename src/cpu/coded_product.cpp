@@ -1,5 +1,4 @@
-#include "cpu/coded_product.hpp"
-
+// A coded operand times a few lines. The codes go from memory to registers, and no value is ever stored.
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -7,6 +6,7 @@
 #include "core/quantized_form.hpp"
 #include "cpu/coded_operand.hpp"
 #include "cpu/operand.hpp"
+#include "cpu/product.hpp"
 
 namespace fusemm::cpu {
 namespace {

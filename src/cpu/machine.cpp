@@ -1,7 +1,6 @@
 #include "cpu/machine.hpp"
 
 #include <array>
-#include <cstdlib>
 #include <fstream>
 #include <vector>
 
@@ -67,8 +66,8 @@ SimdLevel find_simd_level(std::string_view name) {
 Machine this_machine() {
   static const Machine hardware = with_cache_sizes({});
   Machine machine = hardware;
-  const char* forced = std::getenv("FUSEMM_SIMD");
-  machine.simd = forced != nullptr && *forced != '\0' ? find_simd_level(forced) : simd_levels().back();
+  const std::string forced = environment("FUSEMM_SIMD");
+  machine.simd = forced.empty() ? simd_levels().back() : find_simd_level(forced);
   machine.threads = usable_threads();
   return machine;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 
 #include "cpu/call.hpp"
@@ -28,6 +27,8 @@ class TileProduct {
 std::unique_ptr<TileProduct> make_blocked_product(const lower::Step& step, const Machine& machine,
                                                   const Schedule& schedule, MemoryPlan& scratch);
 std::unique_ptr<TileProduct> make_naive_product(const lower::Step& step, const Machine& machine,
+                                                const Schedule& schedule, MemoryPlan& scratch);
+std::unique_ptr<TileProduct> make_coded_product(const lower::Step& step, const Machine& machine,
                                                 const Schedule& schedule, MemoryPlan& scratch);
 
 /// Any product, by one of the above for each of its segments.

@@ -8,7 +8,6 @@
 #include "core/text.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/roles.hpp"
-#include "cpu/schedule.hpp"
 #include "fusemm/error.hpp"
 
 namespace fusemm::cpu {

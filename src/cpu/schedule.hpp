@@ -68,4 +68,8 @@ struct ScheduleChoice {
 /// The cheapest schedule for any step. Throws Unsupported if the pinned fields leave none.
 ScheduleChoice choose(const lower::Step& step, const Machine& machine, const Config& pinned, bool naive);
 
+/// For Loop::coded: the tile, and the coded side, which is the left one if it is swapped. Nothing, if the
+/// step is not of this kind, or if any blocking is pinned.
+std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine, const Config& pinned);
+
 }  // namespace fusemm::cpu

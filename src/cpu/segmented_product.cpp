@@ -2,7 +2,7 @@
 // way that suits its own operands.
 #include <deque>
 
-#include "cpu/coded_product.hpp"
+#include "cpu/product.hpp"
 #include "cpu/tile_accumulators.hpp"
 
 namespace fusemm::cpu {

@@ -7,7 +7,6 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
-#include "grad/adjoints.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/roundings.hpp"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
 
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -12,17 +11,6 @@ namespace {
 
 [[noreturn]] void refuse_to_fold(Op op) {
   throw Unsupported(text("{} needs a tensor, and has only numbers", info(op).name));
-}
-
-template <class Number>
-std::optional<bool> fold_comparison(Op op, Number a, Number b) {
-  switch (op) {
-    case Op::less: return a < b;
-    case Op::less_equal: return a <= b;
-    case Op::equal: return a == b;
-    case Op::not_equal: return a != b;
-    default: return std::nullopt;
-  }
 }
 
 std::int64_t fold_integer(Op op, std::int64_t a, std::int64_t b) {

@@ -6,7 +6,6 @@
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
 #include "fusemm/value.hpp"
-#include "ir/builder.hpp"
 #include "ir/clamps.hpp"
 #include "ir/types.hpp"
 

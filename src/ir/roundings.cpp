@@ -16,7 +16,6 @@ namespace {
 bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 bool is_narrow_integer(DType dtype) { return is_integer(dtype) && register_type(dtype) != dtype; }
 bool is_conversion(Op op) { return op == Op::promote || op == Op::cast; }
-double rounded_to(DType dtype, double number) { return convert({.real = number}, DType::f64, dtype).real; }
 
 /// The operands whose elements the node only moves.
 std::span<const NodeId> moved_operands(const Node& node) {

@@ -1,7 +1,6 @@
 #include "lower/group.hpp"
 
 #include <algorithm>
-#include <map>
 #include <tuple>
 #include <utility>
 

@@ -1,6 +1,5 @@
 #include "lower/interpret.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -39,18 +38,9 @@ Element arithmetic(Op op, DType dtype, Element a, Element b) {
   return {.integer = dtype == DType::i32 ? static_cast<std::int32_t>(wrapped) : wrapped};
 }
 
-template <class T>
-bool comparison(Op op, T a, T b) {
-  switch (op) {
-    case Op::less: return a < b;
-    case Op::less_equal: return a <= b;
-    case Op::equal: return a == b;
-    default: return a != b;
-  }
-}
-
 bool holds(Op op, DType dtype, Element a, Element b) {
-  return is_floating(dtype) ? comparison(op, a.real, b.real) : comparison(op, a.integer, b.integer);
+  return is_floating(dtype) ? ir::fold_comparison(op, a.real, b.real).value()
+                            : ir::fold_comparison(op, a.integer, b.integer).value();
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "lower/merge.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <map>
 #include <utility>

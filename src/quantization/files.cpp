@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <deque>
 

@@ -8,7 +8,6 @@
 #include "fusemm/error.hpp"
 #include "gpu/cuda/device.hpp"
 #include "gpu/cuda/memory.hpp"
-#include "ir/shapes.hpp"
 #include "ir/vocabulary.hpp"
 #include "lower/stored_values.hpp"
 #include "quantization/quantized.hpp"

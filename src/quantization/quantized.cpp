@@ -11,7 +11,6 @@
 #include "fusemm/error.hpp"
 #include "gpu/cuda/lease.hpp"
 #include "gpu/cuda/memory.hpp"
-#include "ir/shapes.hpp"
 #include "lower/problem.hpp"
 #include "lower/stored_values.hpp"
 

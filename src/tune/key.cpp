@@ -1,10 +1,8 @@
 #include "tune/key.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <numeric>
 #include <set>
-#include <vector>
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <optional>
 #include <set>
 #include <vector>
 
-#include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "gpu/codegen/spelling.hpp"
 #include "gpu/plan/work.hpp"

@@ -6,7 +6,6 @@
 
 #include "core/interrupt.hpp"
 #include "gpu/codegen/codegen.hpp"
-#include "gpu/cuda/device.hpp"
 #include "gpu/cuda/launcher.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "gpu/cuda/reclaim.hpp"

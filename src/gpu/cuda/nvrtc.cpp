@@ -50,11 +50,6 @@ SearchPath& search_path() {
   return path;
 }
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 std::optional<Nvrtc> open_nvrtc(const std::string& path) {
   const Library library(path);
   if (!library.is_open()) return std::nullopt;

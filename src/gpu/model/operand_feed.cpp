@@ -14,8 +14,6 @@ tile::Span<Index> narrowed(tile::Span<tile::i64> span) {
   return {span.tile, static_cast<Index>(span.first), static_cast<Index>(span.end)};
 }
 
-double rounded_to(DType dtype, double value) { return convert({.real = value}, DType::f64, dtype).real; }
-
 }  // namespace
 
 OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& operand,

@@ -1,7 +1,5 @@
 #include "gpu/model/ports.hpp"
 
-#include <bit>
-
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
 #include "target/model/fault.hpp"

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "core/dtype.hpp"
-#include "core/integers.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {

@@ -1,7 +1,6 @@
 // What the planner may assume about addresses, and the scratch that a candidate asks for.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <span>

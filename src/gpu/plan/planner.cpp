@@ -12,7 +12,6 @@
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/work.hpp"
-#include "lower/lower.hpp"
 
 namespace fusemm::gpu {
 namespace {

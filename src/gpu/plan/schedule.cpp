@@ -1,6 +1,5 @@
 #include "gpu/plan/schedule.hpp"
 
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>

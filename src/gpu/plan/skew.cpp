@@ -1,11 +1,9 @@
 #include "gpu/plan/skew.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 #include "core/dtype.hpp"
-#include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"

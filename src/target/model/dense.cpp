@@ -1,6 +1,5 @@
 #include "target/model/dense.hpp"
 
-#include <bit>
 #include <cstring>
 
 #include "core/dtype.hpp"

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/dtype.hpp"
-#include "core/integers.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
