@@ -120,6 +120,7 @@ void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KS
     block.shared.vacate({start, start + std::int64_t{loader_.panels} * loader_.panel_bytes()});
   }
   for (int rank = 0; rank < std::ssize(cluster); ++rank) {
+    require(boxes_->group_of(rank) >> cluster.size() == 0, "a multicast group reaches past its cluster");
     const tile::Span span = span_of(cluster[rank]);
     const auto copy = [&](const tile::BoxLoader::Box& box) {
       const TmaTensor& map = maps_.at(box.map - loader_.tensor.slot);

@@ -6,7 +6,6 @@
 
 #include "fusemm/fusemm.hpp"
 #include "ir/builder.hpp"
-#include "lower/coding.hpp"
 #include "lower/lower.hpp"
 #include "quantization/quantized.hpp"
 
@@ -73,25 +72,26 @@ TEST_F(QuantizedWeights, LiveInTheCallersMemory) {
                InvalidArgument);
 }
 
-TEST_F(QuantizedWeights, ACodedOperandDecodesToItsValues) {
-  const lower::Pipeline pipeline = lowered({.decodes = [](auto, auto) { return true; }}, 2);
+TEST_F(QuantizedWeights, ASliceOfRowsTakesItsCodesAndScalesAlong) {
+  const lower::Limits decodes_all{.decodes = [](auto, auto) { return true; }};
+  const lower::Pipeline pipeline = lowered(decodes_all, 2);
   ASSERT_EQ(pipeline.steps.size(), 1);
-  const lower::Product product = lower::transposed(pipeline.steps[0]).product.value();
-  ASSERT_TRUE(product.panel_codings.empty());
-  for (std::int64_t row = 0; row < 3; ++row) {
-    for (std::int64_t k = 0; k < 160; ++k) {
-      ASSERT_EQ(lower::decode(product.left, product.left_coding.value(), q.state()->at(0), 0, row, k),
-                weights[(row + 2) * 160 + k]);
-    }
-  }
+  const lower::Segment sliced = lower::transposed(pipeline.steps[0]).product.value().segments.at(0);
+  const lower::Operand whole = lowered(decodes_all, 0).steps.at(0).product.value().segments.at(0).right;
+  EXPECT_FALSE(sliced.right.decoding);
+  EXPECT_EQ(sliced.left.decoding.value().group, 32);
+  const auto third_row = [](const lower::IndexMap& map) { return map.offset + offset_of(map.row, 2); };
+  EXPECT_EQ(sliced.left.map().offset, third_row(whole.map()));
+  EXPECT_EQ(sliced.left.decoding.value().scales.at(0).map.offset,
+            third_row(whole.decoding.value().scales.at(0).map));
 }
 
 TEST_F(QuantizedWeights, WhatNoMainLoopDecodesIsDequantizedFirst) {
   const lower::Pipeline pipeline = lowered({}, 0);
   EXPECT_FALSE(pipeline.steps.front().product);
-  const lower::Product& product = pipeline.steps.back().product.value();
-  EXPECT_TRUE(product.panel_codings.empty());
-  EXPECT_EQ(product.panels[0].buffer.kind, lower::Buffer::Kind::temporary);
+  const lower::Operand& right = pipeline.steps.back().product.value().segments.at(0).right;
+  EXPECT_FALSE(right.decoding);
+  EXPECT_EQ(right.panels[0].buffer.kind, lower::Buffer::Kind::temporary);
 }
 
 }  // namespace

@@ -43,6 +43,11 @@ const Layer kSoftmax{"D = softmax(X @ mT(W), axis=-1)", {kSquare, {128, kSize}}}
 const Layer kOdd{"D = X @ mT(W) + B", {{2047, 2051}, {2049, 2051}, {2049}}};
 const Layer kOddLogits{"D = cast(X @ mT(W), f32)", {kSquare, {2049, kSize}}};
 const Layer kDecode{"D = silu(X @ mT(W)) * (X @ mT(V))", {{2, kSize}, kSquare, kSquare}};
+const Layer kSum{"D = G @ W + H @ mT(V)", {kSquare, kSquare, {kSize, 520}, {kSize, 520}}};
+const Layer kLora{"D = X @ mT(W) + 2 * ((X @ mT(A)) @ mT(B))", {kSquare, kSquare, {16, kSize}, {kSize, 16}}};
+const Layer kLongSum{"D = G @ mT(W) + H @ mT(V)",
+                     {{kSize, 12'288}, {kSize, 12'288}, {kSize, 8192}, {kSize, 8192}}};
+const Layer kDecodeSum{"D = G @ mT(W) + 2 * (H @ mT(V))", {{2, kSize}, kSquare, {2, 16}, {kSize, 16}}};
 
 struct Case {
   const char* name;
@@ -92,6 +97,15 @@ const Case kCases[] = {
     {"TuringSoftmax", 75, "mainloop=simt", kSoftmax, DType::f16},
     {"GemvGated", 90, "mainloop=gemv", kDecode},
     {"GemvSplit", 80, "mainloop=gemv split_k=2", kDecode, DType::f32},
+    {"CooperativeSum", 90, "mainloop=wgmma tile=128x256x64 cluster=2x1", kSum},
+    {"CooperativeSumStreamK", 90, "mainloop=wgmma tile=128x256x64 stream_k=yes", kSum},
+    {"PingpongLora", 90, "mainloop=wgmma tile=128x128x64 pingpong=yes", kLora},
+    {"WgmmaLongSum", 90, "mainloop=wgmma split_k=1 stream_k=no", kLongSum},
+    {"WgmmaFp8Sum", 90, "mainloop=wgmma", kDecodeSum, DType::e4m3},
+    {"AmpereSum", 80, "mainloop=mma", kSum},
+    {"AmpereLoraSplit", 80, "mainloop=mma split_k=2", kLora, DType::f16},
+    {"SimtSum", 90, "mainloop=simt", kSum, DType::f32},
+    {"GemvSum", 90, "mainloop=gemv", kDecodeSum},
 };
 
 class Kernels : public WithNvrtc, public testing::WithParamInterface<Case> {};

@@ -31,14 +31,25 @@ void check_map(const lower::IndexMap& map, const Step& step) {
   check_map(map, step.batches, step.rows, step.columns);
 }
 
+void check_operand(const lower::Operand& operand, const lower::Operand& first, std::int64_t batches,
+                   std::int64_t rows, std::int64_t k) {
+  require(!operand.panels.empty() && operand.panels.size() == first.panels.size(),
+          "segments have as many panels");
+  for (const lower::Access& panel : operand.panels) {
+    check_map(panel.map, batches, rows, k);
+    require(panel.dtype == first.dtype(), "the panels of one side have one type");
+  }
+}
+
 void check_product(const Step& step, const lower::Limits& limits) {
-  const lower::Product& product = *step.product;
-  require(!product.panels.empty() && std::ssize(product.panels) <= limits.panels,
-          "panels are within the limit");
-  check_map(product.left.map, step.batches, step.rows, product.depth);
-  for (const lower::Access& panel : product.panels) {
-    check_map(panel.map, step.batches, step.columns, product.depth);
-    require(panel.dtype == product.panels[0].dtype, "panels have one type");
+  const std::vector<lower::Segment>& segments = step.product->segments;
+  require(!segments.empty() && std::ssize(segments) <= limits.segments, "segments are within the limit");
+  require(step.product->panels() <= limits.panels, "panels are within the limit");
+  for (const lower::Segment& segment : segments) {
+    require(segment.k > 0, "no segment is empty");
+    check_operand(segment.left, segments[0].left, step.batches, step.rows, segment.k);
+    check_operand(segment.right, segments[0].right, step.batches, step.columns, segment.k);
+    require(is_floating(segment.left.dtype()) || segment.scale == lower::Scale{}, "integers have no scale");
   }
 }
 
@@ -52,7 +63,7 @@ void check_instruction(const Step& step, int position, const lower::Limits& limi
     require(register_type(step.loads.at(instruction.slot).dtype) == instruction.dtype,
             "a load keeps its type");
   if (ir::info(op).kind == ir::OpKind::reduction) {
-    const auto panels = step.product ? std::ssize(step.product->panels) : 1;
+    const auto panels = step.product ? step.product->panels() : 1;
     require(step.columns * panels <= limits.row_span, "a reduced row is within the span");
   }
   const bool is_abrupt = op == Op::cast || op == Op::floor || op == Op::round ||

@@ -40,11 +40,13 @@ lower::Pipeline lower_text(const std::string& source, const Shapes& shapes) {
   return lower::lower(problem, kUsualLimits);
 }
 
-/// For each step: one @ for each panel, batches x rows x columns, and one r for each Reduction.
+/// For each step: one @ for each panel, one + for each further segment, batches x rows x columns, and one r
+/// for each Reduction.
 std::string outline(const lower::Pipeline& pipeline) {
   return join(pipeline.steps, " ", [](const lower::Step& step) {
-    return text("{}{}x{}x{}{}", std::string(step.product ? step.product->panels.size() : 0, '@'),
-                step.batches, step.rows, step.columns, std::string(step.reductions.size(), 'r'));
+    return text("{}{}{}x{}x{}{}", std::string(step.product ? step.product->panels() : 0, '@'),
+                std::string(step.product ? step.product->segments.size() - 1 : 0, '+'), step.batches,
+                step.rows, step.columns, std::string(step.reductions.size(), 'r'));
   });
 }
 
@@ -176,7 +178,22 @@ TEST(Fusion, SeveralProducts) {
       {"return softmax(x @ w, -1) @ u", "@1x6x16 @1x6x4"},
       {"return x @ (w * 2)", "1x1x64 @1x18x16", {{"x", {3, 6, 4}}}},
       {"g = c * tanh(c); return g @ u, g.mT @ x, g.sum(0)", "1x6x16r @1x6x4 @1x16x4"},
-      {"return x @ w + c[:, :4] @ v", "@1x6x16 @1x6x16"},
+  });
+}
+
+TEST(Fusion, SumsOfProducts) {
+  const Shapes other = {{"y", {6, 5}}, {"z", {5, 16}}};
+  check_patterns({
+      {"return x @ w + c[:, :4] @ v", "@+1x6x16"},
+      {"return x @ w + bias + y @ z + c + x @ v", "@++1x6x16", other},
+      {"return x @ w + (z.mT @ y.mT).mT", "@+1x6x16", other},
+      {"return x @ w + alpha * (y @ z) / 4", "@+1x6x16", other},
+      {"return x @ w + 2.0 * ((c @ u) @ v)", "@1x6x4 @+1x6x16"},
+      {"a, b = (x @ w + y @ z).chunk(2, -1); return silu(a) * b", "@@+1x6x8", other},
+      {"return softmax(x @ w + y @ z, -1).sum(0)", "@+1x6x16r", other},
+      {"return x @ w - y @ z", "@1x6x16 @1x6x16", other},
+      {"return (x @ w).half() + (y @ z).half()", "@1x6x16 @1x6x16", other},
+      {"return x @ w + y @ z", "@1x6x16 @1x6x16", other, {.segments = 1}},
   });
 }
 
@@ -199,14 +216,14 @@ TEST(Fusion, OffsetsAreSixtyFourBits) {
   const auto pipeline =
       lower_text("return (x @ w)[-1:, ::2].mT", {{"x", {kSide, kSide}}, {"w", {kSide, kSide}}});
   ASSERT_EQ(outline(pipeline), "@1x1x8388608");
-  EXPECT_EQ(pipeline.steps[0].product->left.map.offset, (kSide - 1) * kSide);
+  EXPECT_EQ(pipeline.steps[0].product->segments[0].left.map().offset, (kSide - 1) * kSide);
 }
 
 TEST(Fusion, ComputedOperandsHaveAlignedRowsAlongK) {
   const auto pipeline = lower_text("return (x * 2) @ (w * 2)", {{"x", {6, 5}}, {"w", {5, 3}}});
-  const lower::Product& product = pipeline.steps.back().product.value();
-  EXPECT_EQ(product.left.map, (lower::IndexMap{0, {}, {{6, 8}}, {{5, 1}}}));
-  EXPECT_EQ(product.panels[0].map, (lower::IndexMap{0, {}, {{3, 8}}, {{5, 1}}}));
+  const lower::Segment& segment = pipeline.steps.back().product.value().segments.at(0);
+  EXPECT_EQ(segment.left.map(), (lower::IndexMap{0, {}, {{6, 8}}, {{5, 1}}}));
+  EXPECT_EQ(segment.right.map(), (lower::IndexMap{0, {}, {{3, 8}}, {{5, 1}}}));
 }
 
 TEST(Fusion, JoinedPiecesShareLoadsAndInstructions) {

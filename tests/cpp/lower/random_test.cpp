@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "lower/pipeline.hpp"
 #include "support/oracle.hpp"
 #include "support/random_graph.hpp"
@@ -10,13 +12,23 @@ namespace {
 /// --gtest_random_seed=N tries other graphs.
 std::int64_t first_seed() { return std::int64_t{GTEST_FLAG_GET(random_seed)} << 20; }
 
+bool has_segments(const lower::Step& step) { return step.product && step.product->segments.size() > 1; }
+
 void check_random_graphs(int count, const GraphSize& size) {
+  int with_segments = 0;
   for (std::int64_t seed = first_seed(); seed < first_seed() + count; ++seed) {
     Random random(seed);
     const Call call(random_graph(random, size), random, Strides::random);
-    const lower::Limits limits{random.pick({256, 256, 8, 0}), random.pick({2, 2, 2, 1})};
-    ASSERT_EQ(first_fault(lower::lower(call.problem(), limits), limits, call), "") << "seed " << seed;
+    const lower::Limits limits{.row_span = random.pick({256, 256, 8, 0}),
+                               .panels = random.pick({2, 2, 2, 1}),
+                               .segments = random.pick({lower::kMostSegments, 2})};
+    for (const lower::Pipeline& pipeline : lower::lowerings(call.problem(), limits)) {
+      ASSERT_EQ(first_fault(pipeline, limits, call), "")
+          << "seed " << seed << " without " << pipeline.omitted;
+      with_segments += std::ranges::any_of(pipeline.steps, has_segments) ? 1 : 0;
+    }
   }
+  EXPECT_GT(with_segments, count / 20);
 }
 
 TEST(RandomGraphs, ShortOnesMatchTheOracle) {
@@ -30,7 +42,7 @@ TEST(RandomGraphs, WideOnesMatchTheOracle) {
 }
 
 TEST(RandomGraphs, TransposedStepsGiveTheSameResults) {
-  const lower::Limits limits{.row_span = 0, .panels = 1};
+  const lower::Limits limits{.row_span = 0};
   for (int seed = 0; seed < 200; ++seed) {
     Random random(seed);
     const Call call(random_graph(random, {.elements = 128}), random, Strides::random);

@@ -109,8 +109,10 @@ class StepRunner {
 
   void run() {
     if (step_.product) {
-      left_ = gather(step_.product->left, step_.rows);
-      for (const Access& panel : step_.product->panels) panels_.push_back(gather(panel, step_.columns));
+      for (const lower::Segment& segment : step_.product->segments) {
+        segments_.push_back({segment, gather(segment.left, step_.rows, segment.k),
+                             gather(segment.right, step_.columns, segment.k)});
+      }
     }
     for (batch_ = 0; batch_ < step_.batches; ++batch_) {
       for (row_index_ = 0; row_index_ < step_.rows; ++row_index_) {
@@ -127,15 +129,26 @@ class StepRunner {
   }
 
  private:
-  std::vector<double> gather(const Access& operand, std::int64_t rows) {
-    std::vector<double> values;
-    for (std::int64_t line = 0; line < step_.batches * rows; ++line) {
-      for (std::int64_t k = 0; k < step_.product->depth; ++k) {
-        const Element element = memory_.load(operand, offset_at(operand.map, line / rows, line % rows, k));
-        values.push_back(element.real + static_cast<double>(element.integer));
+  using Panels = std::vector<std::vector<double>>;
+
+  struct GatheredSegment {
+    const lower::Segment& segment;
+    Panels left;
+    Panels right;
+  };
+
+  Panels gather(const lower::Operand& operand, std::int64_t rows, std::int64_t whole_k) {
+    Panels panels;
+    for (const Access& panel : operand.panels) {
+      std::vector<double>& values = panels.emplace_back();
+      for (std::int64_t line = 0; line < step_.batches * rows; ++line) {
+        for (std::int64_t k = 0; k < whole_k; ++k) {
+          const Element element = memory_.load(panel, offset_at(panel.map, line / rows, line % rows, k));
+          values.push_back(element.real + static_cast<double>(element.integer));
+        }
       }
     }
-    return values;
+    return panels;
   }
 
   [[nodiscard]] Reducer reducer_of(Op op, int value) const {
@@ -172,11 +185,13 @@ class StepRunner {
   }
 
   [[nodiscard]] double dot(int panel, std::int64_t column) const {
-    const std::int64_t depth = step_.product->depth;
-    const double* a = &left_[(batch_ * step_.rows + row_index_) * depth];
-    const double* b = &panels_.at(panel)[(batch_ * step_.columns + column) * depth];
     double sum = 0;
-    for (std::int64_t k = 0; k < depth; ++k) sum += a[k] * b[k];
+    for (const auto& [segment, left, right] : segments_) {
+      const double* a = &left[panel % left.size()][(batch_ * step_.rows + row_index_) * segment.k];
+      const double* b = &right[panel % right.size()][(batch_ * step_.columns + column) * segment.k];
+      for (std::int64_t k = 0; k < segment.k; ++k) sum += a[k] * b[k];
+      sum *= segment.scale.value(call_.scalars);
+    }
     return sum;
   }
 
@@ -199,8 +214,7 @@ class StepRunner {
   const lower::Step& step_;
   Memory& memory_;
   const Call& call_;
-  std::vector<double> left_;
-  std::vector<std::vector<double>> panels_;
+  std::vector<GatheredSegment> segments_;
   std::vector<std::map<std::int64_t, Reducer::State>> folds_;  ///< By reduction, then by offset.
   std::int64_t batch_ = 0;
   std::int64_t row_index_ = 0;

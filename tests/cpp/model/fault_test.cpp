@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <utility>
 
 #include "model/outcome.hpp"
 #include "support/text_graph.hpp"
@@ -68,35 +69,47 @@ Call residual(std::int64_t k = 136) {
   return call_of("D = A @ transpose(B) + C", {{136, k}, {72, k}, {136, 72}});
 }
 
+Call sum_of_products() {
+  return call_of("D = A @ transpose(B) + 2 * (X @ transpose(V))",
+                 {{136, 136}, {72, 136}, {136, 40}, {72, 40}});
+}
+
+tile::Loader& loader_of(gpu::OperandLoaders& loaders) {
+  return std::visit([](tile::Loader& any) -> tile::Loader& { return any; }, loaders.values);
+}
+tile::BoxLoader& boxes_of(gpu::OperandLoaders& loaders) { return std::get<tile::BoxLoader>(loaders.values); }
+tile::TensorRef& left_of(Launch& launch) { return loader_of(launch.segments[0].left).tensor; }
+tile::TensorRef& right_of(Launch& launch) { return loader_of(launch.segments[0].right).tensor; }
+
 gpu::Word& address_of(Launch& launch, const tile::TensorRef& ref) { return launch.tables.words[ref.slot]; }
 gpu::TensorMapPlan& map_of(Launch& launch, const tile::TensorRef& ref) {
   return launch.tables.maps[ref.slot];
 }
 /// Of a ragged last tile.
-gpu::TensorMapPlan& short_map_of(Launch& launch, const gpu::Operand& operand) {
-  return launch.tables.maps[operand.ref.slot + 1];
+gpu::TensorMapPlan& short_map_of(Launch& launch, const tile::TensorRef& ref) {
+  return launch.tables.maps[ref.slot + 1];
 }
 tile::FastDigit& digit_of(Launch& launch, const tile::AxisRef& axis) {
   return launch.tables.digits[axis.first];
 }
 
 /// The sound plan keeps its own.
-gpu::Work& own_work(Launch& launch) {
+lower::Segment& own_segment(Launch& launch) {
   const auto work = std::make_shared<gpu::Work>(*launch.work);
   launch.work = work;
-  return *work;
+  return work->step.product->segments[0];
 }
 
 TEST(Faults, PlainAccessesMustBeInBoundsAndAligned) {
   const GpuSpecimen sound(residual(), mma());
-  sound.expect("argument A is out of bounds", [](Launch& x) { address_of(x, x.left.ref).value += 16; });
-  sound.expect("argument B is out of bounds", [](Launch& x) { address_of(x, x.right.ref).value -= 16; });
+  sound.expect("argument A is out of bounds", [](Launch& x) { address_of(x, left_of(x)).value += 16; });
+  sound.expect("argument B is out of bounds", [](Launch& x) { address_of(x, right_of(x)).value -= 16; });
   sound.expect("argument C is out of bounds",
                [](Launch& x) { digit_of(x, x.loads[0].ref.rows).stride += 8; });
   sound.expect("result 0 is out of bounds", [](Launch& x) { address_of(x, x.stores[0].ref).value += 16; });
-  sound.expect("needs 16-byte alignment", [](Launch& x) { digit_of(x, x.left.ref.rows).stride -= 4; });
+  sound.expect("needs 16-byte alignment", [](Launch& x) { digit_of(x, left_of(x).rows).stride -= 4; });
   sound.expect("needs 4-byte alignment", [](Launch& x) { address_of(x, x.stores[0].ref).value += 2; });
-  sound.expect("no instruction moves a vector of 16", [](Launch& x) { x.left.ref.vector = 16; });
+  sound.expect("no instruction moves a vector of 16", [](Launch& x) { left_of(x).vector = 16; });
   sound.expect("not all one thread's", [](Launch& x) { x.loads[0].ref.vector = 4; });
   sound.expect("straddles a break", [](Launch& x) { x.loads[0].ref.columns.contiguous = false; });
   sound.expect("varies along its rows", [](Launch& x) { x.loads[0].kind = PortKind::row_load; });
@@ -112,7 +125,7 @@ TEST(Faults, TheGapsOfAViewAreOutOfBounds) {
   call.results[0] = HostTensor(DType::f16, {16, 20}, {24, 1});
   const GpuSpecimen sound(call, unsplit(Mainloop::simt));
   sound.expect("read of 16 bytes at byte 32 of argument A is out of bounds",
-               [](Launch& x) { x.left.ref.vector = 8; });
+               [](Launch& x) { left_of(x).vector = 8; });
   sound.expect("at byte 40 of result 0 is out of bounds",
                [](Launch& x) { address_of(x, x.stores[0].ref).value += 8; });
 }
@@ -120,19 +133,19 @@ TEST(Faults, TheGapsOfAViewAreOutOfBounds) {
 TEST(Faults, TmaKeepsItsRules) {
   const GpuSpecimen sound(residual(), wgmma());
   sound.expect("TMA address of argument A is misaligned",
-               [](Launch& x) { map_of(x, x.left.ref).offset_bytes = 8; });
-  sound.expect("TMA stride of argument B", [](Launch& x) { map_of(x, x.right.ref).stride_bytes[1] += 8; });
-  sound.expect("TMA stride of argument B", [](Launch& x) { map_of(x, x.right.ref).stride_bytes[1] *= -1; });
-  sound.expect("TMA rank of argument A is 6", [](Launch& x) { map_of(x, x.left.ref).rank = 6; });
-  sound.expect("instruction of rank 3", [](Launch& x) { x.left.ref.tma_rank = 3; });
-  sound.expect("TMA extent", [](Launch& x) { map_of(x, x.left.ref).extents[1] = 0; });
-  sound.expect("has 512 lines", [](Launch& x) { map_of(x, x.left.ref).box[1] = 512; });
-  sound.expect("lines of 256 bytes", [](Launch& x) { map_of(x, x.left.ref).box[0] = 128; });
+               [](Launch& x) { map_of(x, left_of(x)).offset_bytes = 8; });
+  sound.expect("TMA stride of argument B", [](Launch& x) { map_of(x, right_of(x)).stride_bytes[1] += 8; });
+  sound.expect("TMA stride of argument B", [](Launch& x) { map_of(x, right_of(x)).stride_bytes[1] *= -1; });
+  sound.expect("TMA rank of argument A is 6", [](Launch& x) { map_of(x, left_of(x)).rank = 6; });
+  sound.expect("instruction of rank 3", [](Launch& x) { left_of(x).tma_rank = 3; });
+  sound.expect("TMA extent", [](Launch& x) { map_of(x, left_of(x)).extents[1] = 0; });
+  sound.expect("has 512 lines", [](Launch& x) { map_of(x, left_of(x)).box[1] = 512; });
+  sound.expect("lines of 256 bytes", [](Launch& x) { map_of(x, left_of(x)).box[0] = 128; });
   sound.expect("but the kernel expects", [](Launch& x) { map_of(x, x.stores[0].ref).box[1] = 8; });
   sound.expect("does not run along", [](Launch& x) { x.stores[0].ref.rows.count = 0; });
-  sound.expect("argument A is out of bounds", [](Launch& x) { ++short_map_of(x, x.left).extents[0]; });
+  sound.expect("argument A is out of bounds", [](Launch& x) { ++short_map_of(x, left_of(x)).extents[0]; });
   sound.expect("argument C ends too soon", [](Launch& x) { --map_of(x, x.loads[0].ref).extents[1]; });
-  sound.expect("tensor map 9 is out of bounds", [](Launch& x) { x.left.ref.slot = 9; });
+  sound.expect("tensor map 9 is out of bounds", [](Launch& x) { left_of(x).slot = 9; });
   sound.expect("a load barrier waits", [](Launch& x) { x.staged_load_bytes /= 2; });
   sound.expect("cannot serve", [](Launch& x) { x.shape.load_stages = 0; });
 }
@@ -147,8 +160,8 @@ TEST(Faults, ATmaStoreWritesWholeChunksPastARaggedEnd) {
   GpuSpecimen(call, wgmma())
       .expect("write of 16 bytes at byte 32 of result 0 is out of bounds", [&](Launch& x) {
         x = whole.steps[0].launches[0];
-        x.grid.columns = map_of(x, x.right.ref).extents[1] = map_of(x, x.stores[0].ref).extents[0] = 21;
-        short_map_of(x, x.right).extents[1] = short_map_of(x, x.right).box[1] = 21;
+        x.grid.columns = map_of(x, right_of(x)).extents[1] = map_of(x, x.stores[0].ref).extents[0] = 21;
+        short_map_of(x, right_of(x)).extents[1] = short_map_of(x, right_of(x)).box[1] = 21;
       });
 }
 
@@ -156,9 +169,25 @@ TEST(Faults, EachByteOfAStageArrivesOnce) {
   Config config = wgmma();
   config.cluster = {2, 1};
   const GpuSpecimen sound(residual(), config);
-  sound.expect("a stage's barrier waits for", [](Launch& x) { x.right.cut.sharers = 1; });
-  sound.expect("a stage's barrier waits for", [](Launch& x) { x.shape.cluster_rows = 1; });
-  sound.expect("cut from another tile", [](Launch& x) { x.left.cut.tile.rows = 64; });
+  const auto right = [](Launch& x) -> tile::BoxLoader& { return boxes_of(x.segments[0].right); };
+  sound.expect("reaches past its cluster", [](Launch& x) { x.shape.cluster_rows = 1; });
+  sound.expect("reaches past its cluster", [&](Launch& x) { right(x).rank_stride = 2; });
+  sound.expect("reaches past its cluster", [&](Launch& x) { right(x).multicast = 4; });
+  // The blocks of this cluster have different rows of the left operand, and cannot share them.
+  sound.expect("a stage's barrier waits for", [](Launch& x) {
+    tile::BoxLoader& left = boxes_of(x.segments[0].left);
+    left.multicast = 2, left.rank_stride = 1;
+  });
+}
+
+TEST(Faults, ALoaderBringsTheTileThatIsMultiplied) {
+  constexpr std::string_view kFault = "a loader brings another tile";
+  for (const Config& config : {wgmma(), mma(), unsplit(Mainloop::simt), unsplit(Mainloop::gemv)}) {
+    const GpuSpecimen sound(sum_of_products(), config);
+    sound.expect(kFault, [](Launch& x) { loader_of(x.segments[0].left).rows *= 2; });
+    sound.expect(kFault, [](Launch& x) { loader_of(x.segments[1].right).k /= 2; });
+    sound.expect(kFault, [](Launch& x) { ++loader_of(x.segments[1].left).panels; });
+  }
 }
 
 TEST(Faults, SharedMemoryAndRegistersMustFit) {
@@ -170,12 +199,15 @@ TEST(Faults, SharedMemoryAndRegistersMustFit) {
   hopper.expect("the main loop and load 0 overlap", [](Launch& x) { x.loads[0].shared_offset -= 1024; });
   hopper.expect("load 0 is misaligned in shared memory", [](Launch& x) { x.loads[0].shared_offset += 128; });
   hopper.expect("register file is over-full: its warps claim", [](Launch& x) { x.consumer_registers += 8; });
-  hopper.expect("register file is over-full: a thread's sums", [](Launch& x) { x.consumer_registers = 32; });
+  hopper.expect("register file is over-full: a thread's accumulators",
+                [](Launch& x) { x.consumer_registers = 32; });
   hopper.expect("is launched with 256 threads", [](Launch& x) { x.threads = 256; });
   hopper.expect_in_plan("a100 lacks its instructions", [](gpu::GpuPlan& x) { x.gpu = gpu::typical_gpu(80); });
+  GpuSpecimen(residual(), mma()).expect("shared memory is out of bounds", [](Launch& x) {
+    x.shared_bytes /= 2;
+  });
   for (const Mainloop loop : {Mainloop::mma, Mainloop::simt, Mainloop::gemv}) {
     const GpuSpecimen sound(residual(32), unsplit(loop));
-    sound.expect("over-full: the main loop", [](Launch& x) { x.shared_bytes -= 4; });
     sound.expect("register file is over-full", [](Launch& x) { x.promised_blocks = 64; });
   }
 }
@@ -185,7 +217,7 @@ TEST(Faults, KIsCoveredExactlyOnce) {
   Config config = mma();
   config.split_k = 2;
   const GpuSpecimen split(residual(), config);
-  split.expect(kFault, [](Launch& x) { x.grid.depth -= 8; });
+  split.expect(kFault, [](Launch& x) { x.grid.segments[0].k -= 8; });
   split.expect(kFault, [](Launch& x) { x.grid.schedule.k_steps = tile::Divisor::of(4); });
   split.expect(kFault, [](Launch& x) { --x.grid.schedule.shares; });
   split.expect(kFault, [](Launch& x) { --x.grid.schedule.workers; });
@@ -196,10 +228,56 @@ TEST(Faults, KIsCoveredExactlyOnce) {
   split.expect(kFault, [](Launch& x) { x.grid.schedule.share_numerator = tile::Divisor::of(3); });
 
   const GpuSpecimen hopper(residual(), wgmma());
-  hopper.expect("argument A ends too soon", [](Launch& x) { map_of(x, x.left.ref).extents[0] -= 8; });
+  hopper.expect("argument A ends too soon", [](Launch& x) { map_of(x, left_of(x)).extents[0] -= 8; });
   hopper.expect("elements past its end enter the product",
-                [](Launch& x) { x.grid.depth = own_work(x).depth -= 4; });
-  GpuSpecimen(residual(), unsplit(Mainloop::gemv)).expect(kFault, [](Launch& x) { x.left.ref.vector /= 2; });
+                [](Launch& x) { x.grid.segments[0].k = own_segment(x).k -= 4; });
+}
+
+TEST(Faults, EachSegmentHasItsOwnExtent) {
+  constexpr std::string_view kFault = "K is not covered exactly once";
+  for (Config config : {wgmma(), mma()}) {
+    config.split_k = 2;
+    const GpuSpecimen sound(sum_of_products(), config);
+    const auto expect = [&](std::string_view fault, const std::function<void(Launch&)>& damage) {
+      sound.expect_in_plan(fault, [&](gpu::GpuPlan& x) { damage(x.steps.at(0).launches.at(0)); });
+    };
+    expect(kFault, [](Launch& x) { x.grid.segments[1].k -= 8; });
+    expect(kFault, [](Launch& x) { --x.grid.segments[1].first_step; });
+    expect(kFault, [](Launch& x) { ++x.grid.segments[0].steps; });
+    expect(kFault, [](Launch& x) { x.segments.pop_back(); });
+    expect("a segment of which it has no step", [](Launch& x) { x.shape.empty_ranges = false; });
+  }
+}
+
+// The planner makes neither of these two, but a scheduler that finds its items on the device would.
+
+TEST(WorkItems, OneWithAKOfZeroStillRunsTheEpilogue) {
+  for (const Config& config : {wgmma(), mma(), unsplit(Mainloop::simt), unsplit(Mainloop::gemv)}) {
+    Call call = residual();
+    gpu::GpuPlan plan = gpu::make_plan(call.problem(), {.config = config}, gpu::typical_gpu(90));
+    Launch& launch = plan.steps.at(0).launches.at(0);
+    own_segment(launch).k = 0;
+    launch.grid.segments[0] = {.k = 0, .steps = 0};
+    launch.grid.schedule.k_steps.value = 0;
+    launch.shape.empty_ranges = true;
+    ASSERT_EQ(fault_in(call.problem(), plan, call), "");
+    for (std::int64_t at = 0; at < call.results[0].size(); ++at)
+      ASSERT_EQ(call.results[0].get(at), call.arguments[2].get(at));
+  }
+}
+
+TEST(WorkItems, BoxesNeedNoShortOneAtARaggedEnd) {
+  const Call call = sum_of_products();
+  for (const std::array cluster : {std::array{1, 1}, std::array{2, 2}}) {
+    Config config = wgmma();
+    config.cluster = cluster;
+    gpu::GpuPlan plan = gpu::make_plan(call.problem(), {.config = config}, gpu::typical_gpu(90));
+    for (gpu::SegmentPlan& segment : plan.steps.at(0).launches.at(0).segments) {
+      EXPECT_TRUE(std::exchange(boxes_of(segment.left).has_short_box, false));
+      EXPECT_TRUE(std::exchange(boxes_of(segment.right).has_short_box, false));
+    }
+    EXPECT_EQ(outcome_of(plan, call), "");
+  }
 }
 
 TEST(Faults, EachOutputIsWrittenExactlyOnce) {
@@ -242,7 +320,7 @@ TEST(Faults, WorkspaceIsWrittenBeforeItIsRead) {
   sound.expect_in_plan(kFault,
                        [](gpu::GpuPlan& x) { x.steps[0].launches.erase(x.steps[0].launches.begin()); });
   sound.expect_in_plan(kFault, [](gpu::GpuPlan& x) { --x.steps[0].launches[1].grid.rows; });
-  sound.expect("sum of parts kernel: K is not covered", [](Launch& x) { --x.grid.depth; });
+  sound.expect("sum_of_parts kernel: K is not covered", [](Launch& x) { --x.grid.segments[0].k; });
 
   const GpuSpecimen chain(call_of("D = relu(relu(A @ B) @ B) @ B + 1", {{16, 16}, {16, 16}}), mma());
   chain.expect_in_plan("overlap in the workspace", [](gpu::GpuPlan& x) {
@@ -289,10 +367,11 @@ TEST(Faults, CodesAreDecodedWithTheirOwnScales) {
       EXPECT_TRUE(fault.empty() ? found.empty() : found.find(fault) != std::string::npos) << found;
     };
     expect("", [](Launch&) {});
-    expect("argument W is out of bounds", [](Launch& x) { address_of(x, x.left_scales).value += 64; });
+    expect("argument W is out of bounds",
+           [](Launch& x) { address_of(x, x.segments[0].left.scales.tensor).value += 64; });
     expect("does not decode what its operands hold",
-           [](Launch& x) { own_work(x).left_codes.code = tile::Code::e2m1; });
-    expect("straddle groups of 32", [](Launch& x) { own_work(x).left_codes.group = 32; });
+           [](Launch& x) { own_segment(x).left.decoding->type = CodeType::e2m1; });
+    expect("straddle groups of 32", [](Launch& x) { own_segment(x).left.decoding->group = 32; });
   }
 }
 
@@ -303,7 +382,8 @@ TEST(Faults, AnNpuReplayHasTheSameChecks) {
     sound.expect_in_plan(fault,
                          [&](npu::NpuPlan& x) { damage(x.steps[0]->choice.tiling, x.pipeline.steps[0]); });
   };
-  expect("argument A is out of bounds", [](Tiling&, lower::Step& x) { ++x.product->left.map.offset; });
+  expect("argument A is out of bounds",
+         [](Tiling&, lower::Step& x) { ++x.product->segments[0].left.panels[0].map.offset; });
   expect("argument C is out of bounds", [](Tiling&, lower::Step& x) { --x.loads[0].map.offset; });
   expect("is misaligned", [](Tiling& x, lower::Step&) { x.base_shape[1] = 24; });
   expect("L0A overflows", [](Tiling& x, lower::Step&) { x.base_shape[0] = 512; });

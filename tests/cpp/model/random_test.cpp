@@ -7,6 +7,7 @@
 #include "core/integers.hpp"
 #include "core/text.hpp"
 #include "gpu/model/limits.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "model/outcome.hpp"
 #include "support/random_graph.hpp"
 #include "support/text_graph.hpp"
@@ -69,7 +70,8 @@ std::optional<gpu::GpuPlan> try_to_plan(const Call& call, const Options& options
   }
 }
 
-/// A product that spans several tiles, under one of the epilogues that between them use every port.
+/// A product, or a sum of two, that spans several tiles, under one of the epilogues that between them use
+/// every port.
 Call random_layer(Random& random, DType dtype) {
   const std::int64_t unit = random.pick({1, 2, 8, 16, 16, 16});
   const std::int64_t batch = random.pick({1, 1, 2});
@@ -83,6 +85,13 @@ Call random_layer(Random& random, DType dtype) {
   const bool trans_b = random.one_in(2);
   std::vector<Dims> shapes = {trans_a ? Dims{batch, k, m} : Dims{batch, m, k},
                               trans_b ? Dims{n, k} : Dims{batch, k, n}};
+  std::string product = text("{} @ {}", trans_a ? "mT(A)" : "A", trans_b ? "mT(B)" : "B");
+  if (random.one_in(4)) {
+    const std::int64_t other_k = round_up(random.between(1, 80), unit);
+    const bool trans_v = random.one_in(2);
+    shapes.insert(shapes.end(), {{batch, m, other_k}, trans_v ? Dims{n, other_k} : Dims{other_k, n}});
+    product += text(" + (X @ {}){}", trans_v ? "mT(V)" : "V", random.one_in(2) ? " * 2" : "");
+  }
   const std::pair<std::string, std::vector<Dims>> epilogues[] = {
       {"return H", {}},
       {"return relu(H + bias) * gain, cast(H, f32)", {{n}, {m, 1}}},
@@ -99,14 +108,13 @@ Call random_layer(Random& random, DType dtype) {
   // The language has no arithmetic on fp8.
   if (dtype == DType::e4m3 && !side_shapes.empty()) dtype = DType::bf16;
   shapes.insert(shapes.end(), side_shapes.begin(), side_shapes.end());
-  const std::string source =
-      text("H = {} @ {}; {}", trans_a ? "mT(A)" : "A", trans_b ? "mT(B)" : "B", epilogue);
+  const std::string source = text("H = {}; {}", product, epilogue);
   return {graph_of(source, shapes, dtype), random, random.one_in(4) ? Strides::random : Strides::contiguous};
 }
 
 /// Which parts of the plan's vocabulary the replays have met.
 struct Coverage {
-  std::set<gpu::Loop> loops;
+  std::set<std::string_view> loops;
   std::set<gpu::PortKind> ports;
   std::set<std::string> features;
 
@@ -122,12 +130,13 @@ struct Coverage {
   }
 
   void add(const gpu::Launch& launch) {
-    loops.insert(launch.loop);
+    loops.insert(launch.loop->name);
     for (const auto* group : {&launch.loads, &launch.indices, &launch.stores, &launch.reductions}) {
       for (const gpu::Port& port : *group) ports.insert(port.kind);
     }
     const tile::Shape& shape = launch.shape;
     if (shape.split == tile::Split::fix_up) features.insert("fix-up");
+    if (launch.segments.size() > 1) features.insert(shape.empty_ranges ? "split segments" : "segments");
     if (shape.cluster_size() > 1) features.insert("cluster");
     if (shape.consumers > 1) features.insert("ping-pong");
     if (shape.left_panels > 1) features.insert("left panels");
@@ -185,10 +194,11 @@ TEST(RandomLayers, MatchTheOracleUnderEveryLoopPortAndSchedule) {
       coverage.add(*plan);
     }
   });
-  EXPECT_EQ(coverage.loops.size(), static_cast<int>(gpu::Loop::sum_of_parts) + 1);
+  EXPECT_EQ(join(coverage.loops, ", "), "gemv, mma, naive, pointwise, simt, sum_of_parts, wgmma");
   EXPECT_EQ(coverage.ports.size(), static_cast<int>(gpu::PortKind::tile_reduction) + 1);
-  EXPECT_EQ(join(coverage.features, ", "),
-            "cluster, fix-up, left panels, pack, ping-pong, right panels, stream-K");
+  EXPECT_EQ(
+      join(coverage.features, ", "),
+      "cluster, fix-up, left panels, pack, ping-pong, right panels, segments, split segments, stream-K");
 }
 
 /// Too large to replay, but the schedules and the resources can still be checked.

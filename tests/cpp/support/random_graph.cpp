@@ -241,7 +241,35 @@ class Generator {
                   {on_left ? x : other, on_left ? other : x}});
     };
     const NodeId first = multiply();
+    if (random_.one_in(5)) return plus_products(first, dtype(x));
     return random_.one_in(6) ? binary(first, multiply()) : first;
+  }
+
+  /// Adds products that each have a K of their own, and sometimes a side input between them.
+  NodeId plus_products(NodeId first, DType operand_type) {
+    const Dims made = shape(first);
+    const int last = made.size() - 1;
+    NodeId sum = sometimes_scaled(first);
+    for (int more = random_.pick({1, 1, 1, 2, 3}); more > 0; --more) {
+      const std::int64_t k = extent(size_.elements / (count(first) / std::min(made[last], made[last - 1])));
+      const NodeId left = side_input(with_size(made, last, k), operand_type);
+      const NodeId right = side_input(with_size(made, last - 1, k), operand_type);
+      NodeId next = sometimes_scaled(add({Op::matmul, dtype(first), made, {left, right}}));
+      if (random_.one_in(4)) sum = binary(sum, side_input(with_size(made, last - 1, 1), dtype(sum)));
+      sum = retyped(sum, dtype(first));
+      if (random_.one_in(2)) std::swap(sum, next);
+      sum = add({Op::add, dtype(first), made, {sum, next}});
+    }
+    return sum;
+  }
+
+  NodeId sometimes_scaled(NodeId x) {
+    if (!random_.one_in(3)) return x;
+    const std::int64_t number = random_.pick({-1, 2, 3});
+    const NodeId scale =
+        random_.one_in(2) ? add({Op::constant, dtype(x), {}, {}, {}, {static_cast<double>(number), number}})
+                          : add({Op::scalar, DType::f64, {}, {}, {std::ssize(nodes_)}});
+    return add({Op::mul, dtype(x), shape(x), {x, fitted(scale, shape(x), dtype(x))}});
   }
 
   NodeId permute(NodeId x) {
