@@ -15,15 +15,19 @@ class SegmentedProduct final : public TileProduct {
         accumulators_at_(scratch.reserve(geometry_.bytes())),
         longest_k_(longest_segment(*step.product).k) {
     machine.threads = 1;  // Or a segment's schedule would cut the tiles again.
+    const bool is_naive = schedule.loop == Schedule::Loop::naive;
     for (const lower::Segment& segment : step.product->segments) {
-      Config pinned = schedule.config;
-      pinned.split_k = 1;
-      pinned.tile = {static_cast<int>(schedule.tile_rows), static_cast<int>(schedule.tile_columns),
-                     static_cast<int>(schedule.block_k)};
-      if (&segment != &longest_segment(*step.product)) pinned.pack_a = pinned.pack_b = std::nullopt;
       lower::Step& alone = steps_.emplace_back(step);
       alone.product->segments = {segment};
-      const Schedule own = choose(alone, machine, pinned, schedule.loop == Schedule::Loop::naive).schedule;
+      // Another layout may need the other operand resident, and K in other blocks.
+      const bool is_longest = &segment == &longest_segment(*step.product);
+      const Schedule best =
+          is_longest || is_naive ? schedule : choose(alone, machine, {.split_k = 1}, false).schedule;
+      Config pinned = is_longest ? schedule.config : Config{};
+      pinned.split_k = 1;
+      pinned.tile = {static_cast<int>(schedule.tile_rows), static_cast<int>(schedule.tile_columns),
+                     static_cast<int>(best.block_k)};
+      const Schedule own = choose(alone, machine, pinned, is_naive).schedule;
       products_.push_back(make_product(alone, machine, own, scratch));
     }
   }
