@@ -62,6 +62,9 @@ bool fits_one_step(const Domain& domain, const Structure& structure, const Limit
   const auto axes = product_axes(domain, structure);
   if (!axes || std::ssize(panels) > limits.panels) return false;
   if (structure.span && domain.count(axes->column) * std::ssize(panels) > limits.row_span) return false;
+  if (!limits.column_blocks && (structure.span || structure.fold) &&
+      domain.count(axes->column) < domain.count(domain.variables_of(structure.product->column)))
+    return false;
   // A panel is the same for every row.
   for (const AffineId start : panels.back().starts) {
     for (const int variable : domain.variables_of(start)) {

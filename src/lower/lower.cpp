@@ -30,6 +30,7 @@ std::vector<bool> nodes_of_many_sources(const ir::Graph& graph) {
   for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const ir::Node& node = graph.nodes[id];
     const ir::OpInfo& op = ir::info(node.op);
+    if (node.op == ir::Op::matmul) sources[id] = {id};  // A step loads all but its own product.
     if (node.op == ir::Op::constant || node.op == ir::Op::matmul) continue;
     for (int i = 0; i < op.operands; ++i) {
       const std::vector<ir::NodeId>& theirs = sources[node.operands[i]];
@@ -125,6 +126,7 @@ Pipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kPanels) != 0) limits.panels = 1;
   if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
   if ((omitted & kSegments) != 0) limits.segments = 1;
+  if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   spell_out_decoding(problem, limits);
   share_accumulators(problem, limits.segments);
@@ -142,6 +144,8 @@ Fusions fusions_in(const Pipeline& pipeline) {
     if (step.product->panels() > 1) used |= kPanels;
     if (first.left.decoding || first.right.decoding) used |= kDecoding;
     if (step.product->segments.size() > 1) used |= kSegments;
+    const bool repeats_left = std::ranges::count(first.left.map().batch, 0, &Digit::stride) > 0;
+    if (repeats_left && (reduces_in_program(step) || !step.reductions.empty())) used |= kColumnBlocks;
   }
   return used;
 }
@@ -164,8 +168,8 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
       continue;  // Its further temporaries are too large.
     }
     const Fusions used = fusions_in(pipelines.back());
-    for (const Fusion fusion : {kRowReductions, kPanels, kDecoding, kSegments}) {
-      if ((used & fusion) != 0) waiting.insert(omitted | fusion);
+    for (const Fusion fusion : {kRowReductions, kPanels, kDecoding, kSegments, kColumnBlocks}) {
+      if ((used & ~omitted & fusion) != 0) waiting.insert(omitted | fusion);
     }
   }
   return pipelines;

@@ -24,6 +24,8 @@ struct Limits {
   std::function<bool(const Operand& left, const Operand& right)> decodes;
   /// The most segments of one product.
   int segments = kMostSegments;
+  /// Whether blocks of a product's columns may become batches, so that the step can reduce each block.
+  bool column_blocks = true;
 };
 
 /// The problem with all the fusions that the limits allow, and then without each set of those that it uses.

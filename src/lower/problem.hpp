@@ -22,7 +22,13 @@ struct Layout {
 
 /// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it
 /// saves.
-enum Fusion : std::uint8_t { kRowReductions = 1, kPanels = 2, kDecoding = 4, kSegments = 8 };
+enum Fusion : std::uint8_t {
+  kRowReductions = 1,
+  kPanels = 2,
+  kDecoding = 4,
+  kSegments = 8,
+  kColumnBlocks = 16
+};
 using Fusions = unsigned;
 
 /// All that a plan depends on, and no pointers.

@@ -102,7 +102,7 @@ class SumJoiner {
     for (int side = 0; side < 2 && (node.op == Op::mul || node.op == Op::div); ++side) {
       const std::optional<Scale> factor = factor_of(node, side, register_type(node.dtype));
       const std::optional<Scale> both = factor ? times(scale, *factor) : std::nullopt;
-      if (both) return collect(node.operands[1 - side], *both, addends);
+      if (both && *both != Scale{-1}) return collect(node.operands[1 - side], *both, addends);
     }
   }
 
