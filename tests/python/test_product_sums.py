@@ -226,6 +226,13 @@ def test_a_sum_may_be_added_in_place(target):
     assert_matches(total, wanted, exact=True)
 
 
+@pytest.mark.parametrize("position", range(4))
+def test_no_segments_operand_may_be_the_output(target, position):
+    args = operands(target, 32, 32, (32, 32))
+    with pytest.raises(fusemm.InvalidArgument, match="gwhv"[position] + "'"):
+        target.jit(both)(*args, out=args[position])
+
+
 def test_a_quantized_product_does_not_keep_plain_ones_apart(target):
     def layer(x, q, *args):
         return (x @ q.mT + both(*args)).float()
