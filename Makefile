@@ -21,7 +21,7 @@ BUILD_PACKAGES := ca-certificates ccache cmake g++ git libcli11-dev libdlpack-de
 LINT_PACKAGES := 'clang-format-14|clang-format' clang-tidy libomp-dev
 # Versions of clang-format disagree, and the sources follow 14.
 CLANG_FORMAT = $(shell command -v clang-format-14 || echo clang-format)
-CXX_FILES = $(shell find $(wildcard cli examples include python src tests) -regex '.*\.\([ch]\|[ch]pp\|cuh\)')
+CXX_FILES = $(shell find $(wildcard cli examples include python src tests tools) -regex '.*\.\([ch]\|[ch]pp\|cuh\)')
 
 BIN := .venv/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("cli", "examples", "include", "python", "src", "tests")
+FOLDERS = ("cli", "examples", "include", "python", "src", "tests", "tools")
 
 
 def sources_of(unit: Path) -> list[Path]:
