@@ -35,22 +35,15 @@ class Estimate {
         sms_(sms) {}
 
   [[nodiscard]] double nanoseconds() const {
-    const bool copies = launch_.loop->uses_tensor_cores && !launch_.loop->uses_tma;
-    const double efficiency = costs_.memory_efficiency * (copies ? costs_.vector_efficiency : 1);
-    const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / efficiency;
+    const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / costs_.memory_efficiency;
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
-    const double idle_share = std::max(1 - real(launch_.blocks()) / sms_, 0.0);
-    const double memory_ns = (needed_ns + added_memory_traffic() / gpu_.memory_bytes_per_ns) *
-                             (1 + costs_.idle_memory * idle_share);
-    const double l2_cycles =
-        (1 + costs_.streamed_misses * streamed_share()) * operand_traffic() / (costs_.l2_rate * gpu_.sms);
-    const double sm_ns = blend(sm_cycles(), l2_cycles) / gpu_.cycles_per_ns;
-    const double energy_ns = energy_cycles(l2_cycles) / gpu_.cycles_per_ns + costs_.memory_energy * memory_ns;
+    const double memory_ns = needed_ns + added_memory_traffic() / gpu_.memory_bytes_per_ns;
+    const double l2_cycles = (1 + streamed_share()) * operand_traffic() / (costs_.l2_rate * gpu_.sms);
+    const double sm_ns = (blend(sm_cycles(), l2_cycles) + throttled_cycles()) / gpu_.cycles_per_ns;
     const double tail_ns = (epilogue_cycles() + fix_up_cycles()) / gpu_.cycles_per_ns;
-    const double overlapped_ns =
-        blend(blend(sm_ns + (1 - costs_.bare_tail) * tail_ns, memory_ns), energy_ns) +
-        costs_.imperfect_overlap * std::min(sm_ns, memory_ns);
+    const double overlapped_ns = blend(sm_ns + (1 - costs_.bare_tail) * tail_ns, memory_ns) +
+                                 costs_.imperfect_overlap * std::min(sm_ns, memory_ns);
     return start_ns() + overlapped_ns + costs_.bare_tail * tail_ns + fold_ns();
   }
 
@@ -71,15 +64,15 @@ class Estimate {
   /// Of a kernel with no product.
   [[nodiscard]] double plain_cycles() const {
     double instructions = program_weight(work_.step);
-    for (const auto* ports : {&launch_.loads, &launch_.stores}) {
-      for (const Port& port : *ports) {
-        const int vector =
-            port.kind == PortKind::realigned_load ? shape_.map.columns.vector : port.ref.vector;
-        if (port.ref.columns.count > 0)
-          instructions += costs_.plain_access * (port.ref.rows.count + port.ref.columns.count) / vector;
+    for (const auto* ports : {&launch_.loads, &launch_.indices, &launch_.stores}) {
+      for (const auto& [kind, ref, offset] : *ports) {
+        const int vector = kind == PortKind::realigned_load ? shape_.map.columns.vector : ref.vector;
+        if (ref.columns.count > 0)
+          instructions += (costs_.plain_access + costs_.plain_digit * (ref.columns.count - 1)) / vector;
       }
     }
-    return elements() * instructions / (kLanes * costs_.plain_issue * sms_);
+    return real(schedule_.tiles) * shape_.tile_rows() * shape_.tile_columns() * instructions /
+           (kLanes * sms_);
   }
 
   /// Between the lines of a tensor that TMA moves.
@@ -107,7 +100,7 @@ class Estimate {
     const auto* const boxes = std::get_if<tile::BoxLoader>(&operand.values);
     if (boxes == nullptr) return cycles;
     const double filling = loader.transposed && rows < tile::kSlabRows ? costs_.thin_box : 0;
-    return cycles + (cycles * costs_.own_straddling * (straddling(loader) - 1) + filling) / boxes->multicast;
+    return cycles + (cycles * (straddling(loader) - 1) + filling) / boxes->multicast;
   }
 
   [[nodiscard]] double step_cycles(const SegmentPlan& segment, double neighbours) const {
@@ -143,7 +136,7 @@ class Estimate {
     const double each = blend(program_weight(step) / (kLanes * issue), traffic);
     const int stages = shape_.load_stages;
     const double waits = stages > 0 ? costs_.subtile_latency * (map.subtiles() - stages) / stages : 0;
-    return costs_.tile + waits +
+    return waits +
            (costs_.subtile + costs_.port * real(std::ssize(step.loads) + std::ssize(step.reductions))) *
                map.subtiles() +
            each * map.rows.extent() * map.columns.extent();
@@ -158,7 +151,7 @@ class Estimate {
     const double parts = std::ceil(1.0 * schedule_.shares / schedule_.split_tiles);
     const double items = schedule_.shares % schedule_.split_tiles == 0 ? 1 : 2;
     return items * (costs_.fix_up + tile_bytes() / costs_.store_rate) +
-           (parts - 1) * (tile_bytes() / costs_.load_rate + costs_.fix_up_part);
+           (parts - 1) * tile_bytes() / costs_.load_rate;
   }
 
   [[nodiscard]] bool shares_sms() const { return launch_.loop->uses_tma && launch_.resident_blocks > 1; }
@@ -182,17 +175,14 @@ class Estimate {
     // Without a producer, the pipeline starts afresh for each segment.
     const double refill = launch_.loop->uses_tma ? 0 : costs_.load_latency / neighbours;
     const double steps = over_segments([&](const SegmentPlan& segment, const tile::KSegment& extents) {
-      const double short_rows =
-          extents.k % shape_.tile_k != 0 ? shape_.tile_rows() + shape_.tile_columns() : 0;
       return tiles *
-                 (extents.steps * step_cycles(segment, neighbours) + (extents.first_step > 0 ? refill : 0)) +
-             real(turns) * costs_.short_step_row * short_rows;
+             (extents.steps * step_cycles(segment, neighbours) + (extents.first_step > 0 ? refill : 0));
     });
-    const double main = steps + (shape_.consumers > 1 ? costs_.second_consumer : 0) +
-                        (shares_sms() && turns > launch_.resident_blocks ? costs_.second_round : 0);
+    const double main = steps + (shares_sms() && turns > launch_.resident_blocks ? costs_.second_round : 0);
     const double epilogues = real(turns - 1) * (epilogue_cycles() + refill);
     const bool overlaps = shape_.consumers > 1 || neighbours > 1;
-    return overlaps ? blend(main, (main + epilogues) / 2) + costs_.unhidden * epilogues : main + epilogues;
+    return overlaps ? blend(main, (main + epilogues) / 2) + costs_.unhidden * epilogues
+                    : main + costs_.exposed * epilogues;
   }
 
   /// What the SMs draw from the L2 cache for the operands.
@@ -221,7 +211,7 @@ class Estimate {
     for (const auto* accesses : {&work_.partials, &work_.step.loads}) {
       for (const lower::Access& access : *accesses) bytes += distinct_bytes(access);
     }
-    for (const lower::Store& store : work_.step.stores) bytes += costs_.write * distinct_bytes(store.target);
+    for (const lower::Store& store : work_.step.stores) bytes += distinct_bytes(store.target);
     return bytes;
   }
 
@@ -235,12 +225,11 @@ class Estimate {
              (costs_.second_reader * (1 - 1 / readers) + costs_.overfetch * overfetch);
     };
     const double across = schedule_.tile_columns;
-    double bytes = costs_.streamed_rereads * streamed_share() * operand_traffic();
+    double bytes = 0;
     for (const lower::Segment& segment : work_.segments())
       bytes +=
           added(segment.left, across) + added(segment.right, real(schedule_.tiles_per_batch.value) / across);
-    if (shape_.split == tile::Split::fix_up)
-      bytes += costs_.partial_sums * tile_bytes() * schedule_.shares * shape_.cluster_size();
+    if (shape_.split == tile::Split::fix_up) bytes += tile_bytes() * schedule_.shares * shape_.cluster_size();
     return bytes;
   }
 
@@ -248,11 +237,9 @@ class Estimate {
   [[nodiscard]] double start_ns() const {
     if (!launch_.loop->uses_tma) return costs_.vector_launch;
     const int blocks = launch_.blocks();
-    const double room = std::clamp(real(sms_) * launch_.resident_blocks / blocks - 1, 0.0, 1.0);
     const bool some_wait = shares_sms() && blocks > sms_ && blocks < 2 * sms_;
-    return costs_.tma_launch + (shape_.cluster_size() > 1 ? costs_.cluster_launch : 0) +
-           (some_wait ? costs_.late_blocks : 0) - (shape_.prefetches ? costs_.early_start : 0) -
-           costs_.idle_start * room;
+    return costs_.tma_launch + (some_wait ? costs_.late_blocks : 0) -
+           (shape_.prefetches ? costs_.early_start : 0);
   }
 
   [[nodiscard]] double fold_ns() const {
@@ -262,16 +249,10 @@ class Estimate {
     return launch_.folds.empty() ? 0 : costs_.plain_launch + bytes / gpu_.memory_bytes_per_ns;
   }
 
-  /// Spread over all SMs. Padding is zeros, which cost next to nothing.
-  [[nodiscard]] double energy_cycles(double l2_cycles) const {
+  /// What the clock gives way at the power limit. Padding is zeros, which cost next to nothing.
+  [[nodiscard]] double throttled_cycles() const {
     const double products = elements() * work_.step.product->panels() * real(work_.k());
-    const double steps = products / shape_.tile_rows() / shape_.tile_columns() / shape_.tile_k;
-    const bool is_crowded = shape_.consumers == 1 && shape_.accumulators() > 160;
-    const double busy =
-        (is_crowded ? costs_.crowded_math_energy : costs_.math_energy) * products / math_rate(launch_, gpu_) +
-        (launch_.loop->uses_tma ? costs_.shared_energy * steps * shared_lines(shape_) : 0) +
-        costs_.epilogue_energy * elements() * program_weight(work_.step) / kLanes;
-    return busy / gpu_.sms + costs_.l2_energy * l2_cycles;
+    return costs_.math_energy * products / math_rate(launch_, gpu_) / gpu_.sms;
   }
 
   const Launch& launch_;
@@ -309,11 +290,6 @@ double copy_cycles(const OperandLoaders& operand) {
 double decoding_cycles(const tile::Shape& shape, const Gpu& gpu) {
   return shape.code != tile::Code::none ? gpu.costs.decoded_code * shape.tile_rows() * shape.tile_k / kLanes
                                         : 0;
-}
-
-double shared_lines(const tile::Shape& shape) {
-  const double right = shape.tile_rows() * shape.tile_columns() / 64.0;
-  return shape.code != tile::Code::none ? 2 * right : shape.tile_rows() + right;
 }
 
 }  // namespace fusemm::gpu

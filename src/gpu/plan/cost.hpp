@@ -22,11 +22,5 @@ double multiply_cycles(const Launch& launch, const Gpu& gpu);
 double copy_cycles(const OperandLoaders& operand);
 /// Of one K step of codes, in f32.
 double decoding_cycles(const tile::Shape& shape, const Gpu& gpu);
-/// What tensor cores that read shared memory themselves read of it in one step.
-double shared_lines(const tile::Shape& shape);
-
-inline double reads_for_a_multiply(const tile::Shape& shape) {
-  return 1.0 / shape.thread_rows() + 1.0 / shape.thread_columns();
-}
 
 }  // namespace fusemm::gpu

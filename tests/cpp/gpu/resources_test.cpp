@@ -103,7 +103,7 @@ const Case kCases[] = {
     {"WgmmaLongSum", 90, "mainloop=wgmma split_k=1 stream_k=no", kLongSum},
     {"WgmmaFp8Sum", 90, "mainloop=wgmma", kDecodeSum, DType::e4m3},
     {"AmpereSum", 80, "mainloop=mma", kSum},
-    {"AmpereLoraSplit", 80, "mainloop=mma split_k=2", kLora, DType::f16},
+    {"AmpereLoraSplit", 80, "mainloop=mma tile=64x128x32 split_k=2", kLora, DType::f16},
     {"SimtSum", 90, "mainloop=simt", kSum, DType::f32},
     {"GemvSum", 90, "mainloop=gemv", kDecodeSum},
 };

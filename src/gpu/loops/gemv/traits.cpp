@@ -49,9 +49,9 @@ void fit_gemv(Launch& launch, Config& config, const Setting& setting) {
   const int vector = (decodes ? shape.code_bytes() : shape.tile_k) / tile::kWarpSize;
   require(decodes || shape.table_bytes == 0, "gemv does not scale fp8 along K");
   require(!decodes || (vector == lower::kMaxAlignment && columns <= 2),
-          "it decodes 512 bytes deep, for 1 or 2 columns");
+          "it decodes 512 bytes of K in a step, for 1 or 2 columns");
   require(std::has_single_bit<unsigned>(shape.tile_k) && vector >= 1 && vector <= widest,
-          "its tiles are 32 vectors deep, and this operand's have up to {} elements", widest);
+          "its tiles' K is 32 vectors, and this operand's have up to {} elements", widest);
   require(config.warps.value_or(std::array{1, 1, kWarps}) == std::array{1, 1, kWarps},
           "it has 8 warps along K");
   config.warps = {1, 1, kWarps};

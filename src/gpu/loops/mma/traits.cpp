@@ -98,7 +98,7 @@ void fit_mma(Launch& launch, Config& config, const Setting& setting) {
   require(is_power_of_two(rows) && is_power_of_two(columns) && is_power_of_two(shape.tile_k),
           "the sides of its tiles are powers of two");
   const bool decodes = shape.code != tile::Code::none;
-  require(!decodes || shape.tile_k == kDecodedK, "tiles of codes are {} deep", kDecodedK);
+  require(!decodes || shape.tile_k == kDecodedK, "tiles of codes have a K of {}", kDecodedK);
   shape.chunk_steps = chunk_steps_for(work, config);
 
   if (!config.warps) config.warps = default_mma_warps(launch, rows, columns);
@@ -131,7 +131,10 @@ void fit_mma(Launch& launch, Config& config, const Setting& setting) {
       static_cast<int>(bytes_of(work.accumulator)) * shape.tile_rows() * shape.tile_columns();
   launch.shared_bytes = std::max(shape.stages * stage_bytes, (along_k - 1) * tile_bytes);
   add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
-    return mma_loader(launch, operand, is_left, shape.stages * left_bytes, setting.memory);
+    const tile::VectorLoader loader =
+        mma_loader(launch, operand, is_left, shape.stages * left_bytes, setting.memory);
+    if (!loader.is_async()) launch.steps_in_flight = 1;
+    return loader;
   });
 
   const int fragments = (shape.thread_rows() / 2 + shape.thread_columns() / 4) * (element_bytes == 8 ? 8 : 4);
@@ -142,12 +145,9 @@ double mma_step_cycles(const Launch& launch, const SegmentPlan& segment, const G
   const CostConstants& costs = gpu.costs;
   const tile::Shape& shape = launch.shape;
   const double math = multiply_cycles(launch, gpu);
-  if (launch.work->accumulator == DType::f64)
-    return math *
-           (costs.f64_math + costs.f64_reads * reads_for_a_multiply(shape) + costs.f64_alone / neighbours);
+  if (launch.work->accumulator == DType::f64) return math * (costs.f64_math + costs.f64_alone / neighbours);
   // Hopper gives its full rate to wgmma alone.
-  return math * (gpu.has_wgmma() ? 1.5 : 1) *
-             (costs.mma_math + costs.mma_reads * reads_for_a_multiply(shape) + costs.mma_alone / neighbours) +
+  return math * (gpu.has_wgmma() ? 1.5 : 1) * (costs.mma_math + costs.mma_alone / neighbours) +
          costs.mma_copy * (copy_cycles(segment.left) + copy_cycles(segment.right)) + costs.mma_barrier +
          decoding_cycles(shape, gpu) * shape.map.columns.warps;
 }

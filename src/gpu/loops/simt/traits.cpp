@@ -57,8 +57,7 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
 double simt_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
                         double /*neighbours*/) {
   const CostConstants& costs = gpu.costs;
-  return multiply_cycles(launch, gpu) *
-             (costs.simt_math + costs.simt_reads * reads_for_a_multiply(launch.shape)) +
+  return multiply_cycles(launch, gpu) * costs.simt_math +
          costs.simt_copy * (copy_cycles(segment.left) + copy_cycles(segment.right));
 }
 

@@ -136,7 +136,7 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   const bool decodes = shape.code != tile::Code::none;
   const int k = decodes ? kDecodedK : line_k(work.dtype());
   const int width = columns * shape.right_panels;
-  require(shape.tile_k == k, "its tiles are {} deep for this type", k);
+  require(shape.tile_k == k, "its tiles have a K of {} for this type", k);
   require(columns % 8 == 0 && width <= kWidestInstruction, "its other side is a multiple of 8, up to 256");
   require(work.accumulator != DType::i32 || width <= 24 || width % 16 == 0,
           "int8 has no instruction that wide");
@@ -163,8 +163,7 @@ double wgmma_step_cycles(const Launch& launch, const SegmentPlan& /*segment*/, c
   const CostConstants& costs = gpu.costs;
   const tile::Shape& shape = launch.shape;
   const bool decodes = shape.code != tile::Code::none;
-  const double busy = blend(multiply_cycles(launch, gpu), shared_lines(shape) * costs.shared_line) +
-                      costs.wgmma_step + costs.wgmma_step_row * shape.tile_rows();
+  const double busy = multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows();
   if (!decodes && shape.chunk_steps != 1) return busy;
   // A warpgroup that waits for its chunk leaves the tensor cores to the others.
   const double adding = shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes : 0;
