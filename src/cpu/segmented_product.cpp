@@ -1,6 +1,9 @@
 // A product of several segments. They share the schedule's tiles, and each is packed and multiplied in the
 // way that suits its own operands.
+#include <cmath>
+#include <cstring>
 #include <deque>
+#include <limits>
 
 #include "cpu/product.hpp"
 #include "cpu/tile_accumulators.hpp"
@@ -40,6 +43,15 @@ class SegmentedProduct final : public TileProduct {
   void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
            Sink& sink) const override {
     TileAccumulators accumulators(geometry_, tile, scratch + accumulators_at_);
+    // Parts with an infinite scale would add up to NaN, so then the first takes all.
+    const bool is_whole = std::ranges::any_of(steps_, [&](const lower::Step& step) {
+      return std::abs(step.product->segments.front().scale.value(call.arguments.scalars)) >
+             std::numeric_limits<float>::max();
+    });
+    if (is_whole) {
+      k_range.count = k_range.first == 0 ? longest_k_ : 0;
+      std::memset(scratch + accumulators_at_, 0, geometry_.bytes());
+    }
     for (std::size_t index = 0; index < steps_.size(); ++index) {
       const lower::Segment& segment = steps_[index].product->segments.front();
       const auto share = [&](std::int64_t k) {

@@ -329,9 +329,15 @@ def test_a_scale_costs_no_range(target, fn):
 def test_infinities_and_nan_pass_as_in_eager(target, scale):
     g, w, h, v = operands(target, 70, 40, (136, 24), torch.float32)
     g[1, 135], h[1, 0], h[2, 23], h[3, 5], w[0, 7] = torch.inf, -torch.inf, torch.inf, torch.nan, torch.nan
-    # Each part of a split K is scaled alone, so infinities of both signs would meet.
-    config = fusemm.Config(split_k=1 if scale == torch.inf else None)
-    check_joined(target, one_scaled, g, w, h, v, scale, exact=False, config=config)
+    check_joined(target, one_scaled, g, w, h, v, scale, exact=False)
+
+
+@pytest.mark.parametrize("scaled_k", [8, 1000])
+def test_an_infinite_scale_stays_infinite_when_k_is_split(target, scaled_k):
+    args = list(operands(target, 24, 40, (1000, scaled_k), torch.float32))
+    args[2:] = torch.randn_like(args[2]), torch.randn_like(args[3])
+    result = target.jit(one_scaled, config=fusemm.Config(split_k=2 if scaled_k == 8 else 4))(*args, torch.inf)
+    torch.testing.assert_close(result, one_scaled(*args, torch.inf))
 
 
 @pytest.mark.parametrize(
@@ -341,6 +347,7 @@ def test_infinities_and_nan_pass_as_in_eager(target, scale):
         lambda g, w, h, v: g @ w + -(h @ v),
         lambda g, w, h, v: g @ w + -1.0 * (h @ v),
         lambda g, w, h, v: (g @ w + g[:, :8] @ w[:8]) - (h @ v + h[:, :8] @ v[:8]),
+        lambda g, w, h, v: (g @ w - h @ v + 1e-9 * (g[:, :8] @ w[:8])).abs() > 1e-7,
     ],
 )
 def test_equal_products_cancel_exactly(target, fn):

@@ -113,8 +113,10 @@ std::vector<std::string> flags_for(int capability) {
                                  "--fmad=false",
                                  "--disable-warnings",
                                  "--ptxas-options=--verbose"};
+  const int version = nvrtc_info().major * 100 + nvrtc_info().minor;
+  if (version >= 1204) flags.emplace_back("--minimal");  // Textures and the like take time to declare.
   // NVRTC's own cache would hide the log.
-  if (nvrtc_info().major * 100 + nvrtc_info().minor >= 1209) flags.emplace_back("--no-cache");
+  if (version >= 1209) flags.emplace_back("--no-cache");
   if (const std::string debug = environment("FUSEMM_DEBUG"); !debug.empty() && debug != "0") {
     flags.insert(flags.end(), {"-DFUSEMM_DEBUG", "--generate-line-info"});
   }

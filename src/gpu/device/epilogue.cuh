@@ -115,6 +115,9 @@ class Epilogue {
   template <int kPass>
   FUSEMM_INLINE void run_subtile(Subtile subtile, const Accumulators<Spec>& accumulators) {
     const int position = subtile.column_block * kMap.rows.blocks + subtile.row_block;
+    // Or the compiler would hold each test of the bounds in a register from one subtile to the next.
+    here_.rows.end = opaque(here_.rows.end);
+    here_.columns.end = opaque(here_.columns.end);
     if constexpr (!kShape.look_ahead) each<kPass>([&](auto& port) { port.fetch(here_, subtile); });
     const u32 load_slot = staging_.wait_for_loads();
     each<kPass>([&](auto& port) { port.read(here_, subtile, load_slot); });

@@ -9,8 +9,7 @@ namespace fusemm::device {
 
 template <class Spec>
 FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
-  constexpr tile::Shape kShape = Spec::kShape;
-  return tile::Scheduler<typename Spec::Index>(kShape, params.grid, blockIdx.x);
+  return tile::Scheduler<typename Spec::Index>(Spec::kShape, params.grid, blockIdx.x);
 }
 
 /// The generated `Left` and `Right` of a segment derive from this. Each adds its `kLoader`, and its tables.
@@ -44,9 +43,11 @@ FUSEMM_INLINE void each_accumulator(Visit visit) {
 
 /// Ends a segment.
 template <class Spec, class Segment>
-FUSEMM_INLINE void rescale(const typename Spec::Params& params, Accumulators<Spec>& accumulators) {
+FUSEMM_INLINE void rescale(const typename Spec::Params& params, tile::KRange<typename Spec::Index> range,
+                           Accumulators<Spec>& accumulators) {
   if constexpr (Segment::kScaleSlot >= 0) {
-    const auto scale = scalar<typename Spec::Accumulator>(params, Segment::kScaleSlot);
+    const bool applies = !Spec::kShape.empty_ranges || range.takes_scale();
+    const auto scale = applies ? scalar<typename Spec::Accumulator>(params, Segment::kScaleSlot) : 1;
     each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] *= scale; });
   }
 }

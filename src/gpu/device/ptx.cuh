@@ -125,31 +125,6 @@ FUSEMM_INLINE T opaque(T value) {
   return bit_cast<T>(words);
 }
 
-/// A value that is the same throughout the warp, kept in one register: each lane holds a word of it.
-template <class T>
-class Parked {
- public:
-  explicit FUSEMM_INLINE Parked(const T& value) {
-    const auto words = bit_cast<WordArray>(value);
-#pragma unroll
-    for (int lane = 0; lane < kWords; ++lane) word_ |= words.at[lane] * (lane_index() == lane);
-  }
-
-  FUSEMM_INLINE T value() const {
-    WordArray words;
-#pragma unroll
-    for (int lane = 0; lane < kWords; ++lane) words.at[lane] = __shfl_sync(kAllLanes, word_, lane);
-    return bit_cast<T>(words);
-  }
-
- private:
-  static constexpr int kWords = sizeof(T) / sizeof(u32);
-  struct WordArray {
-    u32 at[kWords];
-  };
-  u32 word_ = 0;
-};
-
 /// A position in a ring of buffers, with the parity of their mbarriers' phase.
 template <int kStages>
 struct Ring {

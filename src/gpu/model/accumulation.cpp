@@ -38,7 +38,7 @@ void Accumulation::run(std::span<ThreadBlock> cluster) {
                cluster);
     }
     const int slot = launch.segments[segment].scale_slot;
-    if (slot < 0) continue;
+    if (slot < 0 || !range.takes_scale()) continue;
     for (ThreadBlock& block : cluster) rescale(parameters_.scalar(slot).real, block);
   }
 }

@@ -42,13 +42,14 @@ struct VectorLoader : Loader {
   int threads = 1;        ///< 1 if each thread reads for itself what it needs.
   int swizzle_bytes = 0;  ///< Of its stages in shared memory. 0: the vectors go to registers.
 
-  /// What a thread works out once for each item.
+  /// What a thread works out once for each item. With one stride along each axis, `offset` takes in its batch
+  /// and its place, so that what varies with the pass is the same in every thread.
   template <class Index>
   struct Cursor {
     int batch;
     Index first_row;
     int rows_left;  ///< From the thread's first.
-    i64 offset;     ///< Of the thread's first vector.
+    i64 offset;
   };
 
   /// cp.async can cut a copy short, but moves no fewer than four bytes.
@@ -76,18 +77,18 @@ struct VectorLoader : Loader {
   [[nodiscard]] constexpr Cursor<Index> cursor(const FastDigit* digits, int batch, Span<Index> span,
                                                u32 thread) const {
     const OperandPoint own = point(thread, 0);
-    return {batch, span.first, static_cast<int>(smaller<Index>(span.end - span.first, rows)) - own.row,
-            is_linear() ? tensor.offset(digits, batch, span.first + own.row, Index{own.k}) : 0};
+    const int rows_left = static_cast<int>(smaller<Index>(span.end - span.first, rows)) - own.row;
+    if (!is_linear()) return {batch, span.first, rows_left, 0};
+    return {0, 0, rows_left, tensor.offset(digits, batch, span.first + own.row, Index{own.k})};
   }
 
   /// `base`, moved on to the thread's vector in the step that starts at `first`.
   template <class Pointer, class Index>
   [[nodiscard]] constexpr Pointer source(Pointer base, const FastDigit* digits, const Cursor<Index>& cursor,
                                          u32 thread, int pass, Index first) const {
-    // What varies with the pass is then the same in every thread, which saves a pointer for each.
     const OperandPoint at = point(is_linear() ? 0 : thread, pass);
-    if (is_linear()) return base + cursor.offset + tensor.offset(digits, 0, Index{at.row}, first + at.k);
-    return base + tensor.offset(digits, cursor.batch, cursor.first_row + at.row, first + at.k);
+    return base + cursor.offset +
+           tensor.offset(digits, cursor.batch, cursor.first_row + at.row, first + at.k);
   }
 
   /// How many of that vector's elements exist, when `count` of the step's do.

@@ -121,7 +121,7 @@ class Scheduler {
     item.columns = {column, Index{column} * shape_.map.columns.extent(), columns_};
   }
 
-  Shape shape_;
+  const Shape& shape_;
   const TileSchedule& schedule_;
   Index rows_;
   Index columns_;

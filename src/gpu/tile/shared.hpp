@@ -44,7 +44,7 @@ struct TmaMemory {
   [[nodiscard]] constexpr int left_bytes() const {
     return shape.tile_rows() * (decodes() ? shape.code_bytes() : kLineBytes);
   }
-  /// A step of codes is two lines of the right operand deep, which lie as two tiles.
+  /// A step of codes spans two lines of the right operand, which lie as two tiles.
   [[nodiscard]] constexpr int right_slices() const { return decodes() ? 2 : 1; }
   [[nodiscard]] constexpr int right_slice_bytes() const { return shape.tile_columns() * kLineBytes; }
   [[nodiscard]] constexpr int stage_bytes() const {

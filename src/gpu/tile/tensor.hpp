@@ -19,11 +19,15 @@ struct AxisRef {
   int count = 0;            ///< 0 for a broadcast.
   bool contiguous = false;  ///< The least significant digit has stride 1.
 
-  /// The last digit does not wrap, so an index past the end stays past the end.
+  /// Takes the digit at `position` off `rest`. The last does not wrap, so an index past the end stays past
+  /// the end.
   template <class Index>
-  [[nodiscard]] constexpr Index digit(const FastDigit* table, int position, Index index) const {
-    for (int lower = 0; lower < position; ++lower) index = table[first + lower].extent.quotient(index);
-    return position + 1 < count ? table[first + position].extent.remainder(index) : index;
+  constexpr Index take_digit(const FastDigit* table, int position, Index& rest) const {
+    const Index whole = rest;
+    if (position + 1 == count) return whole;
+    const Divisor& extent = table[first + position].extent;
+    rest = extent.quotient(whole);
+    return whole - rest * static_cast<Index>(extent.value);
   }
 
   template <class Index>
@@ -31,7 +35,7 @@ struct AxisRef {
     i64 sum = 0;
     for (int position = 0; position < count; ++position) {
       const i64 stride = position == 0 && contiguous ? 1 : table[first + position].stride;
-      sum += digit(table, position, index) * stride;
+      sum += take_digit(table, position, index) * stride;
     }
     return sum;
   }
@@ -79,8 +83,8 @@ struct TensorRef {
   constexpr void place(TmaCoordinates& result, const AxisRef& axis, const FastDigit* table, int index) const {
     for (int position = 0; position < axis.count; ++position) {
       const u32 dimension = tma_dimensions >> 4 * (axis.first - batch.first + position) & 15;
+      const int digit = axis.take_digit(table, position, index);
       if (dimension >= kMaxTmaRank) continue;
-      const int digit = axis.digit(table, position, index);
       const int last = static_cast<int>(table[axis.first + position].extent.value) - 1;
       result.at[dimension] = (tma_reversed >> dimension & 1) != 0 ? last - digit : digit;
     }

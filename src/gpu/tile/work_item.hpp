@@ -35,6 +35,9 @@ struct KRange {
   int steps = 1;  ///< Of the whole segment.
   Index k = 1;
 
+  /// Not if the item starts after the segment: an infinite scale would turn its zeros into NaN.
+  [[nodiscard]] constexpr bool takes_scale() const { return begin < steps; }
+
   [[nodiscard]] constexpr KStep<Index> in_order(int step, int tile_k) const {
     const Index first = static_cast<Index>(step) * tile_k;
     return {first, static_cast<int>(smaller<Index>(k - first, tile_k))};

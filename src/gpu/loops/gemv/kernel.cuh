@@ -206,7 +206,7 @@ struct GemvKernel {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         if (!Spec::kShape.empty_ranges || range.begin < range.end)
           GemvMultiplier<Spec, Segment>::run(params, item, range, warp, accumulators);
-        rescale<Spec, Segment>(params, accumulators);
+        rescale<Spec, Segment>(params, range, accumulators);
       });
       if (warp == 0) epilogue.end(item, accumulators);
     }

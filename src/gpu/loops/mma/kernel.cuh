@@ -119,14 +119,12 @@ class MmaKernel {
     for (Item<Spec> item; scheduler.next(item);) {
       // One for each item, or the compiler would keep its addresses in registers through the main loop.
       Epilogue<Spec, Program> epilogue(params, opaque(warp) % kShape.map.warps());
-      const Parked<Item<Spec>> parked(item);
       Accumulators<Spec> accumulators = {};
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         if (!kShape.empty_ranges || range.begin < range.end)
           MmaMultiplier<Spec, Segment>::multiply(params, item, range, epilogue.coord(), warp_k, accumulators);
-        rescale<Spec, Segment>(params, accumulators);
+        rescale<Spec, Segment>(params, range, accumulators);
       });
-      if constexpr (kShape.split == tile::Split::fix_up) item = parked.value();
       if constexpr (kShape.warps_k > 1) add_across_warps(accumulators, warp, warp_k);
       if (warp_k == 0) {
         epilogue.begin(item);

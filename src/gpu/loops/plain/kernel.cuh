@@ -49,7 +49,7 @@ struct NaiveKernel {
             accumulators[0][panel] = op::fma(a, b, accumulators[0][panel]);
           }
         }
-        rescale<Spec, Segment>(params, accumulators);
+        rescale<Spec, Segment>(params, range, accumulators);
       });
     });
   }

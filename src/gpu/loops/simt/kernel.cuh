@@ -81,7 +81,7 @@ class SimtKernel {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         if (!kShape.empty_ranges || range.begin < range.end)
           multiply<Segment>(params, item, range, epilogue.coord(), accumulators);
-        rescale<Spec, Segment>(params, accumulators);
+        rescale<Spec, Segment>(params, range, accumulators);
       });
       // Registers are scarcer here than time, so the epilogue starts only now.
       epilogue.begin(item);
@@ -125,6 +125,8 @@ class SimtKernel {
 #pragma unroll
       for (int k = 0; k < kShape.tile_k; ++k) {
         read((k + 1) % kShape.tile_k);
+        // Or the assembler may sink the loads above to just before their use. This place was the fastest.
+        if (k == 3) __syncwarp();
         // Back and forth, so that each multiply shares a register with the one before.
         each_accumulator<Spec>([&](int i, int across) {
           const int j = i % 2 == 0 ? across : Right::kCount - 1 - across;

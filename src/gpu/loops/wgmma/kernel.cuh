@@ -77,7 +77,7 @@ class WgmmaKernel {
         Multiplier<Spec, Segment>(warpgroup, epilogue.coord(), stage)
             .multiply(
                 accumulators, range.end - range.begin, [&] { epilogue.step(); }, pass_turn);
-        rescale<Spec, Segment>(params, accumulators);
+        rescale<Spec, Segment>(params, range, accumulators);
       });
       epilogue.end(item, accumulators);
     }
