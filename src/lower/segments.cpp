@@ -91,13 +91,12 @@ class SumJoiner {
     return side == 1 && scale && !scale->scalar ? std::optional(Scale{1 / scale->constant}) : std::nullopt;
   }
 
-  /// What is subtracted keeps its own accumulators, so that equal products still cancel exactly.
+  /// The terms of a difference keep their own accumulators, so that equal products still cancel exactly.
   void collect(NodeId id, const Scale& scale, std::vector<Addend>& addends) const {
     const ir::Node& node = nodes_[id];
     if (uses_[id] > 1 || is_taken_[id]) return;
     if (is_plain_product(node)) return addends.push_back({id, scale});
-    if (node.op == Op::add || node.op == Op::sub || passes_on(node))
-      collect(node.operands[0], scale, addends);
+    if (node.op == Op::add || passes_on(node)) collect(node.operands[0], scale, addends);
     if (node.op == Op::add) collect(node.operands[1], scale, addends);
     for (int side = 0; side < 2 && (node.op == Op::mul || node.op == Op::div); ++side) {
       const std::optional<Scale> factor = factor_of(node, side, register_type(node.dtype));
@@ -179,9 +178,8 @@ class SumJoiner {
     const auto taken =
         std::ranges::count_if(operands_of(node), [&](NodeId operand) { return is_taken_[operand]; });
     Value value = ir::make(node, operands);
-    if (taken == 1 && (node.op == Op::add || node.op == Op::sub)) {
-      const Value& rest = operands[is_taken_[node.operands[0]] ? 1 : 0];
-      value = ir::promote(node.op == Op::sub ? -rest : rest, node.dtype);
+    if (taken == 1 && node.op == Op::add) {
+      value = ir::promote(operands[is_taken_[node.operands[0]] ? 1 : 0], node.dtype);
     } else if (taken > 0) {
       is_taken_[id] = true;
     }
