@@ -3,11 +3,12 @@
 #include "api/backends.hpp"
 #include "api/gradient.hpp"
 #include "api/specialization.hpp"
+#include "core/counters.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
+#include "ir/graph.hpp"
 #include "ir/parse.hpp"
-#include "ir/print.hpp"
 
 namespace fusemm {
 
@@ -84,6 +85,8 @@ std::string Function::text(List<Argument> arguments) const {
 Gradient Function::differentiate(List<Argument> arguments, List<int> positions) const {
   return api::differentiate(state_->specialize(arguments)->graph(), arguments, positions, state_->options());
 }
+
+Stats stats() { return {counters.compiles, counters.cache_hits, counters.tunings}; }
 
 Function parse(std::string_view program, const Options& options) {
   const ir::ParsedProgram parsed(program);

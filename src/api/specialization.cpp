@@ -59,7 +59,7 @@ std::shared_ptr<const Variant> Specialization::variant(const Operands& operands,
     is_hit = false;
     return std::make_shared<const Variant>(graph_, options_, operands, partition);
   });
-  if (is_hit) counters().cache_hits.fetch_add(1, std::memory_order_relaxed);
+  if (is_hit) counters.cache_hits.fetch_add(1, std::memory_order_relaxed);
   return found;
 }
 

@@ -1,5 +1,5 @@
-#include "cache/binaries.hpp"
-
+// Where compiled kernels are kept.
+#include "cache/store.hpp"
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "fusemm/error.hpp"

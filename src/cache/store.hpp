@@ -57,4 +57,7 @@ class DiskStore {
   std::int64_t max_bytes_;
 };
 
+/// Compiled kernels, by all that each depends on. It holds FUSEMM_CACHE_MB megabytes, 1,024 by default.
+const DiskStore& binaries();
+
 }  // namespace fusemm::cache

@@ -12,6 +12,6 @@ struct Counters {
   std::atomic<std::int64_t> tunings{0};
 };
 
-Counters& counters();
+inline constinit Counters counters;
 
 }  // namespace fusemm

@@ -5,7 +5,6 @@
 
 #include "core/integers.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/cost.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/schedule.hpp"
 #include "fusemm/error.hpp"

@@ -1,11 +1,11 @@
-#include "cpu/cost.hpp"
-
+// The CPU's cost model.
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
 #include "core/dtype.hpp"
 #include "cpu/roles.hpp"
+#include "cpu/schedule.hpp"
 
 namespace fusemm::cpu {
 namespace {

@@ -7,7 +7,6 @@
 #include "core/integers.hpp"
 #include "core/text.hpp"
 #include "cpu/blocking.hpp"
-#include "cpu/cost.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/roles.hpp"
 #include "fusemm/error.hpp"

@@ -72,4 +72,12 @@ ScheduleChoice choose(const lower::Step& step, const Machine& machine, const Con
 /// step is not of this kind, or if any blocking is pinned.
 std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine, const Config& pinned);
 
+// The cost model counts cycles of a core that does one vector multiply-add in each.
+
+/// Roughly what one thread needs under the best schedule.
+double least_cycles(const lower::Step& step, const Machine& machine);
+
+/// From start to end, for a schedule that derive() gave.
+double estimate(const lower::Step& step, const Machine& machine, const Schedule& schedule);
+
 }  // namespace fusemm::cpu

@@ -48,4 +48,10 @@ bool is_weak(const Value& x);
 /// `x` with another nominal type, and not rounded to it. The kind (bool, integer, floating) may only rise.
 Value promote(const Value& x, DType dtype);
 
+/// The primitive sum(exp(x - amax(x))).
+Value sumexp(const Value& x, const Dims& axes, bool keepdim);
+
+/// `extreme`, whose whole gradient goes to the element of `x` at `position`. Both keep the axis, at size 1.
+Value chosen_at(const Value& extreme, const Value& position, const Value& x, std::int64_t axis);
+
 }  // namespace fusemm::ir

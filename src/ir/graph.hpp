@@ -98,4 +98,8 @@ struct Graph {
   friend bool operator==(const Graph&, const Graph&) = default;
 };
 
+/// The text form: a program with the same arguments, in the same order, that builds an equal graph when given
+/// the same types and shapes. Bytes of a name that are not printable ASCII are escaped.
+std::string to_text(const Graph& graph);
+
 }  // namespace fusemm::ir

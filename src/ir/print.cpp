@@ -1,5 +1,4 @@
-#include "ir/print.hpp"
-
+// Writes the text form.
 #include <cmath>
 #include <limits>
 #include <unordered_set>
@@ -7,6 +6,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "core/words.hpp"
+#include "ir/graph.hpp"
 #include "ir/shapes.hpp"
 #include "ir/tokens.hpp"
 

@@ -1,5 +1,4 @@
-#include "ir/reductions.hpp"
-
+// The reductions of the language, from their primitives.
 #include <algorithm>
 #include <limits>
 

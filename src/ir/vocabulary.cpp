@@ -14,7 +14,6 @@
 #include "ir/arguments.hpp"
 #include "ir/builder.hpp"
 #include "ir/clamps.hpp"
-#include "ir/reductions.hpp"
 #include "ir/roundings.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"

@@ -1,5 +1,4 @@
-#include "lower/bare_graph.hpp"
-
+// Drops what only differentiation needs.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -9,6 +8,7 @@
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "lower/passes.hpp"
 
 namespace fusemm::lower {
 namespace {

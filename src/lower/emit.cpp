@@ -1,10 +1,10 @@
-#include "lower/emit.hpp"
-
+// From one piece to its step.
 #include <algorithm>
 
 #include "lower/axes.hpp"
 #include "lower/digits.hpp"
 #include "lower/merge.hpp"
+#include "lower/piece.hpp"
 
 namespace fusemm::lower {
 namespace {

@@ -1,13 +1,13 @@
-#include "lower/group.hpp"
-
+// From pieces to steps.
 #include <algorithm>
 #include <tuple>
 #include <utility>
 
 #include "lower/axes.hpp"
-#include "lower/emit.hpp"
 #include "lower/fusion.hpp"
 #include "lower/merge.hpp"
+#include "lower/passes.hpp"
+#include "lower/piece.hpp"
 
 namespace fusemm::lower {
 namespace {

@@ -8,11 +8,7 @@
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
 #include "fusemm/error.hpp"
-#include "lower/bare_graph.hpp"
-#include "lower/group.hpp"
-#include "lower/quantized.hpp"
-#include "lower/segments.hpp"
-#include "lower/sweep.hpp"
+#include "lower/passes.hpp"
 
 namespace fusemm::lower {
 namespace {

@@ -83,4 +83,7 @@ std::optional<Axes> product_axes(const Domain& domain, const Structure& structur
 /// reduction runs along the variable.
 std::optional<Piece> cut(Piece& piece, int variable, std::int64_t count);
 
+/// A step that does just this piece. Its program may repeat itself. May reverse variables of the piece.
+Step emit(Piece& piece);
+
 }  // namespace fusemm::lower

@@ -1,5 +1,4 @@
-#include "lower/quantized.hpp"
-
+// Turns a problem with quantized arguments into one that the sweep can take.
 #include <algorithm>
 #include <utility>
 
@@ -7,6 +6,7 @@
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "lower/digits.hpp"
+#include "lower/passes.hpp"
 #include "lower/stored_values.hpp"
 #include "lower/views.hpp"
 

@@ -1,5 +1,4 @@
-#include "lower/segments.hpp"
-
+// Sums of products as one product, whose K is in segments.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -8,6 +7,7 @@
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
+#include "lower/passes.hpp"
 #include "lower/views.hpp"
 
 namespace fusemm::lower {

@@ -1,5 +1,4 @@
-#include "lower/sweep.hpp"
-
+// From a graph to pieces.
 #include <algorithm>
 #include <set>
 #include <stdexcept>
@@ -10,6 +9,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "lower/fusion.hpp"
+#include "lower/passes.hpp"
 #include "lower/views.hpp"
 
 namespace fusemm::lower {

@@ -5,7 +5,7 @@
 
 #include "core/dtype.hpp"
 #include "lower/digits.hpp"
-#include "lower/segments.hpp"
+#include "lower/passes.hpp"
 
 namespace fusemm::lower {
 namespace {

@@ -105,7 +105,7 @@ std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
   }
   found->record.key = *key;
   save_record(found->record);
-  ++counters().tunings;
+  ++counters.tunings;
   log_line(text("tuned in {:.2f} s: {}", stopwatch.seconds(), to_string(found->record.choices)));
   return found;
 }

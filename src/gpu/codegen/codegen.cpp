@@ -1,7 +1,6 @@
 #include "gpu/codegen/codegen.hpp"
 
 #include "core/text.hpp"
-#include "gpu/codegen/program.hpp"
 #include "gpu/codegen/spelling.hpp"
 #include "gpu/plan/main_loop.hpp"
 

@@ -1,5 +1,4 @@
-#include "gpu/codegen/program.hpp"
-
+// A launch's program as CUDA text.
 #include <algorithm>
 #include <bit>
 #include <optional>
@@ -7,6 +6,7 @@
 #include <vector>
 
 #include "core/text.hpp"
+#include "gpu/codegen/codegen.hpp"
 #include "gpu/codegen/spelling.hpp"
 #include "gpu/plan/work.hpp"
 #include "lower/interpret.hpp"

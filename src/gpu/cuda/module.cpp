@@ -5,8 +5,8 @@
 #include <mutex>
 #include <utility>
 
-#include "cache/binaries.hpp"
 #include "cache/claim.hpp"
+#include "cache/store.hpp"
 #include "core/counters.hpp"
 #include "core/interrupt.hpp"
 #include "core/log.hpp"
@@ -30,7 +30,7 @@ Module& module_entry(int device, const std::string& source) {
 
 std::optional<std::string> stored_binary(const std::string& key) {
   std::optional<std::string> binary = cache::binaries().find(key);
-  if (binary) ++counters().cache_hits;
+  if (binary) ++counters.cache_hits;
   return binary;
 }
 
@@ -43,7 +43,7 @@ std::string binary_of(const std::string& source, const std::string& name, int ca
   const auto start = std::chrono::steady_clock::now();
   Compiled compiled = compile(source, capability);
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  ++counters().compiles;
+  ++counters.compiles;
   log_line(text("compiled {} for sm_{} in {:.2f} s: no cache had it", name, capability, seconds.count()));
   cache::binaries().store(key, compiled.binary);
   return std::move(compiled.binary);

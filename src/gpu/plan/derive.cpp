@@ -4,7 +4,6 @@
 
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/ports.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/skew.hpp"
 #include "gpu/plan/tensors.hpp"

@@ -3,7 +3,6 @@
 #include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
-#include "gpu/plan/rejection.hpp"
 
 namespace fusemm::gpu {
 

@@ -5,10 +5,12 @@
 #include <span>
 #include <string>
 
+#include "core/text.hpp"
 #include "fusemm/options.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/launch.hpp"
 #include "gpu/plan/memory.hpp"
+#include "target/kernel.hpp"
 
 namespace fusemm::gpu {
 
@@ -65,6 +67,14 @@ extern const MainLoop kSumOfPartsLoop;
 
 // What the `fit` functions share.
 
+/// Thrown while a candidate is derived, and caught by the planner.
+using target::Rejection;
+
+template <class... Args>
+void require(bool holds, fmt::format_string<const Args&...> reason, const Args&... arguments) {
+  if (!holds) throw Rejection{text(reason, arguments...)};
+}
+
 /// Tensor cores add no more of K than this before f32 adds take over.
 inline constexpr std::int64_t kLongestTensorSum = 16'384;
 
@@ -81,5 +91,8 @@ void require_shared_memory(int bytes, const Gpu& gpu);
 void require_stages(std::optional<int>& stages, int only);
 /// For the loops without TMA: checks the config's remaining fields, and adds the ports and resources.
 void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers);
+/// Shares out the shared memory of a kernel with TMA between operand stages and the epilogue, and adds its
+/// ports. The fragment map's columns come in as blocks of 8, and leave as the subtiles that the ports move.
+void fit_staging(Launch& launch, Config& config, const Setting& setting);
 
 }  // namespace fusemm::gpu

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/integers.hpp"
-#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tma.hpp"
 
 namespace fusemm::gpu {

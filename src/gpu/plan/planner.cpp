@@ -10,7 +10,6 @@
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/derive.hpp"
 #include "gpu/plan/operands.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {

@@ -7,7 +7,7 @@
 
 #include "core/integers.hpp"
 #include "gpu/plan/gpu.hpp"
-#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
 #include "lower/interpret.hpp"

@@ -4,7 +4,6 @@
 #include "core/text.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/planner.hpp"
-#include "lower/lower.hpp"
 
 namespace fusemm::gpu {
 namespace {

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "core/integers.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 
 namespace fusemm::gpu {

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "core/dtype.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/operands.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
 #include "lower/problem.hpp"

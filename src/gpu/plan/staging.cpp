@@ -1,9 +1,7 @@
-#include "gpu/plan/staging.hpp"
-
+// The shared memory and the ports of a kernel with TMA.
 #include "core/integers.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/ports.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/tma.hpp"
 #include "gpu/plan/work.hpp"

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/integers.hpp"
-#include "gpu/plan/rejection.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
 #include "lower/stored_values.hpp"

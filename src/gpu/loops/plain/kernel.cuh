@@ -5,7 +5,7 @@
 
 namespace fusemm::device {
 
-/// Runs the epilogue on whatever fill(here, item, accumulators) leaves in the accumulators.
+/// Runs the epilogue on what fill(item, row, column, accumulators) leaves for a thread's first element.
 template <class Spec, class Program, class Fill>
 FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
   wait_for_earlier_kernels();
@@ -15,8 +15,10 @@ FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
   for (Item<Spec> item; scheduler.next(item);) {
     epilogue.begin(item);
     Accumulators<Spec> accumulators = {};
-    fill(ThreadContext<Spec>{params, warp, epilogue.coord(), item.batch, item.rows, item.columns}, item,
-         accumulators);
+    const ThreadContext<Spec> here{params, warp, epilogue.coord(), item.batch, item.rows, item.columns};
+    const auto row = here.row(0, 0);
+    const auto column = here.column(0, 0);
+    if (here.has_row(row) && here.has_column(column)) fill(item, row, column, accumulators);
     epilogue.end(item, accumulators);
   }
 }
@@ -24,8 +26,7 @@ FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
 template <class Spec, class Program>
 struct PointwiseKernel {
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params,
-                             [](const ThreadContext<Spec>&, const Item<Spec>&, Accumulators<Spec>&) {});
+    run_alone<Spec, Program>(params, [](auto&&...) {});
   }
 };
 
@@ -33,11 +34,7 @@ struct PointwiseKernel {
 template <class Spec, class Program>
 struct NaiveKernel {
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params, [&](const ThreadContext<Spec>& here, const Item<Spec>& item,
-                                         auto& accumulators) {
-      const auto row = here.row(0, 0);
-      const auto column = here.column(0, 0);
-      if (!here.has_row(row) || !here.has_column(column)) return;
+    run_alone<Spec, Program>(params, [&](const Item<Spec>& item, auto row, auto column, auto& accumulators) {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         using Left = Tensor<typename Segment::Left::Element, Segment::Left::kLoader.tensor>;
         using Right = Tensor<typename Segment::Right::Element, Segment::Right::kLoader.tensor>;
@@ -68,11 +65,7 @@ struct SumOfPartsKernel {
   static_assert(Spec::kShape.map.rows.per_thread() == 1 && Spec::kShape.map.columns.per_thread() == kVector);
 
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
-    run_alone<Spec, Program>(params, [&](const ThreadContext<Spec>& here, const Item<Spec>& item,
-                                         auto& accumulators) {
-      const auto row = here.row(0, 0);
-      const auto column = here.column(0, 0);
-      if (!here.has_row(row) || !here.has_column(column)) return;
+    run_alone<Spec, Program>(params, [&](const Item<Spec>& item, auto row, auto column, auto& accumulators) {
       const auto parts = static_cast<int>(params.grid.segments[0].k);
       for (int first = 0; first < parts; first += kGroup) {
         Run runs[kGroup][kPanels];

@@ -3,7 +3,6 @@
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/operands.hpp"
-#include "gpu/plan/rejection.hpp"
 #include "gpu/plan/tensors.hpp"
 
 namespace fusemm::gpu {

@@ -5,8 +5,6 @@
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/operands.hpp"
-#include "gpu/plan/rejection.hpp"
-#include "gpu/plan/staging.hpp"
 #include "gpu/plan/tma.hpp"
 
 namespace fusemm::gpu {

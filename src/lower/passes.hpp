@@ -1,0 +1,50 @@
+// The passes of a lowering, in the order in which they run.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "lower/lower.hpp"
+#include "lower/piece.hpp"
+
+namespace fusemm::lower {
+
+/// The graph without what only differentiation needs. Annotations give way to their values. Where a value is
+/// rounded only to be held against a number, the number moves instead. Nothing, if that would change nothing.
+std::optional<ir::Graph> bare_graph(const ir::Graph& graph);
+
+/// Puts arithmetic on codes and scales in place of each use of a quantized argument, but for the operands
+/// that a main loop will decode. For those, it gives the argument strides that count codes.
+void spell_out_decoding(Problem& problem, const Limits& limits);
+
+/// Rewrites each sum of up to `most` products as one `matmul`, of their operands joined along K. Its
+/// attributes say where the accumulators are scaled, which only segments_of() understands.
+void share_accumulators(Problem& problem, int most);
+
+struct SegmentNodes {
+  std::array<ir::NodeId, 2> operands;
+  Scale scale;
+};
+
+/// Of any `matmul`.
+std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product);
+
+struct Pieces {
+  std::deque<Piece> pieces;
+  std::vector<std::int64_t> temporary_bytes;
+};
+
+/// From a graph to pieces, in one pass from the results back to the inputs. A node marked in `stored` is
+/// written to a temporary, whether or not its users could compute it.
+Pieces sweep(const Problem& problem, const Limits& limits, const std::vector<bool>& stored);
+
+struct Grouping {
+  std::vector<Step> steps;  ///< In the order in which they run.
+  /// By product node: how many of its elements the steps compute, counting repeats.
+  std::map<ir::NodeId, std::int64_t> computed;
+};
+
+/// Gathers pieces into as few steps as it can.
+Grouping group_pieces(std::deque<Piece>& pieces, const Limits& limits);
+
+}  // namespace fusemm::lower
