@@ -10,8 +10,8 @@
 #include "fusemm/error.hpp"
 #include "ir/arguments.hpp"
 #include "ir/builder.hpp"
+#include "ir/graph.hpp"
 #include "ir/parse.hpp"
-#include "ir/print.hpp"
 
 namespace fusemm::ir::harness {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
+#include "ir/graph.hpp"
 #include "ir/harness.hpp"
 #include "ir/parse.hpp"
-#include "ir/print.hpp"
 
 namespace fusemm::ir::harness {
 namespace {
