@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "cache/binaries.hpp"
+#include "cache/store.hpp"
 #include "commands.hpp"
 #include "core/naming.hpp"
 #include "output.hpp"

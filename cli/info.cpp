@@ -1,4 +1,4 @@
-#include "cache/binaries.hpp"
+#include "cache/store.hpp"
 #include "commands.hpp"
 #include "cpu/machine.hpp"
 #include "devices.hpp"

@@ -13,7 +13,7 @@
 #include "fusemm/packed.hpp"
 #include "fusemm/quantized.hpp"
 #include "guards.hpp"
-#include "ir/print.hpp"
+#include "ir/graph.hpp"
 #include "native_work.hpp"
 #include "plain_tensors.hpp"
 
