@@ -17,7 +17,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+set(model_optimization -O2)
 if(FUSEMM_SANITIZE)
+  set(model_optimization -Og) # -O2 would take longer to compile than it saves.
   add_compile_options(-fsanitize=${FUSEMM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${FUSEMM_SANITIZE})
 endif()

@@ -20,12 +20,11 @@ foreach(source IN LISTS sources)
   set_source_files_properties(${source} TARGET_DIRECTORY fusemm PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 
-# Optimised in every build type: a replay checks each element that it moves, and tests run hundreds of them. With
-# sanitizers, -O2 would take longer to compile than it saves.
+# Optimised in every build type: a replay checks each element that it moves, and tests run hundreds of them.
 add_library(fusemm_model OBJECT ${model_sources})
 target_include_directories(fusemm_model PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(fusemm_model PRIVATE fusemm_internal)
-target_compile_options(fusemm_model PRIVATE $<IF:$<BOOL:${FUSEMM_SANITIZE}>,-Og,-O2>)
+target_compile_options(fusemm_model PRIVATE ${model_optimization})
 target_sources(fusemm PRIVATE $<TARGET_OBJECTS:fusemm_model>)
 
 # What NVRTC compiles is embedded in the library.

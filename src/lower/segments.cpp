@@ -133,7 +133,7 @@ class SumJoiner {
   }
 
   void choose_sums(NodeId root, std::vector<Addend> addends) {
-    std::ranges::stable_partition(addends, [](const Addend& addend) { return addend.scale != Scale{}; });
+    std::ranges::stable_sort(addends, {}, [](const Addend& addend) { return addend.scale == Scale{}; });
     for (const Addend& first : addends) {
       std::vector<Addend> sum;
       for (const Addend& addend : addends) {
@@ -208,7 +208,7 @@ void share_accumulators(Problem& problem, int most) {
 }
 
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product) {
-  std::vector<SegmentNodes> segments{{{product.operands[0], product.operands[1]}}};
+  std::vector<SegmentNodes> segments{{.operands = {product.operands[0], product.operands[1]}}};
   if (product.attributes.empty()) return segments;
   while (std::ssize(segments) < product.attributes[kSegmentCount]) {
     const auto& left = graph.nodes[segments.front().operands[0]].operands;

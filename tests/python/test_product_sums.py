@@ -22,6 +22,10 @@ def one_scaled(g, w, h, v, scale):
     return g @ w + scale * (h @ v)
 
 
+def halved(g, w, h, v):
+    return one_scaled(g, w, h, v, -0.5)
+
+
 def added(*operands):
     return sum(a @ b for a, b in zip(operands[::2], operands[1::2], strict=True))
 
@@ -92,8 +96,9 @@ def test_every_schedule_scales_its_share_of_a_segment(gpu, name):
     config = fusemm.Config(**(UNSPLIT | SCHEDULES[name]))
     for ks in (456, 200), (648, 8):
         args = operands(gpu, 136, 200, ks)
-        chosen = check_joined(gpu, one_scaled, *args, -0.5, config=config, max_sms=8).config
+        chosen = check_joined(gpu, halved, *args, config=config, max_sms=8).config
         assert {field: getattr(chosen, field) for field in SCHEDULES[name]} == SCHEDULES[name]
+    gpu.check(one_scaled, *args, -0.5, exact=True, config=config, max_sms=8)
 
 
 @pytest.mark.parametrize("swap_operands", [False, True])
@@ -184,7 +189,7 @@ def test_hundreds_of_products_that_cannot_join_are_not_all_read_by_one_step():
 
 
 def with_biases(g, w, h, v, bias):
-    return F.linear(g, w.mT, bias) - 1 + torch.addmm(bias * 2, h, v)
+    return F.linear(g, w.mT, bias) + 1 + torch.addmm(bias * 2, h, v)
 
 
 def gated(g, w, h, v, bias):
