@@ -398,6 +398,12 @@ def test_a_fusion_that_is_slower_than_two_steps_is_passed_over():
     assert re.search(r"passed over: 2 steps, about \d+", str(plan))
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 256, 64), (512, 128, 2048), (1024, 192, 512)])
+def test_a_short_kernel_is_not_traded_for_more_launches(m, n, k):
+    x, w = (torch.empty(rows, k, dtype=torch.bfloat16) for rows in (m, n))
+    assert fusemm.jit(lambda x, w: (x @ w.mT).softmax(-1), platform="h100").plan(x, w).launches == 1
+
+
 # As the first release wrote them, when each product was a step of its own.
 OLD_RECORDS = {
     "sum": (

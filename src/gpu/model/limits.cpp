@@ -1,11 +1,11 @@
-#include "gpu/model/limits.hpp"
-
+// What can be checked of a launch before it runs.
 #include <limits>
 #include <tuple>
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
 #include "gpu/model/ports.hpp"
+#include "gpu/model/replay.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {

@@ -3,7 +3,6 @@
 #include "core/dtype.hpp"
 #include "gpu/model/accumulation.hpp"
 #include "gpu/model/epilogue.hpp"
-#include "gpu/model/limits.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {

@@ -22,6 +22,17 @@ double handicapped(double estimate_ns, const Candidate& candidate) {
   return estimate_ns * (candidate.config.stream_k == true ? 1.025 : 1.01) + 150;
 }
 
+/// With the host's time for each launch, which decides between kernels that are short.
+double call_ns(const GpuPlan& plan) {
+  constexpr double kHostLaunchNs = 3000;
+  double total = 0;
+  for (const StepPlan& step : plan.steps) {
+    total += step.estimate_ns;
+    for (const Launch& launch : step.launches) total += kHostLaunchNs * launch.kernels();
+  }
+  return total;
+}
+
 /// Each different reason once.
 std::string reasons_of(const std::vector<Verdict>& verdicts) {
   constexpr std::size_t kMostReasons = 6;
@@ -151,7 +162,7 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
     LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
       GpuPlan plan = PipelinePlanner(problem, options, gpu, std::move(pipeline)).plan(choices);
-      for (const StepPlan& step : plan.steps) verdict.estimate_ns += step.estimate_ns;
+      verdict.estimate_ns = call_ns(plan);
       if (best && verdict.estimate_ns * kLeastGain >= verdicts[chosen].estimate_ns) continue;
       best = std::move(plan);
       chosen = verdicts.size() - 1;

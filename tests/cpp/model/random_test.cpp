@@ -6,7 +6,7 @@
 
 #include "core/integers.hpp"
 #include "core/text.hpp"
-#include "gpu/model/limits.hpp"
+#include "gpu/model/replay.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "model/outcome.hpp"
 #include "support/random_graph.hpp"
