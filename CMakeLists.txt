@@ -58,5 +58,7 @@ if(FUSEMM_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
   add_subdirectory(tests/project)
-  add_subdirectory(tools/cost_model)
+  if(NOT FUSEMM_SANITIZE) # GCC 12 warns of its own std::regex there.
+    add_subdirectory(tools/cost_model)
+  endif()
 endif()

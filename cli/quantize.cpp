@@ -9,7 +9,6 @@
 #include "location.hpp"
 #include "output.hpp"
 #include "overwriting.hpp"
-#include "quantization/files.hpp"
 #include "quantization/quantized.hpp"
 
 namespace fusemm::cli {
@@ -94,7 +93,7 @@ void quantize_files(const QuantizeRequest& request) {
   }
   const std::set<std::string> names = names_to_save(sources);
   check_output(request.output, request.force, input_paths,
-               [&] { return quantization::find_quantized_loss(request.output, names); });
+               [&] { return find_quantized_loss(request.output, names); });
 
   NamedQuantized tensors;
   std::string report;

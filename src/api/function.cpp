@@ -1,7 +1,6 @@
 #include "fusemm/function.hpp"
 
 #include "api/backends.hpp"
-#include "api/gradient.hpp"
 #include "api/specialization.hpp"
 #include "core/counters.hpp"
 #include "core/text.hpp"

@@ -1,5 +1,4 @@
-#include "api/gradient.hpp"
-
+// The two passes of a derivative, as functions.
 #include "api/specialization.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"

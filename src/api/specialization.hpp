@@ -59,4 +59,7 @@ class Specialization {
   Cache<Variant> variants_;
 };
 
+Gradient differentiate(const ir::Graph& graph, List<Argument> arguments, List<int> positions,
+                       const Options& options);
+
 }  // namespace fusemm::api

@@ -58,10 +58,9 @@ std::string describe_schedule(const Schedule& schedule) {
 
 class CpuKernel final : public target::Kernel {
  public:
-  CpuKernel(const lower::Problem& problem, const Options& options, const Machine& machine)
-      : graph_(problem.graph),
-        machine_(machine),
-        pipeline_(lower::lower(problem, limits_for(options.config))) {
+  CpuKernel(const lower::Problem& problem, const Options& options, const Machine& machine,
+            lower::Pipeline pipeline)
+      : graph_(problem.graph), machine_(machine), pipeline_(std::move(pipeline)) {
     std::int64_t shared_bytes = 0;
     for (const lower::Step& step : pipeline_.steps) {
       choices_.push_back(choose(step, machine, options.config, options.strategy == Strategy::naive));
@@ -128,7 +127,13 @@ class CpuKernel final : public target::Kernel {
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
                                             const Machine& machine) {
   check_options(options);
-  return std::make_unique<CpuKernel>(problem, options, machine);
+  lower::Limits limits = limits_for(options.config);
+  try {
+    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
+  } catch (const Unsupported&) {
+    limits.segments = 1;  // A config may suit each product, and not their sum.
+    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
+  }
 }
 
 lower::Limits limits_for(const Config& config) {

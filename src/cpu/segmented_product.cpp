@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
-#include <limits>
 
 #include "cpu/product.hpp"
 #include "cpu/tile_accumulators.hpp"
@@ -43,26 +42,23 @@ class SegmentedProduct final : public TileProduct {
   void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
            Sink& sink) const override {
     TileAccumulators accumulators(geometry_, tile, scratch + accumulators_at_);
-    // Parts with an infinite scale would add up to NaN, so then the first takes all.
-    const bool is_whole = std::ranges::any_of(steps_, [&](const lower::Step& step) {
-      return std::abs(step.product->segments.front().scale.value(call.arguments.scalars)) >
-             std::numeric_limits<float>::max();
-    });
-    if (is_whole) {
-      k_range.count = k_range.first == 0 ? longest_k_ : 0;
-      std::memset(scratch + accumulators_at_, 0, geometry_.bytes());
-    }
     for (std::size_t index = 0; index < steps_.size(); ++index) {
       const lower::Segment& segment = steps_[index].product->segments.front();
       const auto share = [&](std::int64_t k) {
         return static_cast<std::int64_t>(__int128_t{k} * segment.k / longest_k_);
       };
-      const Range own{share(k_range.first), share(k_range.end()) - share(k_range.first)};
+      Range own{share(k_range.first), share(k_range.end()) - share(k_range.first)};
+      const double scale = segment.scale.value(call.arguments.scalars);
+      if (std::abs(scale) > 1) {
+        // Parts that are scaled up one by one can overflow where their sum would not, so the first takes all.
+        own = {0, k_range.first == 0 ? segment.k : 0};
+        if (own.count == 0) std::memset(scratch + accumulators_at_, 0, geometry_.bytes());
+      }
       if (own.count > 0) {
         products_[index]->run(call, tile, own, scratch, accumulators);
         accumulators.keep();
       }
-      accumulators.scale(segment.scale.value(call.arguments.scalars));
+      accumulators.scale(scale);
     }
     sink.take(tile, accumulators.view());
   }

@@ -16,8 +16,8 @@ namespace {
 using ir::NodeId;
 using ir::Op;
 
-/// The attributes of a joined product. Its literal is the scale's constant.
-enum JoinedAttribute : std::uint8_t { kSegmentCount, kScaledSegments, kScalarPosition };
+/// The attributes of a joined product. Its literal is the constant of the first segment's scale.
+enum JoinedAttribute : std::uint8_t { kSegmentCount, kScalarPosition };
 
 /// One of the products that a sum adds.
 struct Addend {
@@ -33,7 +33,7 @@ std::optional<Scale> times(const Scale& a, const Scale& b) {
 }
 
 /// A scale stays on the accumulators, where it rounds as it would in the epilogue. Moved to an operand, it
-/// could overflow f16. So the scaled addends go first, and one product serves only one scale.
+/// could overflow f16. So one addend may have a scale, and goes first.
 class SumJoiner {
  public:
   SumJoiner(const Problem& problem, int most)
@@ -88,20 +88,36 @@ class SumJoiner {
                                                int levels = 8) const {
     const std::optional<Scale> scale = scale_of(node.operands[side], type, levels);
     if (node.op == Op::mul) return scale;
-    return side == 1 && scale && !scale->scalar ? std::optional(Scale{1 / scale->constant}) : std::nullopt;
+    if (side == 0 || !scale || scale->scalar) return std::nullopt;
+    const bool inverts_exactly = std::abs(scale->constant) == std::ldexp(1.0, std::ilogb(scale->constant));
+    return inverts_exactly ? std::optional(Scale{1 / scale->constant}) : std::nullopt;
   }
 
-  /// The terms of a difference keep their own accumulators, so that equal products still cancel exactly.
+  [[nodiscard]] bool is_negated(NodeId id) const {
+    const ir::Node& node = nodes_[id];
+    if (passes_on(node)) return is_negated(node.operands[0]);
+    const auto negates = [&](NodeId factor) {
+      return scale_of(factor, register_type(node.dtype)).value_or(Scale{}).constant < 0;
+    };
+    if (node.op != Op::mul && node.op != Op::div) return node.op == Op::neg;
+    return std::ranges::any_of(operands_of(node), negates);
+  }
+
+  /// Terms that may cancel are added first, as written: those of a difference, and those under a scale.
   void collect(NodeId id, const Scale& scale, std::vector<Addend>& addends) const {
     const ir::Node& node = nodes_[id];
     if (uses_[id] > 1 || is_taken_[id]) return;
     if (is_plain_product(node)) return addends.push_back({id, scale});
-    if (node.op == Op::add || passes_on(node)) collect(node.operands[0], scale, addends);
-    if (node.op == Op::add) collect(node.operands[1], scale, addends);
+    const bool opens = node.op == Op::add && scale == Scale{} && !is_negated(node.operands[0]) &&
+                       !is_negated(node.operands[1]);
+    if (opens || passes_on(node)) collect(node.operands[0], scale, addends);
+    if (opens) collect(node.operands[1], scale, addends);
     for (int side = 0; side < 2 && (node.op == Op::mul || node.op == Op::div); ++side) {
       const std::optional<Scale> factor = factor_of(node, side, register_type(node.dtype));
       const std::optional<Scale> both = factor ? times(scale, *factor) : std::nullopt;
-      if (both && *both != Scale{-1}) return collect(node.operands[1 - side], *both, addends);
+      // Only constants are known to stay in range when they are multiplied first.
+      if (both && *both != Scale{-1} && (!both->scalar || scale == Scale{} || factor == Scale{}))
+        return collect(node.operands[1 - side], *both, addends);
     }
   }
 
@@ -138,8 +154,8 @@ class SumJoiner {
       std::vector<Addend> sum;
       for (const Addend& addend : addends) {
         if (is_taken_[first.id] || std::ssize(sum) == most_) break;
-        const bool shares_scale = addend.scale == first.scale || addend.scale == Scale{};
-        if (!is_taken_[addend.id] && shares_scale && can_join(first, addend)) sum.push_back(addend);
+        const bool fits = &addend == &first || (&addend > &first && addend.scale == Scale{});
+        if (!is_taken_[addend.id] && fits && can_join(first, addend)) sum.push_back(addend);
       }
       if (sum.size() < 2) continue;
       for (const Addend& addend : sum) is_taken_[addend.id] = true;
@@ -166,8 +182,7 @@ class SumJoiner {
     return ir::make({.op = Op::matmul,
                      .dtype = nodes_[id].dtype,
                      .shape = nodes_[id].shape,
-                     .attributes = {std::ssize(sum), std::ranges::count(sum, scale, &Addend::scale),
-                                    scale.scalar.value_or(-1)},
+                     .attributes = {std::ssize(sum), scale.scalar.value_or(-1)},
                      .literal = {.real = scale.constant}},
                     {operand(0), operand(1)});
   }
@@ -208,7 +223,7 @@ void share_accumulators(Problem& problem, int most) {
 }
 
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product) {
-  std::vector<SegmentNodes> segments{{.operands = {product.operands[0], product.operands[1]}}};
+  std::vector<SegmentNodes> segments = {SegmentNodes{{product.operands[0], product.operands[1]}, Scale{}}};
   if (product.attributes.empty()) return segments;
   while (std::ssize(segments) < product.attributes[kSegmentCount]) {
     const auto& left = graph.nodes[segments.front().operands[0]].operands;
@@ -216,7 +231,7 @@ std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& pr
     segments.front().operands = {left[1], right[1]};
     segments.insert(segments.begin(), {{left[0], right[0]}});
   }
-  Scale& scale = segments[product.attributes[kScaledSegments] - 1].scale = {product.literal.real};
+  Scale& scale = segments.front().scale = {product.literal.real};
   if (product.attributes[kScalarPosition] >= 0) scale.scalar = product.attributes[kScalarPosition];
   return segments;
 }

@@ -92,7 +92,7 @@ struct Scale {
   friend bool operator==(const Scale&, const Scale&) = default;
 };
 
-/// Makes the accumulators (accumulators + left @ right) * scale.
+/// Makes the accumulators (accumulators + left @ right) * scale. Only a product's first has a scale.
 struct Segment {
   std::int64_t k = 1;
   Operand left;

@@ -1,6 +1,5 @@
 // Quantized tensors in safetensors files. They are stored as the parts that Quantized's constructor takes, so
 // the form in memory is free to change.
-#include "quantization/files.hpp"
 
 #include <sys/stat.h>
 
@@ -140,15 +139,14 @@ void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
   if (stat(path.c_str(), &found) != 0 || !S_ISREG(found.st_mode) || found.st_size == 0) return;
   std::set<std::string> names;
   for (const auto& named : tensors) names.insert(named.first);
-  const std::string loss =
-      (found.st_mode & S_IWUSR) == 0 ? "is read-only" : quantization::find_quantized_loss(path, names);
+  const std::string loss = (found.st_mode & S_IWUSR) == 0 ? "is read-only" : find_quantized_loss(path, names);
   if (!loss.empty())
     throw InvalidArgument(text("'{}' {}: name another file, or set force to replace it", path, loss));
 }
 
 }  // namespace
 
-std::string quantization::find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
+std::string find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
   std::set<std::string> parts;
   for (const std::string& name : names) {
     for (const char* part : {".data", ".scales", ".zero_points", ".tensor_scale"}) parts.insert(name + part);

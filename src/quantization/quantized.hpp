@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 
 #include "core/quantized_form.hpp"
 #include "fusemm/quantized.hpp"
@@ -54,4 +55,7 @@ std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOp
 std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* stream);
 
 }  // namespace quantization
+/// As io::find_loss(), for saving quantized tensors of these names over the file.
+std::string find_quantized_loss(const std::string& path, const std::set<std::string>& names);
+
 }  // namespace fusemm

@@ -64,17 +64,14 @@ void share_out_k(tile::TileSchedule& schedule, const Config& config, int workers
   schedule.share_denominator = tile::Divisor::of(shares / common);
 }
 
-/// A run-time scale may be infinite, and parts that were scaled one by one would then add up to NaN.
-void require_whole_scaled_segments(const Launch& launch, const Config& config) {
-  for (std::size_t index = 0; index < launch.segments.size(); ++index) {
-    if (!launch.work->segments()[index].scale.scalar) continue;
-    const tile::KSegment& segment = launch.grid.segments[index];
-    const std::int64_t first_part =
-        *config.stream_k ? 1 : launch.grid.schedule.k_steps.value / *config.split_k;
-    require(segment.first_step + segment.steps <= first_part &&
-                (launch.shape.warps_k == 1 || !launch.loop->uses_tensor_cores),
-            "it would split the K that a run-time scale applies to");
-  }
+/// Parts that are scaled up one by one can overflow where their sum would not.
+void require_whole_scaled_segment(const Launch& launch, const Config& config) {
+  const lower::Scale& scale = launch.work->first().scale;
+  if (!scale.scalar && std::abs(scale.constant) <= 1) return;
+  const std::int64_t first_part = *config.stream_k ? 1 : launch.grid.schedule.k_steps.value / *config.split_k;
+  const bool splits_in_block = launch.shape.warps_k > 1 && launch.loop->uses_tensor_cores;
+  require(launch.grid.segments[0].steps <= first_part && !splits_in_block,
+          "it would split a K whose scale may be above 1");
 }
 
 void add_fix_up(Launch& launch, Memory& memory) {
@@ -133,7 +130,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
               .interleaved = tile::Divisor::of(work.classes)};
   launch.shape.interleaves = work.classes > 1;
   share_out_k(schedule, config, resident);
-  require_whole_scaled_segments(launch, config);
+  if (work.step.product) require_whole_scaled_segment(launch, config);
 
   // Blocks without a pipeline that runs from tile to tile are better handed out by the hardware.
   const std::int64_t turns = std::int64_t{schedule.shares} + schedule.tiles - schedule.split_tiles;

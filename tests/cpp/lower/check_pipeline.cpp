@@ -50,6 +50,7 @@ void check_product(const Step& step, const lower::Limits& limits) {
     check_operand(segment.left, segments[0].left, step.batches, step.rows, segment.k);
     check_operand(segment.right, segments[0].right, step.batches, step.columns, segment.k);
     require(is_floating(segment.left.dtype()) || segment.scale == lower::Scale{}, "integers have no scale");
+    require(&segment == segments.data() || segment.scale == lower::Scale{}, "only the first has a scale");
   }
 }
 

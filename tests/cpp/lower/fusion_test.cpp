@@ -191,7 +191,7 @@ TEST(Fusion, SumsOfProducts) {
       {"return x @ w + c[:, :4] @ v", "@+1x6x16"},
       {"return x @ w + bias + y @ z + c + x @ v", "@++1x6x16", other},
       {"return x @ w + (z.mT @ y.mT).mT", "@+1x6x16", other},
-      {"return x @ w + alpha * (y @ z) / 4", "@+1x6x16", other},
+      {"return x @ w + alpha / 4 * (y @ z)", "@+1x6x16", other},
       {"return x @ w + 2.0 * ((c @ u) @ v)", "@1x6x4 @+1x6x16"},
       {"a, b = (x @ w + y @ z).chunk(2, -1); return silu(a) * b", "@@+1x6x8", other},
       {"return softmax(x @ w + y @ z, -1).sum(0)", "@+1x6x16r", other},
