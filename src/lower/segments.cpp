@@ -223,13 +223,13 @@ void share_accumulators(Problem& problem, int most) {
 }
 
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product) {
-  std::vector<SegmentNodes> segments = {SegmentNodes{{product.operands[0], product.operands[1]}, Scale{}}};
+  std::vector<SegmentNodes> segments = {SegmentNodes{{product.operands[0], product.operands[1]}}};
   if (product.attributes.empty()) return segments;
   while (std::ssize(segments) < product.attributes[kSegmentCount]) {
     const auto& left = graph.nodes[segments.front().operands[0]].operands;
     const auto& right = graph.nodes[segments.front().operands[1]].operands;
     segments.front().operands = {left[1], right[1]};
-    segments.insert(segments.begin(), {{left[0], right[0]}});
+    segments.insert(segments.begin(), SegmentNodes{{left[0], right[0]}});
   }
   Scale& scale = segments.front().scale = {product.literal.real};
   if (product.attributes[kScalarPosition] >= 0) scale.scalar = product.attributes[kScalarPosition];
