@@ -49,9 +49,10 @@ class SimtOperand {
   static FUSEMM_INLINE void read(Accumulator (&values)[kCount], int stage, int k, tile::AxisCoord coord) {
     constexpr tile::AxisMap kLocal = kAxis;
     using Run = Vector<Accumulator, kAxis.vector>;
+    const Accumulator* const own = line(stage, k) + kLocal.position(coord, 0);  // The rest is constant.
 #pragma unroll
     for (int first = 0; first < kCount; first += kLocal.vector) {
-      const Run run = *reinterpret_cast<const Run*>(line(stage, k) + kLocal.position(coord, first));
+      const Run run = *reinterpret_cast<const Run*>(own + kLocal.position({}, first));
 #pragma unroll
       for (int v = 0; v < kLocal.vector; ++v) values[first + v] = run.at[v];
     }
