@@ -382,7 +382,8 @@ def test_a_scale_moves_only_where_nothing_is_lost(target, name):
         return combine(g @ w, h @ v, s)
 
     got = target.jit(fn)(*args, float(scale))
-    torch.testing.assert_close(got, fn(*args, scale), rtol=1e-6, atol=0, equal_nan=True)
+    want = fn(*(arg.cpu() for arg in args), scale)  # On a GPU, PyTorch itself multiplies by 1 / 41.
+    torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("split_k", [None, 2])
