@@ -127,7 +127,7 @@ class SimtKernel {
       for (int k = 0; k < kShape.tile_k; ++k) {
         read((k + 1) % kShape.tile_k);
         // Or the assembler may sink the loads above to just before their use. This place was the fastest.
-        if (k == 3) __syncwarp();
+        if (k == 0) __syncwarp();
         // Back and forth, so that each multiply shares a register with the one before.
         each_accumulator<Spec>([&](int i, int across) {
           const int j = i % 2 == 0 ? across : Right::kCount - 1 - across;
