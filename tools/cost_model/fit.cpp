@@ -90,8 +90,12 @@ Column residuals(const std::vector<Race>& races, const Constants& constants) {
 
 double loss_of(const Column& residuals) { return (residuals * residuals).sum(); }
 
-/// The changes of the constants' logarithms that best cancel `errors`.
-Column damped_step(const std::vector<Column>& slopes, const Column& errors, double damping) {
+/// Constants that the timings hardly bear on stay near where they are.
+constexpr double kLeastDamping = 0.02;
+
+/// The constants after the changes of their logarithms that best cancel `errors`.
+Constants stepped(Constants constants, const std::vector<Column>& slopes, const Column& errors,
+                  double damping) {
   std::vector<Column> rows(kCount, Column(kCount + 1));
   for (std::size_t i = 0; i < kCount; ++i) {
     for (std::size_t j = 0; j <= i; ++j) rows[i][j] = rows[j][i] = (slopes[i] * slopes[j]).sum();
@@ -104,9 +108,8 @@ Column damped_step(const std::vector<Column>& slopes, const Column& errors, doub
       if (i != pivot) rows[i] -= rows[pivot] * double{rows[i][pivot]};
     }
   }
-  Column step(kCount);
-  for (std::size_t i = 0; i < kCount; ++i) step[i] = rows[i][kCount];
-  return step;
+  for (std::size_t i = 0; i < kCount; ++i) constants[i] *= std::exp(rows[i][kCount]);
+  return constants;
 }
 
 std::vector<Column> slopes_at(const std::vector<Race>& races, const Constants& constants,
@@ -123,16 +126,12 @@ std::vector<Column> slopes_at(const std::vector<Race>& races, const Constants& c
 
 Constants fitted(const std::vector<Race>& races, Constants constants) {
   constexpr int kRounds = 40;
-  // Constants that the timings hardly bear on stay near where they are.
-  constexpr double kLeastDamping = 0.02;
   double damping = 1;
   for (int round = 0; round < kRounds; ++round) {
     const Column errors = residuals(races, constants);
     const std::vector<Column> slopes = slopes_at(races, constants, errors);
     for (; damping < 1e4; damping *= 4) {
-      const Column step = damped_step(slopes, errors, damping);
-      Constants tried = constants;
-      for (std::size_t index = 0; index < kCount; ++index) tried[index] *= std::exp(step[index]);
+      const Constants tried = stepped(constants, slopes, errors, damping);
       if (!(loss_of(residuals(races, tried)) < loss_of(errors))) continue;
       constants = tried;
       damping = std::max(damping / 4, kLeastDamping);
@@ -173,9 +172,8 @@ double earnings(const std::vector<Race>& races, const Constants& constants, std:
     Constants tried = constants;
     tried[dropped] = neutral;
     const Column errors = residuals(races, tried);
-    const Column step = damped_step(slopes, errors, 0.02);
-    for (std::size_t index = 0; index < kCount; ++index) tried[index] *= std::exp(step[index]);
-    least = std::fmin(least, std::fmin(loss_of(errors), loss_of(residuals(races, tried))));
+    const Constants adapted = stepped(tried, slopes, errors, kLeastDamping);
+    least = std::fmin(least, std::fmin(loss_of(errors), loss_of(residuals(races, adapted))));
   }
   return least / loss - 1;
 }
