@@ -150,7 +150,13 @@ void ProgramCall::place(const std::function<void*(const TensorView&, bool)>& pla
     tensor.data = place(tensor, false);
     argument = tensor;
   }
-  for (TensorView& result : results_) result.data = place(result, true);
+  for (std::size_t index = 0; index < results_.size(); ++index) {
+    if (const std::optional<int> updated = updated_argument(traced_->graph(), index)) {
+      results_[index] = arguments_[*updated].tensor();
+    } else {
+      results_[index].data = place(results_[index], true);
+    }
+  }
 }
 
 void ProgramCall::place_quantized(const std::function<Quantized(const Quantized&)>& place) {

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -63,6 +64,11 @@ Value linear(const Value& x, const Value& weight, const std::optional<Value>& bi
 /// beta * c + alpha * (a @ b). Where beta is 0, nothing in c reaches the result, not even NaN.
 Value addmm(const Value& c, const Value& a, const Value& b, const Value& alpha = 1, const Value& beta = 1);
 
+/// `offsets` holds each group's end. With [m, k] and [groups, k, n] the groups split the rows, and with
+/// [groups, m, k] and [k, n] the columns. With two matrices they split K, and give [groups, m, n]. Past the
+/// last end the product is zero.
+Value grouped_mm(const Value& a, const Value& b, const Value& offsets);
+
 // Arithmetic
 
 Value operator+(const Value& a, const Value& b);
@@ -70,6 +76,11 @@ Value operator-(const Value& a, const Value& b);
 Value operator*(const Value& a, const Value& b);
 Value operator/(const Value& a, const Value& b);
 Value operator-(const Value& x);
+/// These four take integers. Division rounds down, as Python's does, and an element of 0 in `b` gives 0.
+Value floor_divide(const Value& a, const Value& b);
+Value operator%(const Value& a, const Value& b);
+Value operator<<(const Value& a, const Value& b);
+Value operator>>(const Value& a, const Value& b);
 Value abs(const Value& x);
 Value sign(const Value& x);
 Value pow(const Value& base, const Value& exponent);
@@ -99,7 +110,7 @@ Value operator>(const Value& a, const Value& b);
 Value operator>=(const Value& a, const Value& b);
 Value operator==(const Value& a, const Value& b);
 Value operator!=(const Value& a, const Value& b);
-/// These four take bools.
+/// These four take bools or integers.
 Value operator&(const Value& a, const Value& b);
 Value operator|(const Value& a, const Value& b);
 Value operator^(const Value& a, const Value& b);
@@ -185,5 +196,33 @@ std::vector<Value> chunk(const Value& x, std::int64_t count, std::int64_t axis =
 std::vector<Value> unbind(const Value& x, std::int64_t axis = 0);
 Value cat(const std::vector<Value>& pieces, std::int64_t axis = 0);
 Value stack(const std::vector<Value>& pieces, std::int64_t axis = 0);
+
+// Indexing. Indices are int32 or int64. One that is out of range fails the call.
+
+/// An index for each of the first axes, or nothing to take the whole axis.
+using Subscripts = std::vector<std::optional<Value>>;
+
+/// Python's x[i, :, j]. Here, in index_put and in take_along_dim, negative indices count from the end.
+Value index(const Value& x, const Subscripts& indices);
+Value index_select(const Value& x, std::int64_t axis, const Value& indices);
+Value gather(const Value& x, std::int64_t axis, const Value& indices);
+Value take_along_dim(const Value& x, const Value& indices, std::int64_t axis);
+Value embedding(const Value& indices, const Value& table);
+Value one_hot(const Value& indices, std::int64_t classes);
+/// These give `x` with other elements. Repeated indices add in their order, and of repeated copies the last
+/// wins.
+Value index_put(const Value& x, const Subscripts& indices, const Value& values, bool accumulate = false);
+Value index_copy(const Value& x, std::int64_t axis, const Value& indices, const Value& values);
+Value index_add(const Value& x, std::int64_t axis, const Value& indices, const Value& values);
+Value scatter(const Value& x, std::int64_t axis, const Value& indices, const Value& values);
+Value scatter_add(const Value& x, std::int64_t axis, const Value& indices, const Value& values);
+
+// Updates
+
+/// A result that overwrites a tensor argument: a call passes that tensor as the result's output. All else in
+/// the function sees the argument's old contents. Elements that `value` leaves as they are cost nothing.
+Value update(const Value& argument, const Value& value);
+/// `x`, with `values` in the part that `view` takes of it by slices, permutations and reshapes.
+Value assign(const Value& x, const std::function<Value(const Value&)>& view, const Value& values);
 
 }  // namespace fusemm

@@ -50,13 +50,13 @@ class Function:
             return tracer.inline(self._body, args, kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         results = run_if_warm(KINDS, self._shortcuts, tuple(kwargs), self._body, values, out)
-        return self._run(Arguments.of(args, kwargs), out) if results is None else results
+        return self._run(Arguments.of(args, kwargs), out) if results is NotImplemented else results
 
     def _run(self, arguments: Arguments, out: Any) -> Any:
         form, leaves = arguments.form, arguments.leaves
         if form is not arguments.keywords:
             results = run_if_warm(KINDS, self._shortcuts, form, self._body, leaves, out)
-            if results is not None:
+            if results is not NotImplemented:
                 return results
         if has_symbols(leaves):
             from ._pytorch.capture import symbolic
@@ -77,9 +77,8 @@ class Function:
         """What such a call would do. Nothing runs."""
         trace, operands = self._trace_for(Arguments.of(args, kwargs), is_for_a_call=False)
         call, compiled = trace.program.bind(operands, runs=False)
-        return call.plan(
-            compiled.specialization, compiled.labels, () if out is None else trace.outputs_in(out)
-        )
+        given = () if out is None else call.with_updated(compiled.specialization, trace.outputs_in(out))
+        return call.plan(compiled.specialization, compiled.labels, given)
 
     def prepare(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Callable[[], Any]:
         """Compiles and binds now. Each call of the result reads the tensors' current contents."""
@@ -194,7 +193,7 @@ class _Text:
         def evaluate(*arguments: object) -> Any:
             values = self._program.evaluate([tracer.term("the program", argument) for argument in arguments])
             operands = [argument for argument in arguments if isinstance(argument, Proxy)]
-            results = tuple(tracer.result("the program", value, operands) for value in values)
+            results = tuple(tracer.take_effect("the program", value, operands) for value in values)
             return results[0] if len(results) == 1 else results
 
         by_position = self.positional_names(len(args), tuple(kwargs))

@@ -110,6 +110,11 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return apply("linear", x, weight, bias)
 
 
+def grouped_mm(a: Any, b: Any, offsets: Any) -> Any:
+    """A product in groups that end at `offsets`: of rows or columns beside a 3-D operand, else of K."""
+    return apply("grouped_mm", a, b, offsets)
+
+
 def cast(x: Any, dtype: Any) -> Any:
     """Rounds to a type, given as any library's or by name."""
     return apply("cast", x, name_of_dtype(dtype))

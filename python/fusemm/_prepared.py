@@ -20,13 +20,14 @@ class Prepared:
         if not self._library.is_mutable:
             raise Unsupported(f"prepare reuses its outputs, but {self._library.name}'s arrays are immutable")
         call, compiled = trace.program.bind(operands)
-        self._outputs = compiled.allocate() if out is None else trace.outputs_in(out)
+        given = compiled.allocate() if out is None else trace.outputs_in(out)
+        self._outputs = call.with_updated(compiled.specialization, given)
         self._launch = call.prepare(compiled.specialization, compiled.labels, self._outputs)
         self._run_guards, self._pack = partial(run_guards, *trace.guards, body, leaves), trace.pack
         self._arguments = trace.operands(leaves, ())
         self._labels = trace.program.labels(len(operands)) + compiled.labels
         self._placement = self._current_placement()
-        self._new_outputs = self._outputs if out is None else ()
+        self._new_outputs = given if out is None else ()
         self._streams = {self._library.stream(self._gpu)}
 
     def _current_placement(self) -> bytes:

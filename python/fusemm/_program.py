@@ -69,13 +69,14 @@ class Graph(NamedTuple):
 class Compiled:
     """A program, built for one library, device and set of operand types."""
 
-    def __init__(self, specialization: Specialization, call: Call) -> None:
+    def __init__(self, specialization: Specialization, call: Call, updated: Sequence[str]) -> None:
+        """`updated` are the labels of the operands that the last results overwrite."""
         self.specialization, self.key = specialization, call.key
         self.library: Library = call.library
         self.gpu = call.gpu
-        types = specialization.result_types
+        types = specialization.result_types[: -len(updated) or None]
         self.allocators = tuple(self.library.allocator(*kind, self.gpu) for kind in types)
-        self.labels = tuple(f"output {index}" for index in range(len(types)))
+        self.labels = tuple(f"output {index}" for index in range(len(types))) + tuple(updated)
         if self.gpu is not None:
             point_at_nvrtc()
 
@@ -84,9 +85,9 @@ class Compiled:
 
     def run(self, call: Call, given: tuple[Any, ...] = ()) -> tuple[Any, ...]:
         """Into the given outputs, or else new ones."""
-        outputs = given or self.allocate()
+        outputs = call.with_updated(self.specialization, given or self.allocate())
         call.run(self.specialization, self.labels, outputs)
-        self.library.finish(self.gpu, given)
+        self.library.finish(self.gpu, outputs if given else outputs[len(self.allocators) :])
         return outputs
 
 
@@ -115,15 +116,27 @@ Body = Callable[[list[Any]], Sequence[Value]]
 class Program:
     """Takes tensors, Quantized, Packed, floats and sizes. Its body gets a Value for all but the sizes."""
 
-    def __init__(self, body: Body, options: Options, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, body: Body, options: Options, names: Sequence[str] = (), updates: Sequence[int] = ()
+    ) -> None:
+        """The body's last results are updates of the operands at the positions `updates`."""
+        self.updates = tuple(updates)
         self.build, self.options, self._names = body, options, tuple(names)
         self._derived: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
 
     @staticmethod
-    def from_text(text: str, options: Options) -> Program:
+    def from_text(text: str, options: Options, updates: Sequence[int] = ()) -> Program:
         parsed = _native.ParsedProgram(text)
-        return Program(parsed.evaluate, options, parsed.argument_names)
+        return Program(parsed.evaluate, options, parsed.argument_names, updates)
+
+    def without_updates(self) -> Program:
+        """The same, but the new contents are results like any other."""
+
+        def build(values: list[Any]) -> list[Value]:
+            return [(_native.parts_of_update(value) or (None, value))[1] for value in self.build(values)]
+
+        return self.derived("without updates", lambda: Program(build, self.options, self._names))
 
     def names(self, count: int) -> tuple[str, ...]:
         return self._names or tuple(f"arg{index}" for index in range(count))
@@ -156,25 +169,24 @@ class Program:
             names = tuple(name for place, name in enumerate(self.names(len(operands))) if place not in sizes)
             declared = iter(call.declare(builder, names))
             values = [sizes[place] if place in sizes else next(declared) for place in range(len(operands))]
-            return Compiled(self._finish(builder, values), call)
+            labels = self.labels(len(operands))
+            return Compiled(self._finish(builder, values), call, [labels[place] for place in self.updates])
 
         return call, self.derived((call.key, *sizes.items()), build)
 
     def _finish(self, builder: _native.Builder, values: list[Any]) -> Specialization:
         return Specialization(builder, list(self.build(values)), self.options.resolved)
 
-    def run_if_warm(self, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        results: tuple[Any, ...] | None = _native.run_if_warm(
-            KINDS, self._shortcuts, (), None, operands, None
-        )
-        return results
+    def run_if_warm(self, operands: tuple[Any, ...]) -> Any:
+        """The results, or NotImplemented."""
+        return _native.run_if_warm(KINDS, self._shortcuts, (), None, operands, None)
 
-    def run(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    def run(self, operands: tuple[Any, ...], given: tuple[Any, ...] = ()) -> tuple[Any, ...]:
         """On the operands' memory, unseen by their library."""
         call, compiled = self.bind(operands)
         if (key := _native.shortcut_key(KINDS, (), operands)) is not None:
             remember(self._shortcuts, key, Shortcut.to(compiled))
-        return compiled.run(call)
+        return compiled.run(call, given)
 
 
 @cache

@@ -102,6 +102,17 @@ class CallArguments {
     return without_gil([&] { return traced.plan(operands, cuda::partition_of(device_.index, stream)); });
   }
 
+  /// The outputs, and after them the arguments that the remaining results update.
+  [[nodiscard]] nb::tuple with_updated(const api::Specialization& traced, const nb::tuple& outputs) const {
+    if (outputs.size() == traced.result_types().size()) return outputs;
+    nb::list all(outputs);
+    for (std::size_t result = outputs.size(); result < traced.result_types().size(); ++result) {
+      if (const std::optional<int> position = updated_argument(traced.graph(), result))
+        all.append(nb::handle(objects_.span()[*position]));
+    }
+    return nb::tuple(all);
+  }
+
   void run(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
     launch(traced, with_outputs(traced, labels, outputs));
   }
@@ -175,11 +186,13 @@ class CallArguments {
   void read_argument(nb::handle value, nb::handle label) {
     hints_.push_back(address_of(value.type()));
     if (PyFloat_CheckExact(value.ptr())) {
+      objects_.push_back(nullptr);
       arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
       return;
     }
     const nb::object kind = kinds_[value.type()];
     if (kind.is_none()) return hints_.push_back(hint_of(value));
+    objects_.push_back(value.ptr());
     if (kind.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
       arguments_.emplace_back(nb::cast<double>(nb::float_(value)));
       return;
@@ -237,10 +250,12 @@ class CallArguments {
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       const nb::object output = outputs[index];
       const nb::object kind = kinds_[output.type()];
+      if (PyType_Check(kind.ptr()))
+        throw InvalidArgument(text("{} is immutable", nb::str(labels[index]).c_str()));
       const Imported imported = read_tensor(kind, output, labels[index]);
       // JAX calls every array read-only. It takes no `out`, so its outputs are new ones that only we hold.
       if (imported.is_copy || (imported.is_read_only && nb::cast<bool>(library_.attr("is_mutable")))) {
-        throw InvalidArgument(text("output {} is read-only", index));
+        throw InvalidArgument(text("{} is read-only", nb::str(labels[index]).c_str()));
       }
       outputs_.push_back(imported.view);
     }
@@ -267,6 +282,7 @@ class CallArguments {
   const PlainTensors* plain_ = nullptr;
   Device device_;
   std::vector<Argument> arguments_;
+  api::SmallVector<PyObject*, 16> objects_;  ///< By argument. The caller keeps them alive.
   std::vector<TensorView> outputs_;
   std::vector<nb::object> exported_;
   api::SmallVector<std::int64_t, 32> hints_;
@@ -297,20 +313,21 @@ nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tupl
   return call.read_plainly(values) ? nb::object(call.shortcut_key(form)) : nb::none();
 }
 
-/// The results of a plain call whose like has run before, if nothing that it reads has changed. Else None.
+/// The results of a plain call whose like has run before, if nothing that it reads has changed. Else
+/// NotImplemented, since a function that updates an argument may return None.
 nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::handle form,
                        nb::handle function, const nb::tuple& values, nb::handle out) {
   static const nb::handle finish = interned("finish");
   CallArguments call(kinds, true);
-  if (!call.read_plainly(values)) return nb::none();
+  if (!call.read_plainly(values)) return nb::not_implemented();
   const nb::object found = shortcuts.get(call.shortcut_key(form), nb::none());
-  if (found.is_none()) return found;
+  if (found.is_none()) return nb::not_implemented();
   const Shortcut shortcut(found);
   const nb::object captured = run_guards(shortcut.steps, shortcut.captured, function, values);
-  if (captured.is_none()) return captured;
+  if (captured.is_none()) return nb::not_implemented();
   if (shortcut.captured.size() > 0 &&
       !(call.read_plainly(nb::borrow<nb::tuple>(captured)) && call.key().equal(shortcut.key))) {
-    return nb::none();
+    return nb::not_implemented();
   }
 
   const auto& traced = nb::cast<const api::Specialization&>(shortcut.specialization);
@@ -318,10 +335,12 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   if (out.is_none()) {
     for (const nb::handle allocate : shortcut.allocators) made.append(allocate());
   }
-  const nb::tuple outputs(out.is_none() ? nb::object(made) : shortcut.unpack(out));
-  if (!out.is_none() || !call.run_into_new(traced, outputs)) {
+  const nb::tuple fresh(out.is_none() ? nb::object(made) : shortcut.unpack(out));
+  const nb::tuple outputs = call.with_updated(traced, fresh);
+  const bool overwrites = !out.is_none() || !outputs.is(fresh);
+  if (overwrites || !call.run_into_new(traced, outputs)) {
     call.run(traced, shortcut.labels, outputs);
-    call.library().attr(finish)(call.gpu(), out.is_none() ? nb::tuple() : outputs);
+    call.library().attr(finish)(call.gpu(), overwrites ? outputs : nb::tuple());
   }
   return shortcut.pack(outputs);
 }
@@ -361,6 +380,7 @@ void bind_calls(nb::module_& module) {
       .def_prop_ro("key", &CallArguments::key)
       .def_prop_ro("placement", &CallArguments::placement)
       .def("declare", &CallArguments::declare)
+      .def("with_updated", &CallArguments::with_updated)
       .def("plan", &CallArguments::plan)
       .def("run", &CallArguments::run)
       .def("prepare", &CallArguments::prepare);

@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
+#include "ir/expression.hpp"
 #include "ir/parse.hpp"
 #include "ir/vocabulary.hpp"
 
@@ -90,6 +91,15 @@ void bind_tracing(nb::module_& module) {
         return to_tuple(self.evaluate(to_terms(arguments)));
       });
   module.def("apply", &apply);
+  module.def("assign", [](const Value& x, const nb::callable& view, const Value& values) {
+    return assign(
+        x, [&](const Value& whole) { return nb::cast<Value>(view(whole)); }, values);
+  });
+  module.def("parts_of_update", [](const Value& value) -> nb::object {
+    const ir::Expression& update = ir::inside(value);
+    if (update.node.op != ir::Op::update) return nb::none();
+    return nb::make_tuple(update.operands[1]->node.attributes[0], update.operand(0));
+  });
   module.def("is_known", &ir::is_known);
 }
 

@@ -46,6 +46,7 @@ class InPlaceCheck {
         });
       }
       if (&step < write.step) continue;
+      for (const Access& read : other_reads_of(step)) refuse_shared(read, write, "is an index");
       for (const Access& load : step.loads) {
         if (&step > write.step) {
           refuse_shared(load, write, "is read again after the output is written");
@@ -67,7 +68,7 @@ class InPlaceCheck {
   }
 
   [[nodiscard]] bool is_in_place(const Access& load, const Write& write) const {
-    if (!write.is_store || !is_read(load)) return false;
+    if (!write.is_store || !is_read(load) || load.lookup || write.target->lookup) return false;
     const StridedRegion from = read_by(load);
     const StridedRegion to = written_by(write);
     const lower::IndexMap& map = write.target->map;
@@ -109,6 +110,27 @@ void check_sharing(const Operands& operands, std::size_t output, std::size_t oth
   if (found == Overlap::no) return;
   throw InvalidArgument(text("{} {} memory with {}: outputs must be disjoint", operands.name(output),
                              shares(found), operands.name(other)));
+}
+
+void check_update(const Operands& operands, std::size_t output, std::size_t argument) {
+  if (operands.form(argument) != nullptr)
+    throw InvalidArgument(text("{} is quantized, and cannot be updated", operands.name(argument)));
+  const TensorView& given = *operands.tensor(output);
+  const TensorView& wanted = *operands.tensor(argument);
+  bool is_same = given.data == wanted.data;
+  for (int axis = 0; axis < given.shape.size(); ++axis)
+    is_same &= given.shape[axis] == 1 || given.strides[axis] == wanted.strides[axis];
+  if (!is_same)
+    throw InvalidArgument(text("{} is an update of {}, and must be that very tensor", operands.name(output),
+                               operands.name(argument)));
+}
+
+void check_apart_from_update(const Operands& operands, std::size_t updated, std::size_t other) {
+  const Overlap found = overlap(region_of(*operands.tensor(updated)), region_of(*operands.tensor(other)));
+  if (found == Overlap::no) return;
+  throw InvalidArgument(
+      text("{} is updated, and {} memory with {}: pass it once, and take views of it in the function",
+           operands.name(updated), shares(found), operands.name(other)));
 }
 
 void check_apart(const Operands& operands, std::size_t operand, const void* workspace, std::size_t bytes) {

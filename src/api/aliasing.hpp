@@ -19,4 +19,10 @@ void check_sharing(const Operands& operands, std::size_t output, std::size_t oth
 /// The workspace shares no byte with an operand.
 void check_apart(const Operands& operands, std::size_t operand, const void* workspace, std::size_t bytes);
 
+/// For an output that is an update of `argument`.
+void check_update(const Operands& operands, std::size_t output, std::size_t argument);
+
+/// For two arguments.
+void check_apart_from_update(const Operands& operands, std::size_t updated, std::size_t other);
+
 }  // namespace fusemm::api

@@ -110,6 +110,8 @@ StridedRegion region_of(const lower::Access& access, const void* base) {
   for (const lower::Digits* digits : {&access.map.batch, &access.map.row, &access.map.column}) {
     region.axes.insert(region.axes.end(), digits->begin(), digits->end());
   }
+  if (access.lookup)
+    region.axes.insert(region.axes.end(), access.lookup->digits.begin(), access.lookup->digits.end());
   return region;
 }
 

@@ -88,7 +88,9 @@ Plan Specialization::plan(const Operands& operands, cuda::Partition partition) c
   std::vector<TensorView> results;
   results.reserve(result_types_.size());
   for (const TensorType& type : result_types_) {
-    results.emplace_back(nullptr, type.dtype, type.shape, device_of(operands));
+    const std::optional<int> updated = updated_argument(graph_, results.size());
+    results.push_back(updated ? operands.arguments[*updated].tensor()
+                              : TensorView(nullptr, type.dtype, type.shape, device_of(operands)));
   }
   return variant(this->operands(operands.arguments, results), partition)->describe();
 }

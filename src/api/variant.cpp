@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "api/aliasing.hpp"
 #include "api/backends.hpp"
@@ -143,6 +144,8 @@ lower::Problem problem_of(const ir::Graph& graph, const Operands& operands) {
     (index < operands.arguments.size() ? problem.arguments : problem.results)
         .push_back(layout_of(operands, index));
   }
+  for (std::size_t result = 0; result < problem.results.size(); ++result)
+    problem.results[result].updates = updated_argument(graph, result);
   return problem;
 }
 
@@ -185,6 +188,7 @@ Variant::Variant(const ir::Graph& graph, const Options& options, const Operands&
     if (is_output && !extents_.back().empty()) check_distinct_elements(operands, index);
   }
   lower::Problem problem = problem_of(graph, operands);
+  for (const lower::Layout& result : problem.results) updates_.push_back(result.updates);
   kernel_ = untuned_kernel_ = make_kernel(problem, options, device_, partition);
   if (!tune::is_tunable(kernel_->pipeline(), options)) return;
 
@@ -233,10 +237,16 @@ void Variant::check(const Operands& operands, const CallOptions& call) const {
   for (std::size_t output = operands.arguments.size(); output < operands.size(); ++output) {
     if (extents_[output].empty()) continue;
     const void* written = operands.tensor(output)->data;
+    const std::optional<int>& updated = updates_[output - operands.arguments.size()];
+    if (updated) check_update(operands, output, *updated);
     for (std::size_t other = 0; other < output; ++other) {
-      if (extents_[other].empty()) continue;
-      if (intersect(written, extents_[output], operands.tensor(other)->data, extents_[other])) {
+      if (extents_[other].empty() ||
+          !intersect(written, extents_[output], operands.tensor(other)->data, extents_[other]))
+        continue;
+      if (!updated || other >= operands.arguments.size()) {
         check_sharing(operands, output, other, kernel_for(call).pipeline());
+      } else if (std::cmp_not_equal(other, *updated)) {
+        check_apart_from_update(operands, *updated, other);
       }
     }
   }

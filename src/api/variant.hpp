@@ -63,7 +63,8 @@ class Variant : public std::enable_shared_from_this<Variant> {
 
   Options options_;
   Device device_;
-  std::vector<ByteSpan> extents_;  ///< By operand.
+  std::vector<ByteSpan> extents_;            ///< By operand.
+  std::vector<std::optional<int>> updates_;  ///< By result: the argument that it overwrites.
   std::shared_ptr<const target::Kernel> kernel_;
   std::shared_ptr<const target::Kernel> untuned_kernel_;
   std::shared_ptr<const tune::Record> record_;

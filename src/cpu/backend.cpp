@@ -60,7 +60,7 @@ class CpuKernel final : public target::Kernel {
  public:
   CpuKernel(const lower::Problem& problem, const Options& options, const Machine& machine,
             lower::Pipeline pipeline)
-      : graph_(problem.graph), machine_(machine), pipeline_(std::move(pipeline)) {
+      : graph_(problem.graph), machine_(machine), pipeline_(std::move(pipeline)), guard_(pipeline_, graph_) {
     std::int64_t shared_bytes = 0;
     for (const lower::Step& step : pipeline_.steps) {
       choices_.push_back(choose(step, machine, options.config, options.strategy == Strategy::naive));
@@ -109,13 +109,14 @@ class CpuKernel final : public target::Kernel {
     }
     const Call call = {pipeline_, arguments,
                        static_cast<std::byte*>(arguments.workspace) + pipeline_.workspace_bytes};
-    for (const StepRunner& runner : runners_) runner.run(call, scratch);
+    guard_.run(arguments, [&](std::size_t step) { runners_[step].run(call, scratch); });
   }
 
  private:
   ir::Graph graph_;
   Machine machine_;
   lower::Pipeline pipeline_;
+  target::IndexGuard guard_;
   std::vector<ScheduleChoice> choices_;
   std::vector<StepRunner> runners_;
   std::int64_t scratch_bytes_ = 0;

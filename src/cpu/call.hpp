@@ -8,6 +8,7 @@
 #include "cpu/mover.hpp"
 #include "cpu/patch.hpp"
 #include "cpu/prefetch.hpp"
+#include "target/indices.hpp"
 #include "target/kernel.hpp"
 
 namespace fusemm::cpu {
@@ -19,6 +20,10 @@ struct Call {
 
   [[nodiscard]] std::byte* address(const lower::Access& access) const {
     return target::address_of(access.buffer, pipeline, arguments);
+  }
+
+  [[nodiscard]] std::int64_t index_at(lower::Buffer buffer, DType dtype, std::int64_t offset) const {
+    return target::read_index(target::address_of(buffer, pipeline, arguments), dtype, offset);
   }
 };
 

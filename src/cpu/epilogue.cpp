@@ -1,8 +1,10 @@
 #include "cpu/epilogue.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/convert.hpp"
+#include "cpu/lookup.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -23,6 +25,26 @@ void fill_chunk(Target strip, std::int64_t row, DType type, Element value) {
     case DType::f64: return fill(value.real);
     case DType::i32: return fill(static_cast<std::int32_t>(value.integer));
     default: return fill(value.integer);
+  }
+}
+
+/// Makes each of `totals` formula(itself, its term). Integers are unsigned, so as to wrap.
+template <class Formula>
+void combine(DType type, Target totals, Target terms, Extent extent, Formula formula) {
+  const auto in = [&]<class T>(T) {
+    for (std::int64_t row = 0; row < extent.rows; ++row) {
+      T* const own = reinterpret_cast<T*>(totals.data) + row * totals.pitch;
+      const T* const term = reinterpret_cast<const T*>(terms.data) + row * terms.pitch;
+#pragma omp simd
+      for (std::int64_t column = 0; column < extent.columns; ++column)
+        own[column] = formula(own[column], term[column]);
+    }
+  };
+  switch (type) {
+    case DType::f32: return in(float{});
+    case DType::f64: return in(double{});
+    case DType::i32: return in(std::uint32_t{});
+    default: return in(std::uint64_t{});
   }
 }
 
@@ -90,8 +112,7 @@ void StripEpilogue::run_strip(const Block& strip, const AccumulatorView& accumul
   }
   for (std::size_t i = 0; i < step_.stores.size(); ++i) {
     const lower::Store& store = step_.stores[i];
-    program_.stores[i].scatter(source_of(strips_[store.value]), call_.address(store.target), store.target.map,
-                               strip);
+    program_.stores[i].scatter(source_of(strips_[store.value]), call_, store.target, strip);
   }
 }
 
@@ -131,7 +152,11 @@ simd::Strip StripEpilogue::load(const Operation& operation, const Block& block, 
   const std::byte* const base = call_.address(access);
   const Mover& read = operation.read;
   simd::Strip loaded = {result.data, result.pitch, operation.by_column ? 1 : 0};
-  for_each_patch(access.map, block, [&](const Patch& patch) {
+  if (access.lookup && access.lookup->kind == lower::Lookup::Kind::list) {
+    add_members(operation, block, result);
+    return loaded;
+  }
+  for_each_patch(call_, access, block, [&](const Patch& patch) {
     const Source source = {base + patch.offset * read.from_bytes(), patch.pitch, patch.stride};
     const bool is_whole =
         patch.extent.rows == block.rows.count && patch.extent.columns == block.columns.count;
@@ -142,6 +167,26 @@ simd::Strip StripEpilogue::load(const Operation& operation, const Block& block, 
     }
   });
   return loaded;
+}
+
+void StripEpilogue::add_members(const Operation& operation, const Block& block, Target result) const {
+  const lower::Access& access = step_.loads[operation.instruction->slot];
+  const lower::Lookup& lookup = access.lookup.value();
+  const Mover& read = operation.read;
+  for_each_entry(access, block, [&](const Patch& patch, std::int64_t entry) {
+    const auto bound = [&](std::int64_t at) { return call_.index_at(lookup.index.buffer, DType::i32, at); };
+    const Target totals = result.from(patch.row, patch.column, read.to_bytes());
+    const Target terms = {scratch_ + program_.rounded_at, patch.extent.columns};
+    combine(operation.type, totals, terms, patch.extent,
+            [](auto total, auto) { return static_cast<decltype(total)>(-0.0); });
+    for (std::int64_t at = bound(entry), end = bound(entry + 1); at < end; ++at) {
+      const std::int64_t offset =
+          patch.offset + offset_at(lookup.digits, call_.index_at(lookup.members, DType::i32, at));
+      read.move({call_.address(access) + offset * read.from_bytes(), patch.pitch, patch.stride}, terms,
+                patch.extent);
+      combine(operation.type, totals, terms, patch.extent, std::plus());
+    }
+  });
 }
 
 void StripEpilogue::number(const Operation& operation, const Block& block, Target result) const {

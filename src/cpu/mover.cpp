@@ -6,6 +6,7 @@
 
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
+#include "cpu/lookup.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -104,15 +105,17 @@ void Mover::convert(Source from, Target to, Extent extent) const {
   }
 }
 
-void Mover::gather(const std::byte* base, const lower::IndexMap& map, const Block& block, Target to) const {
-  for_each_patch(map, block, [&](const Patch& patch) {
+void Mover::gather(const Call& call, const lower::Access& from, const Block& block, Target to) const {
+  const std::byte* const base = call.address(from);
+  for_each_patch(call, from, block, [&](const Patch& patch) {
     move({base + patch.offset * from_bytes_, patch.pitch, patch.stride},
          to.from(patch.row, patch.column, to_bytes_), patch.extent);
   });
 }
 
-void Mover::scatter(Source from, std::byte* base, const lower::IndexMap& map, const Block& block) const {
-  for_each_patch(map, block, [&](const Patch& patch) {
+void Mover::scatter(Source from, const Call& call, const lower::Access& to, const Block& block) const {
+  std::byte* const base = call.address(to);
+  for_each_patch(call, to, block, [&](const Patch& patch) {
     move(from.from(patch.row, patch.column, from_bytes_),
          {base + patch.offset * to_bytes_, patch.pitch, patch.stride}, patch.extent);
   });

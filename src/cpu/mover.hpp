@@ -9,6 +9,8 @@
 
 namespace fusemm::cpu {
 
+struct Call;
+
 /// Element (row, column) lies at data + row * pitch + column * stride, in elements.
 template <class Byte>
 struct Strided {
@@ -32,9 +34,8 @@ class Mover {
 
   void move(Source from, Target to, Extent extent) const;
 
-  /// From the block of a tensor whose offsets count from `base`.
-  void gather(const std::byte* base, const lower::IndexMap& map, const Block& block, Target to) const;
-  void scatter(Source from, std::byte* base, const lower::IndexMap& map, const Block& block) const;
+  void gather(const Call& call, const lower::Access& from, const Block& block, Target to) const;
+  void scatter(Source from, const Call& call, const lower::Access& to, const Block& block) const;
 
   [[nodiscard]] std::int64_t from_bytes() const { return from_bytes_; }
   [[nodiscard]] std::int64_t to_bytes() const { return to_bytes_; }

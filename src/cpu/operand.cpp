@@ -23,7 +23,7 @@ simd::Lines PanelReader::view(const Call& call, const Block& block) const {
 
 void PanelReader::decode(const Call& call, const Block& block, Target to) const {
   if (coded_) return coded_->decode(call, block, to);
-  mover_.gather(call.address(*access_), access_->map, block, to);
+  mover_.gather(call, *access_, block, to);
 }
 
 simd::Lines PanelReader::pack_lines(const Call& call, const Block& block, std::byte* to,
@@ -80,6 +80,7 @@ simd::Lines PanelReader::pack_groups(const Call& call, const Block& block, std::
 }
 
 void PanelReader::prefetch(const Call& call, const Block& block, PrefetchQueue& queue) const {
+  if (access_->lookup) return;
   queue.add(call.address(*access_), access_->map, coded_ ? coded_->bytes_of(block) : block,
             mover_.from_bytes());
 }

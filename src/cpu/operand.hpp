@@ -31,7 +31,7 @@ inline DType accumulator_type(const lower::Product& product) {
 inline constexpr std::int64_t kShortK = 16;
 
 inline bool is_strided(const lower::Access& access) {
-  return access.map.row.size() <= 1 && access.map.column.size() <= 1;
+  return !access.lookup && access.map.row.size() <= 1 && access.map.column.size() <= 1;
 }
 
 inline bool needs_no_conversion(const lower::Access& access) {
@@ -46,8 +46,8 @@ inline bool is_plain(const lower::Access& access) {
 /// Whether `outer` can read it where it lies, since it has several panels of `width` lines side by side.
 inline bool is_in_panels(const lower::Access& access, std::int64_t width) {
   const lower::IndexMap& map = access.map;
-  return needs_no_conversion(access) && map.row.size() == 2 && map.row[1] == lower::Digit{width, 1} &&
-         map.column.size() <= 1;
+  return needs_no_conversion(access) && !access.lookup && map.row.size() == 2 &&
+         map.row[1] == lower::Digit{width, 1} && map.column.size() <= 1;
 }
 
 /// One panel of an operand. In the blocks given here, the rows are the operand's lines and the columns run

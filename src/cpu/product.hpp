@@ -31,6 +31,10 @@ std::unique_ptr<TileProduct> make_naive_product(const lower::Step& step, const M
 std::unique_ptr<TileProduct> make_coded_product(const lower::Step& step, const Machine& machine,
                                                 const Schedule& schedule, MemoryPlan& scratch);
 
+/// For a step with groups. `each` multiplies within one, on tiles of this schedule.
+std::unique_ptr<TileProduct> make_grouped_product(const lower::Step& step, const Schedule& schedule,
+                                                  std::unique_ptr<TileProduct> each);
+
 /// Any product, by one of the above for each of its segments.
 std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine& machine,
                                           const Schedule& schedule, MemoryPlan& scratch);

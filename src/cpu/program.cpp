@@ -30,10 +30,12 @@ Extent choose_strip(const lower::Step& step, const Machine& machine, std::int64_
 void find_variation(const lower::Step& step, std::span<const Operation> earlier, Operation& operation) {
   const lower::Instruction& instruction = *operation.instruction;
   if (instruction.op == Op::input || instruction.op == Op::arange) {
-    const lower::IndexMap& map =
-        instruction.op == Op::input ? step.loads[instruction.slot].map : step.indices[instruction.slot];
-    operation.by_row = !lower::is_broadcast(map.row);
-    operation.by_column = !lower::is_broadcast(map.column) || step.columns < kChunk;
+    const auto note = [&](const lower::IndexMap& map) {
+      operation.by_row |= !lower::is_broadcast(map.row);
+      operation.by_column |= !lower::is_broadcast(map.column) || step.columns < kChunk;
+    };
+    instruction.op == Op::input ? for_each_map(step.loads[instruction.slot], note)
+                                : note(step.indices[instruction.slot]);
     return;
   }
   operation.by_row = operation.by_column = instruction.op == Op::matmul;
@@ -92,7 +94,7 @@ std::vector<StripProgram::Prefetched> find_streams(const lower::Step& step, cons
   std::vector<StripProgram::Prefetched> streams;
   const auto consider = [&](const lower::Access& access) {
     const std::int64_t bytes = bytes_of(access.dtype);
-    if (!lower::is_broadcast(access.map.row) && !lower::is_broadcast(access.map.column) &&
+    if (!access.lookup && !lower::is_broadcast(access.map.row) && !lower::is_broadcast(access.map.column) &&
         step.batches * step.rows * step.columns > machine.l2_bytes / bytes) {
       streams.push_back({&access, bytes});
     }
@@ -105,7 +107,7 @@ std::vector<StripProgram::Prefetched> find_streams(const lower::Step& step, cons
 bool is_copy_of_product(const lower::Step& step) {
   if (!step.product || step.product->panels() != 1 || step.stores.size() != 1) return false;
   const lower::Access& target = step.stores[0].target;
-  return step.reductions.empty() && step.program[step.stores[0].value].op == Op::matmul &&
+  return !target.lookup && step.reductions.empty() && step.program[step.stores[0].value].op == Op::matmul &&
          target.dtype == accumulator_type(*step.product) && target.map.row.size() <= 1 &&
          target.map.column.size() <= 1 && is_dense(target.map.column);
 }

@@ -30,15 +30,17 @@ struct Roles {
         resident(longest_segment(*step.product).right.panels),
         bytes(multiply_type(*step.product) == DType::f64 ? 8 : 4),
         kernels(bytes == 8 ? machine.simd.routines->f64 : machine.simd.routines->f32),
-        routines(*machine.simd.routines) {
+        routines(*machine.simd.routines),
+        starts_anywhere(swapped && step.product->groups) {
     if (swapped) std::swap(streamed, resident);
   }
 
   /// Whether the resident operands already lie as `outer` would have them packed.
   [[nodiscard]] bool has_panels() const {
-    return std::all_of(resident.begin(), resident.end(), [&](const lower::Access& operand) {
-      return is_in_panels(operand, kernels.panel_width);
-    });
+    return !starts_anywhere &&
+           std::all_of(resident.begin(), resident.end(), [&](const lower::Access& operand) {
+             return is_in_panels(operand, kernels.panel_width);
+           });
   }
 
   /// The kernel that widens the streamed operands' elements itself, or null if there is none for them.
@@ -67,6 +69,7 @@ struct Roles {
   std::int64_t bytes;  ///< Of a packed element, and of a sum.
   simd::Multipliers kernels;
   const simd::Routines& routines;
+  bool starts_anywhere;  ///< A block of resident lines, since a group does.
 };
 
 /// Whether one side of the product is too large to be found in the L2 cache.

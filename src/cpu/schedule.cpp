@@ -97,6 +97,21 @@ Schedule without_blocking(const Step& step, const Machine& machine) {
   return with_tasks(step, machine, schedule);
 }
 
+/// Plans for batches somewhat larger than the mean group. Tiles span several, so that few groups are cut.
+ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const Config& pinned) {
+  constexpr std::int64_t kGroupsInATile = 4;
+  Step typical = step;
+  typical.rows = std::min(step.rows, 2 * ceil_div(step.rows, groups_of(step)->count) + 2);
+  typical.batches = ceil_div(step.rows, typical.rows);
+  typical.product->groups->axis = lower::Groups::Axis::k;
+  ScheduleChoice choice = choose(typical, machine, pinned, false);
+  Schedule& schedule = choice.schedule;
+  schedule.group_rows = schedule.tile_rows;
+  schedule.tile_rows = std::min(step.rows, kGroupsInATile * schedule.tile_rows);
+  schedule = with_tasks(step, machine, schedule);
+  return choice;
+}
+
 /// The micro-kernels that can read the operands as the schedule leaves them.
 std::vector<Schedule::Loop> possible_loops(const Roles& roles, const Schedule& schedule) {
   const auto are_plain = [](std::span<const lower::Access> operands) {
@@ -229,6 +244,9 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
 
 ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pinned, bool naive) {
   if (!step.product || naive) return {.schedule = without_blocking(step, machine)};
+  if (const lower::Groups* groups = groups_of(step);
+      groups != nullptr && groups->axis == lower::Groups::Axis::rows)
+    return choose_for_groups(step, machine, pinned);
   if (const auto coded = coded_schedule(step, machine, pinned)) return {with_tasks(step, machine, *coded)};
   ScheduleChoice choice;
   double least = std::numeric_limits<double>::infinity();

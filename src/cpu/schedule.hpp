@@ -33,6 +33,7 @@ struct Schedule {
   Config config;  ///< The free choices, from which the rest follows.
   std::int64_t tile_rows = 1;
   std::int64_t tile_columns = 1;
+  std::int64_t group_rows = 1;  ///< With groups of rows: how many of a tile's are multiplied together.
   std::int64_t block_k = 1;
   std::int64_t splits = 1;
   bool swapped = false;

@@ -77,9 +77,14 @@ std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine
                                           const Schedule& schedule, MemoryPlan& scratch) {
   if (step.product->segments.size() > 1)
     return std::make_unique<SegmentedProduct>(step, machine, schedule, scratch);
-  if (schedule.loop == Schedule::Loop::naive) return make_naive_product(step, machine, schedule, scratch);
-  if (schedule.loop == Schedule::Loop::coded) return make_coded_product(step, machine, schedule, scratch);
-  return make_blocked_product(step, machine, schedule, scratch);
+  const auto make = schedule.loop == Schedule::Loop::naive   ? make_naive_product
+                    : schedule.loop == Schedule::Loop::coded ? make_coded_product
+                                                             : make_blocked_product;
+  const lower::Groups* const groups = groups_of(step);
+  if (groups == nullptr) return make(step, machine, schedule, scratch);
+  Schedule within = schedule;
+  if (groups->axis == lower::Groups::Axis::rows) within.tile_rows = schedule.group_rows;
+  return make_grouped_product(step, within, make(step, machine, within, scratch));
 }
 
 }  // namespace fusemm::cpu

@@ -6,6 +6,18 @@
 
 namespace fusemm::cpu {
 
+namespace {
+
+void invert(const lower::Step& step, const Call& call) {
+  const auto& [lookup, table, members] = step.inversion.value();
+  const lower::IndexTensor& index = lookup.index;
+  target::invert(
+      step, [&](std::int64_t offset) { return call.index_at(index.buffer, index.dtype, offset); },
+      call.address({table}), members ? call.address({*members}) : nullptr);
+}
+
+}  // namespace
+
 StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Schedule& schedule)
     : step_(step),
       schedule_(schedule),
@@ -26,6 +38,7 @@ StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Sc
 }
 
 void StepRunner::run(const Call& call, std::byte* scratch) const {
+  if (step_.inversion) return cpu::invert(step_, call);
   for (const Fold& fold : folds_) fold.clear(call);
   for (int thread = 0; product_ && thread < schedule_.threads; ++thread) {
     product_->forget(scratch + thread * scratch_.bytes());

@@ -11,6 +11,8 @@
 #include "fusemm/error.hpp"
 #include "grad/extremes.hpp"
 #include "ir/builder.hpp"
+#include "ir/expression.hpp"
+#include "ir/indexing.hpp"
 #include "ir/shapes.hpp"
 
 namespace fusemm::grad {
@@ -123,6 +125,10 @@ class Propagation {
       if (!active_[operand] || is_flat(user, side)) continue;
       if (user.op == Op::matmul) {
         through_product(user, side, g);
+      } else if (user.op == Op::grouped_mm) {
+        add(operand, through_groups(user, side, g));
+      } else if (kind == ir::OpKind::indexing) {
+        add(operand, through_index(user, side, g));
       } else if (user.op == Op::slice) {
         const Dims& taken = user.attributes;
         parts_[operand].push_back({static_cast<int>(taken[0]), taken[1], taken[2], g});
@@ -153,6 +159,25 @@ class Propagation {
     const Value gradient =
         is_transposed(target) ? transpose(matmul(transpose(right), left)) : matmul(transpose(left), right);
     add(target, reshape(gradient, node(target).shape));
+  }
+
+  /// Groups of rows give groups of K, and the other way round.
+  [[nodiscard]] Value through_groups(const Node& product, int side, const Value& g) const {
+    const Value ends = primal_.stored(product.operands[2]);
+    const Value other = transpose(ir::promote(primal_.stored(product.operands.at(1 - side)), product.dtype));
+    const Value& left = side == 0 ? g : other;
+    const Value& right = side == 0 ? other : g;
+    if (left.rank() == 2 && right.rank() == 2 && is_transposed(product.operands[1]))
+      return transpose(grouped_mm(transpose(right), transpose(left), ends));
+    return grouped_mm(left, right, ends);
+  }
+
+  /// As in PyTorch, each of repeated copies gets the gradient of its place.
+  [[nodiscard]] Value through_index(const Node& user, int side, const Value& g) const {
+    const ir::AxisIndex at{user.attributes[0], primal_.stored(user.operands[1]), user.attributes[1] != 0};
+    if (user.op == Op::gather_along) return ir::sum_along(g, at, node(user.operands[0]).shape[at.axis]) + 0;
+    if (user.op == Op::sum_along || side == 2) return ir::gather_along(g, at);
+    return ir::scatter_along(g, at, ir::filled(node(user.operands[2]).shape, g.dtype()));
   }
 
   [[nodiscard]] bool is_transposed(NodeId id) const {

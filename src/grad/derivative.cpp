@@ -88,6 +88,9 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
       active_(active_nodes(graph_, positions_)),
       sources_{std::vector<ValueSource>(graph_.nodes.size()), std::vector<ValueSource>(graph_.nodes.size())} {
   check_positions(positions_, arguments_);
+  if (std::ranges::count(graph_.nodes, Op::update, &Node::op) > 0)
+    throw Unsupported(
+        "a function that updates an argument cannot be differentiated: return the new value instead");
 
   // A rehearsal on zeros shows what the chain rule asks for.
   const auto zeros = [&](NodeId id) { return ir::filled(graph_.nodes[id].shape, graph_.nodes[id].dtype); };
@@ -179,7 +182,7 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
       return source.output >= 0 ? outputs[source.output] : rebuilt(node, operands, arguments);
     };
     stored.push_back(obtain(sources_.stored[stored.size()], stored));
-    values.push_back(obtain(sources_.values[values.size()], node.op == Op::matmul ? stored : values));
+    values.push_back(obtain(sources_.values[values.size()], reads_stored_operands(node) ? stored : values));
   }
 
   std::vector<Seed> seeds;

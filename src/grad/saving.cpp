@@ -39,6 +39,8 @@ class Chooser {
     if (sources_.stored[id].is_needed) {
       if ((kind == OpKind::layout && node.op != Op::concat) || node.op == Op::with_zero_gradient) {
         sources_.stored[node.operands[0]].is_needed = true;
+      } else if (is_worth_gathering_again(node)) {
+        for (const NodeId operand : ir::operands_of(node)) sources_.stored[operand].is_needed = true;
       } else if (kind != OpKind::source) {
         sources_.stored[id].output = save({id, node.dtype});
       }
@@ -60,6 +62,19 @@ class Chooser {
     return ir::info(op).kind == OpKind::reduction;
   }
 
+  /// A gathered copy is kept only if it is smaller than a source that would have to be kept for it.
+  [[nodiscard]] bool is_worth_gathering_again(const ir::Node& node) const {
+    if (node.op != Op::gather_along) return false;
+    return is_view_of_input(node.operands[0]) ||
+           element_count(graph_.nodes[node.operands[0]].shape) < element_count(node.shape);
+  }
+
+  [[nodiscard]] bool is_view_of_input(NodeId id) const {
+    while (ir::info(graph_.nodes[id].op).kind == OpKind::layout && graph_.nodes[id].op != Op::concat)
+      id = graph_.nodes[id].operands[0];
+    return graph_.nodes[id].op == Op::input;
+  }
+
   /// The output that holds the node's value, or -1 to compute it again.
   int choose(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
@@ -73,10 +88,15 @@ class Chooser {
       return save(enough);
 
     std::vector<ValueSource>* operand_form = &sources_.values;
-    if (node.op == Op::matmul) {
+    if (ir::info(node.op).kind == OpKind::indexing) {
+      const bool is_exact_enough = !must_be_exact_[id] || is_view_of_input(node.operands[0]);
+      if (!is_worth_gathering_again(node) || !is_exact_enough) return save(enough);
+      operand_form = &sources_.stored;
+    } else if (is_product(node)) {
       // Logits are fused with their reduction so as never to be stored.
       const int last = node.shape.size() - 1;
-      const bool is_wide = node.shape[last] > graph_.nodes[node.operands[0]].shape[last];
+      const Dims& left = graph_.nodes[node.operands[0]].shape;
+      const bool is_wide = node.shape[last] > left[left.size() - 1];
       if (!must_be_exact_[id] || !is_wide) return save(enough);
       operand_form = &sources_.stored;
     }

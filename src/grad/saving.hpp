@@ -27,6 +27,11 @@ struct ValueSources {
   std::vector<ValueSource> stored;
 };
 
+/// Whether the backward pass computes the node again from the stored form of its operands.
+inline bool reads_stored_operands(const ir::Node& node) {
+  return is_product(node) || node.op == ir::Op::gather_along;
+}
+
 /// Takes what the chain rule needs, and marks all that this needs in turn. `outputs` starts as the graph's
 /// results, and gains what must be saved.
 void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs);

@@ -74,10 +74,18 @@ bool has_exact_reciprocal(double x) {
   return std::abs(std::frexp(x, &exponent)) == 0.5 && std::abs(exponent) < 126;
 }
 
-const Value& only_bool(std::string_view symbol, const Value& x) {
-  if (x.dtype() == DType::boolean) return x;
-  throw Unsupported(text("'{}' takes bools, not {}: compare first", symbol, to_string(x.dtype())));
+/// One of the primitives that take only integers.
+Value of_integers(Op op, std::string_view symbol, const Value& a, const Value& b) {
+  const DType dtype = arithmetic_type(a, b);
+  if (!is_integer(dtype)) throw Unsupported(text("'{}' takes integers, not {}", symbol, to_string(dtype)));
+  const Matched pair = matched(op, a, b, dtype);
+  const auto divisor = ir::literal_of(pair.b);
+  if ((op == Op::floor_divide || op == Op::remainder) && divisor && divisor->integer == 0)
+    throw InvalidArgument(text("'{}' cannot divide an integer by 0", symbol));
+  return binary(op, pair);
 }
+
+bool are_bools(const Value& a, const Value& b) { return ir::result_type(a, b) == DType::boolean; }
 
 void refuse_bool(std::string_view what, DType dtype) {
   if (dtype == DType::boolean)
@@ -193,10 +201,26 @@ Value operator>=(const Value& a, const Value& b) { return b <= a; }
 Value operator==(const Value& a, const Value& b) { return compare(Op::equal, a, b); }
 Value operator!=(const Value& a, const Value& b) { return compare(Op::not_equal, a, b); }
 
-Value operator&(const Value& a, const Value& b) { return minimum(only_bool("&", a), only_bool("&", b)); }
-Value operator|(const Value& a, const Value& b) { return maximum(only_bool("|", a), only_bool("|", b)); }
-Value operator^(const Value& a, const Value& b) { return only_bool("^", a) != only_bool("^", b); }
-Value operator~(const Value& x) { return only_bool("~", x) == false; }
+Value floor_divide(const Value& a, const Value& b) { return of_integers(Op::floor_divide, "//", a, b); }
+Value operator%(const Value& a, const Value& b) { return of_integers(Op::remainder, "%", a, b); }
+Value operator<<(const Value& a, const Value& b) { return of_integers(Op::bitwise_left_shift, "<<", a, b); }
+Value operator>>(const Value& a, const Value& b) { return of_integers(Op::bitwise_right_shift, ">>", a, b); }
+
+Value operator&(const Value& a, const Value& b) {
+  return are_bools(a, b) ? minimum(a, b) : of_integers(Op::bitwise_and, "&", a, b);
+}
+
+Value operator|(const Value& a, const Value& b) {
+  return are_bools(a, b) ? maximum(a, b) : of_integers(Op::bitwise_or, "|", a, b);
+}
+
+Value operator^(const Value& a, const Value& b) {
+  return are_bools(a, b) ? a != b : of_integers(Op::bitwise_xor, "^", a, b);
+}
+
+Value operator~(const Value& x) {
+  return x.dtype() == DType::boolean ? x == false : of_integers(Op::bitwise_xor, "~", x, -1);
+}
 
 Value where(const Value& condition, const Value& if_true, const Value& if_false) {
   if (condition.dtype() != DType::boolean) {

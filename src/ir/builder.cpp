@@ -10,6 +10,7 @@
 #include "ir/expression.hpp"
 #include "ir/roundings.hpp"
 #include "ir/types.hpp"
+#include "ir/updates.hpp"
 
 namespace fusemm::ir {
 namespace {
@@ -121,6 +122,7 @@ Graph Builder::finish(const std::vector<Value>& results) {
   Graph graph = Flattener(kMaxNodes).graph_of(tensors);
   if (const auto rounded = with_needed_roundings(graph)) graph = flattened(*rounded);
   graph.argument_names = names_;
+  check_updates(graph);
   trace_->open = false;
   return graph;
 }

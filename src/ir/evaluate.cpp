@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/arguments.hpp"
+#include "ir/indexing.hpp"
 #include "ir/parse.hpp"
 #include "ir/shapes.hpp"
 #include "ir/syntax.hpp"
@@ -70,15 +71,16 @@ struct Selection {
   std::optional<std::int64_t> start;
   std::optional<std::int64_t> stop;
   std::int64_t step = 1;
+  std::optional<Value> tensor;  ///< In place of an integer index.
 
   [[nodiscard]] bool takes_an_axis() const {
-    return selector == Selector::slice || (selector == Selector::index && start);
+    return selector == Selector::slice || (selector == Selector::index && (start || tensor));
   }
 };
 
 Term select_from_list(const std::vector<Term>& items, const std::vector<Selection>& selections) {
   const Selection& only = selections.front();
-  if (selections.size() > 1 || !only.takes_an_axis())
+  if (selections.size() > 1 || !only.takes_an_axis() || only.tensor)
     throw InvalidArgument("a list takes one index or one slice");
   if (only.selector == Selector::index) return items[index_in(std::ssize(items), only.start.value_or(0))];
   const Progression taken = slice_of(std::ssize(items), only.start, only.stop, only.step);
@@ -101,16 +103,20 @@ Value select_from_tensor(Value x, const std::vector<Selection>& selections) {
         text("{} indices are too many for shape {}", x.rank() - spare_axes, to_string(x.shape())));
   }
   std::int64_t axis = 0;
+  TensorSubscript tensors;
   for (const Selection& selection : selections) {
     if (selection.selector == Selector::ellipsis) {
       axis += spare_axes;
     } else if (selection.selector == Selector::slice) {
       x = slice(x, axis++, selection.start, selection.stop, selection.step);
+    } else if (selection.tensor) {
+      tensors.axes.push_back(axis++);
+      tensors.indices.push_back(*selection.tensor);
     } else {
       x = selection.start ? select(x, axis, *selection.start) : unsqueeze(x, axis++);
     }
   }
-  return x;
+  return tensors.axes.empty() ? x : index(x, tensors);
 }
 
 class Evaluator {
@@ -157,7 +163,7 @@ class Evaluator {
     const Term term = pop(1).front();
     if (const auto* integer = std::get_if<std::int64_t>(&term)) return *integer;
     if (std::holds_alternative<None>(term)) return std::nullopt;
-    throw Unsupported(text("indexing with {} is not in fusemm's language", kind_name(term)));
+    throw Unsupported(text("a slice or an index of {} is not in fusemm's language", kind_name(term)));
   }
 
   void unpack(std::size_t count) {
@@ -188,7 +194,11 @@ class Evaluator {
         selection.step = pop_bound().value_or(1);
         selection.stop = pop_bound();
       }
-      if (selection.selector != Selector::ellipsis) selection.start = pop_bound();
+      if (selection.selector == Selector::index && std::holds_alternative<Value>(stack_.back())) {
+        selection.tensor = std::get<Value>(pop(1).front());
+      } else if (selection.selector != Selector::ellipsis) {
+        selection.start = pop_bound();
+      }
     }
     const Term object = pop(1).front();
     const auto items = items_of(object);

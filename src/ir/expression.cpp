@@ -19,9 +19,11 @@ DType exact_type(const Expression& expression) {
   const Node& node = expression.node;
   const DType registers = register_type(node.dtype);
   // `as_stored` comes after its users are built, and must not change them when the graph's text is parsed.
-  if (node.op == Op::input || (node.op == Op::cast && !is_as_stored(node))) return node.dtype;
+  if (node.op == Op::input || node.op == Op::scatter_along || (node.op == Op::cast && !is_as_stored(node)))
+    return node.dtype;
   const OpKind kind = info(node.op).kind;
-  if (node.op != Op::promote && kind != OpKind::layout && kind != OpKind::annotation) return registers;
+  const bool only_moves = kind == OpKind::layout || kind == OpKind::annotation || node.op == Op::gather_along;
+  if (node.op != Op::promote && !only_moves) return registers;
   const DType inherited = expression.operands[0]->exact;
   if (node.op == Op::concat && expression.operands[1]->exact != inherited) return registers;
   return holds(registers, inherited) ? inherited : registers;

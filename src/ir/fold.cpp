@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "ir/integers.hpp"
 
 namespace fusemm::ir {
 namespace {
@@ -24,7 +25,12 @@ std::int64_t fold_integer(Op op, std::int64_t a, std::int64_t b) {
     case Op::mul: overflow = __builtin_mul_overflow(a, b, &result); break;
     case Op::maximum: return std::max(a, b);
     case Op::minimum: return std::min(a, b);
-    default: refuse_to_fold(op);
+    default:
+      if (!needs_integers(op)) refuse_to_fold(op);
+      result = integer_primitive(op, a, b);
+      overflow = op == Op::bitwise_left_shift
+                     ? integer_primitive(Op::bitwise_right_shift, result, b) != a || (b > 63 && a != 0)
+                     : op == Op::floor_divide && b == -1 && a != 0 && result == a;
   }
   if (overflow) throw InvalidArgument(text("{} on the integer {} overflows int64", info(op).name, a));
   return result;

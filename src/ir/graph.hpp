@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -50,9 +51,13 @@ inline constexpr std::string_view kTieNames[] = {"shared", "flat",         "clos
 ///
 /// - A pointwise node's operands have its shape, and share one register type (but for the condition of
 ///   `where`, a bool). That is also the node's, except for comparisons, `promote` and `cast`. Bools take only
-///   those, `where`, `maximum` and `minimum`; integers also `neg`, `abs`, `add`, `sub` and `mul`.
+///   those, `where`, `maximum` and `minimum`; integers also `neg`, `abs`, `add`, `sub`, `mul` and their own.
 /// - `matmul` takes [batch..., m, k] and [batch..., k, n] with k > 0, of one type or of two fp8 types. Each
 ///   operand is rounded to its own dtype first.
+/// - `grouped_mm` takes [m, k] and [groups, k, n], whose groups split the rows, or [m, k] and [k, n], whose
+///   groups split K and give [groups, m, n]. Its third operand is the vector of the groups' ends.
+/// - An indexing node's index is int32 or int64, and has the node's rank. Along the axis, it lists places.
+///   Each of its other sizes is the node's, or 1.
 /// - A reduction keeps its axes, at size 1, and its operand is neither empty nor bool. It has its operand's
 ///   register type, except that `argmax` and `argmin` give an i64 row-major position among the reduced axes.
 struct Node {
@@ -70,6 +75,7 @@ struct Node {
   /// | expand           | none; the rank stays, and axes of size 1 grow             |
   /// | slice            | axis, start, step (never 0)                               |
   /// | concat           | axis                                                      |
+  /// | an indexing op   | the axis; 1 if negative indices count from the end, or 0  |
   /// | cast             | none; or 1 for `as_stored`                                |
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
@@ -80,6 +86,11 @@ struct Node {
 };
 
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
+inline bool is_product(const Node& node) { return info(node.op).kind == OpKind::product; }
+
+/// Of a `grouped_mm`.
+inline bool groups_split_k(const Node& product) { return product.shape.size() == 3; }
+
 inline bool is_as_stored(const Node& node) { return node.op == Op::cast && !node.attributes.empty(); }
 inline Tie tie_of(const Node& extreme) {
   return extreme.attributes.empty() ? Tie::shared : static_cast<Tie>(extreme.attributes[0]);
@@ -97,6 +108,13 @@ struct Graph {
 
   friend bool operator==(const Graph&, const Graph&) = default;
 };
+
+/// The position of the argument that a result overwrites, if there is one.
+inline std::optional<int> updated_argument(const Graph& graph, std::size_t result) {
+  const Node& node = graph.nodes[graph.results[result]];
+  if (node.op != Op::update) return std::nullopt;
+  return static_cast<int>(graph.nodes[node.operands[1]].attributes[0]);
+}
 
 /// The text form: a program with the same arguments, in the same order, that builds an equal graph when given
 /// the same types and shapes. Bytes of a name that are not printable ASCII are escaped.

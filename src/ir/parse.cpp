@@ -36,13 +36,15 @@ constexpr Operator kInfixOperators[] = {{"<", "lt", kComparison},
                                         {"|", "or", 2},
                                         {"^", "xor", 3},
                                         {"&", "and", 4},
-                                        {"+", "add", 5},
-                                        {"-", "sub", 5},
-                                        {"*", "mul", 6},
-                                        {"/", "div", 6},
-                                        {"@", "matmul", 6},
-                                        {"//", "floor_divide", 6},
-                                        {"%", "remainder", 6}};
+                                        {"<<", "bitwise_left_shift", 5},
+                                        {">>", "bitwise_right_shift", 5},
+                                        {"+", "add", 6},
+                                        {"-", "sub", 6},
+                                        {"*", "mul", 7},
+                                        {"/", "div", 7},
+                                        {"@", "matmul", 7},
+                                        {"//", "floor_divide", 7},
+                                        {"%", "remainder", 7}};
 constexpr Operator kPrefixOperators[] = {{"-", "neg"}, {"+", "pos"}, {"~", "invert"}};
 constexpr std::string_view kAttributes[] = {"T", "mT", "shape", "ndim", "dtype"};
 

@@ -151,6 +151,11 @@ class Printer {
     if (info(defined.op).kind == OpKind::reduction)
       return text("{}({}, {}, keepdim=True)", name, operands, to_string(attributes));
     if (is_detach(defined)) return text("detach({})", operands);
+    if (info(defined.op).kind == OpKind::indexing) {
+      return text("{}({}, axis={}{}{})", name, operands, attributes[0],
+                  defined.op == Op::sum_along ? text(", size={}", defined.shape[attributes[0]]) : "",
+                  attributes[1] != 0 ? ", wraps=True" : "");
+    }
     switch (defined.op) {
       case Op::scalar: return text("promote({}, {})", argument_name(defined), to_string(defined.dtype));
       case Op::arange:
@@ -164,6 +169,7 @@ class Printer {
         return text("slice({}, {}, {}, {}, {})", operands, attributes[0], attributes[1],
                     stop < 0 ? "None" : text("{}", stop), attributes[2]);
       }
+      case Op::update: return text("update({}, {})", words[1], words[0]);
       case Op::concat: return text("cat([{}], {})", operands, attributes[0]);
       case Op::promote:
       case Op::cast: return text("{}({}, {})", name, operands, to_string(defined.dtype));

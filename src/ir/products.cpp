@@ -5,6 +5,7 @@
 #include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/indexing.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
 
@@ -54,6 +55,28 @@ Value matmul(const Value& a, const Value& b) {
   if (a.rank() > 1) shape.push_back(m);
   if (b.rank() > 1) shape.push_back(n);
   return reshape(product, shape);
+}
+
+Value grouped_mm(const Value& a, const Value& b, const Value& offsets) {
+  const auto require = [&](bool holds, std::string_view rule) {
+    if (holds) return;
+    throw InvalidArgument(text("grouped_mm: shapes {} and {} with offsets of shape {} do not fit: {}",
+                               to_string(a.shape()), to_string(b.shape()), to_string(offsets.shape()), rule));
+  };
+  require(std::min(a.rank(), b.rank()) == 2 && std::max(a.rank(), b.rank()) <= 3,
+          "one operand has rank 2, and the other rank 2 or 3");
+  require(a.size(-1) == b.size(-2), "the inner sizes must be equal");
+  const Value& stacked = a.rank() == 3 ? a : b;
+  require(offsets.rank() == 1 && (stacked.rank() == 2 || stacked.size(0) == offsets.size(0)),
+          "offsets is a vector with one end for each group");
+  if (a.rank() == 3) return transpose(grouped_mm(transpose(b), transpose(a), offsets));
+  const Value ends = ir::as_index("grouped_mm", offsets);
+  const DType dtype = product_type(a.dtype(), b.dtype());
+  Dims shape{a.size(0), b.size(-1)};
+  if (b.rank() == 2) shape = ir::spliced(shape, 0, 0, {ends.size(0)});
+  if (a.size(1) == 0 || ends.size(0) == 0)
+    return ir::with_zero_gradient(ir::with_zero_gradient(ir::filled(shape, dtype), a), b);
+  return ir::make({.op = ir::Op::grouped_mm, .dtype = dtype, .shape = shape}, {a, b, ends});
 }
 
 Value linear(const Value& x, const Value& weight, const std::optional<Value>& bias) {

@@ -19,7 +19,8 @@ bool is_conversion(Op op) { return op == Op::promote || op == Op::cast; }
 
 /// The operands whose elements the node only moves.
 std::span<const NodeId> moved_operands(const Node& node) {
-  if (info(node.op).kind == OpKind::annotation) return operands_of(node).first(1);
+  if (info(node.op).kind == OpKind::annotation || node.op == Op::gather_along)
+    return operands_of(node).first(1);
   return info(node.op).kind == OpKind::layout ? operands_of(node) : std::span<const NodeId>();
 }
 
@@ -42,7 +43,7 @@ std::span<const NodeId> chosen_operands(const Node& node) {
 /// Whether the low bits of an integer result follow from the low bits of the operands alone.
 bool keeps_to_low_bits(const Node& node) {
   return node.op == Op::add || node.op == Op::sub || node.op == Op::mul || node.op == Op::neg ||
-         node.op == Op::where || !moved_operands(node).empty();
+         node.op == Op::where || node.op == Op::sum_along || !moved_operands(node).empty();
 }
 
 struct Facts {
@@ -118,7 +119,7 @@ class Rounder {
       return;
     }
     const std::span<const NodeId> chosen = chosen_operands(user);
-    facts.is_stored = user.op == Op::input || user.op == Op::cast;
+    facts.is_stored = user.op == Op::input || user.op == Op::cast || user.op == Op::scatter_along;
     facts.fits = facts.is_stored || !chosen.empty();
     for (const NodeId operand : chosen) {
       facts.fits &= fits(operand, *facts.half);
@@ -130,7 +131,8 @@ class Rounder {
 
   [[nodiscard]] bool stays_in_range(const Node& user) const {
     if (user.op == Op::promote) return holds(user.dtype, node(user.operands[0]).dtype);
-    if (!keeps_to_low_bits(user)) return user.op != Op::abs;
+    if (!keeps_to_low_bits(user))
+      return user.op != Op::abs && user.op != Op::floor_divide && user.op != Op::bitwise_left_shift;
     const std::span<const NodeId> chosen = chosen_operands(user);
     return user.op != Op::neg && !chosen.empty() &&
            std::all_of(chosen.begin(), chosen.end(), [&](NodeId operand) { return facts_[operand].fits; });
@@ -181,8 +183,7 @@ class Rounder {
     if (is_narrow_integer(dtype)) {
       const bool narrows =
           is_conversion(user.op) && is_integer(user.dtype) && bits_of(user.dtype) <= bits_of(dtype);
-      return narrows || user.op == Op::matmul || keeps_to_low_bits(user) ? std::nullopt
-                                                                         : std::optional(dtype);
+      return narrows || is_product(user) || keeps_to_low_bits(user) ? std::nullopt : std::optional(dtype);
     }
     return is_comparison(user.op) && compares_rounded(id) ? facts.half : std::nullopt;
   }

@@ -13,9 +13,9 @@ namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 /// Longer ones first.
-constexpr std::string_view kSymbols[] = {"...", "**", "//", "<=", ">=", "==", "!=", "+", "-",
-                                         "*",   "/",  "%",  "@",  "<",  ">",  "=",  "&", "|",
-                                         "^",   "~",  "(",  ")",  "[",  "]",  ",",  ":", "."};
+constexpr std::string_view kSymbols[] = {"...", "**", "//", "<<", ">>", "<=", ">=", "==", "!=", "+",
+                                         "-",   "*",  "/",  "%",  "@",  "<",  ">",  "=",  "&",  "|",
+                                         "^",   "~",  "(",  ")",  "[",  "]",  ",",  ":",  "."};
 
 // <cctype> would depend on the locale.
 bool is_digit(char c) { return c >= '0' && c <= '9'; }

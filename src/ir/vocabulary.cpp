@@ -14,6 +14,7 @@
 #include "ir/arguments.hpp"
 #include "ir/builder.hpp"
 #include "ir/clamps.hpp"
+#include "ir/indexing.hpp"
 #include "ir/roundings.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -122,23 +123,6 @@ Value reversed_axes(const Value& x) {
   return permute(x, order);
 }
 
-/// Python's // and %, which serve to compute sizes.
-template <bool remainder>
-Outcome divide_integers(Args a) {
-  if (!a.is<std::int64_t>(0) || !a.is<std::int64_t>(1)) {
-    throw Unsupported(
-        text("{} takes only integers, such as sizes", remainder ? "remainder (%)" : "floor_divide (//)"));
-  }
-  const std::int64_t dividend = a.integer(0);
-  const std::int64_t divisor = a.integer(1);
-  if (divisor == 0) throw InvalidArgument(text("cannot divide the integer {} by 0", dividend));
-  if (divisor == -1) return remainder ? Value(0) : -Value(dividend);
-  const std::int64_t rest = dividend % divisor;
-  const bool truncated_up = rest != 0 && (rest < 0) != (divisor < 0);
-  if (remainder) return Value(truncated_up ? rest + divisor : rest);
-  return Value(dividend / divisor - (truncated_up ? 1 : 0));
-}
-
 Value scaled_other(Args a) {
   if (!a.has(2)) return a.value(1);
   const DType dtype = result_type(a.value(0), a.value(1));
@@ -157,8 +141,10 @@ Bounds bounds_at(Args a, int index) {
 }
 
 Outcome call_div(Args a) {
-  if (a.has(2)) throw Unsupported("div does not take a rounding_mode: use floor or trunc");
-  return a.value(0) / a.value(1);
+  if (!a.has(2)) return a.value(0) / a.value(1);
+  if (a.word(2) != "floor")
+    throw Unsupported("div takes only the rounding_mode 'floor', of integers: use trunc");
+  return floor_divide(a.value(0), a.value(1));
 }
 
 Outcome call_round(Args a) {
@@ -303,6 +289,46 @@ Outcome call_tensor_split(Args a) {
   return pieces;
 }
 
+/// Of a primitive whose index is its second parameter, and whose last two are `axis` and `wraps`.
+AxisIndex axis_index(Args a, int axis) { return {a.integer(axis), a.value(1), a.flag(axis + 1)}; }
+
+/// From `indices`, which is the second parameter, and `axes` and `position`.
+TensorSubscript subscript_of(Args a, int axes) {
+  const Values indices = a.values(1);
+  return {a.has(axes) ? a.dims(axes) : all_axes(static_cast<int>(indices.size())), indices,
+          a.optional_integer(axes + 1)};
+}
+
+Outcome call_take_along_dim(Args a) {
+  if (a.has(2)) return take_along_dim(a.value(0), a.value(1), a.integer(2));
+  return take_along_dim(flatten(a.value(0)), flatten(a.value(1)), 0);
+}
+
+Outcome call_take(Args a) {
+  return index(a.has(2) ? a.value(0) : flatten(a.value(0)), TensorSubscript{{a.integer(2, 0)}, {a.value(1)}});
+}
+
+Outcome call_embedding(Args a) {
+  if (a.has(3) || a.flag(5) || a.flag(6))
+    throw Unsupported("embedding takes no max_norm, scale_grad_by_freq or sparse");
+  const Value rows = embedding(a.value(0), a.value(1));
+  if (!a.has(2)) return rows;
+  const Value is_padding = unsqueeze(a.value(0), -1) == index_in(a.value(1).size(0), a.integer(2));
+  return with_gradient(rows, where(is_padding, 0, rows));
+}
+
+Outcome call_index_fill(Args a) {
+  return index_put(a.value(0), TensorSubscript{{a.integer(1)}, {flatten(a.value(2))}}, a.value(3), false);
+}
+
+Outcome call_grouped_mm(Args a) {
+  if (a.has(3)) throw Unsupported("grouped_mm takes no bias: add it to the product");
+  const bool is_batched = !a.has(2) && a.value(0).rank() == 3 && a.value(1).rank() == 3;
+  const Value product =
+      is_batched ? matmul(a.value(0), a.value(1)) : grouped_mm(a.value(0), a.value(1), a.value(2));
+  return a.has(4) ? cast(product, a.dtype(4)) : product;
+}
+
 struct Builtin {
   std::string_view names;
   std::string_view parameters;  ///< See BoundArguments.
@@ -336,14 +362,17 @@ constexpr Builtin kBuiltins[] = {
     {"addmm baddbmm addmv", "input mat1|batch1|mat mat2|batch2|vec * alpha beta",
      FUSEMM_BUILD(addmm(a.value(0), a.value(1), a.value(2), a.value(3, 1), a.value(4, 1)))},
     {"outer", "input|a vec2|b", of_two<outer>},
+    {"grouped_mm _grouped_mm", "a|mat_a|input b|mat_b|mat2 offsets|offs bias out_dtype", call_grouped_mm},
 
     // Arithmetic
     {"add", kScaled, FUSEMM_BUILD(a.value(0) + scaled_other(a))},
     {"sub subtract", kScaled, FUSEMM_BUILD(a.value(0) - scaled_other(a))},
     {"mul multiply", kTwo, of_two<operator*>},
     {"div divide true_divide", "input|x1 other|x2 * rounding_mode", call_div},
-    {"floor_divide", kTwo, divide_integers<false>},
-    {"remainder", kTwo, divide_integers<true>},
+    {"floor_divide", kTwo, of_two<floor_divide>},
+    {"remainder mod", kTwo, of_two<operator% >},
+    {"bitwise_left_shift left_shift", kTwo, of_two<operator<< >},
+    {"bitwise_right_shift right_shift", kTwo, of_two<(operator>>)>},
     {"pow power", "input|x1 exponent|x2", of_two<pow>},
     {"neg negative", kOne, of_one<operator- >},
     {"pos positive", kOne, of_one<itself>},
@@ -454,6 +483,27 @@ constexpr Builtin kBuiltins[] = {
     {"rms_norm", "input|x normalized_shape weight eps", call_rms_norm},
     {"layer_norm", "input|x normalized_shape weight bias eps", call_layer_norm},
 
+    // Indexing
+    {"index", "input indices * axes position", FUSEMM_BUILD(index(a.value(0), subscript_of(a, 2)))},
+    {"index_put", "input indices values accumulate * axes position",
+     FUSEMM_BUILD(index_put(a.value(0), subscript_of(a, 4), a.value(2), a.flag(3)))},
+    {"index_select", "input dim|axis index", FUSEMM_BUILD(index_select(a.value(0), a.integer(1), a.value(2)))},
+    {"gather", "input dim|axis index", FUSEMM_BUILD(gather(a.value(0), a.integer(1), a.value(2)))},
+    {"take_along_dim take_along_axis", "input|arr indices dim|axis", call_take_along_dim},
+    {"take", "input|a index|indices axis", call_take},
+    {"embedding", "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse", call_embedding},
+    {"one_hot", "input|tensor num_classes", FUSEMM_BUILD(one_hot(a.value(0), a.integer(1, -1)))},
+    {"index_copy", "input dim|axis index source|tensor", FUSEMM_BUILD(index_copy(a.value(0), a.integer(1), a.value(2), a.value(3)))},
+    {"index_add", "input dim|axis index source|tensor * alpha",
+     FUSEMM_BUILD(index_add(a.value(0), a.integer(1), a.value(2), a.value(3) * a.value(4, true)))},
+    {"index_fill", "input dim|axis index value", call_index_fill},
+    {"scatter", "input dim|axis index src|value", FUSEMM_BUILD(scatter(a.value(0), a.integer(1), a.value(2), a.value(3)))},
+    {"scatter_add", "input dim|axis index src", FUSEMM_BUILD(scatter_add(a.value(0), a.integer(1), a.value(2), a.value(3)))},
+    {"gather_along", "x index axis wraps", FUSEMM_BUILD(gather_along(a.value(0), axis_index(a, 2)))},
+    {"scatter_along", "x index values axis wraps", FUSEMM_BUILD(scatter_along(a.value(0), axis_index(a, 3), a.value(2)))},
+    {"sum_along", "values index size axis wraps", FUSEMM_BUILD(sum_along(a.value(0), axis_index(a, 3), a.integer(2)))},
+    {"assign", "input values", FUSEMM_BUILD(assignable(a.value(1), a.value(0).dtype(), a.value(0).shape()))},
+{"update", "argument value", of_two<update>},
     // Gradients
     {"detach", kOne, of_one<detach>},
     {"with_gradient", "value model", of_two<with_gradient>},

@@ -17,11 +17,12 @@ using MapChange = std::function<bool(IndexMap&)>;
 bool change_operands(Step& step, const MapChange& change) {
   bool changed = true;
   for_each_access(*step.product, [&](Access& access, bool is_left) {
-    IndexMap& map = access.map;
-    IndexMap seen{map.offset, map.batch, is_left ? map.row : broadcast_digits(step.rows),
-                  is_left ? broadcast_digits(step.columns) : map.row};
-    changed = changed && change(seen);
-    map = {map.offset, seen.batch, is_left ? seen.row : seen.column, map.column};
+    for_each_map(access, [&](IndexMap& map) {
+      IndexMap seen{map.offset, map.batch, is_left ? map.row : broadcast_digits(step.rows),
+                    is_left ? broadcast_digits(step.columns) : map.row};
+      changed = changed && change(seen);
+      map = {map.offset, seen.batch, is_left ? seen.row : seen.column, map.column};
+    });
   });
   return changed;
 }
@@ -29,12 +30,15 @@ bool change_operands(Step& step, const MapChange& change) {
 std::optional<Step> remapped(const Step& original, std::int64_t rows, std::int64_t columns,
                              const MapChange& change) {
   if (columns != original.columns && reduces_in_program(original)) return std::nullopt;
+  if (groups_of(original) != nullptr)
+    return rows == original.rows && columns == original.columns ? std::optional(original) : std::nullopt;
   Step step = original;
   bool changed = !step.product || change_operands(step, change);
-  for (Access& load : step.loads) changed = changed && change(load.map);
-  for (IndexMap& index : step.indices) changed = changed && change(index);
-  for (Store& store : step.stores) changed = changed && change(store.target.map);
-  for (Reduction& reduction : step.reductions) changed = changed && change(reduction.target.map);
+  const auto apply = [&](IndexMap& map) { changed = changed && change(map); };
+  for (Access& load : step.loads) for_each_map(load, apply);
+  for (IndexMap& index : step.indices) apply(index);
+  for (Store& store : step.stores) for_each_map(store.target, apply);
+  for (Reduction& reduction : step.reductions) apply(reduction.target.map);
   step.batches = elements_of(original) / (rows * columns);
   step.rows = rows;
   step.columns = columns;
@@ -84,11 +88,13 @@ std::optional<Step> regrouped(const Step& step, std::int64_t rows, std::int64_t 
 }
 
 std::optional<Step> with_batches_as_rows(const Step& step) {
-  if (!step.product || step.batches == 1) return std::nullopt;
+  if (!step.product || step.batches == 1 || step.product->groups) return std::nullopt;
   std::int64_t sharing = step.batches;
   for_each_access(*step.product, [&](const Access& access, bool is_left) {
-    const Digit& innermost = access.map.batch.back();
-    if (!is_left) sharing = std::min(sharing, innermost.stride == 0 ? innermost.extent : 1);
+    for_each_map(access, [&](const IndexMap& map) {
+      const Digit& innermost = map.batch.back();
+      if (!is_left) sharing = std::min(sharing, innermost.stride == 0 ? innermost.extent : 1);
+    });
   });
   if (sharing == 1) return std::nullopt;
   return remapped(step, step.rows * sharing, step.columns, [&](IndexMap& map) {

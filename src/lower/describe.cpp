@@ -7,12 +7,17 @@
 namespace fusemm::lower {
 namespace {
 
+std::string name_of(Buffer buffer, const ir::Graph& graph) {
+  const auto [kind, index] = buffer;
+  if (kind == Buffer::Kind::argument) return graph.argument_names[index];
+  return text("{} {}", kind == Buffer::Kind::result ? "result" : "temporary", index);
+}
+
 std::string name_of(const Access& access, const ir::Graph& graph) {
-  const auto [kind, index] = access.buffer;
-  const std::string name = kind == Buffer::Kind::argument
-                               ? graph.argument_names[index]
-                               : text("{} {}", kind == Buffer::Kind::result ? "result" : "temporary", index);
-  return text("{} ({})", name, to_string(access.dtype));
+  const std::string name = text("{} ({})", name_of(access.buffer, graph), to_string(access.dtype));
+  if (!access.lookup) return name;
+  return text("{} {} {}", name, access.lookup->kind == Lookup::Kind::list ? "summed by" : "at",
+              name_of(access.lookup->index.buffer, graph));
 }
 
 std::string name_of(const Operand& operand, const ir::Graph& graph) {
@@ -48,6 +53,11 @@ std::string folded_axes(const Reduction& reduction) {
 }  // namespace
 
 std::string describe(const Step& step, const ir::Graph& graph) {
+  if (const auto& inversion = step.inversion) {
+    return text("inverts {} x {} indices into {} places\n  reads {}\n  writes {}", step.batches, step.columns,
+                inversion->lookup.extent, name_of(inversion->lookup.index.buffer, graph),
+                name_of(inversion->table, graph));
+  }
   const auto name = [&](const Access& access) { return name_of(access, graph); };
   std::string lines = text("{} {} x {}", step.product ? "product" : "pointwise", step.rows, step.columns);
   if (step.product) {
@@ -56,6 +66,11 @@ std::string describe(const Step& step, const ir::Graph& graph) {
     lines += step.product->segments.size() > 1 ? text(" x ({})", ks) : text(" x {}", ks);
   }
   if (step.batches > 1) lines += text(" in {} batches", step.batches);
+  if (const Groups* groups = groups_of(step)) {
+    constexpr std::string_view kAxes[] = {"rows", "columns", "K"};
+    lines += text(", {} in {} groups by {}", kAxes[static_cast<int>(groups->axis)], groups->count,
+                  name_of(groups->ends.buffer, graph));
+  }
   if (step.product) lines += ": " + operands_of(*step.product, graph);
   if (!step.loads.empty()) lines += "\n  reads " + join(step.loads, ", ", name);
   if (reduces_in_program(step)) lines += "\n  reduces each row and uses the result in place";

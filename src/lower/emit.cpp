@@ -19,6 +19,7 @@ class FreeAxes {
  public:
   explicit FreeAxes(Piece& piece)
       : domain_(piece.domain), structure_(piece.structure), maps_{piece.target.offset} {
+    if (piece.target.lookup) maps_.push_back(piece.target.index);
     // Stores set the order, but a reduction writes little: there it is the largest load.
     AffineId guide = piece.target.offset;
     std::int64_t largest = 0;
@@ -27,6 +28,7 @@ class FreeAxes {
       const Op op = term.instruction.op;
       if (term.is_alias || (op != Op::input && op != Op::arange)) continue;
       maps_.push_back(term.source.offset);
+      if (term.source.lookup) maps_.push_back(term.source.index);
       const std::int64_t size = domain_.count(domain_.variables_of(term.source.offset));
       if (structure_.fold && op == Op::input && size > largest) {
         largest = size;
@@ -150,16 +152,20 @@ class Emitter {
   }
 
   [[nodiscard]] Access access(const AffineAccess& place) const {
-    return {place.buffer, place.dtype, map(place.offset)};
+    Access found{place.buffer, place.dtype, map(place.offset), place.lookup};
+    if (found.lookup) found.lookup->index.map = map(place.index);
+    return found;
   }
 
   [[nodiscard]] Product with_panel(const PieceProduct& source, const PieceOperands& panel) const {
-    Product product;
+    Product product{.groups = source.groups};
     for (std::size_t segment = 0; segment < source.scales.size(); ++segment) {
       const auto operand = [&](const PieceOperands& side, const Variables& rows) {
-        IndexMap starts = map(side.starts[segment]);
-        starts.row = domain_.digits(side.starts[segment], rows);
-        return make_operand(side.views[segment], starts);
+        const auto starts = [&](AffineId id) {
+          return IndexMap{domain_[id].offset, domain_.digits(id, axes_.batch), domain_.digits(id, rows)};
+        };
+        return make_operand(side.views[segment], starts(side.starts[segment]),
+                            starts(side.index_starts[segment]));
       };
       product.segments.push_back({extent_of(panel.views[segment].k), operand(source.left, axes_.row),
                                   operand(panel, axes_.column), source.scales[segment]});

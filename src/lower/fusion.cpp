@@ -13,20 +13,24 @@ std::optional<PieceOperands> operands_at(Domain& domain, AffineId position,
   PieceOperands operands{.product = product};
   for (const SegmentView& segment : segments) {
     const auto start = domain.through(position, segment.operands[side].start);
-    if (!start) return std::nullopt;
+    const std::optional<LookupView>& lookup = segment.operands[side].lookup;
+    const auto index_start = lookup ? domain.through(position, lookup->start) : start;
+    if (!start || !index_start) return std::nullopt;
     operands.views.push_back(segment.operands[side]);
     operands.starts.push_back(*start);
+    operands.index_starts.push_back(*index_start);
   }
   return operands;
 }
 
 bool same_operands(const Domain& domain, const PieceOperands& a, const PieceOperands& b) {
   const auto same_view = [](const OperandView& x, const OperandView& y) {
-    return x.buffer == y.buffer && x.k == y.k;
+    return x.buffer == y.buffer && x.k == y.k && x.lookup == y.lookup && x.groups == y.groups;
   };
+  const auto same_start = [&](AffineId x, AffineId y) { return domain[x] == domain[y]; };
   return std::ranges::equal(a.views, b.views, same_view) &&
-         std::ranges::equal(a.starts, b.starts,
-                            [&](AffineId x, AffineId y) { return domain[x] == domain[y]; });
+         std::ranges::equal(a.starts, b.starts, same_start) &&
+         std::ranges::equal(a.index_starts, b.index_starts, same_start);
 }
 
 /// The product at one position, with one panel.
@@ -44,6 +48,13 @@ std::optional<PieceProduct> product_at(Domain& domain, AffineId position, ir::No
   if (!right) return std::nullopt;
   PieceProduct product{*left, {*right}, {}, position, *row, *column};
   for (const SegmentView& segment : segments) product.scales.push_back(segment.scale);
+  product.groups = segments.front().groups;
+  if (!product.groups) return product;
+  const bool splits_k = product.groups->axis == Groups::Axis::k;
+  const auto grouped = splits_k ? domain.through(position, view_of(matrices, {1, 0, 0})) : row;
+  if (!grouped || domain.count(domain.variables_of(*grouped)) != (splits_k ? matrices[0] : rows))
+    return std::nullopt;
+  product.grouped = *grouped;
   return product;
 }
 
@@ -56,21 +67,36 @@ int slot_of_panel(const Domain& domain, PieceProduct& product, const PieceOperan
   return static_cast<int>(product.panels.size()) - 1;
 }
 
+/// Whether the step's batches, or else its rows, are just what the groups split.
+bool suits_groups(const Domain& domain, const Structure& structure, const Axes& axes) {
+  const PieceProduct& product = structure.product.value();
+  const Variables grouped = domain.variables_of(product.grouped);
+  if (product.groups.value().axis == Groups::Axis::k) return axes.batch == grouped;
+  const auto is_folded = [&](int variable) { return domain.depends(*structure.fold, variable); };
+  return axes.batch.empty() && axes.row == grouped &&
+         (!structure.fold ||
+          (std::ranges::any_of(axes.column, is_folded) && std::ranges::none_of(axes.row, is_folded)));
+}
+
 bool fits_one_step(const Domain& domain, const Structure& structure, const Limits& limits) {
   if (!structure.product) return true;
   const std::vector<PieceOperands>& panels = structure.product->panels;
   const auto axes = product_axes(domain, structure);
   if (!axes || std::ssize(panels) > limits.panels) return false;
+  if (structure.product->groups && !suits_groups(domain, structure, *axes)) return false;
   if (structure.span && domain.count(axes->column) * std::ssize(panels) > limits.row_span) return false;
   if (!limits.column_blocks && (structure.span || structure.fold) &&
       domain.count(axes->column) < domain.count(domain.variables_of(structure.product->column)))
     return false;
   // A panel is the same for every row.
-  for (const AffineId start : panels.back().starts) {
-    for (const int variable : domain.variables_of(start)) {
-      if (!domain.depends(structure.product->column, variable)) return false;
-    }
-  }
+  const auto follows_columns = [&](AffineId start) {
+    return std::ranges::all_of(domain.variables_of(start), [&](int variable) {
+      return domain.depends(structure.product->column, variable);
+    });
+  };
+  if (!std::ranges::all_of(panels.back().starts, follows_columns) ||
+      !std::ranges::all_of(panels.back().index_starts, follows_columns))
+    return false;
   return can_pair(panels.front(), panels.back());
 }
 
@@ -97,7 +123,9 @@ std::optional<Structure> fuse_product(Piece& piece, const ir::Graph& graph, ir::
     if (!product) return std::nullopt;
     if (!structure.product) structure.product = product;
     if (!same_operands(domain, structure.product->left, product->left) ||
-        structure.product->scales != product->scales)
+        structure.product->scales != product->scales || structure.product->groups != product->groups)
+      return std::nullopt;
+    if (product->groups && domain[structure.product->grouped] != domain[product->grouped])
       return std::nullopt;
     piece.terms[term].instruction.slot = slot_of_panel(domain, *structure.product, product->panels.front());
     if (!fits_one_step(domain, structure, limits)) return std::nullopt;

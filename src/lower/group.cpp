@@ -38,6 +38,7 @@ struct Group {
   const Piece* first;
   Frame frame;
   std::vector<Step> members;
+  bool updates = false;  ///< It writes to an argument.
 };
 
 /// A part adapts to the group that it joins, so those that can adapt least go first.
@@ -54,7 +55,8 @@ bool add_panels(Frame& frame, const Product& product, const PieceProduct& source
     return a.k == b.k && a.left == b.left && a.scale == b.scale;
   };
   if (!frame.panels.empty() &&
-      !std::ranges::equal(frame.panels.front().segments, product.segments, differ_only_on_right))
+      (frame.panels.front().groups != product.groups ||
+       !std::ranges::equal(frame.panels.front().segments, product.segments, differ_only_on_right)))
     return false;
   for (int slot = 0; slot < product.panels(); ++slot) {
     Product panel = panel_of(product, slot);
@@ -70,6 +72,10 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   const auto& source = part.piece->structure.product;
   auto step = (source ? narrowed : regrouped)(part.step, frame.rows, frame.columns);
   if (!step || (source && !add_panels(frame, step->product.value(), *source))) return std::nullopt;
+  const auto* groups = frame.panels.empty() ? nullptr : &frame.panels.front().groups;
+  if (groups != nullptr && *groups && (*groups)->axis == Groups::Axis::rows &&
+      std::ranges::any_of(step->reductions, &Reduction::over_rows))
+    return std::nullopt;
   for (const Access& load : step->loads) {
     if (std::find(frame.loads.begin(), frame.loads.end(), load) == frame.loads.end())
       frame.loads.push_back(load);
@@ -94,6 +100,7 @@ bool try_join(Group& group, std::initializer_list<const Part*> parts, const Limi
   if (frame.loads.size() > std::max(kMostLoads, group.frame.loads.size())) return false;
   group.frame = std::move(frame);
   for (Step& step : steps) group.members.push_back(std::move(step));
+  group.updates |= (*parts.begin())->piece->updates.has_value();
   return true;
 }
 
@@ -140,6 +147,16 @@ bool may_work_in_place(const Step& step) {
   return false;
 }
 
+/// Whether the piece copies part of an argument onto itself.
+bool changes_nothing(const Piece& piece) {
+  TermId value = piece.value;
+  while (piece.terms[value].is_alias) value = piece.terms[value].instruction.operands[0];
+  const PieceTerm& term = piece.terms[value];
+  return piece.updates && !piece.structure.fold && term.instruction.op == ir::Op::input &&
+         term.source.buffer == Buffer{Buffer::Kind::argument, *piece.updates} && !term.source.lookup &&
+         !piece.target.lookup && piece.domain[term.source.offset] == piece.domain[piece.target.offset];
+}
+
 class Grouper {
  public:
   explicit Grouper(const Limits& limits) : limits_(limits) {}
@@ -153,19 +170,21 @@ class Grouper {
     if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return;
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
+    group.updates = part.piece->updates.has_value();
     group.members.push_back(adapt(part, group.frame, limits_).value());
   }
 
-  Grouping finish() {
+  Grouping finish(const std::vector<PlacedStep>& inversions) {
     Grouping grouping;
     // Within a generation, a step that may overwrite an argument goes after the argument's other readers.
     std::multimap<std::pair<int, bool>, Step> in_order;
+    for (const auto& [generation, step] : inversions) in_order.emplace(std::pair(-generation, false), step);
     for (Group& group : groups_) {
       Step step = merge(group.members, paired(group.frame.panels));
       for (const PieceOperands& panel : group.frame.sources)
         grouping.computed[panel.product] += elements_of(step);
       if (auto folded = with_batches_as_rows(step)) step = std::move(*folded);
-      const std::pair rank(-group.first->generation, may_work_in_place(step));
+      const std::pair rank(-group.first->generation, group.updates || may_work_in_place(step));
       in_order.emplace(rank, std::move(step));
     }
     for (auto& entry : in_order) grouping.steps.push_back(std::move(entry.second));
@@ -197,15 +216,16 @@ class Grouper {
 
 }  // namespace
 
-Grouping group_pieces(std::deque<Piece>& pieces, const Limits& limits) {
+Grouping group_pieces(Pieces& swept, const Limits& limits) {
   std::multimap<decltype(joining_order({})), Part> parts;
-  for (Piece& piece : pieces) {
+  for (Piece& piece : swept.pieces) {
+    if (piece.is_dropped || changes_nothing(piece)) continue;
     Part part{&piece, emit(piece)};
     parts.emplace(joining_order(part), std::move(part));
   }
   Grouper grouper(limits);
   for (const auto& entry : parts) grouper.add(entry.second);
-  return grouper.finish();
+  return grouper.finish(swept.inversions);
 }
 
 }  // namespace fusemm::lower

@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/fold.hpp"
+#include "ir/integers.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -34,6 +35,11 @@ std::uint64_t integer_arithmetic(Op op, std::int64_t a, std::int64_t b) {
 Element arithmetic(Op op, DType dtype, Element a, Element b) {
   if (is_floating(dtype))
     return convert({.real = ir::real_arithmetic(op, a.real, b.real)}, DType::f64, dtype);
+  if (ir::needs_integers(op)) {
+    return {.integer = dtype == DType::i32 ? ir::integer_primitive(op, static_cast<std::int32_t>(a.integer),
+                                                                   static_cast<std::int32_t>(b.integer))
+                                           : ir::integer_primitive(op, a.integer, b.integer)};
+  }
   const auto wrapped = static_cast<std::int64_t>(integer_arithmetic(op, a.integer, b.integer));
   return {.integer = dtype == DType::i32 ? static_cast<std::int32_t>(wrapped) : wrapped};
 }

@@ -26,8 +26,10 @@ std::vector<bool> nodes_of_many_sources(const ir::Graph& graph) {
   for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const ir::Node& node = graph.nodes[id];
     const ir::OpInfo& op = ir::info(node.op);
-    if (node.op == ir::Op::matmul) sources[id] = {id};  // A step loads all but its own product.
-    if (node.op == ir::Op::constant || node.op == ir::Op::matmul) continue;
+    // A step loads all but its own product.
+    const bool is_loaded = is_product(node) || op.kind == ir::OpKind::indexing;
+    if (is_loaded) sources[id] = {id};
+    if (node.op == ir::Op::constant || is_loaded) continue;
     for (int i = 0; i < op.operands; ++i) {
       const std::vector<ir::NodeId>& theirs = sources[node.operands[i]];
       std::vector<ir::NodeId> both;
@@ -55,13 +57,11 @@ bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, st
 
 std::vector<int> temporaries_of(const Step& step) {
   std::vector<int> temporaries;
-  const auto note = [&](const Access& access) {
-    if (access.buffer.kind == Buffer::Kind::temporary) temporaries.push_back(access.buffer.index);
-  };
-  if (step.product) for_each_access(*step.product, [&](const Access& access, bool) { note(access); });
-  for (const Access& load : step.loads) note(load);
-  for (const Store& store : step.stores) note(store.target);
-  for (const Reduction& reduction : step.reductions) note(reduction.target);
+  for (const std::vector<Access>& accesses : {other_reads_of(step), step.loads, writes_of(step)}) {
+    for (const Access& access : accesses) {
+      if (access.buffer.kind == Buffer::Kind::temporary) temporaries.push_back(access.buffer.index);
+    }
+  }
   return temporaries;
 }
 
@@ -105,11 +105,12 @@ void keep_repeated_values_equal(std::vector<Step>& steps) {
 }
 
 Pipeline lower_rewritten(const Problem& problem, const Limits& limits) {
-  std::vector<bool> stored = nodes_of_many_sources(problem.graph);
+  Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
-    Pieces swept = sweep(problem, limits, stored);
-    Grouping grouping = group_pieces(swept.pieces, limits);
-    if (sweeps < kMostSweeps && mark_repeated_products(problem.graph, grouping, stored)) continue;
+    Pieces swept = sweep(problem, limits, detours);
+    Grouping grouping = group_pieces(swept, limits);
+    if (sweeps < kMostSweeps && mark_repeated_products(problem.graph, grouping, detours.stored)) continue;
+    if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
     Pipeline pipeline{std::move(grouping.steps)};
     keep_repeated_values_equal(pipeline.steps);
     lay_out_workspace(pipeline, swept.temporary_bytes);
@@ -125,6 +126,7 @@ Pipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   spell_out_decoding(problem, limits);
+  unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
   Pipeline pipeline = lower_rewritten(problem, limits);
   pipeline.omitted = omitted;
@@ -140,7 +142,8 @@ Fusions fusions_in(const Pipeline& pipeline) {
     if (step.product->panels() > 1) used |= kPanels;
     if (first.left.decoding || first.right.decoding) used |= kDecoding;
     if (step.product->segments.size() > 1) used |= kSegments;
-    const bool repeats_left = std::ranges::count(first.left.map().batch, 0, &Digit::stride) > 0;
+    const bool repeats_left =
+        !step.product->groups && std::ranges::count(first.left.map().batch, 0, &Digit::stride) > 0;
     if (repeats_left && (reduces_in_program(step) || !step.reductions.empty())) used |= kColumnBlocks;
   }
   return used;

@@ -26,6 +26,8 @@ struct Limits {
   int segments = kMostSegments;
   /// Whether blocks of a product's columns may become batches, so that the step can reduce each block.
   bool column_blocks = true;
+  /// Whether a product's operand may have a lookup.
+  bool gathers_operands = true;
 };
 
 /// The problem with all the fusions that the limits allow, and then without each set of those that it uses.

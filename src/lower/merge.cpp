@@ -27,6 +27,12 @@ Signature key_of(const Access& access) {
   Signature key = key_of(access.map);
   key.insert(key.end(),
              {static_cast<int>(access.buffer.kind), access.buffer.index, static_cast<int>(access.dtype)});
+  if (!access.lookup) return key;
+  const auto& [kind, index, extent, digits, members] = *access.lookup;
+  for (const Signature& part :
+       {key_of(Access{index.buffer, index.dtype, index.map}), key_of(IndexMap{extent, digits})})
+    key.insert(key.end(), part.begin(), part.end());
+  key.push_back(static_cast<int>(kind));
   return key;
 }
 

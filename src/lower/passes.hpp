@@ -29,14 +29,28 @@ struct SegmentNodes {
 /// Of any `matmul`.
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product);
 
+/// Makes each short sum across gathered rows a chain of additions, which needs no partial results.
+void unroll_gathered_sums(Problem& problem);
+
+struct PlacedStep {
+  int generation = 0;
+  Step step;
+};
+
 struct Pieces {
   std::deque<Piece> pieces;
+  std::vector<PlacedStep> inversions;
   std::vector<std::int64_t> temporary_bytes;
 };
 
-/// From a graph to pieces, in one pass from the results back to the inputs. A node marked in `stored` is
-/// written to a temporary, whether or not its users could compute it.
-Pieces sweep(const Problem& problem, const Limits& limits, const std::vector<bool>& stored);
+/// What the sweep writes to a temporary, although it could do without.
+struct Detours {
+  std::vector<bool> stored;    ///< By node.
+  std::vector<bool> buffered;  ///< By result: an update that is copied to its argument when all else is done.
+};
+
+/// From a graph to pieces, in one pass from the results back to the inputs.
+Pieces sweep(const Problem& problem, const Limits& limits, const Detours& detours);
 
 struct Grouping {
   std::vector<Step> steps;  ///< In the order in which they run.
@@ -45,6 +59,10 @@ struct Grouping {
 };
 
 /// Gathers pieces into as few steps as it can.
-Grouping group_pieces(std::deque<Piece>& pieces, const Limits& limits);
+Grouping group_pieces(Pieces& swept, const Limits& limits);
+
+/// Marks each update whose steps would overwrite an element that is yet to be read. True if there is a new
+/// one.
+bool mark_early_updates(const Problem& problem, const std::vector<Step>& steps, std::vector<bool>& buffered);
 
 }  // namespace fusemm::lower

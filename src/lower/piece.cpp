@@ -53,6 +53,8 @@ std::optional<Piece> cut(Piece& piece, int variable, std::int64_t count) {
   for (const auto& reduced : {piece.structure.fold, piece.structure.span}) {
     if (reduced && piece.domain.depends(*reduced, variable)) return std::nullopt;
   }
+  const auto& product = piece.structure.product;
+  if (product && product->groups && piece.domain.depends(product->grouped, variable)) return std::nullopt;
   Piece rest = piece;
   rest.domain.keep(variable, count, piece.domain.extent(variable) - count);
   piece.domain.keep(variable, 0, count);

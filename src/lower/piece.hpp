@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "lower/views.hpp"
+#include "lower/sources.hpp"
 
 namespace fusemm::lower {
 
@@ -17,6 +17,8 @@ struct AffineAccess {
   Buffer buffer;
   DType dtype = DType::f32;
   AffineId offset = 0;
+  std::optional<Lookup> lookup;
+  AffineId index = 0;  ///< In place of the map of the lookup's index.
 };
 
 /// One node's value at one position.
@@ -32,6 +34,7 @@ struct PieceTerm {
 struct PieceOperands {
   std::vector<OperandView> views;
   std::vector<AffineId> starts;
+  std::vector<AffineId> index_starts;  ///< The same as `starts` where there is no index.
   ir::NodeId product = 0;
 };
 
@@ -42,6 +45,8 @@ struct PieceProduct {
   AffineId position = 0;  ///< In the first panel's product.
   AffineId row = 0;       ///< That position's row, counted through all batches.
   AffineId column = 0;    ///< And its column, likewise.
+  std::optional<Groups> groups;
+  AffineId grouped = 0;  ///< With groups: its row, or else its group of K. The piece must cover them all.
 };
 
 /// All that limits which variables may be a step's rows and columns.
@@ -62,7 +67,10 @@ struct Piece {
   TermId value = 0;              ///< What is stored, or folded.
   ir::Op reducer = ir::Op::sum;  ///< Used if the structure has a fold.
 
-  int root = 0;  ///< Pieces that were cut from one tensor share it.
+  std::optional<int> updates;      ///< The argument whose memory the target is.
+  bool is_scattered_over = false;  ///< A later piece overwrites some of what it writes.
+  bool is_dropped = false;         ///< Others write its target.
+  int root = 0;                    ///< Pieces that were cut from one tensor share it.
   /// Pieces run from the highest generation down to 0. Those of one generation are independent.
   int generation = 0;
   /// The lowest generation of a temporary that it loads.
@@ -80,7 +88,7 @@ struct Axes {
 std::optional<Axes> product_axes(const Domain& domain, const Structure& structure);
 
 /// Leaves the first `count` values of a variable in `piece`, and returns a piece with the rest. Nothing, if a
-/// reduction runs along the variable.
+/// reduction or the product's groups run along the variable.
 std::optional<Piece> cut(Piece& piece, int variable, std::int64_t count);
 
 /// A step that does just this piece. Its program may repeat itself. May reverse variables of the piece.

@@ -18,6 +18,8 @@ struct Layout {
   int alignment = kMaxAlignment;  ///< Of its address, in bytes: a power of two.
   /// Of a quantized argument, whose strides are unused. Steps read its buffer as several types.
   std::optional<QuantizedForm> quantized;
+  /// Of a result that is an argument's own memory: that argument's position.
+  std::optional<int> updates;
 };
 
 /// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it

@@ -7,8 +7,8 @@
 #include "ir/expression.hpp"
 #include "lower/digits.hpp"
 #include "lower/passes.hpp"
+#include "lower/sources.hpp"
 #include "lower/stored_values.hpp"
-#include "lower/views.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -28,9 +28,9 @@ Dims strides_in_codes(const QuantizedForm& form) {
 /// Whether K runs through exactly one row, wherever in the product.
 bool runs_along_rows(const OperandView& operand) {
   const auto is_row = [&](std::int64_t codes) { return codes % operand.form->padded_k() == 0; };
-  const Digits& digits = operand.start.digits;
+
   return operand.k == normalized({{operand.form->k(), 1}}) && is_row(operand.start.offset) &&
-         std::all_of(digits.begin(), digits.end(), [&](const Digit& digit) { return is_row(digit.stride); });
+         std::ranges::all_of(joined(operand.groups, operand.start.digits), is_row, &Digit::stride);
 }
 
 /// One operand of a product, and what can be done with it.
@@ -55,7 +55,8 @@ class Rewriter {
 
  private:
   [[nodiscard]] Value rewrite(const ir::Node& node, std::span<const Value> operands) const {
-    if (node.op == ir::Op::matmul && node.dtype != DType::f64) return product(node);
+    const bool splits_k = node.op == ir::Op::grouped_mm && ir::groups_split_k(node);
+    if (is_product(node) && !splits_k && node.dtype != DType::f64) return product(node);
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
       const auto position = static_cast<int>(node.attributes[0]);
       const auto& form = problem_.arguments[position].quantized;
@@ -85,11 +86,13 @@ class Rewriter {
           node, {laid_out(left.node, stored(left).codes()), laid_out(right.node, stored(right).codes())});
     }
     const auto [left_is_coded, right_is_coded] = choose_coded(left, right);
-    return ir::make(node, {operand_of(left, left_is_coded), operand_of(right, right_is_coded)});
+    std::vector operands{operand_of(left, left_is_coded), operand_of(right, right_is_coded)};
+    if (node.op == ir::Op::grouped_mm) operands.push_back(values_[node.operands[2]]);
+    return ir::make(node, operands);
   }
 
   [[nodiscard]] std::array<Side, 2> sides_of(const ir::Node& node) const {
-    const auto segments = product_operands(problem_, node, [&](ir::NodeId id, int /*axis*/) {
+    const auto segments = product_operands(problem_, node, [&](ir::NodeId id, DType /*dtype*/, int /*axis*/) {
       return StoredNode{{Buffer::Kind::temporary}, contiguous_strides(nodes_[id].shape)};
     });
     std::array<Side, 2> sides;
@@ -97,7 +100,7 @@ class Rewriter {
       Side& side = sides[index] = {node.operands[index], segments.front().operands[index]};
       if (side.view.form == nullptr) continue;
       side.can_stay_coded = runs_along_rows(side.view);
-      side.is_scaled_later = side.view.form->scales_whole_rows() &&
+      side.is_scaled_later = !side.view.is_grouped && side.view.form->scales_whole_rows() &&
                              (side.can_stay_coded || side.view.form->block.kind == BlockShape::Kind::tensor);
     }
     return sides;

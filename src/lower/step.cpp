@@ -14,6 +14,47 @@ std::int64_t Product::k() const {
   return total;
 }
 
+std::int64_t grouped_extent(const Step& step) {
+  const Groups::Axis axis = groups_of(step)->axis;
+  return axis == Groups::Axis::k ? step.product->k() : axis == Groups::Axis::rows ? step.rows : step.columns;
+}
+
+std::vector<const Lookup*> lookups_of(const Step& step) {
+  std::vector<const Lookup*> lookups;
+  const auto note = [&](const Access& access, bool /*is_left*/ = false) {
+    if (access.lookup) lookups.push_back(&*access.lookup);
+  };
+  if (step.product) for_each_access(*step.product, note);
+  for (const Access& load : step.loads) note(load);
+  for (const Store& store : step.stores) note(store.target);
+  if (step.inversion) lookups.push_back(&step.inversion->lookup);
+  return lookups;
+}
+
+std::vector<Access> other_reads_of(const Step& step) {
+  std::vector<Access> reads;
+  const auto note = [&](const IndexTensor& index) {
+    reads.push_back({index.buffer, index.dtype, index.map});
+  };
+  if (step.product)
+    for_each_access(*step.product, [&](const Access& access, bool) { reads.push_back(access); });
+  if (const Groups* groups = groups_of(step)) note(groups->ends);
+  for (const Lookup* lookup : lookups_of(step)) {
+    note(lookup->index);
+    if (lookup->kind == Lookup::Kind::list) note({lookup->members, DType::i32});
+  }
+  return reads;
+}
+
+std::vector<Access> writes_of(const Step& step) {
+  std::vector<Access> writes;
+  for (const Store& store : step.stores) writes.push_back(store.target);
+  for (const Reduction& reduction : step.reductions) writes.push_back(reduction.target);
+  if (step.inversion) writes.push_back({step.inversion->table, DType::i32});
+  if (step.inversion && step.inversion->members) writes.push_back({*step.inversion->members, DType::i32});
+  return writes;
+}
+
 bool reduces_in_program(const Step& step) {
   return std::any_of(step.program.begin(), step.program.end(), [](const Instruction& instruction) {
     return ir::info(instruction.op).kind == ir::OpKind::reduction;
@@ -25,10 +66,12 @@ Step transposed(Step step) {
   std::swap(step.rows, step.columns);
   if (step.product) {
     for (Segment& segment : step.product->segments) std::swap(segment.left, segment.right);
+    if (auto& groups = step.product->groups; groups && groups->axis != Groups::Axis::k)
+      groups->axis = groups->axis == Groups::Axis::rows ? Groups::Axis::columns : Groups::Axis::rows;
   }
-  for (Access& load : step.loads) transpose(load.map);
+  for (Access& load : step.loads) for_each_map(load, transpose);
   for (IndexMap& index : step.indices) transpose(index);
-  for (Store& store : step.stores) transpose(store.target.map);
+  for (Store& store : step.stores) for_each_map(store.target, transpose);
   for (Reduction& reduction : step.reductions) {
     transpose(reduction.target.map);
     std::swap(reduction.over_rows, reduction.over_columns);

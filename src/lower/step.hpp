@@ -43,13 +43,44 @@ struct Buffer {
   friend bool operator==(const Buffer&, const Buffer&) = default;
 };
 
+/// Integers in memory, i32 or i64, that say where other elements lie.
+struct IndexTensor {
+  Buffer buffer;
+  DType dtype = DType::i64;
+  IndexMap map;
+  friend bool operator==(const IndexTensor&, const IndexTensor&) = default;
+};
+
+/// One more axis of an access, along which an index tensor gives each element's place.
+struct Lookup {
+  enum class Kind : std::uint8_t {
+    checked,   ///< A place outside the extent fails the call.
+    wrapping,  ///< The same, but negative ones count from the end.
+    winner,    ///< From an Inversion. Where it is negative, nothing is stored.
+    list,  ///< From an Inversion. It and the next bound a run of `members`, whose elements a load adds to -0.
+  };
+  Kind kind = Kind::checked;
+  IndexTensor index;
+  std::int64_t extent = 1;
+  Digits digits;
+  Buffer members;  ///< Of i32.
+  friend bool operator==(const Lookup&, const Lookup&) = default;
+};
+
 struct Access {
   Buffer buffer;
   DType dtype = DType::f32;
   IndexMap map;
-
+  std::optional<Lookup> lookup;  ///< Never of codes, their tables or a reduction's target.
   friend bool operator==(const Access&, const Access&) = default;
 };
+
+/// Calls visit(map) on the access's own, and on that of its index.
+template <class SomeAccess, class Visit>
+void for_each_map(SomeAccess& access, Visit visit) {
+  visit(access.map);
+  if (access.lookup) visit(access.lookup->index.map);
+}
 
 /// How codes, in the form of core/quantized_form.hpp, become values: (code - zero point) * scale.
 struct Decoding {
@@ -102,9 +133,24 @@ struct Segment {
   friend bool operator==(const Segment&, const Segment&) = default;
 };
 
-/// Segments of K, in order. They have the same types and as many panels, and only a lone one decodes.
+/// Runs of one axis of a product, each with its own batch of the operands.
+///
+/// Groups of K are the step's batches. With groups of rows or columns the step has one batch, and only the
+/// operand on the other side has batch digits. Past the last end such a product is 0. Nothing is reduced
+/// along that axis.
+struct Groups {
+  enum class Axis : std::uint8_t { rows, columns, k };
+  Axis axis = Axis::rows;
+  std::int64_t count = 1;
+  IndexTensor ends;  ///< By its batch digits. One that falls, or passes the axis's extent, fails the call.
+  friend bool operator==(const Groups&, const Groups&) = default;
+};
+
+/// Segments of K, in order. They have the same types and as many panels, and only a lone one decodes or has
+/// groups.
 struct Product {
   std::vector<Segment> segments;
+  std::optional<Groups> groups;
 
   /// Of all segments.
   [[nodiscard]] std::int64_t k() const;
@@ -158,7 +204,8 @@ inline std::span<const int> operands_of(const Instruction& instruction) {
   return std::span(instruction.operands).first(operand_count(instruction));
 }
 
-/// Converts as `cast` does. No two elements of a step go to one address.
+/// Converts as `cast` does. No two elements of a step go to one address. One with a lookup overwrites what an
+/// earlier step has written.
 struct Store {
   int value = 0;
   Access target;
@@ -175,6 +222,16 @@ struct Reduction {
   Access target;
 };
 
+/// Turns an index round, so that a scatter needs no atomics. Each batch of the step is a list of places,
+/// along its columns.
+struct Inversion {
+  Lookup lookup;  ///< With no digits.
+  /// With members, it is i32 [batches][extent + 1]: where each place's run of them starts. Without, it is
+  /// i64 [batches][columns]: each place, or -1 if a later column has the same.
+  Buffer table;
+  std::optional<Buffer> members;  ///< i32 [batches][columns]: the columns, by place and then in order.
+};
+
 /// No extent is 0. An output may be a side input in place, so an element's loads precede its stores.
 struct Step {
   std::int64_t batches = 1;
@@ -186,8 +243,25 @@ struct Step {
   std::vector<Instruction> program;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  bool may_contract = true;  ///< See contracted_side().
+  bool may_contract = true;            ///< See contracted_side().
+  std::optional<Inversion> inversion;  ///< In place of all but the extents.
 };
+
+inline const Groups* groups_of(const Step& step) {
+  return step.product && step.product->groups ? &*step.product->groups : nullptr;
+}
+
+/// Of the axis that the step's groups split.
+std::int64_t grouped_extent(const Step& step);
+
+/// The lookups of its operands, loads, stores and inversion.
+std::vector<const Lookup*> lookups_of(const Step& step);
+
+/// The tensors that it reads but for its loads: operands, their tables, indices and the ends of groups.
+std::vector<Access> other_reads_of(const Step& step);
+
+/// The targets of its stores and reductions, and the first elements of what an inversion writes.
+std::vector<Access> writes_of(const Step& step);
 
 /// Whether the program has a reduction instruction, so that a tile must span the step's columns.
 bool reduces_in_program(const Step& step);

@@ -8,6 +8,7 @@
 #include "core/integers.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "lower/digits.hpp"
 #include "lower/fusion.hpp"
 #include "lower/passes.hpp"
 #include "lower/views.hpp"
@@ -27,6 +28,7 @@ constexpr std::size_t kMostGenerationsPerNode = 3;
 /// A node made of at most this many is computed again however often it is needed.
 constexpr int kCheapNodes = 8;
 
+constexpr std::int64_t kMostInvertedIndices = std::int64_t{1} << 30;
 constexpr std::int64_t kMostTemporaryBytes = std::int64_t{1} << 48;
 
 struct Traits {
@@ -47,12 +49,25 @@ std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
       traits.cost = std::min(traits.cost + operand.cost, kCheapNodes + 1);
     }
     const bool reduces = ir::info(node.op).kind == OpKind::reduction;
-    if (node.op == Op::matmul || (reduces && reduction_views(graph, node).count > limits.row_span)) {
+    if (ir::info(node.op).kind == OpKind::indexing) traits = {traits.stage + (traits.in_epilogue ? 1 : 0)};
+    if (is_product(node) || (reduces && reduction_views(graph, node).count > limits.row_span)) {
       traits = {traits.stage + 1, !reduces, kCheapNodes + 1};
     }
     all.push_back(traits);
   }
   return all;
+}
+
+/// By node: whether it reaches a result that 16 bits would not serve, other than as the operand of a product.
+std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
+  std::vector<bool> behind(graph.nodes.size());
+  for (const NodeId id : graph.results)
+    behind[id] = !is_floating(graph.nodes[id].dtype) || bits_of(graph.nodes[id].dtype) > 16;
+  for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) {
+    if (!behind[id] || is_product(graph.nodes[id])) continue;
+    for (const NodeId operand : operands_of(graph.nodes[id])) behind[operand] = true;
+  }
+  return behind;
 }
 
 /// The type that a `promote` or a `cast` converts to.
@@ -75,21 +90,20 @@ class Sweep {
         limits_(limits),
         traits_(traits_of(graph_, limits)),
         shared_(shared_operands(graph_)),
+        is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         waiting_(graph_.nodes.size()),
         operand_stores_(graph_.nodes.size()) {}
 
-  Pieces run(const std::vector<bool>& stored) {
+  Pieces run(const Detours& detours) {
     for (int result = 0; result < std::ssize(graph_.results); ++result) {
-      const NodeId id = graph_.results[result];
-      if (element_count(graph_.nodes[id].shape) == 0) continue;
-      add_root(id, {{Buffer::Kind::result, result}, problem_.results[result].strides}, graph_.nodes[id].dtype,
-               0);
+      if (element_count(graph_.nodes[graph_.results[result]].shape) > 0)
+        add_result(result, detours.buffered[result]);
     }
     for (auto id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
-      for (const auto& [axis, store] : operand_stores_[id]) {
-        add_root(id, store.place, graph_.nodes[id].dtype, store.generation);
-      }
-      if (!waiting_[id].empty()) visit(id, stored[id]);
+      for (const auto& [form, store] : operand_stores_[id])
+        add_root(id, store.place, form.second, store.generation);
+      if (waiting_[id].empty()) continue;
+      graph_.nodes[id].op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
     }
     return std::move(out_);
   }
@@ -106,28 +120,173 @@ class Sweep {
     int generation = 0;
   };
 
+  /// The stores that one node has asked for.
+  class Requests {
+   public:
+    explicit Requests(Sweep& sweep) : sweep_(sweep) {}
+    StoredNode operator()(NodeId id, DType dtype, int axis) {
+      return stores_.emplace_back(&sweep_.store_operand(id, dtype, axis))->place;
+    }
+    [[nodiscard]] bool empty() const { return stores_.empty(); }
+    void meet_before(int generation) const {
+      for (OperandStore* store : stores_) store->generation = std::max(store->generation, generation + 1);
+    }
+
+   private:
+    Sweep& sweep_;
+    std::vector<OperandStore*> stores_;
+  };
+
+  void add_result(int result, bool is_buffered) {
+    const NodeId id = graph_.results[result];
+    const ir::Node& node = graph_.nodes[id];
+    const Layout& layout = problem_.results[result];
+    Piece& piece =
+        add_root(id, {{Buffer::Kind::result, result}, layout.strides}, node.dtype, is_buffered ? -1 : 0);
+    piece.updates = layout.updates;
+    if (!is_buffered) return;
+    const Buffer buffer = add_temporary(node.shape, node.dtype);
+    waiting_[id].pop_back();
+    load(piece, id, buffer, node.dtype, 0);
+    add_root(id, {buffer, contiguous_strides(node.shape)}, node.dtype, 0);
+  }
+
   void visit(NodeId id, bool must_store) {
     const ir::Node& node = graph_.nodes[id];
-    std::vector<OperandStore*> operand_stores;
-    if (node.op == Op::matmul) {
-      const auto store = [&](NodeId operand, int axis) {
-        return operand_stores.emplace_back(&store_operand(operand, axis))->place;
-      };
-      segments_ = product_operands(problem_, node, store, shared_);
+    const bool is_indexed = ir::info(node.op).kind == OpKind::indexing;
+    Requests requests(*this);
+    if (is_product(node))
+      segments_ = product_operands(problem_, node, std::ref(requests), shared_, limits_.gathers_operands);
+    if (is_indexed) {
+      const bool is_wide = is_behind_wide_result_[id] && is_floating(node.dtype);
+      source_ = indexed_source(problem_, node, is_wide ? register_type(node.dtype) : node.dtype,
+                               std::ref(requests));
     }
     std::size_t terms = 0;
     for (Piece* piece : waiting_[id]) terms += merge_equal_terms(*piece, id);
     std::vector<User> users = take_users(id, must_store || (!is_cheap(id) && terms > kMostTermsPerNode));
     if (shared_[id]) join_operand_store(id, users);
-    const int generation = schedule(id, users);
+    int generation = schedule(id, users);
     if (std::any_of(users.begin(), users.end(), [](const User& user) { return !user.structure; })) {
       store_for(id, users, generation);
     }
-    for (User& user : users) {
-      if (user.structure) compute(*user.piece, id, std::move(*user.structure));
+    std::erase_if(users, [](const User& user) { return !user.structure; });
+    if (is_indexed && (node.op == Op::sum_along || !requests.empty())) {
+      for (const User& user : users) generation = std::max(generation, user.piece->generation);
+      for (const User& user : users)
+        user.piece->first_dependency = std::min(user.piece->first_dependency, generation + 1);
     }
-    for (OperandStore* store : operand_stores)
-      store->generation = std::max(store->generation, generation + 1);
+    if (node.op == Op::sum_along) {
+      const Inversion inversion = invert(node, generation + 1);
+      source_.lookup.value().lookup.index.buffer = inversion.table;
+      source_.lookup.value().lookup.members = inversion.members.value();
+    }
+    for (User& user : users) compute(*user.piece, id, std::move(user.structure.value()));
+    requests.meet_before(generation);
+  }
+
+  /// A scatter is always in memory: its first operand is written there, and then its values over that.
+  void visit_scatter(NodeId id) {
+    const ir::Node& node = graph_.nodes[id];
+    std::vector<Piece*> readers = std::exchange(waiting_[id], {});
+    for (Piece* piece : readers) merge_equal_terms(*piece, id);
+    std::ranges::stable_sort(readers, {}, [](const Piece* piece) { return !piece->updates; });
+    // A piece that would only copy the node lends its target instead.
+    std::optional<View> place;
+    const auto lender = std::ranges::find_if(readers, [&](Piece* piece) {
+      place = readers.size() == 1 || !piece->is_scattered_over ? target_of_copy(*piece, id) : std::nullopt;
+      return place && scatter_target(problem_, node, *place) &&
+             std::ranges::all_of(readers, [&](Piece* reader) { return locate_terms(*reader, id, *place); });
+    });
+    Piece home{.target = {.dtype = node.dtype}};
+    if (lender == readers.end()) {
+      home.target.buffer = add_temporary(node.shape, node.dtype);
+      place = view_of(node.shape, contiguous_strides(node.shape));
+    } else {
+      home = **lender;
+      (*lender)->is_dropped = true;
+      readers.erase(lender);
+    }
+    int generation = home.generation;
+    for (const Piece* reader : readers) generation = std::max(generation, reader->generation + 1);
+    for (Piece* reader : readers) load(*reader, id, home.target.buffer, node.dtype, generation, place);
+
+    Piece& base = add_root(node.operands[0], home.target.buffer, place.value(), node.dtype, generation + 1);
+    base.is_scattered_over = true;
+    OperandView target = scatter_target(problem_, node, place.value()).value();
+    name_winners(node, target.lookup.value(), generation);
+    Piece& values = add_root(node.operands[2], home.target.buffer, target.start, node.dtype, generation);
+    values.target.lookup = target.lookup->lookup;
+    values.target.index =
+        values.domain.through(values.terms[values.value].position, target.lookup->start).value();
+    values.first_dependency = generation + 1;
+    base.updates = values.updates = home.updates;
+  }
+
+  /// From the node's positions to the piece's target, if the piece only copies all of the node there.
+  [[nodiscard]] std::optional<View> target_of_copy(const Piece& piece, NodeId id) const {
+    const ir::Node& node = graph_.nodes[id];
+    if (piece.pending.at(id).front() != piece.value || piece.structure.fold || piece.target.lookup ||
+        piece.target.dtype != node.dtype)
+      return std::nullopt;
+    Domain domain = piece.domain;
+    const AffineId position = piece.terms[piece.value].position;
+    domain.make_rising(position);
+    const Variables variables = domain.variables_of(position);
+    if (!domain.variables_outside(position).empty() || domain.count(variables) != element_count(node.shape))
+      return std::nullopt;
+    return View{domain[piece.target.offset].offset, domain.digits(piece.target.offset, variables)};
+  }
+
+  /// Says where a scatter of this generation finds the places that it writes. Lists of one have no repeats.
+  void name_winners(const ir::Node& node, LookupView& target, int generation) {
+    Requests requests(*this);
+    const ir::Node& index = graph_.nodes[node.operands[1]];
+    if (element_count(index.shape) > 1) {
+      target.lookup.index.buffer = invert(node, generation + 1).table;
+      return;
+    }
+    const Lookup only = listed_index(problem_, node, std::ref(requests));
+    target.lookup.kind = only.kind;
+    target.lookup.index = {only.index.buffer, only.index.dtype};
+    target.start.offset = only.index.map.offset;
+    requests.meet_before(generation);
+  }
+
+  /// Of a `sum_along` or a `scatter_along`, in this generation or an earlier one. Equal ones are shared.
+  Inversion invert(const ir::Node& node, int generation) {
+    Requests requests(*this);
+    const Lookup lookup = listed_index(problem_, node, std::ref(requests));
+    requests.meet_before(generation);
+    const bool lists = node.op == Op::sum_along;
+    for (PlacedStep& known : out_.inversions) {
+      const Inversion& inversion = known.step.inversion.value();
+      if (inversion.lookup != lookup || inversion.members.has_value() != lists) continue;
+      known.generation = std::max(known.generation, generation);
+      return inversion;
+    }
+    const std::int64_t batches = extent_of(lookup.index.map.batch);
+    const std::int64_t columns = extent_of(lookup.index.map.column);
+    if (batches * columns > kMostInvertedIndices)
+      throw Unsupported(
+          text("a scatter by {} indices is past the limit of {}", batches * columns, kMostInvertedIndices));
+    Inversion inversion{lookup, lists ? add_temporary({batches, lookup.extent + 1}, DType::i32)
+                                      : add_temporary({batches, columns}, DType::i64)};
+    if (lists) inversion.members = add_temporary({batches, columns}, DType::i32);
+    out_.inversions.push_back({generation, {.batches = batches, .columns = columns, .inversion = inversion}});
+    return inversion;
+  }
+
+  /// Has the piece load its terms of the node from what `generation` writes: row-major, or else by `place`.
+  static void load(Piece& piece, NodeId id, Buffer buffer, DType dtype, int generation,
+                   const std::optional<View>& place = {}) {
+    piece.first_dependency = std::min(piece.first_dependency, generation);
+    for (const TermId term : resolve(piece, id)) {
+      const AffineId position = piece.terms[term].position;
+      piece.terms[term].instruction = {.op = Op::input, .dtype = register_type(dtype)};
+      piece.terms[term].source = {buffer, dtype,
+                                  place ? piece.domain.through(position, *place).value() : position};
+    }
   }
 
   [[nodiscard]] bool is_cheap(NodeId id) const { return traits_[id].cost <= kCheapNodes; }
@@ -135,7 +294,8 @@ class Sweep {
   [[nodiscard]] bool is_dear(NodeId id, const std::vector<User>& users) const {
     const OpKind kind = ir::info(graph_.nodes[id].op).kind;
     if (kind == OpKind::layout) return false;
-    if (kind == OpKind::reduction || traits_[id].in_epilogue) return true;
+    if (kind == OpKind::reduction || graph_.nodes[id].op == Op::sum_along || traits_[id].in_epilogue)
+      return true;
     std::set<int> generations;
     for (const User& user : users) generations.insert(user.piece->generation);
     return !is_cheap(id) && generations.size() > kMostGenerationsPerNode;
@@ -192,13 +352,7 @@ class Sweep {
     const DType dtype = register_type(node.dtype);
     const Buffer buffer = add_temporary(node.shape, dtype);
     for (const User& user : users) {
-      if (user.structure) continue;
-      Piece& piece = *user.piece;
-      piece.first_dependency = std::min(piece.first_dependency, generation);
-      for (const TermId term : resolve(piece, id)) {
-        piece.terms[term].instruction = {.op = Op::input, .dtype = dtype};
-        piece.terms[term].source = {buffer, dtype, piece.terms[term].position};
-      }
+      if (!user.structure) load(*user.piece, id, buffer, dtype, generation);
     }
     // A piece that runs through a node in order, with nothing else to do, can always compute it.
     add_root(id, {buffer, contiguous_strides(node.shape)}, dtype, generation);
@@ -211,7 +365,7 @@ class Sweep {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     bool possible = true;
-    if (node.op == Op::matmul) return fuse_product(piece, graph_, id, segments_, limits_);
+    if (is_product(node)) return fuse_product(piece, graph_, id, segments_, limits_);
     if (kind == OpKind::reduction) {
       if (!is_folded_into_target(piece, id)) return fuse_row_reduction(piece, graph_, id, limits_);
       possible = locate_terms(piece, id, reduction_views(graph_, node).kept);
@@ -219,6 +373,9 @@ class Sweep {
       for (const TermId term : piece.pending.at(id)) possible = possible && choose_side(piece, node, term);
     } else if (kind == OpKind::layout) {
       possible = locate_terms(piece, id, operand_view(graph_, node));
+    } else if (kind == OpKind::indexing) {
+      possible = locate_terms(piece, id, source_.start) &&
+                 locate_terms(piece, id, source_.lookup.value().start, &AffineAccess::index);
     } else if (node.op == Op::input || node.op == Op::arange) {
       if (is_coded(problem_, id)) throw std::logic_error("codes are read as values");
       possible = locate_terms(piece, id, source_view(problem_, node));
@@ -226,20 +383,23 @@ class Sweep {
     return possible ? std::optional(piece.structure) : std::nullopt;
   }
 
-  static bool locate(Piece& piece, TermId term, const View& view) {
+  static bool locate(Piece& piece, TermId term, const View& view,
+                     AffineId AffineAccess::*field = &AffineAccess::offset) {
     const auto source = piece.domain.through(piece.terms[term].position, view);
-    if (source) piece.terms[term].source.offset = *source;
+    if (source) piece.terms[term].source.*field = *source;
     return source.has_value();
   }
 
-  static bool locate_terms(Piece& piece, NodeId id, const View& view) {
+  static bool locate_terms(Piece& piece, NodeId id, const View& view,
+                           AffineId AffineAccess::*field = &AffineAccess::offset) {
     const std::vector<TermId>& terms = piece.pending.at(id);
-    return std::all_of(terms.begin(), terms.end(), [&](TermId term) { return locate(piece, term, view); });
+    return std::all_of(terms.begin(), terms.end(),
+                       [&](TermId term) { return locate(piece, term, view, field); });
   }
 
   /// Whether the piece stores just this reduction, each element once.
   static bool is_folded_into_target(const Piece& piece, NodeId id) {
-    return piece.pending.at(id).front() == piece.value && !piece.structure.fold &&
+    return piece.pending.at(id).front() == piece.value && !piece.structure.fold && !piece.target.lookup &&
            piece.domain.variables_outside(piece.terms[piece.value].position).empty();
   }
 
@@ -290,6 +450,12 @@ class Sweep {
       } else if (node.op == Op::input) {
         term.source = {
             {Buffer::Kind::argument, static_cast<int>(node.attributes[0])}, node.dtype, term.source.offset};
+      } else if (kind == OpKind::indexing) {
+        instruction.op = Op::input;
+        term.source = {source_.buffer, source_.dtype, term.source.offset, source_.lookup.value().lookup,
+                       term.source.index};
+      } else if (kind == OpKind::product) {
+        instruction.op = Op::matmul;
       } else if (node.op == Op::scalar) {
         instruction.slot = static_cast<int>(node.attributes[0]);
       }
@@ -354,30 +520,33 @@ class Sweep {
   }
 
   /// Starts a piece that writes the whole of a node.
-  void add_root(NodeId id, const StoredNode& target, DType dtype, int generation) {
-    const Dims& shape = graph_.nodes[id].shape;
+  Piece& add_root(NodeId id, const StoredNode& target, DType dtype, int generation) {
+    return add_root(id, target.buffer, view_of(graph_.nodes[id].shape, target.strides), dtype, generation);
+  }
+
+  Piece& add_root(NodeId id, Buffer buffer, const View& place, DType dtype, int generation) {
     Piece& piece = out_.pieces.emplace_back();
-    const AffineId position = piece.domain.add_variable(element_count(shape));
-    piece.target = {target.buffer, dtype,
-                    piece.domain.through(position, view_of(shape, target.strides)).value()};
+    const AffineId position = piece.domain.add_variable(element_count(graph_.nodes[id].shape));
+    piece.target = {buffer, dtype, piece.domain.through(position, place).value()};
     piece.value = demand(piece, id, position);
     piece.root = static_cast<int>(pieces_per_root_.size());
     piece.generation = generation;
     pieces_per_root_.push_back(1);
+    return piece;
   }
 
   /// Rows start at aligned addresses, so that the widest loads can fetch them.
-  OperandStore& store_operand(NodeId id, int k_axis) {
-    const auto [entry, is_new] = operand_stores_[id].try_emplace(k_axis);
+  OperandStore& store_operand(NodeId id, DType dtype, int k_axis) {
+    const auto [entry, is_new] = operand_stores_[id].try_emplace({k_axis, dtype});
     if (is_new) {
       const ir::Node& node = graph_.nodes[id];
       const int last = node.shape.size() - 1;
       Dims padded = node.shape;
       std::swap(padded[k_axis], padded[last]);
-      padded[last] = round_up(padded[last], kMaxAlignment / bytes_of(node.dtype));
+      padded[last] = round_up(padded[last], kMaxAlignment / bytes_of(dtype));
       Dims strides = contiguous_strides(padded);
       std::swap(strides[k_axis], strides[last]);
-      entry->second.place = {add_temporary(padded, node.dtype), strides};
+      entry->second.place = {add_temporary(padded, dtype), strides};
     }
     return entry->second;
   }
@@ -395,18 +564,21 @@ class Sweep {
   const ir::Graph& graph_;
   Limits limits_;
   std::vector<Traits> traits_;
-  std::vector<bool> shared_;                                 ///< By node.
-  std::vector<std::vector<Piece*>> waiting_;                 ///< By node.
-  std::vector<std::map<int, OperandStore>> operand_stores_;  ///< By node, then by contiguous axis.
-  std::vector<SegmentView> segments_;                        ///< Of the product being visited.
+  std::vector<bool> shared_;                  ///< By node.
+  std::vector<bool> is_behind_wide_result_;   ///< By node.
+  std::vector<std::vector<Piece*>> waiting_;  ///< By node.
+  std::vector<std::map<std::pair<int, DType>, OperandStore>>
+      operand_stores_;                 ///< By node, contiguous axis and type.
+  std::vector<SegmentView> segments_;  ///< Of the product being visited.
+  OperandView source_;                 ///< Of the indexing node being visited.
   std::vector<int> pieces_per_root_;
   Pieces out_;
 };
 
 }  // namespace
 
-Pieces sweep(const Problem& problem, const Limits& limits, const std::vector<bool>& stored) {
-  return Sweep(problem, limits).run(stored);
+Pieces sweep(const Problem& problem, const Limits& limits, const Detours& detours) {
+  return Sweep(problem, limits).run(detours);
 }
 
 }  // namespace fusemm::lower

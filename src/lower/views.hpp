@@ -1,7 +1,6 @@
-// Where in its operand, or in memory, each element of a node comes from.
+// Where in its operand, or in its input, each element of a node comes from.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "lower/domain.hpp"
@@ -30,43 +29,11 @@ struct ReductionViews {
 
 ReductionViews reduction_views(const ir::Graph& graph, const ir::Node& node);
 
-/// An operand of a product, in memory.
-struct OperandView {
-  Buffer buffer;
-  DType dtype = DType::f32;
-  View start;  ///< From a position in the product to the first element along K.
-  Digits k;
-  const QuantizedForm* form = nullptr;  ///< If it is coded. Its offsets then count codes.
-};
-
-struct SegmentView {
-  std::array<OperandView, 2> operands;
-  Scale scale;
-};
-
-/// The operand whose first elements along K lie at `starts`.
-Operand make_operand(const OperandView& view, IndexMap starts);
-
 /// Whether the node is a quantized argument under layout ops. An `input` with a second attribute is not: it
 /// is the argument's buffer, as a vector of some plain type.
 bool is_coded(const Problem& problem, ir::NodeId id);
 
-/// A buffer that holds a node, rounded to its dtype.
-struct StoredNode {
-  Buffer buffer;
-  Dims strides;
-};
-
-/// Asks for a node to be stored with the given axis contiguous.
-using StoreNode = std::function<StoredNode(ir::NodeId, int)>;
-
-/// By node, whether products take it both as it is and transposed, as a backward pass takes a gradient. Such
-/// a node is stored once, row-major, and not once for each with K contiguous.
-std::vector<bool> shared_operands(const ir::Graph& graph);
-
-/// An input under layout ops is read where it is; any other operand goes to `store`. One domain can take all
-/// the `start` views.
-std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node& product,
-                                          const StoreNode& store, const std::vector<bool>& shared = {});
+/// With 0 for each axis of size 1.
+Dims broadcast_strides(const Dims& shape, Dims strides);
 
 }  // namespace fusemm::lower

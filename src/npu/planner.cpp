@@ -30,9 +30,10 @@ Mnk sizes_of(const lower::Step& step) { return {step.rows, step.columns, step.pr
 std::vector<Mnk> written_sizes(const ir::Graph& graph) {
   std::vector<Mnk> all;
   for (const ir::Node& node : graph.nodes) {
-    if (node.op != ir::Op::matmul) continue;
+    if (!is_product(node)) continue;
     const int last = node.shape.size() - 1;
-    all.push_back({node.shape[last - 1], node.shape[last], graph.nodes[node.operands[0]].shape[last]});
+    const Dims& left = graph.nodes[node.operands[0]].shape;
+    all.push_back({node.shape[last - 1], node.shape[last], left[left.size() - 1]});
   }
   return all;
 }
@@ -110,7 +111,8 @@ std::string describe_buffers(const CubeBuffers& bytes) {
 
 NpuPlan make_plan(const lower::Problem& problem, const Options& options, const Chip& chip) {
   check_options(options, chip);
-  NpuPlan plan{chip, lower::lower(problem, {.row_span = 0, .panels = 1, .segments = 1})};
+  NpuPlan plan{chip,
+               lower::lower(problem, {.row_span = 0, .panels = 1, .segments = 1, .gathers_operands = false})};
   const std::optional<Tiling>& pinned = options.config.tiling;
   const std::vector<Mnk> written = written_sizes(problem.graph);
   if (pinned) check_sizes(*pinned, written, plan.pipeline);

@@ -26,7 +26,8 @@ std::string describe_access(const lower::Access& access, std::string_view axes,
   }
   const std::int64_t size = bytes_of(access.dtype);
   std::int64_t alignment = std::gcd(layout.alignment, access.map.offset * size);
-  for (const lower::Digits* digits : {&access.map.batch, &access.map.row, &access.map.column}) {
+  const lower::Digits places = access.lookup ? access.lookup->digits : lower::Digits{};
+  for (const lower::Digits* digits : {&access.map.batch, &access.map.row, &access.map.column, &places}) {
     for (const lower::Digit digit : *digits) {
       if (digit.stride != 1) alignment = std::gcd(alignment, digit.stride * size);
     }
@@ -38,7 +39,10 @@ std::string describe_access(const lower::Access& access, std::string_view axes,
                         : is_adjacent(access.map.row)  ? axes[0]
                                                        : '-';
   const bool is_vector = lower::is_broadcast(access.map.row) || lower::is_broadcast(access.map.column);
-  return text("{}/{}/{}{}", to_string(access.dtype), adjacent, alignment, is_vector ? "/vector" : "");
+  return text("{}/{}/{}{}", to_string(access.dtype), adjacent, alignment,
+              access.lookup ? "/indexed"
+              : is_vector   ? "/vector"
+                            : "");
 }
 
 /// As in ", does add mul*2".
@@ -73,6 +77,10 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
                   join(segment.right.panels, " @ ", right));
     });
   }
+  if (const lower::Groups* groups = groups_of(step))
+    described +=
+        text(" in {} groups of {}", size(groups->count), groups->axis == lower::Groups::Axis::k ? 'k' : 'm');
+  if (step.inversion) described += " inverted";
   WordList loads;
   WordList operations;
   WordList stores;

@@ -97,7 +97,7 @@ std::size_t count_differences(std::span<const char> trusted, std::span<const cha
 
 }  // namespace
 
-ScratchResults::ScratchResults(Rig& rig, const lower::Problem& problem)
+ScratchResults::ScratchResults(Rig& rig, const lower::Problem& problem, std::span<void* const> arguments)
     : rig_(rig), tolerance_(tolerance_of(problem.graph)), has_jumps_(has_jumps(problem.graph)) {
   for (std::size_t index = 0; index < problem.results.size(); ++index) {
     const ir::Node& node = problem.graph.nodes[problem.graph.results[index]];
@@ -106,12 +106,19 @@ ScratchResults::ScratchResults(Rig& rig, const lower::Problem& problem)
     const auto bytes =
         static_cast<std::size_t>(footprint.origin + std::max(footprint.above, bytes_of(node.dtype)));
     blocks_.push_back({rig.allocate(bytes), bytes, node.dtype});
+    if (const std::optional<int> updated = problem.results[index].updates; updated && footprint.dense > 0)
+      blocks_.back().updated = {static_cast<const char*>(arguments[*updated]) - footprint.below,
+                                static_cast<std::size_t>(footprint.span())};
     addresses_.push_back(static_cast<char*>(blocks_.back().memory.get()) + footprint.origin);
   }
 }
 
 void ScratchResults::poison() {
-  for (const Allocation& block : blocks_) rig_.fill(block.memory.get(), block.bytes, 0xff);
+  for (const auto& [memory, bytes, dtype, updated] : blocks_) {
+    rig_.fill(memory.get(), bytes, 0xff);
+    if (!updated.empty())
+      rig_.copy(static_cast<char*>(memory.get()) + bytes - updated.size(), updated.data(), updated.size());
+  }
 }
 
 ScratchResults::Sample ScratchResults::sample() {

@@ -18,11 +18,11 @@ class ScratchResults {
   using Sample = std::vector<std::vector<char>>;
 
   /// Throws std::bad_alloc, also for results whose strides span far more memory than they fill.
-  ScratchResults(Rig& rig, const lower::Problem& problem);
+  ScratchResults(Rig& rig, const lower::Problem& problem, std::span<void* const> arguments);
 
   [[nodiscard]] const std::vector<void*>& addresses() const { return addresses_; }
 
-  /// Fills them with NaN, so that an element which is not written shows.
+  /// Fills them with NaN, so that an element which is not written shows. An update starts as its argument.
   void poison();
   Sample sample();
 
@@ -34,6 +34,7 @@ class ScratchResults {
     std::shared_ptr<void> memory;
     std::size_t bytes = 0;
     DType dtype = DType::f32;
+    std::span<const char> updated;  ///< The bytes that its argument spans, which end as its own do.
   };
 
   Rig& rig_;

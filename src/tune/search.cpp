@@ -44,7 +44,7 @@ double to_microseconds(double seconds) { return std::round(seconds * 1e8) / 100;
 class Search {
  public:
   Search(Rig& rig, const lower::Problem& problem, const target::Arguments& arguments)
-      : rig_(rig), results_(rig, problem), arguments_(arguments) {
+      : rig_(rig), results_(rig, problem, arguments.tensors), arguments_(arguments) {
     arguments_.results = results_.addresses();
   }
 

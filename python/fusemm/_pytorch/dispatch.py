@@ -16,8 +16,8 @@ from .detection import needs_dispatch
 
 
 def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    if (results := program.run_if_warm(operands)) is not None:
-        return results
+    if (results := program.run_if_warm(operands)) is not NotImplemented:
+        return results  # type: ignore[no-any-return]
     return call(program, operands) if needs_dispatch(operands) else program.run(operands)
 
 
@@ -52,15 +52,48 @@ def call(
         label = program.labels(len(operands))[wanted[0]]
         raise Unsupported(f"{label} requires a gradient, so out cannot be given outside torch.no_grad()")
 
+    is_distributed = any(map(_is_distributed, tensors.values()))
+    if program.updates and (wanted or is_distributed):
+        return _update_by_copies(program, operands, out, types)
     if wanted:
         return autograd.call(program, operands, run, types)
-    if any(map(_is_distributed, tensors.values())):
+    if is_distributed:
         from . import parallel
 
         results = parallel.call(program, operands, run)
     else:
         results = operator.call(program, operands)
-    return copied(results, out) if out else results
+    return copied(results[: len(out)], out) + results[len(out) :] if out else results
+
+
+def _update_by_copies(
+    program: Program, operands: tuple[Any, ...], out: tuple[Any, ...], types: Types
+) -> tuple[Any, ...]:
+    """Autograd and DTensor get new values and copy_, which they know."""
+    labels = program.labels(len(operands))
+    updated = tuple(operands[place] for place in program.updates)
+    for place, tensor in zip(program.updates, updated, strict=True):
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgument(f"{labels[place]} is immutable")
+        base = tensor if tensor._base is None else tensor._base
+        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+            raise InvalidArgument(
+                f"{labels[place]} is a leaf that requires a gradient: update it under no_grad"
+            )
+        for other, operand in enumerate(operands):
+            if (
+                other != place
+                and isinstance(operand, torch.Tensor)
+                and torch._C._is_alias_of(tensor, operand)
+            ):
+                raise Unsupported(
+                    f"{labels[place]} is updated, and has the storage of {labels[other]}: clone one of them"
+                )
+    # The backward pass may keep the old contents.
+    old = tuple(x.clone() if place in program.updates else x for place, x in enumerate(operands))
+    results = call(program.without_updates(), old, (), types)
+    count = len(results) - len(updated)
+    return (copied(results[:count], out) if out else results[:count]) + copied(results[count:], updated)
 
 
 def _is_distributed(tensor: object) -> bool:
@@ -109,5 +142,16 @@ def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]
     return results
 
 
-operator.LIBRARY.impl("run", _kernel, "CPU")
-operator.LIBRARY.impl("run", _kernel, "CUDA")
+def _updating_kernel(description: str, tensors: list[Any], outputs: list[Any], sizes: list[int]) -> None:
+    read = operator.read(description)
+    count = len(outputs) - len(read.program.updates)
+    operands, given = read.operands(tensors, sizes, outputs[count:]), tuple(outputs[:count])
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors + outputs):
+        copied(call(read.program, operands)[:count], given)
+    else:
+        read.program.run(operands, given)
+
+
+for _device in ("CPU", "CUDA"):
+    operator.LIBRARY.impl("run", _kernel, _device)
+    operator.LIBRARY.impl("run_into", _updating_kernel, _device)

@@ -23,6 +23,7 @@ from .sizes import result_types
 
 _VERSION = 1
 _TENSOR = "tensor"
+_UPDATED = "updated"
 
 # What JSON cannot hold goes by a name that no other process has.
 _NAMES: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -48,7 +49,8 @@ def describe(source: dict[str, Any], arguments: Sequence[Any], results: Sequence
     """`source` has a program's "text" and "options", or its "name" in this process.
 
     An argument is "tensor" for the operator's next one, a number, `[i]` for its size i, or the name of a
-    Quantized or Packed. A result is a type and a shape, whose sizes are numbers or `[i]`.
+    Quantized or Packed. For `run_into` it may be "updated", the next of the outputs that follow the new ones.
+    A result is a type and a shape, whose sizes are numbers or `[i]`.
     """
     return json.dumps({"version": _VERSION, **source, "arguments": arguments, "results": results})
 
@@ -66,16 +68,22 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
         return _TENSOR if isinstance(value, torch.Tensor) else value
 
     source: dict[str, Any]
+    operands = [_UPDATED if place in program.updates else value for place, value in enumerate(values)]
     if any(map(is_symbolic, values)) or program.options.given.get("config") is not None:
         source = {"name": _name_of(program)}
     else:
         graph = program.graph(tuple(type_of(value, hint_of) for value in values))
         source = {"text": graph.specialization.text, "options": program.options.given}
-        values = [value for value in values if not isinstance(value, int)]
+        operands = [operand for operand in operands if not isinstance(operand, int)]
     shapes = [(kind.dtype, [spell(size) for size in kind.shape]) for kind in results]
-    description = describe(source, [spell(value) for value in values], shapes)
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    return tuple(RUN(description, tensors, sizes))
+    description = describe(source, [spell(operand) for operand in operands], shapes)
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if not program.updates:
+        return tuple(RUN(description, tensors, sizes))
+    updated = [values[place] for place in program.updates]
+    new = [updated[0].new_empty(shape, dtype=TORCH.dtype(dtype)) for dtype, shape in results[: -len(updated)]]
+    RUN_INTO(description, tensors, new + updated, sizes)
+    return (*new, *updated)
 
 
 class Description:
@@ -84,19 +92,25 @@ class Description:
         if fields["version"] != _VERSION:
             raise Unsupported(f"the graph holds a program of version {fields['version']}, not {_VERSION}")
         self.name: str | None = fields.get("name")
-        self._parsed = None if self.name else Program.from_text(fields["text"], Options(fields["options"]))
         self._arguments, self._results = fields["arguments"], fields["results"]
+        updates = [place for place, argument in enumerate(self._arguments) if argument == _UPDATED]
+        self._parsed = (
+            None if self.name else Program.from_text(fields["text"], Options(fields["options"]), updates)
+        )
         self._takes_only_tensors = all(argument == _TENSOR for argument in self._arguments)
 
     @property
     def program(self) -> Program:
         return self._parsed or _named(self.name or "")
 
-    def operands(self, tensors: list[Any], sizes: list[Any]) -> tuple[Any, ...]:
+    def operands(self, tensors: list[Any], sizes: list[Any], updated: Sequence[Any] = ()) -> tuple[Any, ...]:
         if self._takes_only_tensors:
             return tuple(tensors)
-        rest = iter(tensors)
-        return tuple(next(rest) if item == _TENSOR else _resolve(item, sizes) for item in self._arguments)
+        rest = {_TENSOR: iter(tensors), _UPDATED: iter(updated)}
+        return tuple(
+            next(rest[item]) if item in (_TENSOR, _UPDATED) else _resolve(item, sizes)
+            for item in self._arguments
+        )
 
     def results(self, sizes: list[Any]) -> list[tuple[Any, tuple[Any, ...]]]:
         return [
@@ -114,10 +128,18 @@ def _resolve(item: Any, sizes: list[Any]) -> Any:
     return sizes[item[0]] if isinstance(item, list) else item
 
 
-def _infer(description: str, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+def _refuse_gradients(tensors: list[Any]) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise Unsupported("a recorded graph's fusemm.run cannot be differentiated symbolically: use no_grad")
+
+
+def _infer(description: str, tensors: list[Any], sizes: list[Any]) -> list[Any]:
+    _refuse_gradients(tensors)
     return [tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in read(description).results(sizes)]
+
+
+def _infer_nothing(description: str, tensors: list[Any], outputs: list[Any], sizes: list[Any]) -> None:
+    _refuse_gradients(tensors + outputs)
 
 
 def _refuse_transform(*args: object) -> None:
@@ -127,12 +149,15 @@ def _refuse_transform(*args: object) -> None:
 # torch.library.custom_op would more than double the host time of a call. Gradients are the business of the
 # kernel, which is in dispatch.py. It takes any strides, so Inductor need not copy.
 LIBRARY = torch.library.Library("fusemm", "DEF")
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+LIBRARY.define("run(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=_TAGS)
+# For a program with updates. PyTorch cannot functionalize an operator that both mutates and returns a list.
 LIBRARY.define(
-    "run(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
-    tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
+    "run_into(str description, Tensor[] tensors, Tensor(a!)[] outputs, SymInt[] sizes) -> ()", tags=_TAGS
 )
-LIBRARY.impl("run", torch.library.fallthrough_kernel, "Autograd")
-# Without this, the fallthrough would make torch.func take the results for constants.
-LIBRARY.impl("run", _refuse_transform, "FuncTorchDynamicLayerFrontMode")
-torch.library.register_fake("fusemm::run", _infer, lib=LIBRARY)
-RUN = torch.ops.fusemm.run.default
+for _name, _fake in (("run", _infer), ("run_into", _infer_nothing)):
+    LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    # Without this, the fallthrough would make torch.func take the results for constants.
+    LIBRARY.impl(_name, _refuse_transform, "FuncTorchDynamicLayerFrontMode")
+    torch.library.register_fake(f"fusemm::{_name}", _fake, lib=LIBRARY)
+RUN, RUN_INTO = torch.ops.fusemm.run.default, torch.ops.fusemm.run_into.default

@@ -13,6 +13,8 @@ from .._libraries import Shape
 REDUCTIONS = {"sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "sumexp"}
 _SPELLINGS = {"equal": "eq"}
 # A graph is differentiated before it is split, so these are just their first operands.
+# An index or a group may lead anywhere, so every rank works on the whole.
+_INDEXED = ("gather_along", "scatter_along", "sum_along", "grouped_mm")
 _ANNOTATIONS = {"with_gradient", "with_zero_gradient"}
 
 
@@ -101,6 +103,10 @@ class Sharding:
             return self._reduction(node)
         if node.op == "reshape":
             return self._reshape(node)
+        if node.op in _INDEXED:
+            size = [node.shape[node.attributes[0]]] if node.op == "sum_along" else []
+            along = [node.attributes[0], bool(node.attributes[1])] if node.attributes else []
+            return Part(self._emit(node.op, *map(self._whole, node.operands), *size, *along), None)
         # The latest operand is the likeliest to come from a product, whose epilogue should stay local.
         held = (self._parts[operand].axis for operand in sorted(node.operands, reverse=True))
         axis = next((axis for axis in held if axis is not None), None)

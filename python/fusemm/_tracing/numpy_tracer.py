@@ -23,6 +23,8 @@ _OPERATORS: dict[str, np.ufunc] = {
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
     "eq": np.equal, "ne": np.not_equal,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "invert": np.invert,
+    "floor_divide": np.floor_divide, "remainder": np.remainder,
+    "bitwise_left_shift": np.left_shift, "bitwise_right_shift": np.right_shift,
 }  # fmt: skip
 
 # The other ufuncs have the same name in the language, if it has them.
@@ -35,6 +37,8 @@ _PROMOTING = {"where", "dot"}
 
 
 class NumpyTracer(Tracer):
+    follows_numpy = True
+
     def _new_proxy(self, value: _native.Value) -> Proxy:
         return NumpyProxy(self, value)
 
@@ -309,7 +313,19 @@ def _arange(tracer: NumpyTracer, *ends: int, dtype: Any = None) -> Any:
     return indices if dtype is None else _astype(tracer, indices, dtype)
 
 
+def _take(tracer: NumpyTracer, a: Any, indices: Any, axis: int | None = None) -> Any:
+    whole = a.ravel() if axis is None else a
+    return _copy(
+        tracer, whole._subscript((*[slice(None)] * axes_of("take", axis or 0, whole.ndim)[0], indices))
+    )
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "take": _take,
+    "take_along_axis": lambda tracer, arr, indices, axis=-1: tracer.apply(
+        "take_along_axis", arr, indices, axis
+    ),
+    "copyto": lambda tracer, dst, src: dst._assign(..., src),
     "sum": _sum,
     "mean": _mean,
     "var": _spread("var"),
@@ -369,7 +385,9 @@ class NumpyProxy(StandIn):
         return self.dtype.type if is_scalar else library.array_class
 
     def _is_mutable(self) -> bool:
-        return self._tracer.library.is_mutable and self.ndim > 0
+        return self._tracer.library.is_mutable and issubclass(
+            self._plain_class(), self._tracer.library.array_class
+        )
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._tracer.enter(self._tracer.call, name, *args, **kwargs)
@@ -404,6 +422,8 @@ class NumpyProxy(StandIn):
         return lambda *args, **kwargs: self._call(name, self, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **kwargs: object) -> Any:
+        if ufunc is np.add and method == "at" and isinstance(operands[0], Proxy):
+            return self._tracer.enter(Proxy._assign, *operands, accumulate=True)
         if method != "__call__":
             raise Unsupported(f"{ufunc.__name__}.{method} is not part of the language")
         if kwargs:

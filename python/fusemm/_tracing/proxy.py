@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Protocol
 
 from .. import _native
-from .._kinds import is_array
 from .._libraries import Library, Shape
 from .._native import InvalidArgument, Unsupported
+from .subscripts import Subscript, parse_subscript
 
 
 def call_handler(name: str, handler: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -37,12 +37,30 @@ def axes_of(name: str, axis: Any, rank: int) -> list[int]:
 class ProxyOwner(Protocol):
     """What a proxy asks of the tracer that made it."""
 
+    follows_numpy: bool
+
     @property
     def library(self) -> Library: ...
     def enter(self, operation: Callable[..., Any], /, *args: object, **kwargs: object) -> Any: ...
     def operate(self, name: str, *operands: object) -> Any: ...
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any: ...
     def pass_as_they_are(self, positions: Iterable[int]) -> None: ...
+    def check_overwrite(self, name: str, proxy: Proxy) -> None: ...
+
+
+View = Callable[[_native.Value], _native.Value]
+
+
+class Memory:
+    """What a tensor and its views share in eager code."""
+
+    def __init__(self, value: _native.Value) -> None:
+        self.value = value
+        self.holders: list[weakref.ref[Proxy]] = []
+        self.original: _native.Value | None = None  # Of an operand, whose memory is the caller's.
+
+    def others(self, proxy: Proxy) -> list[Proxy]:
+        return [other for holder in self.holders if (other := holder()) is not None and other is not proxy]
 
 
 class Proxy:
@@ -51,52 +69,91 @@ class Proxy:
     def __init__(self, tracer: ProxyOwner, value: _native.Value) -> None:
         self._tracer = tracer
         self._value = value
-        # What would share this one's memory in eager code, itself included. They all share the list.
-        self._aliases: list[Callable[[], object]] = [weakref.ref(self)]
+        self._own_memory()
         # The positions of the float arguments that it follows from.
         self._scalars: frozenset[int] = frozenset()
         self._is_operand = self._requires_grad = False
 
+    def _own_memory(self) -> None:
+        self._memory = Memory(self._value)
+        self._memory.holders.append(weakref.ref(self))
+        # From the memory's value to this one. None if only strides or types tell whether it is a view.
+        self._view: View | None = lambda whole: whole
+
     def _become_alias_of(self, source: Proxy) -> None:
         if self._value.dtype == source._value.dtype:
-            self._aliases = source._aliases
-            self._aliases.append(weakref.ref(self))
+            self._memory, self._view = source._memory, None
+            self._memory.holders.append(weakref.ref(self))
+
+    def _settle_memory(self) -> None:
+        """What nothing else can see may as well be a copy."""
+        if self._memory.original is None and not self._memory.others(self):
+            self._own_memory()
 
     def _overwrite(self, name: str, result: Proxy) -> Proxy:
-        """An in-place operation is a new value under the old name, as long as nothing else could see it."""
-        if any(alias() is not None and alias() is not self for alias in self._aliases):
-            raise Unsupported(
-                f"in-place {name} would also change an argument or another view of the same memory: "
-                "write it out of place"
-            )
+        """An in-place operation gives a new value to the memory, and so to all its views."""
         old, new = self._value, result._value
         if new.shape != old.shape or _kind(new.dtype) > _kind(old.dtype):
             raise InvalidArgument(
                 f"in-place {name} cannot put {new!r} into {old!r}: shape and kind must stay"
             )
-        self._value = _native.apply("promote", [new, _native.DType(old.dtype)], {})
-        self._requires_grad = result._requires_grad
+        self._tracer.check_overwrite(name, self)
+        self._settle_memory()
+        memory = self._memory
+        holders = [self, *memory.others(self)]
+        if self._view is None or any(holder._view is None for holder in holders):
+            raise Unsupported(
+                f"in-place {name} would change memory that may or may not be shared, as after "
+                "reshape, flatten, contiguous or a cast: use view, or write it out of place"
+            )
+        memory.value = _native.assign(
+            memory.value, self._view, _native.apply("promote", [new, _native.DType(old.dtype)], {})
+        )
+        for holder in holders:
+            assert holder._view is not None
+            holder._value = holder._view(memory.value)
+            holder._requires_grad |= result._requires_grad
         return self
 
+    def _viewed(self, index: object) -> tuple[Proxy, Subscript]:
+        tracer = self._tracer
+        items = [self._index_term(item) for item in (index if isinstance(index, tuple) else [index])]
+        subscript = parse_subscript(
+            items, self.ndim, lambda item: isinstance(item, Proxy), tracer.follows_numpy
+        )
+        part = self
+        for name, *terms in subscript.view or ([] if subscript.tensors else [("view", self.shape)]):
+            part = tracer.apply(name, part, *terms)
+        return part, subscript
+
+    def _index_term(self, item: Any) -> Any:
+        apply, int64 = self._tracer.apply, self._tracer.library.dtype("int64")
+        if isinstance(item, list) and all(type(entry) is int for entry in item):
+            entries = [apply("full", (1,), entry, int64) for entry in item]
+            return apply("cat", entries) if entries else apply("arange", 0)
+        is_narrow = isinstance(item, Proxy) and item._value.dtype in ("uint8", "int8", "int16")
+        return apply("cast", item, int64) if is_narrow and self._tracer.follows_numpy else item
+
     def _subscript(self, index: object) -> Any:
-        apply, result, axis = self._tracer.apply, self, 0
-        for item in _spelled_out(index, self.ndim):
-            if item is None:
-                result = apply("unsqueeze", result, axis)
-            elif isinstance(item, slice):
-                result = apply(
-                    "slice", result, axis, item.start, item.stop, 1 if item.step is None else item.step
-                )
-            else:
-                result = apply("select", result, axis, item)
-                continue
-            axis += 1
+        part, (_, tensors, axes, position) = self._viewed(index)
+        if not tensors:
+            if part.ndim == 0 and self._tracer.follows_numpy:  # Usually a scalar, and so a copy.
+                part._view = None
+            return part
+        result = self._tracer.apply("index", part, tensors, axes=axes, position=position)
+        if not self._tracer.follows_numpy and all(tensor.ndim == 0 for tensor in tensors):
+            result._become_alias_of(part)  # PyTorch takes those for integers.
         return result
 
-    def _assign(self, *args: object) -> NoReturn:
-        raise Unsupported(
-            "assignment to elements (__setitem__) is not part of the language: use where() or cat()"
-        )
+    def _assign(self, index: object, values: object, accumulate: bool = False) -> None:
+        self._settle_memory()
+        apply = self._tracer.apply
+        part, (_, tensors, axes, position) = self._viewed(index)
+        if tensors:
+            new = apply("index_put", part, tensors, values, accumulate, axes=axes, position=position)
+        else:
+            new = apply("assign", part, apply("add", part, values) if accumulate else values)
+        part._overwrite("assignment", new)
 
     def _needs_data(self, use: str) -> NoReturn:
         if self.ndim == 0:
@@ -154,6 +211,10 @@ def _augmented(name: str) -> Callable[[StandIn, object], Any]:
     return update
 
 
+def _operators(name: str) -> tuple[Callable[[StandIn, object], Any], ...]:
+    return _binary(name), _reflected(name), _augmented(name)
+
+
 def _unary(name: str) -> Callable[[StandIn], Any]:
     return lambda self: self._operate(name, self)
 
@@ -182,7 +243,10 @@ class StandIn(Proxy):
         return self._tracer.enter(self._tracer.operate, name, *operands)
 
     def __getitem__(self, index: object) -> Any:
-        return self._subscript(index)
+        return self._tracer.enter(Proxy._subscript, self, index)
+
+    def __setitem__(self, index: object, values: object) -> None:
+        self._tracer.enter(Proxy._assign, self, index, values)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -192,19 +256,19 @@ class StandIn(Proxy):
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
-    __setitem__ = Proxy._assign
-    __add__, __radd__, __iadd__ = _binary("add"), _reflected("add"), _augmented("add")
-    __sub__, __rsub__, __isub__ = _binary("sub"), _reflected("sub"), _augmented("sub")
-    __mul__, __rmul__, __imul__ = _binary("mul"), _reflected("mul"), _augmented("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _binary("div"), _reflected("div"), _augmented("div")
-    __pow__, __rpow__, __ipow__ = _binary("pow"), _reflected("pow"), _augmented("pow")
-    __and__, __rand__, __iand__ = _binary("and"), _reflected("and"), _augmented("and")
-    __or__, __ror__, __ior__ = _binary("or"), _reflected("or"), _augmented("or")
-    __xor__, __rxor__, __ixor__ = _binary("xor"), _reflected("xor"), _augmented("xor")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("and")
+    __or__, __ror__, __ior__ = _operators("or")
+    __xor__, __rxor__, __ixor__ = _operators("xor")
     __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
-    __lshift__, __rshift__ = _binary("bitwise_left_shift"), _binary("bitwise_right_shift")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
     __neg__, __pos__, __abs__, __invert__ = _unary("neg"), _unary("pos"), _unary("abs"), _unary("invert")
@@ -216,19 +280,3 @@ for _name, _use in USES_OF_DATA.items():
 
 def _kind(dtype: str) -> int:
     return 0 if dtype == "bool" else 1 if "int" in dtype else 2
-
-
-def _spelled_out(index: object, rank: int) -> list[Any]:
-    """The integers, slices and Nones of a subscript, with slices in place of its ellipsis."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    for item in items:
-        is_integer = hasattr(item, "__index__") and not isinstance(item, bool | Proxy) and not is_array(item)
-        if not (is_integer or item is None or item is ... or isinstance(item, slice)):
-            raise Unsupported(
-                "indexing by a tensor, a list or a mask (a gather) is not part of the language: "
-                "use integers, slices, None and an ellipsis"
-            )
-    spare = rank - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or items.count(...) > 1:
-        raise InvalidArgument(f"the index {index!r} has too many parts for a tensor of rank {rank}")
-    return [part for item in items for part in ([slice(None)] * spare if item is ... else [item])]

@@ -22,18 +22,27 @@ class Results:
 
     tree: Tree
     constants: dict[int, Any]  # The other leaves, by position.
-    count: int
+    count: int  # Of the tensors that it returns.
+    # The output that each of those is, if some are updated operands or some updates are not returned.
+    order: tuple[int, ...] | None = None
 
     def packer(self) -> Callable[[tuple[Any, ...]], Any]:
+        if self.order is not None:
+            return self._pack
         if self.tree is None:
             return itemgetter(0)
         return tuple if self.tree == (tuple, *[None] * self.count) else self._pack
 
     def is_same_as(self, other: Results) -> bool:
-        return self.tree == other.tree and _is_same((*self.constants.items(),), (*other.constants.items(),))
+        return (self.tree, self.order) == (other.tree, other.order) and _is_same(
+            (*self.constants.items(),), (*other.constants.items(),)
+        )
+
+    def returned(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return outputs if self.order is None else tuple(outputs[index] for index in self.order)
 
     def _pack(self, outputs: tuple[Any, ...]) -> Any:
-        return unflatten(self.tree, with_constants(outputs, self.constants))
+        return unflatten(self.tree, with_constants(self.returned(outputs), self.constants))
 
     def outputs_in(self, out: object) -> tuple[Any, ...]:
         """`out` has the results' own form, or is a sequence of their tensors."""
@@ -59,17 +68,25 @@ def _is_same(a: object, b: object) -> bool:
     return _native.are_equal((a,), (b,))
 
 
-def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results]:
+def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results, list[int]]:
+    """The program's results, their form, and the positions of the operands that the last of them update."""
+    updated = {at: memory for at, memory in enumerate(tracer.memories) if memory.value is not memory.original}
     leaves: list[Any] = []
     tree = flatten(returned, leaves)
-    values, constants = [], {}
+    values: list[Value] = []
+    order, constants = [], {}  # Updates count from the end.
     for position, leaf in enumerate(leaves):
         if tracer.is_stand_in(leaf) or is_array(leaf):
             if tracer.sees_uses_of(leaf) and tracer.is_stand_in(leaf) and vars(leaf):
                 raise Unsupported(
                     f"the function gives a result the attribute {next(iter(vars(leaf)))}: set it outside"
                 )
-            values.append(_stored(tracer, tracer.inward(leaf)))
+            result = tracer.inward(leaf)
+            if result._is_operand and result._memory in updated.values():
+                order.append([*updated.values()].index(result._memory) - len(updated))
+            else:
+                order.append(len(values))
+                values.append(_stored(tracer, result))
         elif is_constant(leaf):
             constants[position] = leaf
         else:
@@ -77,9 +94,12 @@ def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results]:
                 f"the function returned a {type(leaf).__name__}: it may return tensors and constants, "
                 "in tuples, lists and dicts"
             )
+    values += [_native.apply("update", [memory.original, memory.value], {}) for memory in updated.values()]
     if not values:
-        raise InvalidArgument(f"the function returned {returned!r}, but it must return at least one tensor")
-    return values, Results(tree, constants, len(values))
+        raise InvalidArgument(
+            f"the function returned {returned!r}, but it must return at least one tensor, or update one"
+        )
+    return values, Results(tree, constants, len(order), tuple(order) if updated else None), list(updated)
 
 
 def _stored(tracer: Tracer, result: Proxy) -> Value:

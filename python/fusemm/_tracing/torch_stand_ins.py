@@ -44,11 +44,15 @@ _OPERATORS = {f"__{name}__": name for name in ("and", "or", "xor", "invert", "eq
     "__mod__": "remainder",
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
+    "__ilshift__": "bitwise_left_shift_",
+    "__irshift__": "bitwise_right_shift_",
 }
 _REFLECTED = {f"__r{name}__": name for name in ("sub", "div", "pow", "matmul")} | {
     "__rtruediv__": "div",
     "__rfloordiv__": "floor_divide",
     "__rmod__": "remainder",
+    "__rlshift__": "bitwise_left_shift",
+    "__rrshift__": "bitwise_right_shift",
 }
 
 

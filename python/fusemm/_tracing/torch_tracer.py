@@ -121,11 +121,25 @@ class TorchTracer(TorchStandIns):
 
     def _in_place(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
         plain = name.removesuffix("_")
-        if not (args and isinstance(args[0], Proxy) and _native.is_known(plain)) or plain in VIEWS:
+        if plain in _ASSIGNMENTS:
+            new = call_handler(name, _ASSIGNMENTS[plain], self, *args, **kwargs)
+        elif args and isinstance(args[0], Proxy) and _native.is_known(plain) and plain not in VIEWS:
+            new = self.call(plain, *args, **kwargs)
+        else:
             raise Unsupported(f"the in-place operation {name} is not part of the language")
-        if args[0]._requires_grad and not torch.is_grad_enabled():
-            raise Unsupported(f"{name} under no_grad would change a value but not its gradient: use detach()")
-        return args[0]._overwrite(plain, self.call(plain, *args, **kwargs))
+        return args[0]._overwrite(plain, new)  # type: ignore[no-any-return]
+
+    def check_overwrite(self, name: str, proxy: Proxy) -> None:
+        holders = (proxy, *proxy._memory.others(proxy))
+        if (
+            self.outer.is_grad_enabled
+            and not torch.is_grad_enabled()
+            and any(holder._requires_grad for holder in holders)
+        ):
+            raise Unsupported(
+                f"in-place {name} under no_grad would change a value but not its gradient: use detach(), "
+                "or call the whole function under no_grad"
+            )
 
     def _drop_placement(self, name: str, kwargs: dict[str, Any]) -> None:
         """Takes out the keywords that say where and how a result is held, as long as they change nothing."""
@@ -219,6 +233,13 @@ def _scaled_product(name: str) -> Callable[..., Any]:
 
     return product
 
+
+# In-place operations with no plain form.
+_ASSIGNMENTS: dict[str, Callable[..., Any]] = {
+    "copy": lambda tracer, x, src, non_blocking=False: tracer.apply("assign", x, src),
+    "fill": lambda tracer, x, value: tracer.apply("assign", x, value),
+    "zero": lambda tracer, x: tracer.apply("assign", x, 0),
+}
 
 # What the language lacks, or means differently.
 _HANDLERS: dict[str, Callable[..., Any]] = {

@@ -57,6 +57,8 @@ class Trace:
     def outputs_in(self, out: object) -> tuple[Any, ...]:
         if not self.context.library.is_mutable:
             raise InvalidArgument(f"out cannot be given: {self.context.library.name}'s arrays are immutable")
+        if min(self.results.order or [0]) < 0 or not self.results.count:
+            raise InvalidArgument("out cannot be given: the function's results are arguments that it updates")
         if self.results.tree is None and not isinstance(out, (tuple, list)):
             return (out,)
         is_usual = self.pack is tuple and type(out) is tuple and len(out) == self.results.count
@@ -130,7 +132,7 @@ class Tracing:
         settings, token = context.library.settings(context.gpu), ACTIVE.set(tracer)
         try:
             with tracer.interception():
-                values, results = self._call(tracer, names, as_they_are)
+                values, results, updates = self._call(tracer, names, as_they_are)
         finally:
             ACTIVE.reset(token)
         if tracer.surviving_proxy() is not None:
@@ -151,12 +153,14 @@ class Tracing:
         if self.earlier is not None and (self.earlier.text, self.earlier.types) == (text, types):
             program = self.earlier.program
         else:
-            program = Program(partial(_replay, graph, types), self.options, list(tracer.operands))
+            program = Program(partial(_replay, graph, types), self.options, list(tracer.operands), updates)
         positions = tuple(at for at, leaf in enumerate(self.outline.leaves) if is_operand(leaf))
         obstacle, numbers = tracer.reads.obstacle, tracer.numbers
         return Trace(context, guards, obstacle, program, text, types, positions, numbers, results), captured
 
-    def _call(self, tracer: Tracer, names: list[str], as_they_are: set[int]) -> tuple[list[Value], Results]:
+    def _call(
+        self, tracer: Tracer, names: list[str], as_they_are: set[int]
+    ) -> tuple[list[Value], Results, list[int]]:
         """No stand-in outlives this."""
         with tracer.suspended():
             tracer.reads.root(0, "self")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from abc import ABCMeta
@@ -15,19 +16,21 @@ from .._kinds import HELD, KINDS, is_array, is_dtype, name_of_dtype
 from .._native import Error, InvalidArgument, Unsupported, Value
 from .._program import TensorType, declare
 from .outline import Context, TensorOutline, outline_of_tensor
-from .proxy import Proxy, StandIn
+from .proxy import Memory, Proxy, StandIn, View
 from .reads import UNKNOWN, Follower, Observer, Reads
 
 # In eager code, these return their first operand itself if they have nothing to do.
 CONVERSIONS = frozenset(
     "contiguous dropout pos positive cast type type_as float double half bfloat16 bool int long".split()  # noqa: SIM905
 )
-# These may return its very memory.
-VIEWS = CONVERSIONS | frozenset(
-    """T mT t matrix_transpose transpose swapaxes swapdims permute movedim moveaxis reshape reshape_as view
-    view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to slice select narrow
-    chunk split split_with_sizes tensor_split unbind detach""".split()  # noqa: SIM905
+# These always return a view of it.
+_SURE_VIEWS = frozenset(
+    """T mT t matrix_transpose transpose swapaxes swapdims permute movedim moveaxis view view_as unflatten
+    squeeze unsqueeze expand expand_as broadcast_to slice select narrow chunk split split_with_sizes
+    tensor_split unbind detach""".split()  # noqa: SIM905
 )
+# These may return its very memory.
+VIEWS = CONVERSIONS | _SURE_VIEWS | {"reshape", "reshape_as", "flatten", "ravel"}
 # These mean the same, and are as fast, whether a number is a constant or a run-time scalar.
 _TAKE_SCALARS = frozenset(
     """add sub subtract mul multiply div divide true_divide lt le gt ge clamp clip clamp_min clamp_max maximum
@@ -49,8 +52,20 @@ def leaves_of(values: Iterable[object]) -> Iterator[object]:
         yield from leaves_of(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _view_after(
+    first: View, name: str, terms: list[object], keywords: dict[str, object], piece: int | None
+) -> View:
+    def view(whole: Value) -> Any:
+        outcome = _native.apply(name, [first(whole), *terms], keywords)
+        return outcome if piece is None else outcome[piece]
+
+    return view
+
+
 class Tracer(Observer):
     """Subclasses speak for a library. The function gets stand-ins, and `enter` finds their proxies."""
+
+    follows_numpy = False
 
     def __init__(self, context: Context, roots: tuple[object, ...], earlier: Numbers) -> None:
         """`earlier` are the numbers of the last trace for such arguments."""
@@ -59,6 +74,7 @@ class Tracer(Observer):
         self.reads = Reads(self, roots)
         self.follower = Follower(self.reads)
         self.operands: dict[str, TensorType | None] = {}
+        self.memories: list[Memory] = []  # Of the operands.
         self.numbers: list[tuple[str, float | None]] = []
         self.wanted_as_they_are: set[int] = set()  # Positions of arguments.
         self.copied_containers: set[int] = set()  # The ids of the function's own copies of arguments.
@@ -101,6 +117,10 @@ class Tracer(Observer):
     def has_stand_in_for(self, kind: type) -> bool:
         return True
 
+    def check_overwrite(self, name: str, proxy: Proxy) -> None:
+        if not self.library.is_mutable:
+            raise InvalidArgument(f"{name} cannot work in place: {self.library.name}'s arrays are immutable")
+
     # Operands
 
     def proxy(self, value: Value) -> Proxy:
@@ -119,7 +139,8 @@ class Tracer(Observer):
         except InvalidArgument as error:
             raise InvalidArgument(f"argument '{name}' cannot be taken: {error}") from None
         proxy._is_operand = True
-        proxy._aliases.append(lambda: name)  # The caller's memory, which never goes away.
+        proxy._memory.original = proxy._value
+        self.memories.append(proxy._memory)
         proxy._requires_grad = outline is not None and outline.requires_grad
         return proxy
 
@@ -206,15 +227,29 @@ class Tracer(Observer):
         """Builds an operation of the language, by PyTorch's rules."""
         if not _native.is_known(name):
             raise Unsupported(f"{name} is not part of the language")
-        outcome = _native.apply(
-            name,
-            [self.term(name, arg) for arg in args],
-            {keyword: self.term(name, arg) for keyword, arg in kwargs.items()},
-        )
+        terms = [self.term(name, arg) for arg in args]
+        keywords = {keyword: self.term(name, arg) for keyword, arg in kwargs.items()}
+        outcome = _native.apply(name, terms, keywords)
         operands = [leaf for leaf in leaves_of((*args, *kwargs.values())) if isinstance(leaf, Proxy)]
-        if isinstance(outcome, tuple):
-            return tuple(self.result(name, value, operands) for value in outcome)
-        return self.result(name, outcome, operands)
+        source = args[0]._view if name in _SURE_VIEWS and args and isinstance(args[0], Proxy) else None
+
+        def result(value: Value, piece: int | None = None) -> Proxy:
+            proxy = self.result(name, value, operands)
+            if source is not None and proxy._value is value and proxy._memory is operands[0]._memory:
+                proxy._view = _view_after(source, name, terms[1:], keywords, piece)
+            return proxy
+
+        return (
+            tuple(map(result, outcome, itertools.count())) if isinstance(outcome, tuple) else result(outcome)
+        )
+
+    def take_effect(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
+        """For a result of the text form, which may be an update."""
+        if (parts := _native.parts_of_update(value)) is None:
+            return self.result(name, value, operands)
+        position, contents = parts
+        updated = next(operand for operand in operands if operand._value is self.memories[position].original)
+        return updated._overwrite("update", self.result(name, contents, operands))
 
     def result(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
         proxy = self.proxy(value)
@@ -293,7 +328,7 @@ class Tracer(Observer):
         proxy = self.proxy_of(stand_in)
         if proxy._value.is_weak:
             return other is UNKNOWN or isinstance(other, bool | float)
-        if self.is_stand_in(other) and self.proxy_of(other)._aliases is proxy._aliases:
+        if self.is_stand_in(other) and self.proxy_of(other)._memory is proxy._memory:
             return True
         is_outside = other is UNKNOWN or id(other) in self._arguments
         return id(stand_in) in self._arguments and (

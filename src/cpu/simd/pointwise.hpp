@@ -7,6 +7,7 @@
 
 #include "cpu/simd/math.hpp"
 #include "cpu/simd/vector.hpp"
+#include "ir/integers.hpp"
 
 namespace fusemm::cpu::simd {
 
@@ -62,7 +63,8 @@ class PointwiseLoops {
   static Pointwise loop_of() {
     constexpr bool kIsFunction = kOp >= Op::exp && kOp <= Op::cos;
     constexpr bool kNeedsReals = (kOp >= Op::sqrt && kOp <= Op::cos) || kOp == Op::div || kOp == Op::pow;
-    if constexpr (kOp < Op::neg || kOp > Op::where || (kNeedsReals && std::is_integral_v<T>)) {
+    if constexpr (kOp < Op::neg || kOp > Op::where ||
+                  (std::is_integral_v<T> ? kNeedsReals : ir::needs_integers(kOp))) {
       return nullptr;
     } else if constexpr (kIsFunction) {
       return function<kOp>;
@@ -93,6 +95,7 @@ class PointwiseLoops {
     if constexpr (kOp == Op::mul) return a * b;
     if constexpr (kOp == Op::div) return a / b;
     if constexpr (kOp == Op::pow) return std::pow(a, b);
+    if constexpr (ir::needs_integers(kOp)) return ir::integer_primitive(kOp, a, b);
     if constexpr (kOp == Op::maximum) return MinOrMax<Isa, true>()(a, b);
     if constexpr (kOp == Op::minimum) return MinOrMax<Isa, false>()(a, b);
     if constexpr (kOp == Op::less) return Bool{a < b};

@@ -44,11 +44,15 @@ std::string spec_of(const Launch& launch) {
   if (!launch.segments.empty())
     members += text("  using Segments = SegmentList<{}>;\n", join(launch.segments, ", ", name_of));
   if (work.parts > 0) members += text("  using Parts = {};\n", tensor_type("Accumulator", launch.partials));
+  if (launch.lookup.exists())
+    members += text("  static constexpr auto kLookup = {};\n", spell(launch.lookup));
+  if (work.step.inversion) constant("kTableSlot", launch.table_slot);
   if (launch.shape.split == tile::Split::fix_up) {
     constant("kCountersSlot", launch.counters_slot);
     constant("kPartialSumsSlot", launch.partial_sums_slot);
   }
   if (launch.loop->uses_tma) {
+    constant("kMaps", static_cast<int>(tables.maps.size()));
     constant("kEpilogueBytes", launch.epilogue_bytes);
     constant("kStagedLoadBytes", launch.staged_load_bytes);
     constant("kProducerRegisters", launch.producer_registers);
@@ -93,6 +97,7 @@ std::string kernel_name(const Launch& launch) { return text("fusemm_{}", launch.
 std::string source_of(const Launch& launch) {
   const bool folds = !launch.folds.empty();
   std::string source = text("#include \"gpu/loops/{}/kernel.cuh\"\n", launch.loop->folder);
+  if (!lookups_of(launch.work->step).empty()) source += "#include \"gpu/device/indexed_ports.cuh\"\n";
   if (folds) source += "#include \"gpu/device/fold.cuh\"\n";
   if (folds || lower::reduces_in_program(launch.work->step))
     source += "#include \"gpu/device/reduction_ports.cuh\"\n";

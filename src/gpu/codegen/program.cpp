@@ -41,8 +41,9 @@ bool is_called(const Launch& launch) {
 
 std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
-      "DirectLoad",  "RealignedLoad", "RowLoad",        "ColumnLoad",   "StagedLoad",      "Indices",
-      "DirectStore", "StagedStore",   "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
+      "DirectLoad",  "GatheredLoad",   "SummedLoad",   "RealignedLoad",   "RowLoad",
+      "ColumnLoad",  "StagedLoad",     "Indices",      "DirectStore",     "ScatteredStore",
+      "StagedStore", "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
   return kClasses[static_cast<int>(kind)];
 }
 
@@ -126,7 +127,9 @@ class ProgramWriter {
     const auto port_type = [](const Port& port, DType dtype, std::string_view value) {
       return text("{}<Spec, {}{}{}{}>", class_of(port.kind), tensor_type(element_type(dtype), port.ref),
                   value.empty() ? "" : ", ", value,
-                  has_buffers(port.kind) ? text(", {}", port.shared_offset) : "");
+                  has_buffers(port.kind) ? text(", {}", port.shared_offset)
+                  : port.lookup.exists() ? ", " + spell(port.lookup)
+                                         : "");
     };
     for (std::size_t i = 0; i < step_.loads.size(); ++i) {
       declare("load", i, port_type(launch_.loads[i], step_.loads[i].dtype, ""));

@@ -19,7 +19,8 @@ std::string spell_tensor(const tile::TensorRef& ref) {
   std::string fields = text("{}, {}, {}, {}, {}", ref.slot, spell_axis(ref.batch), spell_axis(ref.rows),
                             spell_axis(ref.columns), ref.vector);
   if (ref.tma_rank > 0) fields += text(", {}, {}, {:#x}", ref.used_once, ref.tma_rank, ref.tma_dimensions);
-  if (ref.tma_reversed != 0) fields += text(", {:#x}", ref.tma_reversed);
+  if (ref.tma_reversed != 0 || ref.tma_window != 0)
+    fields += text(", {:#x}, {}", ref.tma_reversed, ref.tma_window);
   return text("{{{}}}", fields);
 }
 
@@ -45,6 +46,7 @@ std::string_view register_name(DType dtype) {
 
 std::string spell(const tile::Shape& shape) {
   constexpr std::string_view kSplits[] = {"none", "fix_up", "separate"};
+  constexpr std::string_view kGroups[] = {"none", "rows", "columns", "k"};
   constexpr std::string_view kCodes[] = {"none", "int4", "e2m1", "int8", "e4m3", "e5m2"};
   return text(
       "{{\n      .map = {{{},\n              {}}},\n"
@@ -53,17 +55,25 @@ std::string spell(const tile::Shape& shape) {
       "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .split = tile::Split::{},\n"
       "      .persists = {}, .interleaves = {}, .empty_ranges = {}, .prefetches = {},\n"
       "      .load_stages = {}, .store_stages = {}, .look_ahead = {}, .unrolled = {},\n"
-      "      .ragged_rows = {}, .ragged_columns = {}, .code = tile::Code::{}, .table_bytes = {}}}",
+      "      .ragged_rows = {}, .ragged_columns = {}, .code = tile::Code::{}, .table_bytes = {},\n"
+      "      .groups = tile::GroupAxis::{}, .gathers = {}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
       shape.tile_k, shape.stages, shape.warps_k, shape.consumers, shape.cluster_rows, shape.cluster_columns,
       shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves,
       shape.empty_ranges, shape.prefetches, shape.load_stages, shape.store_stages, shape.look_ahead,
       shape.unrolled, shape.ragged_rows, shape.ragged_columns, kCodes[static_cast<int>(shape.code)],
-      shape.table_bytes);
+      shape.table_bytes, kGroups[static_cast<int>(shape.groups)], shape.gathers);
 }
 
 std::string spell(const tile::VectorLoader& loader) {
-  return text("tile::VectorLoader{{{}{}, {}}}", spell_loader(loader), loader.threads, loader.swizzle_bytes);
+  return text("tile::VectorLoader{{{}{}, {}{}}}", spell_loader(loader), loader.threads, loader.swizzle_bytes,
+              loader.lookup.exists() ? text(", {}, {}", loader.stage_bytes, spell(loader.lookup)) : "");
+}
+
+std::string spell(const tile::LookupRef& lookup) {
+  constexpr std::string_view kKinds[] = {"none", "checked", "wrapping", "winner", "list"};
+  return text("tile::LookupRef{{tile::LookupKind::{}, {}, {}, {}}}", kKinds[static_cast<int>(lookup.kind)],
+              spell_tensor(lookup.index), lookup.index_bytes, spell_axis(lookup.places));
 }
 
 std::string spell(const tile::BoxLoader& loader) {

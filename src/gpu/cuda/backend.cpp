@@ -76,7 +76,7 @@ class CudaKernel final : public target::Kernel {
     }
     std::vector<std::optional<Launcher>> made(launches.size());
     run_side_by_side(launches.size(), kCompilesAtOnce, [&](std::size_t index) {
-      made[index].emplace(*launches[index], plan_.pipeline, device_, plan_.gpu.overlaps_launches());
+      made[index].emplace(*launches[index], plan_.pipeline, graph_, device_, plan_.gpu.overlaps_launches());
     });
     std::vector<Launcher> launchers;
     launchers.reserve(made.size());

@@ -1,4 +1,5 @@
 #include "gpu/cuda/driver.hpp"
+#include "gpu/cuda/fault.hpp"
 
 namespace fusemm::cuda {
 namespace {
@@ -32,7 +33,10 @@ const Driver& driver() {
 }
 
 void check(Status status, std::string_view action) {
-  if (status != 0) throw LaunchError(text("could not {}: {}", action, describe_status(driver(), status)));
+  if (status == 0) return;
+  const std::string fault = describe_fault();
+  throw LaunchError(text("could not {}: {}{}{}", action, describe_status(driver(), status),
+                         fault.empty() ? "" : "; ", fault));
 }
 
 int driver_version() {

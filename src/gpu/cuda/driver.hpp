@@ -67,6 +67,8 @@ struct Driver {
 
   Status (*allocate)(void**, std::size_t) = library["cuMemAlloc_v2"];
   Status (*free)(void*) = library["cuMemFree_v2"];
+  Status (*register_host)(void*, std::size_t, unsigned) = library["cuMemHostRegister_v2"];
+  Status (*mapped_address)(std::uint64_t*, void*, unsigned) = library["cuMemHostGetDevicePointer_v2"];
   Status (*allocate_on)(void**, std::size_t, Handle) = library["cuMemAllocAsync"];
   Status (*free_on)(void*, Handle) = library["cuMemFreeAsync"];
   Status (*copy)(void*, const void*, std::size_t, Handle) = library["cuMemcpyAsync"];

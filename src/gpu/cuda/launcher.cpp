@@ -7,7 +7,10 @@
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
 #include "gpu/codegen/codegen.hpp"
+#include "gpu/cuda/device.hpp"
+#include "gpu/cuda/fault.hpp"
 #include "gpu/cuda/module.hpp"
+#include "target/indices.hpp"
 
 namespace fusemm::cuda {
 namespace {
@@ -20,6 +23,16 @@ int tensor_map_type(const gpu::TensorMapPlan& map) {
   constexpr int kTf32 = 11;
   constexpr int kUnsignedBySize[] = {0, 1, 2, 4};
   return map.rounds_to_tf32 ? kTf32 : kUnsignedBySize[std::countr_zero<std::uint64_t>(bytes_of(map.dtype))];
+}
+
+/// Of a word that no call changes.
+tile::u64 lasting_value(const gpu::Word& word, const ir::Graph& graph, int device) {
+  using enum gpu::Word::Kind;
+  if (word.kind == bad_index || word.kind == bad_end)
+    return fault_tag(target::name_of_index(word.buffer, graph), word.kind == bad_end, word.value);
+  if (word.kind != fault) return word.value;
+  const DeviceScope scope(device, DeviceScope::Context::primary);
+  return fault_address();
 }
 
 void encode(void* encoded, const gpu::TensorMapPlan& map, std::byte* base) {
@@ -45,7 +58,8 @@ void encode(void* encoded, const gpu::TensorMapPlan& map, std::byte* base) {
 
 }  // namespace
 
-Launcher::Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, int device, bool overlaps)
+Launcher::Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, const ir::Graph& graph,
+                   int device, bool overlaps)
     : launch_(&launch), pipeline_(&pipeline), overlaps_(overlaps) {
   const std::string source = gpu::source_of(launch);
   kernel_ = load_kernel(device, source, gpu::kernel_name(launch), launch.shared_bytes);
@@ -59,10 +73,11 @@ Launcher::Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, i
   std::memcpy(bytes, &launch.grid, sizeof launch.grid);
   std::copy(launch.tables.digits.begin(), launch.tables.digits.end(),
             reinterpret_cast<tile::FastDigit*>(bytes + layout.digits));
+  auto* slot = reinterpret_cast<tile::u64*>(bytes + layout.words);
+  for (const gpu::Word& word : launch.tables.words) *slot++ = lasting_value(word, graph, device);
 }
 
 tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& arguments) const {
-  if (word.kind == gpu::Word::Kind::number) return word.value;
   if (word.kind == gpu::Word::Kind::address) {
     return reinterpret_cast<std::uintptr_t>(target::address_of(word.buffer, *pipeline_, arguments)) +
            word.value;
@@ -80,7 +95,9 @@ void Launcher::run(const target::Arguments& arguments) const {
   const tile::ParamsLayout layout = tables.layout();
   auto* const bytes = reinterpret_cast<std::byte*>(parameters.data());
   for (std::size_t slot = 0; slot < tables.words.size(); ++slot) {
-    const tile::u64 value = word_value(tables.words[slot], arguments);
+    const gpu::Word& word = tables.words[slot];
+    if (word.kind != gpu::Word::Kind::address && word.kind != gpu::Word::Kind::scalar) continue;
+    const tile::u64 value = word_value(word, arguments);
     std::memcpy(bytes + layout.words + slot * sizeof value, &value, sizeof value);
   }
   for (std::size_t slot = 0; slot < tables.maps.size(); ++slot) {

@@ -11,12 +11,14 @@ namespace fusemm::cuda {
 /// One launch, compiled and loaded. The launch and the pipeline must outlive it.
 class Launcher {
  public:
-  Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, int device, bool overlaps);
+  Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, const ir::Graph& graph, int device,
+           bool overlaps);
 
   /// The device is current.
   void run(const target::Arguments& arguments) const;
 
  private:
+  /// Of an address or a scalar.
   [[nodiscard]] tile::u64 word_value(const gpu::Word& word, const target::Arguments& arguments) const;
   void start(Handle function, int blocks, int threads, int shared_bytes, void** parameters,
              Handle stream) const;

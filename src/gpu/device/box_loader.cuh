@@ -7,6 +7,9 @@
 
 namespace fusemm::device {
 
+template <class Operand>
+constexpr bool kIsBoxed = Operand::kLoader.tensor.tma_rank > 0;
+
 template <class Spec>
 class Stages {
  public:
@@ -23,9 +26,15 @@ class Stages {
   static FUSEMM_INLINE void init() {
 #pragma unroll
     for (int slot = 0; slot < kShape.stages; ++slot) {
-      full(slot).init(kHasTables ? 1 + tile::kWarpSize : 1);
+      full(slot).init(1 + (kShape.gathers ? tile::kWarpgroupWarps : kHasTables ? 1 : 0) * tile::kWarpSize);
       empty(slot).init(kShape.map.warps() * kShape.cluster_size());
     }
+  }
+
+  static FUSEMM_INLINE void wait_until_full(Position stage) {
+    full(stage.slot).wait(stage.phase);
+    // The tensor cores read through another proxy than cp.async writes through.
+    if constexpr (kShape.gathers) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
   /// Tells every producer that writes to the stage that this warp is done with it.
@@ -40,49 +49,70 @@ class Stages {
   /// By one thread.
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
     if constexpr (kShape.prefetches) prefetch_operands(params, rank);
-    Position stage =
-        each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item, int step, int, u32 slot) {
-          constexpr tile::BoxLoader kLeft = Segment::Left::kLoader;
-          constexpr tile::BoxLoader kRight = Segment::Right::kLoader;
-          full(slot).arrive_expecting(kLeft.bytes(item.rows) + kRight.bytes(item.columns));
-          load<typename Segment::Left>(params, item.batch, item.rows, step, rank, slot);
-          load<typename Segment::Right>(params, item.batch, item.columns, step, rank, slot);
-        });
-    // The other blocks signal this one's barriers, so it must outlive their last signal.
-    if constexpr (kShape.cluster_size() > 1) {
-      for (int slot = 0; slot < kShape.stages; ++slot, stage.advance())
-        empty(stage.slot).wait(stage.phase ^ 1);
-    }
+    outlive_signals(each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
+                                                         tile::KRange<int> range, int step, u32 slot) {
+      load_boxes<Segment>(params, item, range, step, rank, slot);
+    }));
   }
 
   /// By one warp.
   static FUSEMM_INLINE void produce_tables(const Params& params) {
-    each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item, int step, int k, u32 slot) {
-      const ScaleTables<Segment> tables{static_cast<u32>(kMemory.tables(slot))};
-      tables.template fetch<tile::kWarpSize>(params, item, step * kShape.tile_k, k, lane_index());
+    each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step,
+                                         u32 slot) {
+      fetch_tables<Segment>(params, item, range, step, slot);
       full(slot).arrive_after_copies();
     });
     commit_copies();
     wait_for_copies<0>();
   }
 
- private:
+ protected:
   static FUSEMM_INLINE Barrier empty(u32 slot) { return {shared_base() + kMemory.empty_barrier(slot)}; }
 
-  /// Calls fill(segment, item, step, K, slot) for each of the block's steps, once its stage is free.
+  /// By one thread.
+  template <class Segment>
+  static FUSEMM_INLINE void load_boxes(const Params& params, const Item<Spec>& item, tile::KRange<int> range,
+                                       int step, int rank, u32 slot) {
+    using Left = typename Segment::Left;
+    using Right = typename Segment::Right;
+    full(slot).arrive_expecting(bytes_of<Left>(item.rows) + bytes_of<Right>(item.columns));
+    if constexpr (kIsBoxed<Left>) load<Left>(params, item.batch, item.rows, range, step, rank, slot);
+    if constexpr (kIsBoxed<Right>) load<Right>(params, item.batch, item.columns, range, step, rank, slot);
+  }
+
+  /// By one warp.
+  template <class Segment>
+  static FUSEMM_INLINE void fetch_tables(const Params& params, const Item<Spec>& item,
+                                         tile::KRange<int> range, int step, u32 slot) {
+    const ScaleTables<Segment> tables{static_cast<u32>(kMemory.tables(slot))};
+    tables.template fetch<tile::kWarpSize>(params, item, step * kShape.tile_k, range.k, lane_index());
+  }
+
+  /// The other blocks signal this one's barriers, so it must outlive their last signal.
+  static FUSEMM_INLINE void outlive_signals(Position stage) {
+    if constexpr (kShape.cluster_size() > 1) {
+      for (int slot = 0; slot < kShape.stages; ++slot, stage.advance())
+        empty(stage.slot).wait(stage.phase ^ 1);
+    }
+  }
+
+ private:
+  /// Calls fill(segment, item, range, step, slot) for each of the block's steps, once its stage is free.
   template <class Fill>
   static FUSEMM_INLINE Position each_step(const Params& params, Fill fill) {
+    constexpr bool kReadsEnds = kShape.groups != tile::GroupAxis::none;
     Position stage;
     auto scheduler = make_scheduler<Spec>(params);
     Item<Spec> item;
+    if constexpr (kReadsEnds) wait_for_earlier_kernels();
     bool has_item = scheduler.next(item);
-    wait_for_earlier_kernels();
+    if constexpr (!kReadsEnds) wait_for_earlier_kernels();
     for (; has_item; has_item = scheduler.next(item)) {
       Spec::Segments::each(params, item, [&](auto segment, tile::KRange<int> range) {
 #pragma unroll 1
         for (int step = range.begin; step < range.end; ++step, stage.advance()) {
           empty(stage.slot).wait(stage.phase ^ 1);
-          fill(segment, item, step, range.k, stage.slot);
+          fill(segment, item, range, step, stage.slot);
         }
       });
     }
@@ -90,13 +120,20 @@ class Stages {
   }
 
   template <class Operand>
-  static FUSEMM_INLINE void load(const Params& params, int batch, tile::Span<int> span, int step, int rank,
-                                 u32 slot) {
+  static FUSEMM_INLINE int bytes_of(tile::Span<int> span) {
+    constexpr auto kLoader = Operand::kLoader;
+    if constexpr (kIsBoxed<Operand>) return kLoader.bytes(span);
+    return 0;
+  }
+
+  template <class Operand>
+  static FUSEMM_INLINE void load(const Params& params, int batch, tile::Span<int> span,
+                                 tile::KRange<int> range, int step, int rank, u32 slot) {
     constexpr tile::BoxLoader kLoader = Operand::kLoader;
     constexpr int kRank = kLoader.tensor.tma_rank;
     const u16 group = kLoader.group_of(rank);
     const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
-    kLoader.each_box(params.digits, batch, span, step, rank, [&](const tile::BoxLoader::Box& box) {
+    kLoader.each_box(params.digits, batch, span, range, step, rank, [&](const tile::BoxLoader::Box& box) {
       if constexpr (Operand::kLoader.multicast > 1) {
         tma::multicast<kRank>(params.maps[box.map], box.corner, start(slot) + box.offset, full(slot), group,
                               policy);
@@ -119,9 +156,10 @@ class Stages {
         const int end = tile::smaller(range.end, range.begin + kShape.stages * tile::smaller(mates, 4));
 #pragma unroll 1
         for (int step = range.begin + place; step < end; step += mates) {
-          kLoader.each_box(params.digits, item.batch, span, step, rank, [&](const tile::BoxLoader::Box& box) {
-            tma::prefetch<Operand::kLoader.tensor.tma_rank>(params.maps[box.map], box.corner, policy);
-          });
+          kLoader.each_box(
+              params.digits, item.batch, span, range, step, rank, [&](const tile::BoxLoader::Box& box) {
+                tma::prefetch<Operand::kLoader.tensor.tma_rank>(params.maps[box.map], box.corner, policy);
+              });
         }
       };
       prefetch(typename Segment::Left{}, item.rows, item.columns.tile / kShape.cluster_columns,

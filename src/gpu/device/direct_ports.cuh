@@ -5,19 +5,25 @@
 
 namespace fusemm::device {
 
-template <class Spec, class Source>
+template <class Spec, class Source, bool kByRow = (Source::kRef.rows.count > 0), bool kByColumn = true>
 struct DirectLoad : PortBase<Spec> {
   using Base = PortBase<Spec>;
   using T = typename Source::Element;
   static constexpr int kVector = Source::kRef.vector;
-  static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows : 1;
-  static constexpr int kVectors = Base::kSubtileColumns / kVector;
+  static constexpr int kRows = kByRow ? Base::kSubtileRows : 1;
+  static constexpr int kVectors = kByColumn ? Base::kSubtileColumns / kVector : 1;
   using Packed = Words<Vector<T, kVector>>;
 
   Packed fetched[kRows][kVectors];
   Packed current[kRows][kVectors];
 
   FUSEMM_INLINE void fetch(typename Base::Here here, Subtile subtile) {
+    fetch_moved(here, subtile, [](int, auto, bool) { return 0; });
+  }
+
+  /// moved(row of the subtile, column, whether that is inside) is added to each offset.
+  template <class Moved>
+  FUSEMM_INLINE void fetch_moved(typename Base::Here here, Subtile subtile, Moved moved) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const auto row = here.row(subtile.row_block, i);
@@ -25,7 +31,8 @@ struct DirectLoad : PortBase<Spec> {
       for (int v = 0; v < kVectors; ++v) {
         const auto column = here.column(subtile.column_block, v * kVector);
         const T* address = Source::base(here.params) + Source::offset(here.params, here.batch, row, column);
-        const bool inside = (Source::kRef.rows.count == 0 || here.has_row(row)) && here.has_column(column);
+        const bool inside = (!kByRow || here.has_row(row)) && here.has_column(column);
+        address += moved(i, column, inside);
         fetched[i][v] = inside ? load_words<Vector<T, kVector>>(address) : Packed{};
       }
     }
@@ -39,7 +46,7 @@ struct DirectLoad : PortBase<Spec> {
   }
 
   FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
-    return element_of<T>(current[at.row % kRows][at.column / kVector], at.column % kVector);
+    return element_of<T>(current[at.row % kRows][at.column / kVector % kVectors], at.column % kVector);
   }
 };
 

@@ -4,12 +4,21 @@
 #pragma once
 
 #include "gpu/device/epilogue.cuh"
+#include "gpu/device/lookup.cuh"
+#include "gpu/tile/group_scheduler.hpp"
 
 namespace fusemm::device {
 
 template <class Spec>
 FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
-  return tile::Scheduler<typename Spec::Index>(Spec::kShape, params.grid, blockIdx.x);
+  using Index = typename Spec::Index;
+  if constexpr (Spec::kShape.groups == tile::GroupAxis::none) {
+    return tile::Scheduler<Index>(Spec::kShape, params.grid, blockIdx.x);
+  } else if constexpr (Spec::kShape.groups == tile::GroupAxis::k) {
+    return tile::RangeScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, blockIdx.x, {params});
+  } else {
+    return tile::GroupScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, blockIdx.x, {params});
+  }
 }
 
 /// The generated `Left` and `Right` of a segment derive from this. Each adds its `kLoader`, and its tables.

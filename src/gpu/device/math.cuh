@@ -60,11 +60,35 @@ FUSEMM_ARITHMETIC(mul, *)
   }
 
 FUSEMM_OPERATOR(div, /)
+FUSEMM_OPERATOR(bitwise_and, &)
+FUSEMM_OPERATOR(bitwise_or, |)
+FUSEMM_OPERATOR(bitwise_xor, ^)
 FUSEMM_OPERATOR(less, <)
 FUSEMM_OPERATOR(less_equal, <=)
 FUSEMM_OPERATOR(equal, ==)
 FUSEMM_OPERATOR(not_equal, !=)
 #undef FUSEMM_OPERATOR
+
+template <class T>
+FUSEMM_INLINE T bitwise_left_shift(T a, T b) {
+  return static_cast<u64>(b) < 8 * sizeof(T) ? static_cast<T>(static_cast<u64>(a) << b) : 0;
+}
+
+template <class T>
+FUSEMM_INLINE T bitwise_right_shift(T a, T b) {
+  return a >> tile::smaller<u64>(b, 8 * sizeof(T) - 1);
+}
+
+template <class T>
+FUSEMM_INLINE T floor_divide(T a, T b) {
+  if (b == 0 || b == -1) return mul(a, b);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
+
+template <class T>
+FUSEMM_INLINE T remainder(T a, T b) {
+  return b == 0 ? 0 : sub(a, mul(floor_divide(a, b), b));
+}
 
 FUSEMM_INLINE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
 FUSEMM_INLINE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }

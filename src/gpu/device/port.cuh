@@ -41,10 +41,10 @@ struct Tensor {
   }
 
   template <class Params>
-  static FUSEMM_INLINE tile::TmaCoordinates coordinates(const Params& params, int batch, int row,
-                                                        int column) {
+  static FUSEMM_INLINE tile::TmaCoordinates coordinates(const Params& params, int batch, int row, int column,
+                                                        int end_line) {
     constexpr tile::TensorRef kLocal = kRef;
-    return kLocal.coordinates(params.digits, batch, row, column);
+    return kLocal.coordinates(params.digits, batch, row, column, end_line);
   }
 };
 

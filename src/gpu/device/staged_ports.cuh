@@ -86,7 +86,8 @@ struct SubtileBuffers {
 
   static FUSEMM_INLINE tile::TmaCoordinates corner(Here here, Subtile subtile) {
     return Tensor::coordinates(here.params, here.batch, here.subtile_row(subtile.row_block),
-                               here.subtile_column(subtile.column_block));
+                               here.subtile_column(subtile.column_block),
+                               kBuffer.transposed ? here.columns.end : here.rows.end);
   }
 
   static FUSEMM_INLINE u64 policy() { return tma::cache_policy(Tensor::kRef.used_once); }

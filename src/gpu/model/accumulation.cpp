@@ -32,7 +32,7 @@ void Accumulation::run(std::span<ThreadBlock> cluster) {
         cluster.front().item.range_in(launch.grid.segments[segment], feeds_.size() == 1);
     require(range.begin < range.end || shape_.empty_ranges, "it meets a segment of which it has no step");
     for (int step = range.begin; step < range.end; ++step, stage_ = (stage_ + 1) % shape_.stages) {
-      multiply(segment,
+      multiply(segment, range,
                launch.loop->uses_tma ? range.in_order(step, shape_.tile_k)
                                      : range.remainder_first(step, shape_.tile_k),
                cluster);
@@ -43,9 +43,9 @@ void Accumulation::run(std::span<ThreadBlock> cluster) {
   }
 }
 
-void Accumulation::multiply(std::size_t segment, tile::KStep<tile::i64> step,
+void Accumulation::multiply(std::size_t segment, tile::KRange<tile::i64> range, tile::KStep<tile::i64> step,
                             std::span<ThreadBlock> cluster) {
-  for (OperandFeed& feed : feeds_[segment]) feed.load(cluster, stage_, step);
+  for (OperandFeed& feed : feeds_[segment]) feed.load(cluster, stage_, range, step);
   for (ThreadBlock& block : cluster) {
     if (!block.is_inside()) continue;
     for (const int side : {0, 1}) {

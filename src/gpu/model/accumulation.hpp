@@ -12,7 +12,8 @@ class Accumulation {
   void run(std::span<ThreadBlock> cluster);
 
  private:
-  void multiply(std::size_t segment, tile::KStep<tile::i64> step, std::span<ThreadBlock> cluster);
+  void multiply(std::size_t segment, tile::KRange<tile::i64> range, tile::KStep<tile::i64> step,
+                std::span<ThreadBlock> cluster);
   void rescale(double scale, ThreadBlock& block) const;
   void add_parts(ThreadBlock& block) const;
 

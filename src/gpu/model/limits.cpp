@@ -128,13 +128,16 @@ void check_schedule(const gpu::Launch& launch) {
   int steps = launch.segments.empty() ? 1 : 0;
   for (std::size_t index = 0; index < launch.segments.size(); ++index) {
     const tile::KSegment& segment = launch.grid.segments[index];
-    const std::int64_t k = launch.work->segments()[index].k;
+    const std::int64_t k = launch.work->typical(tile::GroupAxis::k, launch.work->segments()[index].k);
     require(
         segment.k == k && segment.first_step == steps && segment.steps == ceil_div(k, launch.shape.tile_k),
         "K is not covered exactly once: the kernel takes {} in {} steps from step {} on, but it is {}",
         segment.k, segment.steps, segment.first_step, k);
     steps += segment.steps;
   }
+  // The items of groups depend on memory. The replay finds any element that they miss or repeat.
+  if (launch.shape.groups != tile::GroupAxis::none) return;
+
   std::vector<HostItem> items;
   for (int block = 0; block < launch.blocks(); block += launch.shape.cluster_size()) {
     tile::Scheduler<tile::i64> scheduler(launch.shape, launch.grid, block);

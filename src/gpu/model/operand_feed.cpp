@@ -34,6 +34,11 @@ OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& ope
   const tile::TensorRef& ref = loader_.tensor;
   if (vectors_ != nullptr) {
     parameters.check_vector(loader_.transposed ? ref.rows : ref.columns, ref.vector, loader_.element_bytes);
+    const tile::LookupRef& lookup = vectors_->lookup;
+    parameters.check_one_entry(loader_.transposed ? lookup.index.rows : lookup.index.columns, ref.vector);
+    require(lookup.exists() == operand.panels.front().lookup.has_value(),
+            "a loader and its lookup do not belong together");
+    require(shape.gathers || !parameters.launch.loop->uses_tma, "no threads run a loader of vectors");
     if (vectors_->swizzle_bytes == 0)
       registers_.emplace("the operand registers", loader_.panels * loader_.panel_bytes());
     return;
@@ -62,24 +67,25 @@ std::int64_t OperandFeed::stage_start(int stage) const {
 
 /// Boxes are read back as the tensor cores address them, and not as the loader placed them.
 std::int64_t OperandFeed::address_of(int stage, int panel, tile::OperandPoint at) const {
-  if (vectors_ != nullptr)
+  if (!parameters_.launch.loop->uses_tma)
     return vectors_->panel_start(registers_ ? 0 : stage, panel) + vectors_->offset_in_panel(at);
-  const int slice_k = boxes_->slice_k();
+  const int line_bytes = boxes_ != nullptr ? boxes_->line_bytes : tile::kLineBytes;
+  const int slice_k = line_bytes / loader_.element_bytes;
   const int line = loader_.transposed ? at.row / tile::kSlabRows * slice_k + at.k % slice_k : at.row;
   const int along = loader_.transposed ? at.row % tile::kSlabRows : at.k % slice_k;
-  const int offset = loader_.start + at.k / slice_k * boxes_->slice_bytes() +
-                     (panel * loader_.rows + line) * boxes_->line_bytes + along * loader_.element_bytes;
-  return hardware_swizzle(stage_start(stage) + offset, boxes_->line_bytes);
+  const int offset = loader_.start +
+                     ((at.k / slice_k * loader_.panels + panel) * loader_.rows + line) * line_bytes +
+                     along * loader_.element_bytes;
+  return hardware_swizzle(stage_start(stage) + offset, line_bytes);
 }
 
-void OperandFeed::load(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step) {
-  if (boxes_ != nullptr) return copy_boxes(cluster, stage, step);
-  for (int panel = 0; panel < loader_.panels; ++panel) {
-    if (parameters_.launch.wide_indices) {
-      copy_vectors<tile::i64>(cluster.front(), panel, stage, step);
-    } else {
-      copy_vectors<int>(cluster.front(), panel, stage, step);
-    }
+void OperandFeed::load(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
+                       tile::KStep<tile::i64> step) {
+  if (boxes_ != nullptr) return copy_boxes(cluster, stage, range, step);
+  for (ThreadBlock& block : cluster) {
+    for (int panel = 0; panel < loader_.panels; ++panel)
+      parameters_.launch.wide_indices ? copy_vectors<tile::i64>(block, panel, stage, step)
+                                      : copy_vectors<int>(block, panel, stage, step);
   }
 }
 
@@ -92,7 +98,8 @@ void OperandFeed::copy_vectors(ThreadBlock& block, int panel, int stage, tile::K
   const int vector = loader.tensor.vector;
   const std::int64_t bytes = std::int64_t{vector} * loader.element_bytes;
   Region& memory = registers_ ? *registers_ : block.shared;
-  const std::int64_t start = address_of(stage, panel, {});
+  const std::optional<CheckedLookup> lookup = parameters_.lookup(vectors_->lookup);
+  const std::int64_t start = loader.panel_start(registers_ ? 0 : stage, panel);
   memory.vacate({start, start + loader.panel_bytes()});
   for (int thread = 0; thread < loader.threads && loader.takes_part(thread); ++thread) {
     const auto cursor = loader.cursor(digits, block.item.batch, narrowed<Index>(span_of(block)), thread);
@@ -103,14 +110,20 @@ void OperandFeed::copy_vectors(ThreadBlock& block, int panel, int stage, tile::K
       const int present = loader.present(cursor, thread, pass, elements.count);
       if (present == 0) continue;
       const std::int64_t count = loader.is_async() ? present : vector;
-      const std::int64_t offset =
-          loader.source(std::int64_t{0}, digits, cursor, thread, pass, elements.first);
+      std::int64_t offset = loader.source(std::int64_t{0}, digits, cursor, thread, pass, elements.first);
+      if (lookup) {
+        const auto first_row = static_cast<Index>(span_of(block).first);
+        offset +=
+            lookup->offset(loader.entry(digits, block.item.batch, first_row, thread, pass, elements.first))
+                .value();
+      }
       std::memcpy(to, tensor.read(offset, count, vector), count * loader.element_bytes);
     }
   }
 }
 
-void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step) {
+void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
+                             tile::KStep<tile::i64> step) {
   const std::int64_t start = stage_start(stage) + loader_.start;
   const tile::KStep elements = loader_.elements_of(step);
   std::vector<std::int64_t> received(cluster.size());
@@ -135,7 +148,8 @@ void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KS
       }
     };
     boxes_->each_box(parameters_.launch.tables.digits.data(), cluster[rank].item.batch, narrowed<int>(span),
-                     static_cast<int>(elements.first / loader_.k), rank, copy);
+                     {.k = static_cast<int>(range.k), .first = static_cast<int>(range.first)},
+                     static_cast<int>((elements.first - range.first) / loader_.k), rank, copy);
   }
   for (int rank = 0; rank < std::ssize(cluster); ++rank) {
     const int expected = boxes_->bytes(narrowed<int>(span_of(cluster[rank])));

@@ -16,7 +16,8 @@ class OperandFeed {
               bool is_left);
 
   /// Fills this operand's part of a stage, in every block.
-  void load(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step);
+  void load(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
+            tile::KStep<tile::i64> step);
   /// What the multiplier then finds of one panel, as [k][row]: decoded, and rounded as the main loop rounds
   /// it. Fails unless all past the step's K is zero.
   void read(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step, Matrix& values);
@@ -34,7 +35,8 @@ class OperandFeed {
   void check_decoding() const;
   template <class Index>
   void copy_vectors(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step);
-  void copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KStep<tile::i64> step);
+  void copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
+                  tile::KStep<tile::i64> step);
   void apply_tables(const ThreadBlock& block, int panel, tile::KStep<tile::i64> step, Matrix& values) const;
   void narrow_to_tf32(int rows, Matrix& values) const;
 

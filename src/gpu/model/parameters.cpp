@@ -1,10 +1,62 @@
 #include "gpu/model/parameters.hpp"
 
 #include <bit>
+#include <limits>
 
+#include "target/indices.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
+
+CheckedLookup::CheckedLookup(const Parameters& parameters, const tile::LookupRef& ref)
+    : launch_(parameters.launch),
+      ref_(ref),
+      index_(parameters.tensor(ref.index, ref.index_bytes)),
+      extent_(parameters.word(ref.extent_slot(), gpu::Word::Kind::number).value) {
+  parameters.check_digits({.rows = ref.places});
+  require(launch_.wide_indices || extent_ <= std::numeric_limits<int>::max(), "{} places overflow 32 bits",
+          extent_);
+  if (ref.kind == tile::LookupKind::list) {
+    members_ = parameters.address(ref.members_slot());
+  } else if (ref.kind != tile::LookupKind::winner) {
+    static_cast<void>(parameters.word(ref.fault_slot(), gpu::Word::Kind::fault));
+  }
+}
+
+std::int64_t CheckedLookup::value(std::int64_t entry) const {
+  return target::read_index(index_.read(entry), ref_.index_bytes == 4 ? DType::i32 : DType::i64, 0);
+}
+
+std::optional<std::int64_t> CheckedLookup::offset(std::int64_t entry) const {
+  const std::int64_t place = ref_.wrapped(value(entry), extent_);
+  if (place < 0 && ref_.kind == tile::LookupKind::winner) return std::nullopt;
+  return offset_of_place(place);
+}
+
+std::vector<std::int64_t> CheckedLookup::member_offsets(std::int64_t entry) const {
+  std::vector<std::int64_t> offsets;
+  for (std::int64_t at = value(entry), end = value(entry + 1); at < end; ++at)
+    offsets.push_back(offset_of_place(
+        target::read_index(members_.region->read(members_.offset + 4 * at, 4, 4), DType::i32, 0)));
+  return offsets;
+}
+
+std::int64_t CheckedLookup::offset_of_place(std::int64_t place) const {
+  require(place >= 0 && place < extent_, "it follows the index {}, which is out of range for {} places",
+          place, extent_);
+  return ref_.places.offset<tile::i64>(launch_.tables.digits.data(), place);
+}
+
+std::optional<CheckedLookup> Parameters::lookup(const tile::LookupRef& ref) const {
+  return ref.exists() ? std::optional(CheckedLookup(*this, ref)) : std::nullopt;
+}
+
+void Parameters::check_one_entry(const tile::AxisRef& axis, int vector) const {
+  if (axis.count == 0 || vector == 1) return;
+  const tile::FastDigit& digit = launch.tables.digits[axis.first];
+  require(digit.stride == 0 && digit.extent.value % vector == 0,
+          "a vector of {} elements has several entries in its index", vector);
+}
 
 const gpu::Word& Parameters::word(int slot, gpu::Word::Kind kind) const {
   const std::vector<gpu::Word>& words = launch.tables.words;

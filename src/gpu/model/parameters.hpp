@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "gpu/plan/main_loop.hpp"
@@ -54,6 +55,33 @@ class CheckedTensor {
   std::int64_t element_bytes_;
 };
 
+struct Parameters;
+
+/// An index, as the kernel follows it.
+class CheckedLookup {
+ public:
+  CheckedLookup(const Parameters& parameters, const tile::LookupRef& ref);
+
+  [[nodiscard]] std::int64_t extent() const { return extent_; }
+  [[nodiscard]] std::int64_t entry(int batch, std::int64_t row, std::int64_t column) const {
+    return index_.offset(batch, row, column);
+  }
+  [[nodiscard]] std::int64_t value(std::int64_t entry) const;
+  /// What it adds to an offset. Nothing, where a store skips the element. Fails where the kernel would.
+  [[nodiscard]] std::optional<std::int64_t> offset(std::int64_t entry) const;
+  /// The same for each member of a list.
+  [[nodiscard]] std::vector<std::int64_t> member_offsets(std::int64_t entry) const;
+
+ private:
+  [[nodiscard]] std::int64_t offset_of_place(std::int64_t place) const;
+
+  const gpu::Launch& launch_;
+  const tile::LookupRef& ref_;
+  CheckedTensor index_;
+  std::int64_t extent_;
+  Address members_;
+};
+
 /// How many of the `count` indices from `first` on are below `extent`.
 inline std::int64_t count_inside(std::int64_t first, std::int64_t count, std::int64_t extent) {
   return std::clamp<std::int64_t>(extent - first, 0, count);
@@ -85,7 +113,11 @@ struct Parameters {
   /// The values of the program's `scalar` instructions.
   [[nodiscard]] std::vector<Element> scalars() const;
 
+  [[nodiscard]] std::optional<CheckedLookup> lookup(const tile::LookupRef& ref) const;
+
   void check_digits(const tile::TensorRef& ref) const;
+  /// Fails unless a vector along `axis` of an index has one entry.
+  void check_one_entry(const tile::AxisRef& axis, int vector) const;
   /// Fails unless a vector's elements are neighbours both along `axis` and in memory.
   void check_vector(const tile::AxisRef& axis, int vector, std::int64_t element_bytes) const;
 };

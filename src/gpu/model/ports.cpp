@@ -2,6 +2,7 @@
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
+#include "lower/interpret.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
@@ -47,10 +48,13 @@ TensorPort::TensorPort(const Parameters& parameters, const gpu::Port& port, DTyp
       port_(port),
       dtype_(dtype),
       element_bytes_(static_cast<int>(bytes_of(dtype))),
-      vector_(port.kind == PortKind::direct_load || port.kind == PortKind::direct_store ? port.ref.vector
-                                                                                        : 1),
+      vector_(port.kind == PortKind::direct_load || port.kind == PortKind::direct_store ||
+                      port.lookup.exists()
+                  ? port.ref.vector
+                  : 1),
       may_store_padding_(parameters.launch.work->is_pack),
-      buffer_(buffer_of(port, dtype, shape_)) {
+      buffer_(buffer_of(port, dtype, shape_)),
+      lookup_(parameters.lookup(port.lookup)) {
   if (is_staged(port.kind)) {
     boxes_.emplace(parameters, port.ref, dtype, BoxSize{buffer_.rows, buffer_.columns});
   } else {
@@ -66,6 +70,10 @@ void TensorPort::check_kind(const Parameters& parameters) const {
   parameters.check_vector(ref.columns, vector_, element_bytes_);
   require(shape_.map.columns.vector % vector_ == 0, "a vector of {} elements is not all one thread's",
           vector_);
+  parameters.check_one_entry(port_.lookup.index.columns, vector_);
+  const bool follows_index = port_.kind == PortKind::gathered_load || port_.kind == PortKind::summed_load ||
+                             port_.kind == PortKind::scattered_store;
+  require(follows_index == port_.lookup.exists(), "a port and its lookup do not belong together");
   if (port_.kind == PortKind::row_load) {
     require(ref.columns.count == 0 || launch.grid.columns == 1, "a row load's tensor varies along its rows");
   }
@@ -97,17 +105,44 @@ void TensorPort::check_kind(const Parameters& parameters) const {
 
 void TensorPort::load(const Warp& warp, Plane& values) const {
   if (boxes_) return load_staged(warp, values);
+  if (port_.kind == PortKind::summed_load) return load_sums(warp, values);
   const std::int64_t width = warp.columns.size();
   for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
-    if (i > 0 && port_.ref.rows.count == 0) {
+    if (i > 0 && port_.ref.rows.count == 0 && !lookup_) {
       std::copy_n(values.begin(), width, values.begin() + i * width);
       continue;
     }
     for (std::int64_t j = 0; j < width; j += vector_) {
-      const std::byte* const from =
-          tensor_->read(tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]), vector_, vector_);
+      const std::byte* const from = tensor_->read(offset_of(warp, i, j).value(), vector_, vector_);
       for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v) {
         values[i * width + j + v] = load_element(from + v * element_bytes_, dtype_);
+      }
+    }
+  }
+}
+
+std::optional<std::int64_t> TensorPort::offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const {
+  const auto moved = lookup_ ? lookup_->offset(lookup_->entry(warp.batch, warp.rows[i], warp.columns[j])) : 0;
+  if (!moved) return std::nullopt;
+  return *moved + tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]);
+}
+
+void TensorPort::load_sums(const Warp& warp, Plane& values) const {
+  using lower::Reducer;
+  const Reducer sum(ir::Op::sum, register_type(dtype_));
+  const std::int64_t width = warp.columns.size();
+  for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
+    for (std::int64_t j = 0; j < width; j += vector_) {
+      Element* const totals = &values[i * width + j];
+      std::fill_n(totals, vector_, Element{.real = -0.0});
+      const std::int64_t start = tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]);
+      for (const std::int64_t moved :
+           lookup_->member_offsets(lookup_->entry(warp.batch, warp.rows[i], warp.columns[j]))) {
+        const std::byte* const from = tensor_->read(start + moved, vector_, vector_);
+        for (std::int64_t v = 0; v < vector_; ++v)
+          totals[v] = sum.combine(Reducer::single(totals[v]),
+                                  Reducer::single(load_element(from + v * element_bytes_, dtype_)))
+                          .value;
       }
     }
   }
@@ -118,8 +153,9 @@ void TensorPort::store(const Warp& warp, const Plane& values, DType type) const 
   const std::int64_t width = warp.columns.size();
   for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
     for (std::int64_t j = 0; j < width; j += vector_) {
-      std::byte* const to =
-          tensor_->write(tensor_->offset(warp.batch, warp.rows[i], warp.columns[j]), vector_);
+      const std::optional<std::int64_t> offset = offset_of(warp, i, j);
+      if (!offset) continue;
+      std::byte* const to = tensor_->write(*offset, vector_);
       require(j + vector_ <= width || may_store_padding_, "a vector stores padding past the last column");
       std::memset(to, kNanInEveryType, std::int64_t{vector_} * element_bytes_);
       for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v)
@@ -134,12 +170,12 @@ TensorPort::BufferedSubtile TensorPort::subtile_at(const Warp& warp, int positio
   const std::int64_t row = std::int64_t{row_block} * buffer_.rows;
   const std::int64_t column = std::int64_t{column_block} * buffer_.columns;
   const int stages = ring_stages(port_.kind, shape_);
-  return {
-      boxes_->corner(warp.batch, warp.rows.block_start(row_block), warp.columns.block_start(column_block)),
-      port_.shared_offset + std::int64_t{warp.index * stages + position % stages} * buffer_.bytes(),
-      row * warp.columns.size() + column,
-      {count_inside(row, buffer_.rows, warp.rows.size()),
-       count_inside(column, buffer_.columns, warp.columns.size())}};
+  return {boxes_->corner(warp.batch, warp.rows.block_start(row_block), warp.columns.block_start(column_block),
+                         (buffer_.transposed ? warp.block->item.columns : warp.block->item.rows).end),
+          port_.shared_offset + std::int64_t{warp.index * stages + position % stages} * buffer_.bytes(),
+          row * warp.columns.size() + column,
+          {count_inside(row, buffer_.rows, warp.rows.size()),
+           count_inside(column, buffer_.columns, warp.columns.size())}};
 }
 
 void TensorPort::load_staged(const Warp& warp, Plane& values) const {

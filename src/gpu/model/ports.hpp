@@ -36,6 +36,9 @@ class TensorPort {
 
   void check_kind(const Parameters& parameters) const;
   [[nodiscard]] BufferedSubtile subtile_at(const Warp& warp, int position) const;
+  /// Of the vector at row `i` and column `j` of the warp's. Nothing, if a store skips it.
+  [[nodiscard]] std::optional<std::int64_t> offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const;
+  void load_sums(const Warp& warp, Plane& values) const;
   void load_staged(const Warp& warp, Plane& values) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
 
@@ -48,6 +51,7 @@ class TensorPort {
   tile::SubtileBuffer buffer_;
   std::optional<CheckedTensor> tensor_;
   std::optional<TmaTensor> boxes_;
+  std::optional<CheckedLookup> lookup_;
 };
 
 }  // namespace fusemm::model

@@ -1,33 +1,45 @@
 #include "gpu/model/replay.hpp"
 
+#include <functional>
 #include "core/dtype.hpp"
 #include "gpu/model/accumulation.hpp"
 #include "gpu/model/epilogue.hpp"
+#include "gpu/tile/group_scheduler.hpp"
+#include "target/indices.hpp"
+#include "target/model/elements.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
 namespace {
 
-void reopen_outputs(const lower::Step& step, GlobalMemory& memory) {
-  for (const lower::Store& store : step.stores) {
-    const auto& [buffer, dtype, map] = store.target;
-    for (std::int64_t line = 0; line < step.batches * step.rows; ++line) {
-      const std::int64_t start =
-          map.offset + offset_of(map.batch, line / step.rows) + offset_of(map.row, line % step.rows);
-      for (std::int64_t column = 0; column < step.columns; ++column) {
-        memory.region(buffer).reopen((start + offset_of(map.column, column)) * bytes_of(dtype),
-                                     bytes_of(dtype));
-      }
-    }
-  }
+/// Gives the next of one block's items.
+using NextItem = std::function<bool(HostItem&)>;
+
+NextItem scheduler_of(const Parameters& parameters, int block) {
+  const gpu::Launch& launch = parameters.launch;
+  const auto items = [](auto scheduler) -> NextItem {
+    return [scheduler](HostItem& item) mutable { return scheduler.next(item); };
+  };
+  if (launch.shape.groups == tile::GroupAxis::none)
+    return items(tile::Scheduler<tile::i64>(launch.shape, launch.grid, block));
+  const auto ends = [lookup = CheckedLookup(parameters, launch.lookup)](int group, std::int64_t least) {
+    const std::int64_t end = lookup.value(lookup.entry(group, 0, 0));
+    require(end >= least && end <= lookup.extent(), "group {} ends at {}, outside {} to {}", group, end,
+            least, lookup.extent());
+    return end;
+  };
+  if (launch.shape.groups == tile::GroupAxis::k)
+    return items(tile::RangeScheduler<tile::i64, decltype(ends)>(launch.shape, launch.grid, block, ends));
+  return items(tile::GroupScheduler<tile::i64, decltype(ends)>(launch.shape, launch.grid, block, ends));
 }
 
 void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu) {
   const gpu::Launch& launch = parameters.launch;
   const tile::Shape& shape = launch.shape;
   check_resources(launch, gpu);
+  if (launch.work->step.inversion) return parameters.memory.invert(launch.work->step);
   check_schedule(launch);
-  if (launch.work->overwrites) reopen_outputs(launch.work->step, parameters.memory);
+  reopen_outputs(launch.work->step, parameters.memory, launch.work->overwrites);
   Accumulation accumulation(parameters);
   EpilogueReplay epilogue(parameters);
   std::vector<ThreadBlock> cluster;
@@ -37,13 +49,13 @@ void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu) {
   }
 
   for (int first = 0; first < launch.blocks(); first += shape.cluster_size()) {
-    std::vector<tile::Scheduler<tile::i64>> schedulers;
+    std::vector<NextItem> schedulers;
     for (int rank = 0; rank < shape.cluster_size(); ++rank)
-      schedulers.emplace_back(shape, launch.grid, first + rank);
-    for (int consumer = 0; schedulers[0].next(cluster[0].item); consumer = (consumer + 1) % shape.consumers) {
+      schedulers.push_back(scheduler_of(parameters, first + rank));
+    for (int consumer = 0; schedulers[0](cluster[0].item); consumer = (consumer + 1) % shape.consumers) {
       for (int rank = 0; rank < shape.cluster_size(); ++rank) {
         ThreadBlock& block = cluster[rank];
-        if (rank > 0) schedulers[rank].next(block.item);
+        if (rank > 0) schedulers[rank](block.item);
         block.rows = count_inside(block.item.rows.first, shape.map.rows.extent(), block.item.rows.end);
         block.columns =
             count_inside(block.item.columns.first, shape.map.columns.extent(), block.item.columns.end);
@@ -62,13 +74,13 @@ void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu) {
 
 void replay(const lower::Problem& problem, const gpu::GpuPlan& plan, const target::Arguments& arguments) {
   GlobalMemory memory(problem, plan.pipeline, arguments);
-  for (std::size_t step = 0; step < plan.steps.size(); ++step) {
+  target::IndexGuard(plan.pipeline, problem.graph).run(memory.arguments(), [&](std::size_t step) {
     for (const gpu::Launch& launch : plan.steps[step].launches) {
       within(text("{} model, step {}, {} kernel", plan.gpu.name, step + 1, launch.loop->name), [&] {
         replay_launch({launch, memory}, plan.gpu);
       });
     }
-  }
+  });
   within(text("{} model", plan.gpu.name), [&] { memory.end_call(); });
 }
 

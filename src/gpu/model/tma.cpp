@@ -27,7 +27,8 @@ void check_dimensions(const tile::TensorRef& ref, const gpu::Tables& tables, con
             "a TMA box straddles a break in its tensor's layout");
     const tile::TmaCoordinates next =
         ref.coordinates(tables.digits.data(), 0, is_rows ? 1 : 0, is_rows ? 0 : 1);
-    require(next.at[dimension] == 1, "a TMA box does not run along its tensor's rows and columns");
+    require(next.at[dimension] - (dimension == 1 ? ref.tma_window : 0) == 1,
+            "a TMA box does not run along its tensor's rows and columns");
   }
 }
 
@@ -75,8 +76,10 @@ void TmaTensor::check_map() const {
           "the TMA box of {} has lines of {} bytes: swizzles take 16, 32, 64 or 128", name, line_bytes_);
 }
 
-tile::TmaCoordinates TmaTensor::corner(int batch, std::int64_t row, std::int64_t column) const {
-  return ref_.coordinates(digits_, batch, static_cast<int>(row), static_cast<int>(column));
+tile::TmaCoordinates TmaTensor::corner(int batch, std::int64_t row, std::int64_t column,
+                                       std::int64_t end_line) const {
+  return ref_.coordinates(digits_, batch, static_cast<int>(row), static_cast<int>(column),
+                          static_cast<int>(end_line));
 }
 
 TmaTensor::Clip TmaTensor::clip(const tile::TmaCoordinates& corner, const Region& shared,

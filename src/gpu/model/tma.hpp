@@ -24,7 +24,8 @@ class TmaTensor {
 
   [[nodiscard]] bool rounds_to_tf32() const { return map_.rounds_to_tf32; }
   [[nodiscard]] std::int64_t box_bytes() const { return map_.box[1] * line_bytes_; }
-  [[nodiscard]] tile::TmaCoordinates corner(int batch, std::int64_t row, std::int64_t column) const;
+  [[nodiscard]] tile::TmaCoordinates corner(int batch, std::int64_t row, std::int64_t column,
+                                            std::int64_t end_line) const;
 
   /// Zeros stand in for what lies outside the map. Fails if any of the box's first `needed` does.
   void load(const tile::TmaCoordinates& corner, BoxSize needed, Region& shared, std::int64_t offset) const;

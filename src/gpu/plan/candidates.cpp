@@ -27,7 +27,9 @@ void add_splits(TileList& list, Candidate candidate) {
   Config& config = candidate.config;
   const int sms = list.setting.sms();
   add(list, candidate);
-  if (list.pinned.split_k || list.pinned.stream_k == true || *config.skew > 1) return;
+  if (list.pinned.split_k || list.pinned.stream_k == true || *config.skew > 1 ||
+      list.work.step.product->groups)
+    return;
   const auto [rows, columns] = tile_counts(list, config);
   const auto [down, across] = *config.cluster;
   const double blocks = static_cast<double>(list.work.step.batches * round_up(rows, down)) *
@@ -78,7 +80,8 @@ void add_clusters(TileList& list, Candidate candidate) {
 
 std::array<std::int64_t, 2> TileList::extents(bool swaps) const {
   const std::int64_t columns = work.step.columns * work.step.product->panels();
-  return swaps ? std::array{columns, work.step.rows} : std::array{work.step.rows, columns};
+  const std::int64_t rows = work.typical(tile::GroupAxis::rows, work.step.rows);
+  return swaps ? std::array{columns, rows} : std::array{rows, columns};
 }
 
 void TileList::offer(std::span<const TileChoice> tiles, int k, bool swaps) {

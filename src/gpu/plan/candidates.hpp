@@ -31,7 +31,7 @@ class TileList {
   std::vector<Candidate> candidates;
   std::vector<Config> offered;
 
-  /// Along the kernel's rows and columns, over all panels.
+  /// Along the kernel's rows and columns, over all panels, and of one typical group.
   [[nodiscard]] std::array<std::int64_t, 2> extents(bool swaps) const;
   [[nodiscard]] bool decodes() const { return is_decoded(work.first().left) || swaps_codes(); }
   /// Codes are decoded on the left.

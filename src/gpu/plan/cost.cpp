@@ -35,6 +35,7 @@ class Estimate {
         sms_(sms) {}
 
   [[nodiscard]] double nanoseconds() const {
+    if (work_.step.inversion) return costs_.plain_launch + inversion_cycles() / gpu_.cycles_per_ns;
     const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / costs_.memory_efficiency;
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
@@ -61,11 +62,17 @@ class Estimate {
     return total;
   }
 
+  /// Each block reads its list twice.
+  [[nodiscard]] double inversion_cycles() const {
+    return real(ceil_div(launch_.blocks(), sms_)) * 2 *
+           real(work_.step.columns * launch_.lookup.index_bytes) / costs_.load_rate;
+  }
+
   /// Of a kernel with no product.
   [[nodiscard]] double plain_cycles() const {
     double instructions = program_weight(work_.step);
     for (const auto* ports : {&launch_.loads, &launch_.indices, &launch_.stores}) {
-      for (const auto& [kind, ref, offset] : *ports) {
+      for (const auto& [kind, ref, offset, lookup] : *ports) {
         const int vector = kind == PortKind::realigned_load ? shape_.map.columns.vector : ref.vector;
         if (ref.columns.count > 0)
           instructions += (costs_.plain_access + costs_.plain_digit * (ref.columns.count - 1)) / vector;
@@ -113,7 +120,7 @@ class Estimate {
   /// What a port costs an SM for one element, in bytes of its best accesses.
   [[nodiscard]] double port_bytes(const Port& port, DType dtype) const {
     const double bytes = real(bytes_of(dtype));
-    if (port.ref.rows.count == 0 || port.ref.columns.count == 0) return 0;
+    if (!port.lookup.exists() && (port.ref.rows.count == 0 || port.ref.columns.count == 0)) return 0;
     if (port.ref.tma_rank > 0) return port.ref.transposed() ? costs_.transposed_subtiles * bytes : bytes;
     if (port.kind == PortKind::coalesced_store) return costs_.coalesced_store;
     return std::max(bytes, costs_.direct_access / port.ref.vector);
@@ -189,11 +196,13 @@ class Estimate {
   [[nodiscard]] double operand_traffic() const {
     const tile::Grid& grid = launch_.grid;
     const double rows = real(grid.rows * shape_.left_panels) * schedule_.tile_columns;
+    const std::int64_t tiles_down = shape_.groups == tile::GroupAxis::rows
+                                        ? schedule_.tiles / schedule_.tile_columns
+                                        : ceil_div(grid.rows, shape_.map.rows.extent() * shape_.cluster_rows);
     // Neighbouring SMs that ask for the same lines at once are served together.
     const bool merges = shape_.cluster_size() == 1 && schedule_.group_height.value > 1;
-    const double columns = real(grid.columns * shape_.right_panels *
-                                ceil_div(grid.rows, shape_.map.rows.extent() * shape_.cluster_rows)) *
-                           (merges ? costs_.merged_loads : 1);
+    const double columns =
+        real(grid.columns * shape_.right_panels * tiles_down) * (merges ? costs_.merged_loads : 1);
     const auto bytes = [&](const OperandLoaders& operand) {
       return element_bytes(operand.loader()) * straddling(operand.loader());
     };
@@ -203,11 +212,18 @@ class Estimate {
            });
   }
 
+  /// Of an operand: an empty group's batch is never read.
+  [[nodiscard]] double used_share(bool is_left) const {
+    if (work_.ragged() == RaggedAxis::none || work_.ragged(is_left) != RaggedAxis::none) return 1;
+    return work_.filled_groups() / real(groups_of(work_.step)->count);
+  }
+
   [[nodiscard]] double memory_traffic() const {
     double bytes = 0;
     if (work_.step.product)
-      for_each_access(*work_.step.product,
-                      [&](const lower::Access& access, bool) { bytes += distinct_bytes(access); });
+      for_each_access(*work_.step.product, [&](const lower::Access& access, bool is_left) {
+        bytes += distinct_bytes(access) * used_share(is_left);
+      });
     for (const auto* accesses : {&work_.partials, &work_.step.loads}) {
       for (const lower::Access& access : *accesses) bytes += distinct_bytes(access);
     }
@@ -224,11 +240,16 @@ class Estimate {
       return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front()) *
              (costs_.second_reader * (1 - 1 / readers) + costs_.overfetch * overfetch);
     };
+    const auto readers = [&](tile::GroupAxis axis, double tiles) {
+      return axis == shape_.groups ? std::max(tiles / work_.filled_groups(), 1.0) : tiles;
+    };
     const double across = schedule_.tile_columns;
     double bytes = 0;
-    for (const lower::Segment& segment : work_.segments())
-      bytes +=
-          added(segment.left, across) + added(segment.right, real(schedule_.tiles_per_batch.value) / across);
+    for (const lower::Segment& segment : work_.segments()) {
+      bytes += added(segment.left, readers(tile::GroupAxis::columns, across)) +
+               added(segment.right,
+                     readers(tile::GroupAxis::rows, real(schedule_.tiles_per_batch.value) / across));
+    }
     if (shape_.split == tile::Split::fix_up) bytes += tile_bytes() * schedule_.shares * shape_.cluster_size();
     return bytes;
   }
@@ -251,7 +272,8 @@ class Estimate {
 
   /// What the clock gives way at the power limit. Padding is zeros, which cost next to nothing.
   [[nodiscard]] double throttled_cycles() const {
-    const double products = elements() * work_.step.product->panels() * real(work_.k());
+    const double products =
+        elements() * work_.step.product->panels() * real(work_.typical(tile::GroupAxis::k, work_.k()));
     return costs_.math_energy * products / math_rate(launch_, gpu_) / gpu_.sms;
   }
 

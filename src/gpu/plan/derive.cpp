@@ -69,8 +69,9 @@ void add_packs(Work& work, bool is_left, const MainLoop& loop, const Setting& se
   for (lower::Segment& segment : work.step.product->segments) {
     lower::Operand& operand = is_left ? segment.left : segment.right;
     require(!is_decoded(operand), "codes are not packed");
-    if (is_selective && !loop.wants_pack(operand, rows, setting.memory)) continue;
-    launches.push_back(pointwise_launch(pack(operand.panels, rows, segment.k, setting.memory), setting));
+    if (is_selective && !loop.wants_pack(operand, rows, work.ragged(is_left), setting.memory)) continue;
+    launches.push_back(pointwise_launch(
+        pack(operand.panels, rows, segment.k, work.ragged(is_left), setting.memory), setting));
   }
 }
 
@@ -105,8 +106,8 @@ bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Sett
   if (loop.wants_pack == nullptr || !allows_tensor_cores(work, setting)) return false;
   return std::ranges::any_of(work.segments(), [&](const lower::Segment& segment) {
     const lower::Operand& operand = is_left ? segment.left : segment.right;
-    return !is_decoded(operand) &&
-           loop.wants_pack(operand, is_left ? work.step.rows : work.step.columns, setting.memory);
+    return !is_decoded(operand) && loop.wants_pack(operand, is_left ? work.step.rows : work.step.columns,
+                                                   work.ragged(is_left), setting.memory);
   });
 }
 
@@ -115,6 +116,9 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   const bool swaps = *config.swap_operands;
   require(!swaps || !lower::reduces_in_program(step),
           "a program that reduces rows keeps its operands' order");
+  require(!step.product->groups || (*config.split_k == 1 && !*config.stream_k),
+          "the tiles of groups keep their K whole");
+
   StepPlan plan;
   Work product = work;
   const MainLoop& loop = main_loop(*config.mainloop);
@@ -151,6 +155,13 @@ StepPlan derive_naive(const Work& work, const Setting& setting) {
 }
 
 StepPlan derive_pointwise(const Work& work, const Setting& setting) {
+  if (const auto& inversion = work.step.inversion) {
+    Launch launch{.work = std::make_shared<const Work>(work),
+                  .loop = inversion->members ? &kListsLoop : &kWinnersLoop};
+    Config none;
+    launch.loop->fit(launch, none, setting);
+    return completed({.launches = {std::move(launch)}}, setting);
+  }
   return completed({.launches = {pointwise_launch(work, setting)}}, setting);
 }
 

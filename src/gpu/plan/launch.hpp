@@ -2,12 +2,14 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <variant>
 #include <vector>
 
 #include "gpu/tile/loaders.hpp"
+#include "gpu/tile/lookup.hpp"
 #include "gpu/tile/params.hpp"
 #include "lower/step.hpp"
 
@@ -17,6 +19,9 @@ namespace fusemm::gpu {
 inline bool is_decoded(const lower::Operand& operand) {
   return operand.decoding && operand.dtype() == DType::u8;
 }
+
+/// The axis of a tensor that groups split. Tiles may start and end anywhere along it, and so vectors may not.
+enum class RaggedAxis : std::uint8_t { none, rows, columns };
 
 /// A step as a kernel sees it. Swapping its operands may have put two panels on the left.
 struct Work {
@@ -34,6 +39,34 @@ struct Work {
   /// Which has the types, the panels and the decoding of them all.
   [[nodiscard]] const lower::Segment& first() const { return segments().front(); }
   [[nodiscard]] std::int64_t k() const { return step.product->k(); }
+  [[nodiscard]] tile::GroupAxis group_axis() const {
+    const lower::Groups* const groups = groups_of(step);
+    return groups == nullptr ? tile::GroupAxis::none
+                             : static_cast<tile::GroupAxis>(static_cast<int>(groups->axis) + 1);
+  }
+  /// Of the tensors that its ports move.
+  [[nodiscard]] RaggedAxis ragged() const {
+    const tile::GroupAxis axis = group_axis();
+    return axis == tile::GroupAxis::k ? RaggedAxis::none : static_cast<RaggedAxis>(axis);
+  }
+  /// Of one side's operand.
+  [[nodiscard]] RaggedAxis ragged(bool is_left) const {
+    if (group_axis() == tile::GroupAxis::k) return RaggedAxis::columns;
+    return ragged() == (is_left ? RaggedAxis::rows : RaggedAxis::columns) ? RaggedAxis::rows
+                                                                          : RaggedAxis::none;
+  }
+  /// How many groups would have any element, if elements fell into them at random.
+  [[nodiscard]] double filled_groups() const {
+    const auto count = static_cast<double>(groups_of(step)->count);
+    return -count * std::expm1(-static_cast<double>(grouped_extent(step)) / count);
+  }
+  /// The extent of one such group along `axis`, or else `whole`.
+  [[nodiscard]] std::int64_t typical(tile::GroupAxis axis, std::int64_t whole) const {
+    if (axis != group_axis()) return whole;
+    return std::min(whole,
+                    static_cast<std::int64_t>(std::ceil(static_cast<double>(whole) / filled_groups())));
+  }
+
   /// The type that is multiplied.
   [[nodiscard]] DType dtype() const {
     return (is_decoded(first().left) ? first().right : first().left).dtype();
@@ -45,9 +78,12 @@ struct MainLoop;
 /// One 64-bit parameter.
 struct Word {
   enum class Kind : std::uint8_t {
-    address,  ///< `value` bytes into `buffer`.
-    scalar,   ///< `scale`, as a `dtype`.
-    number,   ///< `value` itself.
+    address,    ///< `value` bytes into `buffer`.
+    scalar,     ///< `scale`, as a `dtype`.
+    number,     ///< `value` itself.
+    bad_index,  ///< The tag of a tile::FaultRecord about the index in `buffer`, whose extent is `value`.
+    bad_end,    ///< The same for the ends of groups.
+    fault,      ///< The address of that record.
   };
   Kind kind = Kind::number;
   std::int64_t value = 0;
@@ -91,12 +127,15 @@ struct SegmentPlan {
 /// Each is the class of that name in gpu/device.
 enum class PortKind : std::uint8_t {
   direct_load,
+  gathered_load,
+  summed_load,
   realigned_load,
   row_load,
   column_load,
   staged_load,
   indices,
   direct_store,
+  scattered_store,
   staged_store,
   coalesced_store,
   row_reduction,
@@ -108,6 +147,7 @@ struct Port {
   PortKind kind = PortKind::direct_load;
   tile::TensorRef ref;    ///< A reduction's addresses its partial results.
   int shared_offset = 0;  ///< Of its buffers, if it has any.
+  tile::LookupRef lookup;
 };
 
 /// How the second kernel finishes a reduction.
@@ -139,6 +179,8 @@ struct Launch {
 
   std::vector<SegmentPlan> segments;
   tile::TensorRef partials;
+  tile::LookupRef lookup;  ///< The ends of its groups, or the index that it inverts.
+  int table_slot = 0;      ///< Of an inversion. That of its members comes next.
   /// In the order of the step's.
   std::vector<Port> loads;
   std::vector<Port> indices;

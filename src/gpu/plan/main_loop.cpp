@@ -1,5 +1,6 @@
 #include "gpu/plan/main_loop.hpp"
 
+#include <algorithm>
 #include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
@@ -31,7 +32,11 @@ int chunk_steps_for(const Work& work, const Config& config) {
   constexpr int kChunk = 2048;
   if (work.accumulator != DType::f32) return 0;
   if (bytes_of(work.dtype()) == 1) return 1;
-  const bool is_long = ceil_div(work.k(), *config.split_k) > kLongestTensorSum;
+  // One group may have all of K. Far from likely, that still drifts by less than a rounding to bf16.
+  const auto is_bf16 = [](const lower::Access& write) { return write.dtype == DType::bf16; };
+  const bool has_slack =
+      work.group_axis() == tile::GroupAxis::k && std::ranges::all_of(writes_of(work.step), is_bf16);
+  const bool is_long = ceil_div(work.k(), *config.split_k) > kLongestTensorSum * (has_slack ? 8 : 1);
   return is_long ? kChunk / (*config.tile)[2] : 0;
 }
 

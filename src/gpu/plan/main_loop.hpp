@@ -45,7 +45,8 @@ struct MainLoop {
   /// What autotuning tries besides.
   std::vector<Config> (*catalog)(DType dtype, int level) = nullptr;
   /// Whether it should load a copy of the operand, which has `rows` rows.
-  bool (*wants_pack)(const lower::Operand& operand, std::int64_t rows, const Memory& memory) = nullptr;
+  bool (*wants_pack)(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
+                     const Memory& memory) = nullptr;
   /// Fits the kernel to `launch.work`: its shape, loaders, ports and resources. It takes a config whose axes
   /// are the kernel's, fills in what is open, and throws a Rejection if that cannot be met.
   void (*fit)(Launch& launch, Config& config, const Setting& setting) = nullptr;
@@ -64,6 +65,8 @@ const MainLoop& main_loop(Mainloop choice);
 extern const MainLoop kNaiveLoop;
 extern const MainLoop kPointwiseLoop;
 extern const MainLoop kSumOfPartsLoop;
+extern const MainLoop kWinnersLoop;
+extern const MainLoop kListsLoop;
 
 // What the `fit` functions share.
 

@@ -42,6 +42,13 @@ OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int 
           .zero_points = add_table(launch, decoding.zero_points, decoding.group, rows)};
 }
 
+void require_wgmma_layout(const tile::Loader& loader) {
+  require(!loader.transposed || loader.element_bytes == 2,
+          "only 16-bit operands may have a K that is not contiguous");
+  require(!loader.transposed || loader.rows % tile::kSlabRows == 0,
+          "an operand whose K is not contiguous needs a multiple of 64 of the tile");
+}
+
 /// What any loader of that side knows, but for its tensor.
 tile::Loader start_loader(const Launch& launch, const lower::Operand& operand, bool is_left) {
   const tile::Shape& shape = launch.shape;
@@ -77,7 +84,9 @@ void start_segments(Launch& launch, std::array<int, 2> panel) {
   require(!is_decoded(work.first().right),
           "codes are decoded only on the left, which takes a swap of operands");
   launch.shape.code = code_of(work.first().left);
-  launch.shape.empty_ranges = work.segments().size() > 1 && launch.shape.split != tile::Split::none;
+  launch.shape.groups = work.group_axis();
+  launch.shape.empty_ranges =
+      work.step.product->groups || (work.segments().size() > 1 && launch.shape.split != tile::Split::none);
   for (const lower::Segment& segment : work.segments()) {
     launch.segments.push_back(
         {start_loaders(launch, segment.left, panel[0]), start_loaders(launch, segment.right, panel[1])});
@@ -90,6 +99,33 @@ void start_segments(Launch& launch, std::array<int, 2> panel) {
 tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector) {
   tile::VectorLoader loader{start_loader(launch, operand, is_left), launch.shape.warps() * tile::kWarpSize};
   loader.tensor = add_tensor(launch.tables, operand.panels, vector);
+  loader.lookup = add_lookup(launch.tables, operand.panels.front().lookup);
+  return loader;
+}
+
+bool is_gathered_in_chunks(const lower::Operand& operand, RaggedAxis ragged, const Memory& memory) {
+  const std::int64_t bytes = bytes_of(operand.dtype());
+  return bytes <= 2 &&
+         operand_vector(operand.panels, memory, Tail::partial, ragged) * bytes == lower::kMaxAlignment;
+}
+
+tile::VectorLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
+                                 const Memory& memory) {
+  const tile::Shape& shape = launch.shape;
+  require(is_gathered_in_chunks(operand, launch.work->ragged(is_left), memory),
+          "it gathers only 8-bit and 16-bit elements, 16 aligned bytes at a time");
+  require((is_left ? shape.cluster_columns : shape.cluster_rows) == 1,
+          "a cluster cannot share a gathered operand");
+  tile::VectorLoader loader = vector_loader(
+      launch, operand, is_left, static_cast<int>(lower::kMaxAlignment / bytes_of(operand.dtype())));
+  loader.threads = tile::kWarpgroupWarps * tile::kWarpSize;
+  loader.swizzle_bytes = lower::kMaxAlignment;
+  loader.start = is_left ? 0 : tile::TmaMemory{shape}.left_bytes();
+  loader.stage_bytes = tile::TmaMemory{shape}.stage_bytes();
+  require_wgmma_layout(loader);
+  require(loader.k == loader.slab() || (!loader.transposed && loader.panels == 1),
+          "beside codes, it gathers only one panel with a contiguous K");
+  require(loader.rows == 8 || loader.rows % 16 == 0, "a gathered side of the tile is 8 or a multiple of 16");
   return loader;
 }
 
@@ -104,26 +140,27 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   loader.line_bytes = is_decoded(operand) ? shape.code_bytes() : tile::kLineBytes;
   loader.multicast = is_left ? shape.cluster_columns : shape.cluster_rows;
   loader.rank_stride = is_left ? shape.cluster_rows : 1;
-  loader.has_short_box = !loader.transposed;
-  require(!loader.transposed || loader.element_bytes == 2,
-          "only 16-bit operands may have a K that is not contiguous");
-  require(!loader.transposed || loader.rows % tile::kSlabRows == 0,
-          "an operand whose K is not contiguous needs a multiple of 64 of the tile");
+  const RaggedAxis ragged = work.ragged(is_left);
+  loader.has_short_box = !loader.transposed && ragged == RaggedAxis::none;
+  require_wgmma_layout(loader);
   require(loader.rows % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
 
   // The largest box that the blocks can share evenly and that the layout has room for.
   int& lines = loader.box_lines = loader.transposed ? loader.slice_k() : loader.rows / loader.multicast;
   const auto fits = [&] {
-    if (lines > 256 || loader.rows / loader.multicast % lines != 0) return false;
+    // Short boxes leave out more of what lies past a group.
+    if (lines > (ragged == RaggedAxis::rows ? tile::kSlabRows : 256) ||
+        loader.rows / loader.multicast % lines != 0)
+      return false;
     return loader.transposed ? loader.slice_k() % lines == 0
                              : map.row.size() <= 1 || map.row.back().extent % lines == 0;
   };
   while (lines > 8 && !fits()) lines -= 8;
   const BoxShape box{loader.box_rows(), loader.transposed ? lines : loader.slice_k()};
-  const std::string_view obstacle = tma_obstacle(operand.panels, setting.memory, box);
+  const std::string_view obstacle = tma_obstacle(operand.panels, setting.memory, box, ragged);
   require(obstacle.empty(), "TMA cannot load an operand: {}", obstacle);
 
-  loader.tensor = add_tma_tensor(launch.tables, operand.panels, box);
+  loader.tensor = add_tma_tensor(launch.tables, operand.panels, box, ragged == RaggedAxis::columns);
   std::vector<TensorMapPlan>& maps = launch.tables.maps;
   for (int slot = loader.tensor.slot; slot < loader.tensor.slot + loader.panels; ++slot) {
     maps[slot].rounds_to_tf32 = operand.dtype() == DType::f32;
@@ -132,10 +169,14 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
     shorter.box[1] = static_cast<int>((shorter.extents[1] - 1) % lines + 1);
     maps.push_back(shorter);
   }
-  const std::int64_t readers = is_left ? ceil_div(work.step.columns, shape.map.columns.extent())
-                                       : work.classes * ceil_div(work.step.rows, shape.map.rows.extent());
+  const std::int64_t readers =
+      is_left
+          ? ceil_div(work.typical(tile::GroupAxis::columns, work.step.columns), shape.map.columns.extent())
+          : work.classes *
+                ceil_div(work.typical(tile::GroupAxis::rows, work.step.rows), shape.map.rows.extent());
   loader.tensor.used_once =
-      readers <= loader.multicast && distinct(map.batch) == work.step.batches &&
+      readers <= loader.multicast &&
+      (distinct(map.batch) >= work.step.batches || ragged == RaggedAxis::columns) &&
       distinct_bytes(operand.panels.front()) > static_cast<double>(setting.gpu.l2_bytes) / 4;
   return loader;
 }

@@ -18,6 +18,7 @@ namespace {
 using ir::Op;
 
 tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, int vector) {
+  if (launch.work->ragged() == RaggedAxis::columns) vector = 1;
   return add_tensor(launch.tables, only(access), std::min(vector, launch.shape.map.columns.vector));
 }
 
@@ -96,13 +97,17 @@ int store_vector(const Work& work, const lower::Access& target, const Memory& me
 }
 
 Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory) {
-  const PortKind kind = lower::is_broadcast(load.map.column) ? PortKind::row_load : PortKind::direct_load;
-  return {kind, add_side_tensor(launch, load, column_vector(load, memory))};
+  PortKind kind = lower::is_broadcast(load.map.column) ? PortKind::row_load : PortKind::direct_load;
+  if (load.lookup)
+    kind = load.lookup->kind == lower::Lookup::Kind::list ? PortKind::summed_load : PortKind::gathered_load;
+  return {kind, add_side_tensor(launch, load, column_vector(load, memory)), 0,
+          add_lookup(launch.tables, load.lookup)};
 }
 
 Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory) {
-  return {PortKind::direct_store,
-          add_side_tensor(launch, target, store_vector(*launch.work, target, memory))};
+  return {target.lookup ? PortKind::scattered_store : PortKind::direct_store,
+          add_side_tensor(launch, target, store_vector(*launch.work, target, memory)), 0,
+          add_lookup(launch.tables, target.lookup)};
 }
 
 void add_direct_ports(Launch& launch, const Memory& memory) {
@@ -114,8 +119,9 @@ void add_direct_ports(Launch& launch, const Memory& memory) {
 }
 
 bool has_direct_loads(const Launch& launch) {
-  return std::any_of(launch.loads.begin(), launch.loads.end(),
-                     [](const Port& port) { return port.kind == PortKind::direct_load; });
+  return std::any_of(launch.loads.begin(), launch.loads.end(), [](const Port& port) {
+    return port.kind == PortKind::direct_load || port.kind == PortKind::gathered_load;
+  });
 }
 
 void add_common_ports(Launch& launch, Memory& memory) {

@@ -10,9 +10,6 @@
 namespace fusemm::gpu {
 namespace {
 
-/// Leaves room to add a worker's stride to any count.
-constexpr std::int64_t kLargestCount = 1 << 30;
-
 /// The tiles that run together should make a square, which has the fewest rows and columns to load. But with
 /// a short K and a right operand that stays in the cache, it is better to write the outputs in long rows.
 int default_raster_group(const Launch& launch, const Gpu& gpu, int blocks) {
@@ -74,6 +71,36 @@ void require_whole_scaled_segment(const Launch& launch, const Config& config) {
           "it would split a K whose scale may be above 1");
 }
 
+/// With groups along the axis, as many as are expected.
+std::int64_t tiles_along(const Work& work, tile::GroupAxis axis, std::int64_t extent, std::int64_t length) {
+  if (axis != work.group_axis()) return ceil_div(extent, length);
+  const double groups = work.filled_groups();
+  return static_cast<std::int64_t>(
+      std::ceil(std::max(groups, static_cast<double>(extent) / static_cast<double>(length) + groups / 2)));
+}
+
+void add_groups(Launch& launch, int swizzle, int resident) {
+  const lower::Step& step = launch.work->step;
+  const lower::Groups& groups = *groups_of(step);
+  launch.lookup =
+      add_lookup(launch.tables, lower::Lookup{.index = groups.ends, .extent = grouped_extent(step)},
+                 Word::Kind::bad_end);
+  tile::Shape& shape = launch.shape;
+  if (shape.groups == tile::GroupAxis::k) return;
+  tile::TileSchedule& schedule = launch.grid.schedule;
+  const int across =
+      shape.groups == tile::GroupAxis::rows ? schedule.tile_columns : schedule.tiles / schedule.tile_columns;
+  // At most, every group and the rest have one tile more than is expected.
+  require(schedule.tiles + (groups.count + 1) * across <= kLargestCount, "it has too many tiles");
+  launch.grid.groups = {static_cast<int>(groups.count), across};
+  const int height = std::clamp<int>(swizzle, 1, static_cast<int>(kLargestCount / across));
+  schedule.group_height = tile::Divisor::of(height);
+  schedule.tiles_per_group = tile::Divisor::of(std::int64_t{height} * across);
+  // Only a block that persists reads each end just once.
+  schedule.workers = std::min(resident, schedule.tiles + across);
+  shape.persists = true;
+}
+
 void add_fix_up(Launch& launch, Memory& memory) {
   const tile::Shape& shape = launch.shape;
   const tile::TileSchedule& schedule = launch.grid.schedule;
@@ -88,7 +115,8 @@ void add_fix_up(Launch& launch, Memory& memory) {
 
 std::int64_t steps_of(const Work& work, int tile_k) {
   std::int64_t steps = 0;
-  for (const lower::Segment& segment : work.segments()) steps += ceil_div(segment.k, tile_k);
+  for (const lower::Segment& segment : work.segments())
+    steps += ceil_div(work.typical(tile::GroupAxis::k, segment.k), tile_k);
   return steps;
 }
 
@@ -98,13 +126,16 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const tile::Shape& shape = launch.shape;
   const std::int64_t batches = step.batches / work.classes;
   const std::int64_t rows =
-      work.classes * ceil_div(ceil_div(step.rows, shape.map.rows.extent()), shape.cluster_rows);
-  const std::int64_t columns =
-      ceil_div(ceil_div(step.columns, shape.map.columns.extent()), shape.cluster_columns);
+      work.classes * tiles_along(work, tile::GroupAxis::rows, step.rows,
+                                 std::int64_t{shape.map.rows.extent()} * shape.cluster_rows);
+  const std::int64_t columns = tiles_along(work, tile::GroupAxis::columns, step.columns,
+                                           std::int64_t{shape.map.columns.extent()} * shape.cluster_columns);
   const std::int64_t steps = step.product ? steps_of(work, shape.tile_k) : 1;
   require(rows <= kLargestCount / columns / batches && steps <= kLargestCount, "it has too many tiles");
-  launch.wide_indices = std::max({step.rows, step.columns, step.product ? work.k() : 1}) >
-                        std::numeric_limits<int>::max() - (1 << 16);
+  launch.wide_indices =
+      std::max({step.rows, step.columns, step.product ? work.k() : 1}) > kLargestNarrowIndex ||
+      std::ranges::any_of(lookups_of(step),
+                          [](const lower::Lookup* lookup) { return lookup->extent > kLargestNarrowIndex; });
   require(!launch.wide_indices || !launch.loop->uses_tma, "TMA counts rows and columns in 32 bits");
 
   const int resident = resident_workers(launch, setting);
@@ -114,7 +145,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const std::int64_t group = std::clamp<std::int64_t>(*config.swizzle / shape.cluster_rows, 1, rows);
   launch.grid = {.rows = step.rows, .columns = step.columns, .segments = {{work.parts}}};
   for (int index = 0, first_step = 0; index < std::ssize(launch.segments); ++index) {
-    const std::int64_t k = work.segments()[index].k;
+    const std::int64_t k = work.typical(tile::GroupAxis::k, work.segments()[index].k);
     launch.grid.segments[index] = {k, first_step, static_cast<int>(ceil_div(k, shape.tile_k))};
     first_step += launch.grid.segments[index].steps;
   }
@@ -143,6 +174,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   schedule.workers = static_cast<int>(persists ? workers : turns);
   launch.shape.persists = persists || *config.stream_k;
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
+  if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
 }
 
 }  // namespace fusemm::gpu

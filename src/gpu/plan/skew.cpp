@@ -15,7 +15,7 @@ namespace {
 
 /// Calls visit(an axis that runs along the step's rows or null, one along its columns or null, their map).
 template <class SomeWork, class Visit>
-void for_each_map(SomeWork& work, Visit visit) {
+void for_each_axis_pair(SomeWork& work, Visit visit) {
   const decltype(&work.step.indices[0].row) none = nullptr;
   for_each_access(*work.step.product, [&](auto& operand, bool is_left) {
     visit(is_left ? &operand.map.row : none, is_left ? none : &operand.map.row, operand.map);
@@ -31,6 +31,7 @@ void for_each_map(SomeWork& work, Visit visit) {
 std::string_view skew_obstacle(const Work& work) {
   const lower::Step& step = work.step;
   if (!step.reductions.empty() || lower::reduces_in_program(step)) return "skew takes no reductions";
+  if (step.product->groups || !lookups_of(step).empty()) return "skew takes no groups or indices";
   if (!is_plain(work.first().left) || !is_plain(work.first().right)) return "skew takes no scales along K";
   // The edges are computed twice, and such an input may be an output too.
   const auto is_vector = [](const lower::Access& load) {
@@ -38,7 +39,7 @@ std::string_view skew_obstacle(const Work& work) {
   };
   if (!std::all_of(step.loads.begin(), step.loads.end(), is_vector)) return "skew takes no full side input";
   bool is_strided = true;
-  for_each_map(work, [&](const auto* rows, const auto* columns, const lower::IndexMap&) {
+  for_each_axis_pair(work, [&](const auto* rows, const auto* columns, const lower::IndexMap&) {
     for (const lower::Digits* axis : {rows, columns}) is_strided &= axis == nullptr || axis->size() == 1;
   });
   if (!is_strided) return "skew needs one stride along each axis";
@@ -53,7 +54,7 @@ std::int64_t pitch_bytes(const lower::Access& target) {
 /// Keeps `count` columns from `first` on. A new innermost batch digit moves on by `each` rows and columns.
 Work with_inner_batch(Work work, std::int64_t extent, std::array<std::int64_t, 2> each, std::int64_t first,
                       std::int64_t count) {
-  for_each_map(work, [&](lower::Digits* rows, lower::Digits* columns, lower::IndexMap& map) {
+  for_each_axis_pair(work, [&](lower::Digits* rows, lower::Digits* columns, lower::IndexMap& map) {
     lower::Digit digit{extent, rows != nullptr ? each[0] * rows->front().stride : 0};
     if (columns != nullptr) {
       digit.stride += each[1] * columns->front().stride;
@@ -107,7 +108,7 @@ Skewed skewed(const Work& work, int classes) {
 
   Skewed parts{with_inner_batch(work, classes, {1, shift}, first, count),
                with_inner_batch(work, 2, {0, step.columns - edge}, 0, edge)};
-  for_each_map(parts.body, [&](lower::Digits* rows, lower::Digits*, lower::IndexMap&) {
+  for_each_axis_pair(parts.body, [&](lower::Digits* rows, lower::Digits*, lower::IndexMap&) {
     if (rows != nullptr) *rows = {{step.rows / classes, rows->front().stride * classes}};
   });
   parts.body.step.rows /= classes;

@@ -75,7 +75,7 @@ class Routes {
     int width = widest;
     if (!is_transposed(access.map)) width = std::min<int>(width, tile::kLineBytes / bytes_of(access.dtype));
     while (width >= kNarrowestSubtile &&
-           !tma_obstacle(only(access), memory_, {kSubtileRows, width}).empty()) {
+           !tma_obstacle(only(access), memory_, {kSubtileRows, width}, launch_.work->ragged()).empty()) {
       width /= 2;
     }
     if (width < kNarrowestSubtile) return false;
@@ -84,6 +84,7 @@ class Routes {
   }
 
   PortKind route_load(const lower::Access& load) {
+    if (load.lookup) return PortKind::direct_load;
     if (lower::is_broadcast(load.map.column)) return PortKind::row_load;
     if (lower::is_broadcast(load.map.row) && has_room(loads, PortKind::column_load))
       return PortKind::column_load;
@@ -93,13 +94,15 @@ class Routes {
   }
 
   PortKind route_store(const lower::Access& target) {
+    if (target.lookup) return PortKind::direct_store;
     if (has_room(stores, PortKind::staged_store) && ends_on_a_chunk(target) && admits(target)) {
       return PortKind::staged_store;
     }
     const bool fills_sectors =
         std::min(column_vector(target, memory_), 2) * 4 * bytes_of(target.dtype) >= kSectorBytes;
-    if (fills_sectors || !is_contiguous(target.map.column) || target.map.column.size() > 1 ||
-        widest < kNarrowestSubtile || !has_room(stores, PortKind::coalesced_store)) {
+    if (fills_sectors || launch_.work->ragged() == RaggedAxis::columns || !is_contiguous(target.map.column) ||
+        target.map.column.size() > 1 || widest < kNarrowestSubtile ||
+        !has_room(stores, PortKind::coalesced_store)) {
       return PortKind::direct_store;
     }
     widest = std::min(widest, tile::kWarpSize);
@@ -119,8 +122,11 @@ int widest_for_registers(const Launch& launch) {
   // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
   std::int64_t needed = 2 * std::ssize(step.reductions) + 2;
   for (const lower::Access& load : step.loads) {
-    if (!lower::is_broadcast(load.map.column))
+    if (load.lookup) {
+      needed += 2 * bytes_of(load.dtype);
+    } else if (!lower::is_broadcast(load.map.column)) {
       needed += lower::is_broadcast(load.map.row) ? 2 : bytes_of(load.dtype);
+    }
   }
   int width = program_weight(step) > 64 ? kNarrowestSubtile : kWidestSubtile;
   while (width > kNarrowestSubtile && width / 8 * needed > spare) width /= 2;
@@ -186,7 +192,9 @@ void add_staged_ports(Launch& launch, const Routes& routes, BufferChoice buffers
   tile::Shape& shape = launch.shape;
   const auto buffered = [&](PortKind kind, const lower::Access& access) {
     Port port{kind, Routes::is_staged(kind)
-                        ? add_tma_tensor(launch.tables, only(access), {kSubtileRows, buffers.width})
+                        ? add_tma_tensor(
+                              launch.tables, only(access), {kSubtileRows, buffers.width},
+                              kind == PortKind::staged_store && launch.work->ragged() != RaggedAxis::none)
                         : add_tensor(launch.tables, only(access), 1)};
     const double bytes = distinct_bytes(access);
     port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
@@ -248,7 +256,7 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
   launch.shared_bytes = tile::TmaMemory{shape, launch.epilogue_bytes}.bytes();
   require_shared_memory(launch.shared_bytes, setting.gpu);
   launch.resident_blocks = is_small && launch.shared_bytes <= half ? 2 : 1;
-  shape.prefetches = launch.resident_blocks > 1;
+  shape.prefetches = launch.resident_blocks > 1 && !shape.gathers && shape.groups == tile::GroupAxis::none;
   launch.steps_in_flight = shape.stages - 1;
   config.stages = shape.stages;
   config.epilogue_stages = buffers.count;

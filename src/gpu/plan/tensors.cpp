@@ -6,9 +6,18 @@
 namespace fusemm::gpu {
 namespace {
 
-int vector_along(const lower::IndexMap& map, const lower::Digits& axis, int aligned_elements, Tail tail) {
+int vector_along(const lower::Access& access, lower::Digits lower::IndexMap::*along, int aligned_elements,
+                 Tail tail) {
+  const lower::IndexMap& map = access.map;
+  const lower::Digits& axis = map.*along;
   if (!is_contiguous(axis)) return 1;
   auto bits = static_cast<std::uint64_t>(aligned_elements);
+  if (const auto& lookup = access.lookup) {
+    // A vector has one entry of the index.
+    const lower::Digits& entries = lookup->index.map.*along;
+    if (!lower::is_broadcast(entries)) bits |= entries.back().stride == 0 ? entries.back().extent : 1;
+    for (const lower::Digit& digit : lookup->digits) bits |= digit.stride;
+  }
   if (tail == Tail::whole || axis.size() > 1) bits |= axis.back().extent;
   for (const lower::Digits* digits : {&map.batch, &map.row, &map.column}) {
     for (const lower::Digit& digit : *digits) {
@@ -58,16 +67,26 @@ double distinct_bytes(const lower::Access& access) {
     count *= static_cast<double>(distinct(*axis));
     for (const auto [extent, stride] : *axis) span += static_cast<double>((extent - 1) * std::abs(stride));
   }
-  return static_cast<double>(bytes_of(access.dtype)) * std::min(count, span);
+  double places = 1;
+  if (const auto& lookup = access.lookup) {
+    const lower::IndexMap& index = lookup->index.map;
+    const std::int64_t entries = distinct(index.batch) * distinct(index.row) * distinct(index.column);
+    places = static_cast<double>(lookup->kind == lower::Lookup::Kind::list
+                                     ? distinct(lookup->digits)
+                                     : std::min(distinct(lookup->digits), entries));
+  }
+  return static_cast<double>(bytes_of(access.dtype)) * std::min(count, span) * places;
 }
 
 int column_vector(const lower::Access& access, const Memory& memory, Tail tail) {
-  return vector_along(access.map, access.map.column, aligned_elements(only(access), memory), tail);
+  return vector_along(access, &lower::IndexMap::column, aligned_elements(only(access), memory), tail);
 }
 
-int operand_vector(Panels panels, const Memory& memory, Tail tail) {
-  const lower::IndexMap& map = panels.front().map;
-  return vector_along(map, is_transposed(map) ? map.row : map.column, aligned_elements(panels, memory), tail);
+int operand_vector(Panels panels, const Memory& memory, Tail tail, RaggedAxis ragged) {
+  const bool runs_down = is_transposed(panels.front().map);
+  if (ragged == (runs_down ? RaggedAxis::rows : RaggedAxis::columns)) return 1;
+  return vector_along(panels.front(), runs_down ? &lower::IndexMap::row : &lower::IndexMap::column,
+                      aligned_elements(panels, memory), tail);
 }
 
 tile::TensorRef add_digits(Tables& tables, const lower::IndexMap& map) {
@@ -85,11 +104,29 @@ int add_address(Tables& tables, lower::Buffer buffer, std::int64_t offset_bytes)
   return add_word(tables, {Word::Kind::address, offset_bytes, buffer});
 }
 
+tile::LookupRef add_lookup(Tables& tables, const std::optional<lower::Lookup>& lookup, Word::Kind fault) {
+  if (!lookup) return {};
+  const auto& [buffer, dtype, map] = lookup->index;
+  const lower::Access index{buffer, dtype, map};
+  const tile::LookupRef ref{static_cast<tile::LookupKind>(static_cast<int>(lookup->kind) + 1),
+                            add_tensor(tables, only(index), 1), static_cast<int>(bytes_of(dtype)),
+                            add_axis(tables, lookup->digits)};
+  add_word(tables, {Word::Kind::number, lookup->extent});
+  if (ref.kind == tile::LookupKind::list) {
+    add_address(tables, lookup->members);
+  } else if (ref.kind != tile::LookupKind::winner) {
+    add_word(tables, {fault, lookup->extent, buffer});
+    add_word(tables, {Word::Kind::fault});
+  }
+  return ref;
+}
+
 tile::TensorRef add_tensor(Tables& tables, Panels panels, int vector) {
   tile::TensorRef ref = add_digits(tables, panels.front().map);
   ref.slot = static_cast<int>(tables.words.size());
   ref.vector = vector;
-  for (const auto& [buffer, dtype, map] : panels) add_address(tables, buffer, map.offset * bytes_of(dtype));
+  for (const lower::Access& panel : panels)
+    add_address(tables, panel.buffer, panel.map.offset * bytes_of(panel.dtype));
   return ref;
 }
 

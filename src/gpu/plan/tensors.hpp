@@ -27,7 +27,7 @@ inline bool is_transposed(const lower::IndexMap& map) {
 /// Whether they differ only in their addresses.
 inline bool are_alike(const lower::Access& a, const lower::Access& b) {
   return a.dtype == b.dtype && a.map.batch == b.map.batch && a.map.row == b.map.row &&
-         a.map.column == b.map.column;
+         a.map.column == b.map.column && a.lookup == b.lookup;
 }
 
 /// How many different offsets the digits give.
@@ -40,12 +40,16 @@ enum class Tail : std::uint8_t { whole, partial };
 /// The most elements, up to 16 bytes, that are neighbours and aligned all along the columns.
 int column_vector(const lower::Access& access, const Memory& memory, Tail tail = Tail::whole);
 /// The same along whichever axis is contiguous.
-int operand_vector(Panels panels, const Memory& memory, Tail tail);
+int operand_vector(Panels panels, const Memory& memory, Tail tail, RaggedAxis ragged);
 
 /// A reference with no slot yet.
 tile::TensorRef add_digits(Tables& tables, const lower::IndexMap& map);
 int add_word(Tables& tables, const Word& word);
 int add_address(Tables& tables, lower::Buffer buffer, std::int64_t offset_bytes = 0);
+/// `fault` is what a bad value is called.
+tile::LookupRef add_lookup(Tables& tables, const std::optional<lower::Lookup>& lookup,
+                           Word::Kind fault = Word::Kind::bad_index);
+
 /// For plain loads and stores.
 tile::TensorRef add_tensor(Tables& tables, Panels panels, int vector);
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 namespace fusemm::gpu {
 namespace {
@@ -22,8 +23,9 @@ bool holds_boxes(const lower::Digits& axis, int length) {
 
 }  // namespace
 
-std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box) {
-  const auto& [buffer, dtype, map] = panels.front();
+std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box, RaggedAxis ragged) {
+  const auto& [buffer, dtype, map, lookup] = panels.front();
+  if (lookup) return "it has an index";
   const lower::Digits& inner = inner_axis(map);
   const lower::Digits& outer = outer_axis(map);
   if (!is_contiguous(inner)) return "neither of its axes is contiguous";
@@ -33,7 +35,10 @@ std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box)
     return "a box would straddle a break in its layout";
   }
 
-  int rank = 0;
+  if (ragged != RaggedAxis::none &&
+      (&outer != (ragged == RaggedAxis::rows ? &map.row : &map.column) || outer.size() > 1))
+    return "a group might start within a line, or at a break in its layout";
+  int rank = ragged != RaggedAxis::none ? 1 : 0;
   int digits = 0;
   for (const lower::Digits* axis : {&map.batch, &map.row, &map.column}) {
     for (const lower::Digit& digit : *axis) {
@@ -54,8 +59,8 @@ bool ends_on_a_chunk(const lower::Access& access) {
   return inner_axis(access.map).back().extent * bytes_of(access.dtype) % kChunkBytes == 0;
 }
 
-tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box) {
-  const auto& [buffer, dtype, map] = panels.front();
+tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box, bool stops) {
+  const auto& [buffer, dtype, map, lookup] = panels.front();
   tile::TensorRef ref = add_digits(tables, map);
   TensorMapPlan plan{.box = {box.columns, box.rows}};
   if (ref.transposed()) std::swap(plan.box[0], plan.box[1]);
@@ -76,6 +81,12 @@ tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box) {
     if (digit.stride > 0) continue;
     ref.tma_reversed |= 1 << dimension;
     lowest += (plan.extents[dimension] - 1) * digit.stride;
+  }
+  if (stops) {
+    ref.tma_window = plan.box[1];
+    plan.extents[plan.rank] = std::exchange(plan.extents[1], ref.tma_window) + 1;
+    plan.stride_bytes[plan.rank++] = plan.stride_bytes[1];
+    lowest -= ref.tma_window * tables.digits[outer].stride;
   }
   ref.tma_rank = plan.rank;
   ref.slot = static_cast<int>(tables.maps.size());

@@ -21,6 +21,8 @@ int weight_of(const lower::Instruction& instruction) {
     case Op::scalar: return 0;
     case Op::arange: return 4;
     case Op::rsqrt: return 6;
+    case Op::floor_divide:
+    case Op::remainder: return 30;
     case Op::exp: return is_fast ? 5 : 10;
     case Op::div:
     case Op::sqrt: return is_fast ? 6 : 14;
@@ -87,15 +89,22 @@ int program_weight(const lower::Step& step) {
   return lower::reduces_in_program(step) ? 2 * weight : weight;
 }
 
-Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, Memory& memory) {
+Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, RaggedAxis ragged,
+          Memory& memory) {
   const DType dtype = operand.front().dtype;
   // Tensor cores read 16-bit operands either way round, so those are spared a transposition.
-  const bool by_columns = is_transposed(operand.front().map) && bytes_of(dtype) == 2;
+  const bool by_columns =
+      ragged == RaggedAxis::columns
+          ? bytes_of(dtype) > 1
+          : ragged == RaggedAxis::none && is_transposed(operand.front().map) && bytes_of(dtype) == 2;
   const Padded padded(by_columns ? k : rows, by_columns ? rows : k, dtype);
   lower::IndexMap packed{.batch = operand.front().map.batch,
                          .row = {{rows, by_columns ? 1 : padded.pitch}},
                          .column = {{k, by_columns ? padded.pitch : 1}}};
   std::int64_t elements = padded.batch_stride;
+  const bool is_gathered = operand.front().lookup.has_value();
+  // Gathered batches may differ whatever their strides.
+  if (is_gathered) packed.batch = lower::normalized({{lower::extent_of(packed.batch), 1}});
   for (auto digit = packed.batch.rbegin(); digit != packed.batch.rend(); ++digit) {
     if (digit->stride != 0) digit->stride = std::exchange(elements, elements * digit->extent);
   }
@@ -107,6 +116,7 @@ Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k
                                             : DType::i64;
   const auto once = [&](lower::Access access) {
     access.dtype = bits;
+    if (is_gathered) return access;
     std::erase_if(access.map.batch, [](const lower::Digit& digit) { return digit.stride == 0; });
     access.map.batch = lower::normalized(access.map.batch);
     return access;

@@ -15,7 +15,8 @@ Work work_of(lower::Step step);
 int program_weight(const lower::Step& step);
 
 /// The copy of `operand`, which has `rows` rows, into aligned scratch. Points the operand at the copy.
-Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, Memory& memory);
+Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, RaggedAxis ragged,
+          Memory& memory);
 
 /// A K split whose parts a second kernel adds.
 struct SeparateSplit {

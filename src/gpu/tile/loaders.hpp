@@ -2,6 +2,7 @@
 // descriptions, and the model runs them on checked memory.
 #pragma once
 
+#include "gpu/tile/lookup.hpp"
 #include "gpu/tile/shared.hpp"
 #include "gpu/tile/tensor.hpp"
 #include "gpu/tile/work_item.hpp"
@@ -41,6 +42,10 @@ struct Loader {
 struct VectorLoader : Loader {
   int threads = 1;        ///< 1 if each thread reads for itself what it needs.
   int swizzle_bytes = 0;  ///< Of its stages in shared memory. 0: the vectors go to registers.
+  /// Not 0 if it fills stages of this size beside TMA, and so cuts its lines at 128 bytes as a BoxLoader
+  /// does.
+  int stage_bytes = 0;
+  LookupRef lookup;
 
   /// What a thread works out once for each item. With one stride along each axis, `offset` takes in its batch
   /// and its place, so that what varies with the pass is the same in every thread.
@@ -59,6 +64,11 @@ struct VectorLoader : Loader {
   [[nodiscard]] constexpr bool is_linear() const {
     return tensor.rows.count <= 1 && tensor.columns.count <= 1;
   }
+  [[nodiscard]] constexpr int lines() const { return transposed ? k : rows; }
+  /// The elements of a line that lie together in shared memory.
+  [[nodiscard]] constexpr int slab() const {
+    return stage_bytes > 0 ? kLineBytes / element_bytes : line_length();
+  }
   [[nodiscard]] constexpr int vectors() const { return rows * k / tensor.vector; }
   [[nodiscard]] constexpr int passes() const { return larger(vectors() / threads, 1); }
   [[nodiscard]] constexpr bool takes_part(int thread) const {
@@ -66,10 +76,18 @@ struct VectorLoader : Loader {
   }
 
   [[nodiscard]] constexpr OperandPoint point(u32 thread, int pass) const {
-    const u32 per_line = line_length() / tensor.vector;
+    const u32 per_line = slab() / tensor.vector;
     const u32 before = pass * threads;
-    const auto line = static_cast<int>(before / per_line + thread / per_line);
-    const auto along = static_cast<int>((before % per_line + thread % per_line) * tensor.vector);
+    auto line = static_cast<int>(before / per_line + thread / per_line);
+    auto along = static_cast<int>((before % per_line + thread % per_line) * tensor.vector);
+    if (stage_bytes > 0 && slab() < line_length()) {
+      // Passes start on whole slabs or stay within one, so the thread's part stays apart from the pass's.
+      const int own = static_cast<int>(thread / per_line);
+      along +=
+          ((line - own) / lines() + (lines() * per_line < static_cast<u32>(threads) ? own / lines() : 0)) *
+          slab();
+      line = (line - own) % lines() + (lines() * per_line < static_cast<u32>(threads) ? own % lines() : own);
+    }
     return transposed ? OperandPoint{along, line} : OperandPoint{line, along};
   }
 
@@ -91,6 +109,14 @@ struct VectorLoader : Loader {
            tensor.offset(digits, cursor.batch, cursor.first_row + at.row, first + at.k);
   }
 
+  /// The offset of that vector's entry in the index.
+  template <class Index>
+  [[nodiscard]] constexpr i64 entry(const FastDigit* digits, int batch, Index first_row, u32 thread, int pass,
+                                    Index first) const {
+    const OperandPoint at = point(thread, pass);
+    return lookup.index.offset(digits, batch, first_row + at.row, first + at.k);
+  }
+
   /// How many of that vector's elements exist, when `count` of the step's do.
   template <class Index>
   [[nodiscard]] constexpr int present(const Cursor<Index>& cursor, u32 thread, int pass, int count) const {
@@ -101,11 +127,13 @@ struct VectorLoader : Loader {
   }
 
   [[nodiscard]] constexpr u32 panel_start(int stage, int panel) const {
+    if (stage_bytes > 0) return start + stage * stage_bytes + panel * panel_bytes();
     return start + (stage * panels + panel) * panel_bytes();
   }
   [[nodiscard]] constexpr u32 offset_in_panel(OperandPoint at) const {
     const int line = transposed ? at.k : at.row;
     const int byte = (transposed ? at.row : at.k) * element_bytes;
+    if (stage_bytes > 0) return swizzled(byte / kLineBytes * lines() + line, byte % kLineBytes, kLineBytes);
     const int line_bytes = line_length() * element_bytes;
     return swizzle_bytes == 0 ? line * line_bytes + byte : swizzled(line, byte, line_bytes, swizzle_bytes);
   }
@@ -152,10 +180,10 @@ struct BoxLoader : Loader {
     return loaded * panels * k * element_bytes;
   }
 
-  /// Calls visit(box) for those that fall to the block of this rank.
+  /// Calls visit(box) for those of a step that fall to the block of this rank.
   template <class Visit>
-  constexpr void each_box(const FastDigit* digits, int batch, Span<int> span, int step, int rank,
-                          Visit visit) const {
+  constexpr void each_box(const FastDigit* digits, int batch, Span<int> span, KRange<int> range, int step,
+                          int rank, Visit visit) const {
     const int boxes = rows / box_lines;
     const int present = span.end - span.first;
     FUSEMM_PRAGMA(unroll)
@@ -168,7 +196,8 @@ struct BoxLoader : Loader {
                               slice * slice_k() + (transposed ? line % slice_k() : 0)};
         if (at.row >= present) break;
         const int map = tensor.slot + (has_short_box && at.row + box_lines > present ? panels : 0);
-        const TmaCoordinates corner = tensor.coordinates(digits, batch, span.first + at.row, step * k + at.k);
+        const TmaCoordinates corner = tensor.coordinates(
+            digits, batch, span.first + at.row, range.first + step * k + at.k, range.first + range.k);
         FUSEMM_PRAGMA(unroll)
         for (int panel = 0; panel < panels; ++panel) {
           const u32 offset = start + slice * slice_bytes() + (panel * boxes + box) * box_lines * line_bytes;

@@ -42,10 +42,17 @@ struct TileSchedule {
 
 inline constexpr int kMostSegments = 8;
 
+struct GroupGrid {
+  int count = 0;
+  int tiles_across = 1;  ///< Along the axis that the groups do not split.
+};
+
 struct Grid {
   i64 rows = 1;
   i64 columns = 1;
+  /// With groups, its counts of tiles and steps are only what the planner expects.
   TileSchedule schedule;
+  GroupGrid groups;
   KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };
 

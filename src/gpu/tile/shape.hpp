@@ -17,6 +17,9 @@ enum class Code : int { none, int4, e2m1, int8, e4m3, e5m2 };
 
 constexpr int bits_of(Code code) { return code == Code::int4 || code == Code::e2m1 ? 4 : 8; }
 
+/// What a product's groups split.
+enum class GroupAxis : int { none, rows, columns, k };
+
 struct Shape {
   FragmentMap map;  ///< Of one panel.
   int left_panels = 1;
@@ -42,6 +45,8 @@ struct Shape {
   bool ragged_columns = false;  ///< The same for columns.
   Code code = Code::none;
   int table_bytes = 0;  ///< Of the scales and zero points of one step.
+  GroupAxis groups = GroupAxis::none;
+  bool gathers = false;  ///< Beside TMA, the whole producer warpgroup copies an operand.
 
   /// Of the tile and of a thread's accumulators, over all panels.
   [[nodiscard]] constexpr int tile_rows() const { return map.rows.extent() * left_panels; }

@@ -61,6 +61,10 @@ struct TensorRef {
   u32 tma_dimensions = 0;
   /// A bit for each dimension that counts down as its digit counts up, since TMA has no negative strides.
   u32 tma_reversed = 0;
+  /// Not 0 if a box must stop at a line that only the device knows. The map then has only this many lines,
+  /// and starts as many before the tensor. A last dimension, of the same stride, slides it until it ends at
+  /// that line.
+  int tma_window = 0;
 
   /// Whether memory runs down the rows. If it runs along neither axis, columns are walked first.
   [[nodiscard]] constexpr bool transposed() const { return rows.contiguous && !columns.contiguous; }
@@ -71,11 +75,14 @@ struct TensorRef {
   }
 
   [[nodiscard]] constexpr TmaCoordinates coordinates(const FastDigit* table, int batch_index, int row,
-                                                     int column) const {
+                                                     int column, int end_line = 0) const {
     TmaCoordinates result;
     place(result, batch, table, batch_index);
     place(result, rows, table, row);
     place(result, columns, table, column);
+    if (tma_window == 0) return result;
+    const int stop = result.at[tma_rank - 1] = smaller(end_line, result.at[1] + tma_window);
+    result.at[1] += tma_window - stop;
     return result;
   }
 

@@ -34,12 +34,12 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
 Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product,
            GlobalMemory& memory)
     : tiling_(plan.choice.tiling),
-      k_(product.k()),
+
       accumulator_(register_type(product.segments.front().left.dtype())),
       l1_("L1", chip.buffers.l1) {
   check_buffers(chip, plan);
-  require(tiling_.core_shape[npu::kK] == k_, "K is not covered exactly once: a core takes {} of {}",
-          tiling_.core_shape[npu::kK], k_);
+  require(tiling_.core_shape[npu::kK] == product.k(), "K is not covered exactly once: a core takes {} of {}",
+          tiling_.core_shape[npu::kK], product.k());
   std::int64_t l1_start = 0;
   for (const int axis : npu::kOperandAxes) {
     const lower::Segment& segment = product.segments.front();
@@ -53,14 +53,15 @@ Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Produc
   }
 }
 
-void Cube::begin(const OutputBlock& block) {
+void Cube::begin(const OutputBlock& block, IndexRange k_range) {
+  k_ = k_range;
   block_ = block;
   for (Feed& feed : feeds_) std::ranges::fill(feed.held, std::nullopt);
 }
 
 const Matrix& Cube::multiply(const OutputBlock& base) {
   accumulators_.reset(base.extent(npu::kM), base.extent(npu::kN));
-  for (std::int64_t k_block = 0; k_block < npu::base_blocks(tiling_, npu::kK); ++k_block) {
+  for (std::int64_t k_block = 0; !k_range_of(k_block).empty(); ++k_block) {
     for (const int axis : npu::kOperandAxes) {
       move_to_l0(axis, (base.ranges[axis].begin - block_.ranges[axis].begin) / tiling_.base_shape[axis],
                  k_block);
@@ -80,7 +81,7 @@ IndexRange Cube::rows_of(int axis, std::int64_t block) const {
 
 IndexRange Cube::k_range_of(std::int64_t k_block) const {
   const std::int64_t side = tiling_.base_shape[npu::kK];
-  return {k_block * side, std::min((k_block + 1) * side, k_)};
+  return {k_.begin + k_block * side, std::min(k_.begin + (k_block + 1) * side, k_.end)};
 }
 
 std::int64_t Cube::find_in_l1(int axis, std::int64_t block, std::int64_t k_block) {

@@ -25,8 +25,8 @@ class Cube {
   /// Fails if the tiling does not fit the chip's buffers.
   Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product, GlobalMemory& memory);
 
-  /// Starts on a core's block, with nothing in L1.
-  void begin(const OutputBlock& block);
+  /// Starts on a core's block, with nothing in L1, to multiply this much of K.
+  void begin(const OutputBlock& block, IndexRange k_range);
   /// The accumulators of one base block of it.
   const Matrix& multiply(const OutputBlock& base);
   [[nodiscard]] DType accumulator() const { return accumulator_; }
@@ -54,7 +54,7 @@ class Cube {
   void move_to_l0(int axis, std::int64_t block, std::int64_t k_block);
 
   const Tiling& tiling_;
-  std::int64_t k_;
+  IndexRange k_;
   DType accumulator_;
   Region l1_;
   std::vector<Feed> feeds_;

@@ -6,6 +6,8 @@
 #include "core/dtype.hpp"
 #include "npu/model/cube.hpp"
 #include "npu/rules.hpp"
+#include "target/indices.hpp"
+#include "target/model/elements.hpp"
 #include "target/model/fault.hpp"
 #include "target/model/interpreter.hpp"
 
@@ -45,6 +47,14 @@ void for_each_offset(const lower::IndexMap& map, const OutputBlock& block, Visit
   }
 }
 
+/// Calls visit(position in the block, coordinates) for each element.
+template <class Visit>
+void for_each_element(const OutputBlock& block, Visit visit) {
+  for (std::int64_t at = 0; at < block.extent(0) * block.extent(1); ++at)
+    visit(at, Coordinates{block.batch, block.ranges[0].begin + at / block.extent(1),
+                          block.ranges[1].begin + at % block.extent(1)});
+}
+
 std::vector<Element> scalars_of(const lower::Step& step, const GlobalMemory& memory) {
   std::vector<Element> scalars;
   for (const lower::Instruction& instruction : step.program) {
@@ -81,8 +91,9 @@ class VectorCores {
     for (std::size_t i = 0; i < step_.stores.size(); ++i) {
       const lower::Store& store = step_.stores[i];
       const Plane& values = program_.planes().stores[i];
-      for_each_offset(store.target.map, block, [&](std::int64_t at, std::int64_t offset) {
-        write(store.target, offset, values[at], program_.type_of(store.value));
+      for_each_element(block, [&](std::int64_t at, Coordinates element) {
+        if (const auto offset = offset_at(memory_, store.target, element))
+          write(store.target, *offset, values[at], program_.type_of(store.value));
       });
     }
     for (std::size_t i = 0; i < folds_.size(); ++i) fold(i, block);
@@ -104,11 +115,8 @@ class VectorCores {
   void load(const OutputBlock& block) {
     Planes& planes = program_.planes();
     for (std::size_t i = 0; i < step_.loads.size(); ++i) {
-      const lower::Access& access = step_.loads[i];
-      Region& region = memory_.region(access.buffer);
-      const std::int64_t size = bytes_of(access.dtype);
-      for_each_offset(access.map, block, [&](std::int64_t at, std::int64_t offset) {
-        planes.loads[i][at] = load_element(region.read(offset * size, size, size), access.dtype);
+      for_each_element(block, [&](std::int64_t at, Coordinates element) {
+        planes.loads[i][at] = load_at(memory_, step_.loads[i], element);
       });
     }
     for (std::size_t i = 0; i < step_.indices.size(); ++i) {
@@ -165,19 +173,34 @@ void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::C
   const Tiling& tiling = plan.choice.tiling;
   require(tiling.used_cores <= chip.cores, "the tiling uses {} cores of {}", tiling.used_cores, chip.cores);
   Cube cube(chip, plan, *step.product, memory);
-  const auto run_cores = [&](const OutputBlock& whole) {
-    for (std::int64_t core = 0; core < tiling.used_cores; ++core) {
-      const OutputBlock block = block_of_core(core, tiling, whole);
-      cube.begin(block);
-      for_each_part(
-          block, {tiling.base_shape[npu::kM], tiling.base_shape[npu::kN]}, tiling.order,
-          [&](const OutputBlock& base) { vector_cores.run(base, cube.multiply(base), cube.accumulator()); });
-    }
+  const auto run_batch = [&](const OutputBlock& batch, IndexRange k_range) {
+    for_each_part(batch, {tiling.shape[npu::kM], tiling.shape[npu::kN]}, tiling.order,
+                  [&](const OutputBlock& whole) {
+                    for (std::int64_t core = 0; core < tiling.used_cores; ++core) {
+                      const OutputBlock block = block_of_core(core, tiling, whole);
+                      cube.begin(block, k_range);
+                      for_each_part(block, {tiling.base_shape[npu::kM], tiling.base_shape[npu::kN]},
+                                    tiling.order, [&](const OutputBlock& base) {
+                                      vector_cores.run(base, cube.multiply(base), cube.accumulator());
+                                    });
+                    }
+                  });
   };
-  for (std::int64_t batch = 0; batch < step.batches; ++batch) {
-    for_each_part(whole_batch(step, batch), {tiling.shape[npu::kM], tiling.shape[npu::kN]}, tiling.order,
-                  run_cores);
+  const IndexRange all_k{0, step.product->k()};
+  const lower::Groups* const groups = groups_of(step);
+  if (groups == nullptr) {
+    for (std::int64_t batch = 0; batch < step.batches; ++batch) run_batch(whole_batch(step, batch), all_k);
+    return;
   }
+  const auto& [buffer, dtype, map] = groups->ends;
+  const bool splits_k = groups->axis == lower::Groups::Axis::k;
+  IndexRange run;
+  for (std::int64_t group = 0; group < groups->count; ++group) {
+    run = {run.end, memory.index_at(buffer, dtype, map.offset + offset_of(map.batch, group))};
+    run_batch(splits_k ? whole_batch(step, group) : OutputBlock{group, {run, {0, step.columns}}},
+              splits_k ? run : all_k);
+  }
+  if (!splits_k) run_batch({0, {{{run.end, step.rows}, {0, step.columns}}}}, {});
 }
 
 void replay_pointwise(const lower::Step& step, VectorCores& vector_cores) {
@@ -191,9 +214,11 @@ void replay_pointwise(const lower::Step& step, VectorCores& vector_cores) {
 
 void replay(const lower::Problem& problem, const npu::NpuPlan& plan, const target::Arguments& arguments) {
   GlobalMemory memory(problem, plan.pipeline, arguments);
-  for (std::size_t i = 0; i < plan.steps.size(); ++i) {
+  target::IndexGuard(plan.pipeline, problem.graph).run(memory.arguments(), [&](std::size_t i) {
     within(text("{} model, step {}", plan.chip.name, i + 1), [&] {
       const lower::Step& step = plan.pipeline.steps[i];
+      if (step.inversion) return memory.invert(step);
+      reopen_outputs(step, memory);
       VectorCores vector_cores(step, memory);
       if (plan.steps[i]) {
         replay_product(step, plan.chip, *plan.steps[i], memory, vector_cores);
@@ -203,7 +228,7 @@ void replay(const lower::Problem& problem, const npu::NpuPlan& plan, const targe
       vector_cores.finish_reductions();
       memory.end_kernel();
     });
-  }
+  });
   within(text("{} model", plan.chip.name), [&] { memory.end_call(); });
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/dtype.hpp"
+#include "target/indices.hpp"
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
@@ -19,11 +21,13 @@ Region region_of_input(const std::string& name, void* address, const ir::Node& n
 
 GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline& pipeline,
                            const target::Arguments& arguments)
-    : pipeline_(pipeline),
-      scalars_(arguments.scalars),
+    : problem_(problem),
+      pipeline_(pipeline),
+      given_(arguments),
       own_workspace_(arguments.workspace == nullptr ? allocate(pipeline.workspace_bytes) : nullptr),
       workspace_(static_cast<std::byte*>(own_workspace_ ? own_workspace_.get() : arguments.workspace)),
       arguments_(problem.arguments.size()) {
+  given_.workspace = workspace_;
   const ir::Graph& graph = problem.graph;
   for (const ir::Node& node : graph.nodes) {
     if (node.op != ir::Op::input) continue;
@@ -34,7 +38,8 @@ GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline&
   for (std::size_t i = 0; i < graph.results.size(); ++i) {
     const ir::Node& node = graph.nodes[graph.results[i]];
     results_.emplace_back(text("result {}", i), static_cast<std::byte*>(arguments.results[i]), node.dtype,
-                          node.shape, problem.results[i].strides, Region::Use::output);
+                          node.shape, problem.results[i].strides,
+                          problem.results[i].updates ? Region::Use::input : Region::Use::output);
   }
 }
 
@@ -62,8 +67,28 @@ Region& GlobalMemory::region(lower::Buffer buffer) {
 }
 
 double GlobalMemory::scalar(std::int64_t position) const {
-  require(position >= 0 && position < std::ssize(scalars_), "there is no scalar argument {}", position);
-  return scalars_[position];
+  require(position >= 0 && position < std::ssize(given_.scalars), "there is no scalar argument {}", position);
+  return given_.scalars[position];
+}
+
+std::int64_t GlobalMemory::index_at(lower::Buffer buffer, DType dtype, std::int64_t offset) {
+  const std::int64_t size = bytes_of(dtype);
+  return target::read_index(region(buffer).read(offset * size, size, size), dtype, 0);
+}
+
+void GlobalMemory::invert(const lower::Step& step) {
+  const auto& [lookup, table, members] = step.inversion.value();
+  const lower::IndexTensor& index = lookup.index;
+  target::invert(
+      step, [&](std::int64_t offset) { return index_at(index.buffer, index.dtype, offset); },
+      region(table).write(0, target::table_bytes(step), 8),
+      members ? region(*members).write(0, 4 * step.batches * step.columns, 4) : nullptr);
+  end_kernel();
+}
+
+bool GlobalMemory::overwrites(const lower::Access& write) const {
+  return write.lookup ||
+         (write.buffer.kind == lower::Buffer::Kind::result && problem_.results[write.buffer.index].updates);
 }
 
 void GlobalMemory::end_kernel() {

@@ -18,7 +18,16 @@ class GlobalMemory {
                const target::Arguments& arguments);
 
   Region& region(lower::Buffer buffer);
+  /// With the workspace.
+  [[nodiscard]] const target::Arguments& arguments() const { return given_; }
   [[nodiscard]] double scalar(std::int64_t position) const;
+
+  /// An entry of an index tensor, at an offset from the start of its buffer.
+  std::int64_t index_at(lower::Buffer buffer, DType dtype, std::int64_t offset);
+  /// Runs a step that is an inversion, as one kernel.
+  void invert(const lower::Step& step);
+  /// Whether the access may write elements that hold something already.
+  [[nodiscard]] bool overwrites(const lower::Access& write) const;
 
   /// Lets the running kernel read what it writes to `region`, because it orders those accesses itself.
   void allow_exchange(const Region& region) { exchanged_.push_back(&region); }
@@ -39,8 +48,9 @@ class GlobalMemory {
     IndexRange filled;
   };
 
+  const lower::Problem& problem_;
   const lower::Pipeline& pipeline_;
-  std::span<const double> scalars_;
+  target::Arguments given_;
   std::shared_ptr<void> own_workspace_;
   std::byte* workspace_;
   std::vector<std::optional<Region>> arguments_;

@@ -165,7 +165,8 @@ class _CompiledCall:
             others = self._floats | {at: held() for at, held in self._held.items()}
             given = tuple(with_constants(given, dict(sorted(others.items()))))
         program, operands, out = self._any_size.program, given[: self._count], given[self._count :]
-        return dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
+        outputs = dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
+        return self._any_size.results.returned(outputs)
 
 
 def _fits_in_graph(operand: object) -> bool:

@@ -73,13 +73,15 @@ class AnySize:
 
     def __init__(self, example: Trace, outline: Outline, sizes: Collection[int], is_guarded: bool) -> None:
         self._example, self._outline, self._sizes, self._is_guarded = example, outline, sizes, is_guarded
+        self.results = example.results
         # Of the leaves that are the program's operands. The captured ones follow.
         self.positions = [at for at, leaf in enumerate(outline.leaves) if is_operand(leaf) or at in sizes]
         names = list(example.names)
         for index, position in enumerate(self.positions):
             if position in sizes:
                 names.insert(index, f"size{position}")
-        self.program = Program(self._build, example.program.options, names)
+        updates = [names.index(example.names[place]) for place in example.program.updates]
+        self.program = Program(self._build, example.program.options, names, updates)
         self._traces: dict[Any, Trace] = {outline: example}
 
     def _build(self, values: list[Any]) -> Sequence[Value]:
@@ -100,7 +102,9 @@ class AnySize:
         else:  # An exporter puts code of its own in the function's way, so only the program can tell.
             reads_the_same = self._traced(self._outline).text == example.text
         if not (
-            reads_the_same and trace.names == example.names and trace.results.is_same_as(example.results)
+            reads_the_same
+            and (trace.names, trace.program.updates) == (example.names, example.program.updates)
+            and trace.results.is_same_as(example.results)
         ):
             raise Unsupported(
                 "the function now reads or returns other Python values than when the graph was made: if they "

@@ -14,16 +14,16 @@ constexpr int kMostGemvColumns = 8;
 int widest_vector(const Work& work, bool is_left, const Memory& memory) {
   int widest = lower::kMaxAlignment;
   for (const lower::Segment& segment : work.segments())
-    widest = std::min(widest,
-                      operand_vector((is_left ? segment.left : segment.right).panels, memory, Tail::whole));
+    widest = std::min(widest, operand_vector((is_left ? segment.left : segment.right).panels, memory,
+                                             Tail::whole, work.ragged(is_left)));
   return widest;
 }
 
 void list_gemv_tile(TileList& list) {
   const Work& work = list.work;
-  const bool swaps = list.pinned.swap_operands.value_or(list.decodes() ? list.swaps_codes()
-                                                                       : work.step.rows < work.step.columns ||
-                                                                             work.step.product->panels() > 1);
+  const bool swaps = list.pinned.swap_operands.value_or(
+      list.decodes() ? list.swaps_codes()
+                     : list.extents(false)[0] < work.step.columns || work.step.product->panels() > 1);
   const std::int64_t columns = list.extents(swaps)[1];
   if (columns > 2 * kMostGemvColumns && !list.pinned.mainloop) return;
   const lower::Operand& streamed = swaps ? work.first().right : work.first().left;
@@ -74,7 +74,8 @@ void fit_gemv(Launch& launch, Config& config, const Setting& setting) {
                     : bits_of(shape.code) == 4                        ? 2
                                                                       : vector;
     tile::VectorLoader loader = vector_loader(
-        launch, operand, false, std::min(operand_vector(operand.panels, setting.memory, Tail::whole), run));
+        launch, operand, false,
+        std::min(operand_vector(operand.panels, setting.memory, Tail::whole, work.ragged(false)), run));
     loader.transposed = false;
     loader.threads = 1;
     return loader;

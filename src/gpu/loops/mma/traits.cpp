@@ -37,9 +37,10 @@ bool is_transposed_int8(const lower::Operand& operand) {
   return operand.dtype() == DType::i8 && is_transposed(operand.map());
 }
 
-bool mma_wants_pack(const lower::Operand& operand, std::int64_t /*rows*/, const Memory& memory) {
+bool mma_wants_pack(const lower::Operand& operand, std::int64_t /*rows*/, RaggedAxis ragged,
+                    const Memory& memory) {
   return is_transposed_int8(operand) ||
-         operand_vector(operand.panels, memory, Tail::partial) * bytes_of(operand.dtype()) < 8;
+         operand_vector(operand.panels, memory, Tail::partial, ragged) * bytes_of(operand.dtype()) < 8;
 }
 
 void require_mma_types(const Work& work, const Setting& setting) {
@@ -75,9 +76,11 @@ std::array<int, 3> default_mma_warps(const Launch& launch, int rows, int columns
 /// The stages of the left operand come first, then its tables, then those of the right.
 tile::VectorLoader mma_loader(Launch& launch, const lower::Operand& operand, bool is_left, int right_start,
                               const Memory& memory) {
+  const RaggedAxis ragged = launch.work->ragged(is_left);
   // Only cp.async can cut a copy short.
-  int vector = operand_vector(operand.panels, memory, Tail::partial);
-  if (vector * bytes_of(operand.dtype()) < 4) vector = operand_vector(operand.panels, memory, Tail::whole);
+  int vector = operand_vector(operand.panels, memory, Tail::partial, ragged);
+  if (vector * bytes_of(operand.dtype()) < 4)
+    vector = operand_vector(operand.panels, memory, Tail::whole, ragged);
   tile::VectorLoader loader = vector_loader(launch, operand, is_left, vector);
   loader.start = is_left ? 0 : right_start;
   // ldmatrix moves 32-bit words, and can transpose only 16-bit elements.

@@ -38,11 +38,17 @@ struct NaiveKernel {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         using Left = Tensor<typename Segment::Left::Element, Segment::Left::kLoader.tensor>;
         using Right = Tensor<typename Segment::Right::Element, Segment::Right::kLoader.tensor>;
-        for (typename Spec::Index k = 0; k < range.k; ++k) {
-          const auto a = widen(Left::base(params)[Left::offset(params, item.batch, row, k)]);
+        using LeftLookup = Lookup<Spec, Segment::Left::kLoader.lookup>;
+        using RightLookup = Lookup<Spec, Segment::Right::kLoader.lookup>;
+        for (auto k = range.first; range.begin < range.end && k < range.first + range.k; ++k) {
+          const i64 left =
+              Left::offset(params, item.batch, row, k) + LeftLookup::offset(params, item.batch, row, k);
+          const i64 right = Right::offset(params, item.batch, column, k) +
+                            RightLookup::offset(params, item.batch, column, k);
+          const auto a = widen(Left::base(params)[left]);
 #pragma unroll
           for (int panel = 0; panel < Spec::kShape.right_panels; ++panel) {
-            const auto b = widen(Right::base(params, panel)[Right::offset(params, item.batch, column, k)]);
+            const auto b = widen(Right::base(params, panel)[right]);
             accumulators[0][panel] = op::fma(a, b, accumulators[0][panel]);
           }
         }

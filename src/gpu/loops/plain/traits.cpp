@@ -45,7 +45,7 @@ bool is_worth_realigning(const Work& work) {
   if (!work.is_pack) return false;
   const lower::Access& source = work.step.loads.front();
   const std::int64_t bytes = bytes_of(source.dtype);
-  return source.map.column.size() == 1 && is_contiguous(source.map.column) && bytes <= 2 &&
+  return !source.lookup && source.map.column.size() == 1 && is_contiguous(source.map.column) && bytes <= 2 &&
          work.step.columns * bytes >= kShortestRowBytes;
 }
 

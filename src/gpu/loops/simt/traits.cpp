@@ -46,8 +46,9 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
   const int line = shape.tile_rows() + shape.tile_columns() + 2 * tile::kTransposePadding;
   launch.shared_bytes = shape.stages * shape.tile_k * line * accumulator_bytes;
   add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
-    return vector_loader(launch, operand, is_left,
-                         std::min(operand_vector(operand.panels, setting.memory, Tail::whole), kRun));
+    return vector_loader(
+        launch, operand, is_left,
+        std::min(operand_vector(operand.panels, setting.memory, Tail::whole, work.ragged(is_left)), kRun));
   });
   const int operands = (shape.thread_rows() + shape.thread_columns()) * accumulator_bytes / 4;
   finish_plain_loop(launch, config, setting, accumulator_registers(launch) + 2 * operands + 40);

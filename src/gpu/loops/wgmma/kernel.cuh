@@ -4,6 +4,7 @@
 // a part of what they have in common.
 #pragma once
 
+#include "gpu/device/gather_producer.cuh"
 #include "gpu/device/staging.cuh"
 #include "gpu/loops/wgmma/multiplier.cuh"
 
@@ -20,17 +21,14 @@ class WgmmaKernel {
     if (warp == 0 && elected()) Stages<Spec>::init();
     if (warp == 1 && elected()) {
 #pragma unroll
-      for (const tile::TensorMap& map : params.maps) tma::prefetch_map(map);
+      for (int map = 0; map < Spec::kMaps; ++map) tma::prefetch_map(params.maps[map]);
     }
     if (warp >= tile::kWarpgroupWarps && elected()) init_consumer_barriers(warp - tile::kWarpgroupWarps);
     publish_barriers<kShape.cluster_size()>();
 
     if (warp < tile::kWarpgroupWarps) {
       if constexpr (Spec::kConsumerRegisters > 0) give_up_registers<Spec::kProducerRegisters>();
-      if (warp == 0 && elected()) Stages<Spec>::produce_operands(params, rank);
-      if constexpr (Stages<Spec>::kHasTables) {
-        if (warp == 1) Stages<Spec>::produce_tables(params);
-      }
+      produce(params, warp, rank);
     } else {
       if constexpr (Spec::kConsumerRegisters > 0) claim_registers<Spec::kConsumerRegisters>();
       consume(params, warp - tile::kWarpgroupWarps, rank);
@@ -52,6 +50,33 @@ class WgmmaKernel {
     }
   }
 
+  static FUSEMM_INLINE void produce(const Params& params, int warp, int rank) {
+    if constexpr (kShape.gathers) {
+      GatherProducer<Spec>::run(params, warp, rank);
+    } else {
+      if (warp == 0 && elected()) Stages<Spec>::produce_operands(params, rank);
+      if constexpr (Stages<Spec>::kHasTables) {
+        if (warp == 1) Stages<Spec>::produce_tables(params);
+      }
+    }
+  }
+
+  /// A group's last tile is often short. A warpgroup with none of its rows leaves the tensor cores to the
+  /// others.
+  static FUSEMM_INLINE bool sits_out(const Item<Spec>& item, u32 warpgroup,
+                                     typename Stages<Spec>::Position& stage) {
+    if constexpr (kShape.groups != tile::GroupAxis::rows || kConsumerWarps == tile::kWarpgroupWarps)
+      return false;
+    if (item.rows.first + static_cast<int>(warpgroup) * tile::kSlabRows < item.rows.end) return false;
+#pragma unroll 1
+    for (int step = 0; step < item.end_step; ++step, stage.advance()) {
+      Stages<Spec>::full(stage.slot).wait(stage.phase);
+      __syncwarp();
+      Stages<Spec>::release(stage.slot);
+    }
+    return true;
+  }
+
   static FUSEMM_INLINE void consume(const Params& params, u32 warp, int rank) {
     const u32 consumer = warp / kConsumerWarps;
     Epilogue<Spec, Program, Staging<Spec>> epilogue(
@@ -66,6 +91,7 @@ class WgmmaKernel {
         stage.skip(item.end_step - item.first_step);
         continue;
       }
+      if (sits_out(item, warpgroup, stage)) continue;
       epilogue.begin(item);
       if constexpr (kShape.consumers > 1) turn(consumer).wait(turns.phase ^ (consumer == 0));
       Accumulators<Spec> accumulators;

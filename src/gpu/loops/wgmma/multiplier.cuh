@@ -54,7 +54,7 @@ class Multiplier {
     }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage_.advance()) {
-      Operands::full(stage_.slot).wait(stage_.phase);
+      Operands::wait_until_full(stage_);
       issue(accumulators, !kOverwrites || step > 0);
       wgmma::wait<1>();
       if (step > 0) Operands::release(previous);
@@ -75,7 +75,7 @@ class Multiplier {
           chunk, tile::smaller(steps_left, kShape.chunk_steps), [] {}, [] {});
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
     } else {
-      Operands::full(stage_.slot).wait(stage_.phase);
+      Operands::wait_until_full(stage_);
       if constexpr (kDecodes) {
         decode_and_multiply(accumulators, chunk);
       } else {
@@ -114,8 +114,8 @@ class Multiplier {
 
   FUSEMM_INLINE u64 right_descriptor(int instruction) const {
     constexpr int kStep = (Right::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
-    const int offset =
-        instruction / kInstructions * Right::kLoader.slice_bytes() + instruction % kInstructions * kStep;
+    const int offset = instruction / kInstructions * Operands::kMemory.right_slice_bytes() +
+                       instruction % kInstructions * kStep;
     return wgmma::descriptor(Operands::start(stage_.slot) + Right::kLoader.start, kSlabBytes) + (offset >> 4);
   }
 

@@ -53,15 +53,19 @@ void list_wgmma_tiles(TileList& list) {
   const std::optional<bool>& pinned = list.pinned.swap_operands;
   for (const bool swaps : {false, true}) {
     if (pinned.value_or(swaps) != swaps) continue;
-    if (!swaps || list.work.step.rows <= kFewRows || pinned) list.offer(kWgmmaTiles, k, swaps);
+    if (!swaps || list.extents(false)[0] <= kFewRows || pinned) list.offer(kWgmmaTiles, k, swaps);
+    if (list.work.ragged() != RaggedAxis::none) continue;
     for (const int rows : {128, 192, 256}) list.offer(filling_tile(list, rows, swaps), k, swaps);
   }
 }
 
-bool wgmma_wants_pack(const lower::Operand& operand, std::int64_t rows, const Memory& memory) {
+bool wgmma_wants_pack(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
+                      const Memory& memory) {
   const bool transposed = is_transposed(operand.map());
   if (transposed && (bytes_of(operand.dtype()) != 2 || rows < tile::kSlabRows)) return true;
-  return !tma_obstacle(operand.panels, memory, {transposed ? tile::kSlabRows : 8, line_k(operand.dtype())})
+  if (operand.panels.front().lookup) return !is_gathered_in_chunks(operand, ragged, memory);
+  return !tma_obstacle(operand.panels, memory, {transposed ? tile::kSlabRows : 8, line_k(operand.dtype())},
+                       ragged)
               .empty();
 }
 
@@ -110,13 +114,17 @@ void share_registers(Launch& launch) {
   };
   constexpr Share kByConsumers[] = {{0, 0, 208}, {40, 232, 208}, {32, 160, 128}, {32, 112, 64}};
   constexpr Share kTight = {24, 240, 208};
+  constexpr Share kGathering[] = {{0, 0, 208}, {56, 224, 192}, {56, 152, 112}, {56, 104, 64}};
   const tile::Shape& shape = launch.shape;
   const int fragments = shape.code != tile::Code::none ? 20 * shape.thread_rows() : 0;
   const int needed = accumulator_registers(launch) + fragments;
   const int consumers = shape.warps() / tile::kWarpgroupWarps;
   const auto reducers = 32 * std::ssize(launch.work->step.reductions);
-  const bool is_tight = consumers == 2 && needed + reducers > 160 && shape.table_bytes == 0;
-  const Share share = is_tight ? kTight : kByConsumers[consumers - 1];
+  const bool is_tight = consumers == 2 && needed + reducers > 160 && shape.table_bytes == 0 &&
+                        shape.groups == tile::GroupAxis::none;
+  const Share share = shape.gathers ? kGathering[consumers - 1]
+                      : is_tight    ? kTight
+                                    : kByConsumers[consumers - 1];
   const int room = share.accumulators + (fragments > 0 && consumers > 2 ? 16 : 0);
   require(needed <= room, "a thread would hold {} accumulators and codes in registers, and has room for {}",
           needed, room);
@@ -149,8 +157,11 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLargestCluster &&
               kLargestCluster % shape.cluster_size() == 0,
           "a cluster has 1, 2 or 4 blocks");
+  for_each_access(*work.step.product,
+                  [&](const lower::Access& access, bool) { shape.gathers |= access.lookup.has_value(); });
   share_registers(launch);
-  add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
+  add_loaders(launch, [&](const lower::Operand& operand, bool is_left) -> decltype(OperandLoaders::values) {
+    if (operand.panels.front().lookup) return gather_loader(launch, operand, is_left, setting.memory);
     return box_loader(launch, operand, is_left, setting);
   });
   fit_staging(launch, config, setting);

@@ -1,0 +1,94 @@
+// Which block computes what, when only the device knows the sizes of the groups.
+#pragma once
+
+#include "gpu/tile/scheduler.hpp"
+
+namespace fusemm::tile {
+
+/// Groups of rows or of columns. Their tiles are numbered group after group, so uneven groups share out
+/// evenly and an empty one has none. A block's turns only rise, so it reads each end once. What lies past the
+/// last end is one more group, with no steps.
+///
+/// ends(group, least) gives a group's end, which it has checked to lie from `least` to the extent.
+template <class Index, class Ends>
+class GroupScheduler {
+ public:
+  constexpr GroupScheduler(const Shape& shape, const Grid& grid, u32 block, Ends ends)
+      : shape_(shape),
+        grid_(grid),
+        ends_(ends),
+        rank_(static_cast<int>(block % shape.cluster_size())),
+        turn_(static_cast<int>(block / shape.cluster_size())) {}
+
+  constexpr bool next(WorkItem<Index>& item) {
+    const bool splits_rows = shape_.groups == GroupAxis::rows;
+    const int across = grid_.groups.tiles_across;
+    for (; turn_ >= tiles_along() * across; open(splits_rows ? grid_.rows : grid_.columns)) {
+      if (group_ == grid_.groups.count) return false;
+      turn_ -= tiles_along() * across;
+    }
+    // Within a group, raster groups run as in Scheduler.
+    const int most = static_cast<int>(grid_.schedule.group_height.value);
+    const int raster = grid_.schedule.tiles_per_group.quotient(turn_);
+    const u32 within = grid_.schedule.tiles_per_group.remainder(turn_);
+    const u32 height = smaller(most, tiles_along() - raster * most);
+    const int along = raster * most + static_cast<int>(within % height);
+    const int other = static_cast<int>(within / height);
+    const int row = (splits_rows ? along : other) * shape_.cluster_rows + rank_ % shape_.cluster_rows;
+    const int column = (splits_rows ? other : along) * shape_.cluster_columns + rank_ / shape_.cluster_rows;
+    item = {};
+    item.batch = group_;
+    item.rows = {row, Index{row} * shape_.map.rows.extent(), static_cast<Index>(grid_.rows)};
+    item.columns = {column, Index{column} * shape_.map.columns.extent(), static_cast<Index>(grid_.columns)};
+    Span<Index>& ragged = splits_rows ? item.rows : item.columns;
+    ragged = {ragged.tile, start_ + ragged.first, end_};
+    item.end_step = group_ < grid_.groups.count ? static_cast<int>(grid_.schedule.k_steps.value) : 0;
+    turn_ += grid_.schedule.workers;
+    return true;
+  }
+
+ private:
+  [[nodiscard]] constexpr int tiles_along() const {
+    const Index length = shape_.groups == GroupAxis::rows
+                             ? shape_.map.rows.extent() * shape_.cluster_rows
+                             : shape_.map.columns.extent() * shape_.cluster_columns;
+    return static_cast<int>((end_ - start_ + length - 1) / length);
+  }
+
+  constexpr void open(i64 extent) {
+    start_ = end_;
+    end_ = static_cast<Index>(++group_ < grid_.groups.count ? ends_(group_, start_) : extent);
+  }
+
+  const Shape& shape_;
+  const Grid& grid_;
+  Ends ends_;
+  int rank_;
+  int turn_;  ///< Counted from the group's first tile.
+  int group_ = -1;
+  Index start_ = 0;
+  Index end_ = 0;
+};
+
+/// Groups of K. Each is a batch, whose items get its range.
+template <class Index, class Ends>
+class RangeScheduler {
+ public:
+  constexpr RangeScheduler(const Shape& shape, const Grid& grid, u32 block, Ends ends)
+      : tiles_(shape, grid, block), tile_k_(shape.tile_k), ends_(ends) {}
+
+  constexpr bool next(WorkItem<Index>& item) {
+    if (!tiles_.next(item)) return false;
+    item.first_k = item.batch > 0 ? static_cast<Index>(ends_(item.batch - 1, 0)) : 0;
+    item.k = static_cast<Index>(ends_(item.batch, item.first_k)) - item.first_k;
+    item.end_step = static_cast<int>((item.k + tile_k_ - 1) / tile_k_);
+    return true;
+  }
+
+ private:
+  Scheduler<Index> tiles_;
+  int tile_k_;
+  Ends ends_;
+};
+
+}  // namespace fusemm::tile

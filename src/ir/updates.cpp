@@ -1,0 +1,102 @@
+// Assignments to views, and results that overwrite arguments.
+#include "ir/updates.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "core/text.hpp"
+#include "fusemm/error.hpp"
+#include "ir/builder.hpp"
+#include "ir/expression.hpp"
+#include "ir/indexing.hpp"
+#include "ir/shapes.hpp"
+#include "ir/types.hpp"
+
+namespace fusemm {
+namespace {
+
+using ir::Op;
+
+/// `x`, with `part` at start, start + step and so on along the axis.
+Value with_slice(const Value& x, int axis, std::int64_t start, std::int64_t step, const Value& part) {
+  const std::int64_t count = part.size(axis);
+  if (step < 0) return with_slice(x, axis, start + (count - 1) * step, -step, slice(part, axis, {}, {}, -1));
+  if (step == 1) return cat({slice(x, axis, 0, start), part, slice(x, axis, start + count, {})}, axis);
+  // Each element but the last opens a cell of `step` places.
+  const std::int64_t last = start + (count - 1) * step;
+  const std::int64_t inner = element_count(ir::spliced(x.shape(), 0, axis + 1));
+  const Value between = slice(x, axis, start, last);
+  const Value cells = cat({reshape(slice(part, axis, 0, -1), {-1, 1, inner}),
+                           slice(reshape(between, {-1, step, inner}), 1, 1, {})},
+                          1);
+  return cat({slice(x, axis, 0, start), reshape(cells, between.shape()), slice(part, axis, -1, {}),
+              slice(x, axis, last + 1, {})},
+             axis);
+}
+
+/// `view` is made of layout ops on a placeholder. Gives the same of `x`.
+Value viewed(const Value& view, const Value& x) {
+  const ir::Expression& last = ir::inside(view);
+  return last.node.op == Op::input ? x : ir::make(last.node, {viewed(last.operand(0), x)});
+}
+
+}  // namespace
+
+Value ir::assignable(const Value& values, DType dtype, const Dims& shape) {
+  Dims own = values.shape();
+  while (own.size() > shape.size() && own[0] == 1) own = spliced(own, 0, 1);
+  if (try_broadcast(own, shape) != shape)
+    throw InvalidArgument(
+        text("cannot assign values of shape {} to shape {}", to_string(values.shape()), to_string(shape)));
+  const bool keeps_type = values.dtype() == dtype || is_weak(values);
+  return expand(reshape(keeps_type ? converted(values, dtype) : cast(values, dtype), own), shape);
+}
+
+Value assign(const Value& x, const std::function<Value(const Value&)>& view, const Value& values) {
+  // A view of x itself could merge with the layout ops that x is made of.
+  Value part = view(ir::make({.op = Op::input, .dtype = x.dtype(), .shape = x.shape(), .attributes = {-1}}));
+  Value result = ir::assignable(values, x.dtype(), part.shape());
+  if (element_count(part.shape()) == 0) return x;
+  for (Value link = part; ir::inside(link).node.op != Op::input || ir::inside(link).trace;
+       link = ir::inside(link).operand(0)) {
+    const ir::Node& node = ir::inside(link).node;
+    if (ir::is_detach(node) || (node.op != Op::reshape && node.op != Op::permute && node.op != Op::slice)) {
+      throw Unsupported(text(
+          "cannot assign through {}: only slices, permutations and reshapes have one place for each element",
+          ir::is_detach(node) ? "detach" : ir::info(node.op).name));
+    }
+  }
+  while (ir::inside(part).node.op != Op::input) {
+    const ir::Node node = ir::inside(part).node;
+    part = ir::inside(part).operand(0);
+    const Dims& taken = node.attributes;
+    result = node.op == Op::reshape ? reshape(result, part.shape())
+             : node.op == Op::permute
+                 ? movedim(result, ir::all_axes(part.rank()), taken)
+                 : with_slice(viewed(part, x), static_cast<int>(taken[0]), taken[1], taken[2], result);
+  }
+  return result;
+}
+
+Value update(const Value& argument, const Value& value) {
+  if (ir::inside(argument).node.op != Op::input)
+    throw InvalidArgument("update takes a plain tensor argument itself: use assign for a part of one");
+  return ir::make({.op = Op::update, .dtype = argument.dtype(), .shape = argument.shape()},
+                  {ir::assignable(value, argument.dtype(), argument.shape()), argument});
+}
+
+void ir::check_updates(const Graph& graph) {
+  std::set<int> updated;
+  for (std::size_t result = 0; result < graph.results.size(); ++result) {
+    const Node& node = graph.nodes[graph.results[result]];
+    if (node.op == Op::update && graph.nodes[node.operands[1]].op != Op::input)
+      throw InvalidArgument("a packed matrix cannot be updated");
+    const std::optional<int> position = updated_argument(graph, result);
+    if (position && !updated.insert(*position).second)
+      throw InvalidArgument(text("argument '{}' is updated twice", graph.argument_names[*position]));
+  }
+  if (std::ranges::count(graph.nodes, Op::update, &Node::op) != std::ssize(updated))
+    throw InvalidArgument("an update takes effect only as a result: return it");
+}
+
+}  // namespace fusemm

@@ -1,0 +1,25 @@
+// An access's elements in checked memory, as step.hpp defines them.
+#pragma once
+
+#include <optional>
+
+#include "core/convert.hpp"
+#include "target/model/memory.hpp"
+
+namespace fusemm::model {
+
+struct Coordinates {
+  std::int64_t batch = 0;
+  std::int64_t row = 0;
+  std::int64_t column = 0;
+};
+
+/// Nothing, if a store skips the element. The access is no list's.
+std::optional<std::int64_t> offset_at(GlobalMemory& memory, const lower::Access& access, Coordinates at);
+
+Element load_at(GlobalMemory& memory, const lower::Access& access, Coordinates at);
+
+/// Lets the step's next kernel write once to each element that it is to overwrite, or with `all` to write.
+void reopen_outputs(const lower::Step& step, GlobalMemory& memory, bool all = false);
+
+}  // namespace fusemm::model

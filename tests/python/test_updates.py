@@ -1,0 +1,267 @@
+"""Functions that change their arguments in place."""
+
+import fusemm
+import numpy as np
+import pytest
+import torch
+from harness import HOST, assert_matches, listed, needs_gpu, on_tensors, widen
+
+
+def writes_rows(c, x, i):
+    c[:, i] = x[:3] @ x.mT
+
+
+def writes_two_caches_in_one(c, x, i):
+    keys, values = c.unbind()
+    keys[i], values[i] = x[:3] @ x.mT, x[3:6]
+    return values[0] * 2
+
+
+def writes_by_two_indices(c, x, i):
+    c[i % 2, :, i] = x[:3]
+
+
+def writes_through_a_flat_view(c, x, i):
+    c.view(-1, 8).index_copy_(0, i + 5, x[:3])
+    return c[1] @ x
+
+
+def writes_slices(c, x, i):
+    c[0, 2:5] = 1
+    c[1, 1::3, ::2] += x[:3, :4]
+    c[..., -1].mul_(2)
+
+
+def accumulates(c, x, i):
+    return c.add_(x.mT @ x, alpha=2)
+
+
+def adds_rows(c, x, i):
+    c[0].index_add_(0, i // 4, x[:3])
+
+
+def returns_the_old_rows(c, x, i):
+    old = c[:, i]
+    c[:, i] = x[:3]
+    return old, c
+
+
+def reads_its_transpose(c, x, i):
+    c += c.mT.clone()
+
+
+def multiplies_itself(c, x, i):
+    x.copy_(x @ x)
+
+
+def swaps(c, x, i):
+    kept = x.clone()
+    x[:] = c[0]
+    c[0] = kept
+
+
+def shifts(c, x, i):
+    c[:, 1:] = c[:, :-1].clone()
+
+
+def changes_its_index(c, x, i):
+    i //= 2
+    rows = x[i]
+    i += 1
+    return rows
+
+
+def fills_by_a_mask(c, x, i):
+    c[c < 0] = 5
+    x.zero_()
+
+
+def a_view_sees_the_change(c, x, i):
+    h = x @ x
+    row = h[2]
+    h.relu_()
+    h.mT[i] = 7
+    return row, h
+
+
+def stores_a_reduction(c, x, i):
+    c[0, 0] = (x @ c[1]).sum(0)
+
+
+UPDATES = [
+    *(
+        writes_rows,
+        writes_two_caches_in_one,
+        writes_by_two_indices,
+        writes_through_a_flat_view,
+        writes_slices,
+    ),
+    *(accumulates, adds_rows, returns_the_old_rows, reads_its_transpose, multiplies_itself, swaps, shifts),
+    *(changes_its_index, fills_by_a_mask, a_view_sees_the_change, stores_a_reduction),
+]
+
+
+def operands(target, dtype=torch.float32):
+    return (
+        target.grid(2, 8, 8, dtype=dtype),
+        target.grid(8, 8, dtype=dtype),
+        torch.tensor([6, 1, 4], device=target.device),
+    )
+
+
+def check(op, fn, args):
+    plain = on_tensors(lambda tensor: widen(tensor).clone(), args)
+    for _ in range(2):  # The second call takes the warm path.
+        results, wanted = listed(op(*args)), listed(fn(*plain))
+        for got, want in zip([*results, *args], [*wanted, *plain], strict=True):
+            if want is not None:
+                assert_matches(got, want, exact=True)
+            assert [got is arg for arg in (*args, None)] == [want is arg for arg in (*plain, None)]
+
+
+@pytest.mark.parametrize("fn", UPDATES)
+def test_updates_do_what_pytorch_does(target, fn):
+    check(target.jit(fn), fn, operands(target))
+
+
+@pytest.mark.parametrize("fn", [writes_rows, accumulates, changes_its_index])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_tuning_updates_once(device, fn):
+    check(fusemm.jit(fn, strategy="autotune", level=1), fn, [tensor.to(device) for tensor in operands(HOST)])
+
+
+@pytest.mark.parametrize("fn", [writes_two_caches_in_one, accumulates, returns_the_old_rows, swaps])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_torch_compile(fn, dynamic):
+    torch.compiler.reset()
+    op = fusemm.jit(fn)
+    check(
+        torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True, dynamic=dynamic),
+        fn,
+        operands(HOST),
+    )
+
+
+def test_an_exported_graph_updates_a_buffer():
+    class Cache(torch.nn.Module):
+        write = staticmethod(fusemm.jit(writes_two_caches_in_one))
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("c", torch.zeros(2, 8, 8))
+
+        def forward(self, x, i):
+            return self.write(self.c, x, i)
+
+    _, x, i = operands(HOST)
+    exported, plain = torch.export.export(Cache(), (x, i)).module(), torch.zeros(2, 8, 8)
+    assert torch.equal(exported(x, i), writes_two_caches_in_one(plain, x, i))
+    assert torch.equal(exported.c, plain)
+
+
+@pytest.mark.parametrize(
+    "fn", [writes_rows, writes_slices, accumulates, adds_rows, returns_the_old_rows, swaps]
+)
+def test_gradients_pass_through_an_update(fn):
+    *leaves, i = operands(HOST, torch.float64)
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+
+    def gradients(fn):
+        c, x = (leaf.clone() for leaf in leaves)
+        results = [result for result in listed(fn(c, x, i)) if result is not None]
+        return torch.autograd.grad(sum(each.square().sum() for each in (*results, c, x)), leaves)
+
+    torch.testing.assert_close(gradients(fusemm.jit(fn)), gradients(fn))
+
+
+def test_autograd_notices_an_update():
+    c, x, i = operands(HOST)
+    op, scale = fusemm.jit(writes_rows), torch.ones((), requires_grad=True)
+    for _ in range(2):
+        loss = (c * scale).sum()
+        op(c, x, i)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+
+
+def test_a_parameter_is_updated_only_under_no_grad():
+    layer = torch.nn.Linear(8, 8, bias=False)
+    step, before = fusemm.jit(lambda g: layer.weight.sub_(g.mT @ g)), layer.weight.detach().clone()
+    with pytest.raises(fusemm.InvalidArgument, match="leaf"):
+        step(torch.ones(2, 8))
+    with torch.no_grad():
+        assert step(torch.ones(2, 8)) is layer.weight
+    assert torch.equal(layer.weight, before - 2)
+
+
+@pytest.mark.parametrize("fn", [writes_rows, writes_two_caches_in_one])
+def test_a_large_cache_is_never_copied(fn):
+    c, x, i = operands(HOST)
+    plan = fusemm.jit(fn, platform="h100").plan(c.new_empty(2, 2**16, 8), x, i)
+    assert plan.workspace_bytes < 4096 and "reads c " not in str(plan)
+
+
+def test_prepare_and_out():
+    c, x, i = operands(HOST)
+    plain, out = c.clone(), torch.empty(8)
+    launch = fusemm.jit(writes_two_caches_in_one).prepare(c, x, i, out=out)
+    i.copy_(torch.tensor([0, 2, 3]))
+    assert launch() is out
+    assert torch.equal(out, writes_two_caches_in_one(plain, x, i)) and torch.equal(c, plain)
+    with pytest.raises(fusemm.InvalidArgument, match="arguments that it updates"):
+        fusemm.jit(accumulates)(c, x, i, out=plain)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_a_captured_graph_follows_new_positions(device):
+    c, x, i = (tensor.to(device) for tensor in operands(HOST))
+    plain, graph = c.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        fusemm.jit(writes_rows)(c, x, i)
+    for _ in range(2):
+        graph.replay()
+        writes_rows(plain, x, i)
+        i.add_(1)
+    assert torch.equal(c, plain)
+
+
+def test_the_text_form_updates():
+    c, x, i = operands(HOST)
+    wanted = c.index_copy(1, i, x[:3].expand(2, 3, 8))
+    op = fusemm.parse("return update(c, index_copy(c, 1, i, expand(x[:3], [2, 3, 8]))), c + 1")
+    before = c + 1
+    updated, old = op(c=c, i=i, x=x)
+    assert updated is c and torch.equal(c, wanted) and torch.equal(old, before)
+
+
+def test_numpy_updates():
+    def step(c, x, i, count):
+        first = c[0, 0, 0] * 1
+        c[:, i] = x[:3]
+        c[0, 0, 0] = 9
+        count += 1
+        return first
+
+    args = [*(tensor.numpy() for tensor in operands(HOST)), np.zeros((), np.int64)]
+    plain = [arg.copy() for arg in args]
+    assert fusemm.jit(step)(*args) == step(*plain)
+    assert all(map(np.array_equal, args, plain))
+    args[0].flags.writeable = False
+    with pytest.raises(fusemm.InvalidArgument, match="'c' is read-only"):
+        fusemm.jit(step)(*args)
+
+
+def test_what_is_refused():
+    c, x, i = operands(HOST)
+    before = c.clone()
+    with pytest.raises(fusemm.InvalidArgument, match="'c' is updated, and shares memory with argument 'x'"):
+        fusemm.jit(writes_rows)(c, c[1], i)
+    with pytest.raises(fusemm.InvalidArgument, match="memory with itself"):
+        fusemm.jit(writes_rows)(c[:1].expand(2, 8, 8), x, i)
+    with pytest.raises(fusemm.Unsupported, match="may or may not be shared"):
+        fusemm.jit(lambda c: c.reshape(-1).neg_())(c)
+    with pytest.raises(fusemm.Unsupported, match="through expand"):
+        fusemm.jit(lambda x: x.expand(2, 8, 8).neg_())(x)
+    with pytest.raises(fusemm.InvalidArgument, match="immutable"):
+        fusemm.jit(lambda q: q.neg_())(fusemm.quantize(x, "int8", "row"))
+    assert torch.equal(c, before)
