@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "fusemm/quantization.hpp"
@@ -74,6 +75,9 @@ struct Access {
   std::optional<Lookup> lookup;  ///< Never of codes, their tables or a reduction's target.
   friend bool operator==(const Access&, const Access&) = default;
 };
+
+/// The least and the greatest offset that an access can have.
+std::pair<std::int64_t, std::int64_t> reach_of(const Access& access);
 
 /// Calls visit(map) on the access's own, and on that of its index.
 template <class SomeAccess, class Visit>

@@ -6,23 +6,12 @@
 namespace fusemm::lower {
 namespace {
 
-/// The least and the greatest offset.
-Domain::Interval reach_of(const Access& access) {
-  Domain::Interval reach{access.map.offset, access.map.offset};
-  const Digits places = access.lookup ? access.lookup->digits : Digits{};
-  for (const Digits* axis : {&access.map.batch, &access.map.row, &access.map.column, &places}) {
-    for (const auto [extent, stride] : *axis)
-      (stride < 0 ? reach.least : reach.most) += (extent - 1) * stride;
-  }
-  return reach;
-}
-
 /// Whether one of `steps` may read from `argument` what the first of them writes.
 bool is_read_afterwards(const Access& write, bool is_store, Buffer argument, std::span<const Step> steps) {
-  const Domain::Interval written = reach_of(write);
+  const auto written = reach_of(write);
   const auto meets = [&](const Access& read) {
-    const Domain::Interval reach = reach_of(read);
-    return read.buffer == argument && reach.least <= written.most && written.least <= reach.most;
+    const auto [least, most] = reach_of(read);
+    return read.buffer == argument && least <= written.second && written.first <= most;
   };
   return std::ranges::any_of(steps, [&](const Step& step) {
     const auto is_too_late = [&](const Access& load) {

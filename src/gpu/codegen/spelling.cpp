@@ -67,7 +67,7 @@ std::string spell(const tile::Shape& shape) {
 
 std::string spell(const tile::VectorLoader& loader) {
   return text("tile::VectorLoader{{{}{}, {}{}}}", spell_loader(loader), loader.threads, loader.swizzle_bytes,
-              loader.lookup.exists() ? text(", {}, {}", loader.stage_bytes, spell(loader.lookup)) : "");
+              loader.lookup.exists() ? ", " + spell(loader.lookup) : "");
 }
 
 std::string spell(const tile::LookupRef& lookup) {
@@ -79,6 +79,10 @@ std::string spell(const tile::LookupRef& lookup) {
 std::string spell(const tile::BoxLoader& loader) {
   return text("tile::BoxLoader{{{}{}, {}, {}, {}, {}}}", spell_loader(loader), loader.line_bytes,
               loader.box_lines, loader.multicast, loader.rank_stride, loader.has_short_box);
+}
+
+std::string spell(const tile::GatherLoader& loader) {
+  return text("tile::GatherLoader{{{}{}}}", spell_loader(loader), spell(loader.lookup));
 }
 
 std::string spell(const tile::TableLoader& loader) {

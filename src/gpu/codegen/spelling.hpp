@@ -15,6 +15,7 @@ std::string_view register_name(DType dtype);
 std::string spell(const tile::Shape& shape);
 std::string spell(const tile::VectorLoader& loader);
 std::string spell(const tile::BoxLoader& loader);
+std::string spell(const tile::GatherLoader& loader);
 std::string spell(const tile::TableLoader& loader);
 std::string spell(const tile::LookupRef& lookup);
 /// The device's Tensor<element, ref>.

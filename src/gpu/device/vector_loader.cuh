@@ -17,14 +17,9 @@ class VectorCopies {
   static constexpr int kPasses = kLoader.passes();
   using Fetched = Words<Vector<T, kVector>>;
   using Gather = Lookup<Spec, kLoader.lookup>;
-  /// With more passes than this, each looks its own place up, which takes no registers.
-  static constexpr bool kHoldsPlaces = kLoader.lookup.exists() && kPasses <= 16;
-  static constexpr int kPlaces = kHoldsPlaces ? kPasses : 1;
-
-  /// What the index holds for each of the thread's vectors.
-  struct Entries {
-    typename Gather::Entry at[kPlaces];
-  };
+  /// The places of gathered rows stay in registers, if they are few enough.
+  static constexpr bool kHoldsPlaces =
+      kLoader.lookup.exists() && !kLoader.lookup.by_column() && kPasses <= 16;
 
   FUSEMM_INLINE VectorCopies(const typename Spec::Params& params, int batch, tile::Span<Index> span)
       : params_(params),
@@ -34,7 +29,10 @@ class VectorCopies {
     // Left to itself, the compiler would work these out again at every step.
     cursor_.rows_left = opaque(cursor_.rows_left);
     if constexpr (kLoader.is_linear()) cursor_.offset = opaque(cursor_.offset);
-    if constexpr (kHoldsPlaces && !kLoader.lookup.by_column()) hold(read_entries({0, kLoader.k}));
+    if constexpr (kHoldsPlaces) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) places_[pass] = place(pass, {0, kLoader.k});
+    }
   }
 
   static constexpr tile::VectorLoader loader() { return kLoader; }
@@ -45,22 +43,12 @@ class VectorCopies {
   FUSEMM_INLINE void load(Fetched& words, int panel, int pass, tile::KStep<Index> step) const {
     step = loader().elements_of(step);
     if (takes_part() && present(pass, step) > 0)
-      words = load_words<Vector<T, kVector>>(source < kHoldsPlaces &&
-                                             !kLoader.lookup.by_column() > (panel, pass, step));
+      words = load_words<Vector<T, kVector>>(source(panel, pass, step));
   }
 
   /// Starts the copies of a step into a stage of shared memory. Zeros stand in for what is absent.
-  FUSEMM_INLINE void fetch(int stage, tile::KStep<Index> step) { fetch(stage, step, look_up(step)); }
-
-  /// Starts on what a step needs of an index that runs along K, so that its latency may pass.
-  FUSEMM_INLINE Entries look_up(tile::KStep<Index> step) const {
-    if constexpr (kHoldsPlaces && kLoader.lookup.by_column()) return read_entries(step);
-    return {};
-  }
-
-  FUSEMM_INLINE void fetch(int stage, tile::KStep<Index> step, const Entries& entries) {
+  FUSEMM_INLINE void fetch(int stage, tile::KStep<Index> step) const {
     if (!takes_part()) return;
-    if constexpr (kHoldsPlaces && kLoader.lookup.by_column()) hold(entries);
 #pragma unroll
     for (int panel = 0; panel < kLoader.panels; ++panel) {
 #pragma unroll(kPasses <= 16 ? kPasses : 8)
@@ -68,7 +56,7 @@ class VectorCopies {
         const u32 to = loader().panel_start(stage, panel) + loader().offset_in_panel(point(pass));
         if constexpr (kLoader.is_async()) {
           const tile::KStep<Index> elements = loader().elements_of(step);
-          copy_async<sizeof(Fetched)>(shared_base() + to, source<kHoldsPlaces>(panel, pass, elements),
+          copy_async<sizeof(Fetched)>(shared_base() + to, source(panel, pass, elements),
                                       present(pass, elements) * sizeof(T));
         } else {
           Fetched words = {};
@@ -80,34 +68,17 @@ class VectorCopies {
   }
 
  private:
-  template <bool kIsHeld>
   FUSEMM_INLINE const T* source(int panel, int pass, tile::KStep<Index> elements) const {
     const T* base = global_at<T>(params_, kLoader.tensor.slot + panel);
     if constexpr (kLoader.lookup.exists())
-      base += Gather::offset(
-          params_, kIsHeld ? places_[pass % kPlaces] : Gather::place(params_, read_entry(pass, elements)));
+      base += Gather::offset(params_, kHoldsPlaces ? places_[pass] : place(pass, elements));
     return loader().source(base, params_.digits, cursor_, threadIdx.x, pass, elements.first);
   }
 
-  FUSEMM_INLINE auto read_entry(int pass, tile::KStep<Index> step) const {
-    // Past the last row of a transposed tile, an entry is as good as the others of its line, and shares their
-    // load.
-    const bool exists =
-        kLoader.transposed && !kLoader.lookup.by_row() ? point(pass).k < step.count : present(pass, step) > 0;
+  FUSEMM_INLINE Index place(int pass, tile::KStep<Index> step) const {
     const i64 entry = loader().entry(params_.digits, batch_, first_row_, threadIdx.x, pass, step.first);
-    return takes_part() && exists ? Gather::entries(params_)[entry] : 0;
-  }
-
-  FUSEMM_INLINE Entries read_entries(tile::KStep<Index> step) const {
-    Entries entries;
-#pragma unroll
-    for (int pass = 0; pass < kPlaces; ++pass) entries.at[pass] = read_entry(pass, step);
-    return entries;
-  }
-
-  FUSEMM_INLINE void hold(const Entries& entries) {
-#pragma unroll
-    for (int pass = 0; pass < kPlaces; ++pass) places_[pass] = Gather::place(params_, entries.at[pass]);
+    return Gather::place(params_,
+                         takes_part() && present(pass, step) > 0 ? Gather::entries(params_)[entry] : 0);
   }
 
   FUSEMM_INLINE int present(int pass, tile::KStep<Index> elements) const {
@@ -118,7 +89,7 @@ class VectorCopies {
   tile::VectorLoader::Cursor<Index> cursor_;
   int batch_;
   Index first_row_;
-  Index places_[kPlaces];
+  Index places_[kHoldsPlaces ? kPasses : 1];
 };
 
 }  // namespace fusemm::device

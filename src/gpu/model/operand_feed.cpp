@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "gpu/plan/operands.hpp"
 #include "target/model/fault.hpp"
@@ -24,6 +25,7 @@ OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& ope
       loader_(loaders.loader()),
       vectors_(std::get_if<tile::VectorLoader>(&loaders.values)),
       boxes_(std::get_if<tile::BoxLoader>(&loaders.values)),
+      gathered_(std::get_if<tile::GatherLoader>(&loaders.values)),
       is_left_(is_left) {
   const tile::Shape& shape = parameters.launch.shape;
   require(loader_.rows == (is_left ? shape.map.rows : shape.map.columns).extent() &&
@@ -32,13 +34,22 @@ OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& ope
           "a loader brings another tile than the kernel multiplies");
   check_decoding();
   const tile::TensorRef& ref = loader_.tensor;
+  if (gathered_ != nullptr) {
+    const tile::AxisRef& along = loader_.transposed ? ref.rows : ref.columns;
+    const tile::TensorRef& index = gathered_->lookup.index;
+    require(shape.gathers, "no threads run a loader that gathers");
+    require(
+        along.count == 1 && along.contiguous && (loader_.transposed ? index.rows : index.columns).count == 0,
+        "a gathered line is not one run of memory");
+    return;
+  }
   if (vectors_ != nullptr) {
     parameters.check_vector(loader_.transposed ? ref.rows : ref.columns, ref.vector, loader_.element_bytes);
     const tile::LookupRef& lookup = vectors_->lookup;
     parameters.check_one_entry(loader_.transposed ? lookup.index.rows : lookup.index.columns, ref.vector);
     require(lookup.exists() == operand.panels.front().lookup.has_value(),
             "a loader and its lookup do not belong together");
-    require(shape.gathers || !parameters.launch.loop->uses_tma, "no threads run a loader of vectors");
+
     if (vectors_->swizzle_bytes == 0)
       registers_.emplace("the operand registers", loader_.panels * loader_.panel_bytes());
     return;
@@ -67,7 +78,7 @@ std::int64_t OperandFeed::stage_start(int stage) const {
 
 /// Boxes are read back as the tensor cores address them, and not as the loader placed them.
 std::int64_t OperandFeed::address_of(int stage, int panel, tile::OperandPoint at) const {
-  if (!parameters_.launch.loop->uses_tma)
+  if (vectors_ != nullptr)
     return vectors_->panel_start(registers_ ? 0 : stage, panel) + vectors_->offset_in_panel(at);
   const int line_bytes = boxes_ != nullptr ? boxes_->line_bytes : tile::kLineBytes;
   const int slice_k = line_bytes / loader_.element_bytes;
@@ -83,9 +94,50 @@ void OperandFeed::load(std::span<ThreadBlock> cluster, int stage, tile::KRange<t
                        tile::KStep<tile::i64> step) {
   if (boxes_ != nullptr) return copy_boxes(cluster, stage, range, step);
   for (ThreadBlock& block : cluster) {
-    for (int panel = 0; panel < loader_.panels; ++panel)
-      parameters_.launch.wide_indices ? copy_vectors<tile::i64>(block, panel, stage, step)
-                                      : copy_vectors<int>(block, panel, stage, step);
+    const std::int64_t start = gathered_ != nullptr ? stage_start(stage) + loader_.start : 0;
+    if (gathered_ != nullptr)
+      block.shared.vacate({start, start + std::int64_t{loader_.panels} * loader_.panel_bytes()});
+    for (int panel = 0; panel < loader_.panels; ++panel) {
+      if (gathered_ != nullptr) {
+        copy_lines(block, panel, stage, step);
+      } else if (parameters_.launch.wide_indices) {
+        copy_vectors<tile::i64>(block, panel, stage, step);
+      } else {
+        copy_vectors<int>(block, panel, stage, step);
+      }
+    }
+  }
+}
+
+void OperandFeed::copy_lines(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step) {
+  const tile::GatherLoader& loader = *gathered_;
+  const tile::FastDigit* const digits = parameters_.launch.tables.digits.data();
+  const CheckedTensor tensor = parameters_.tensor(loader.tensor, loader.element_bytes, panel);
+  const CheckedLookup lookup(parameters_, loader.lookup);
+  tile::KStep<tile::i64> lines{span_of(block).first, rows_of(block)};
+  tile::KStep<tile::i64> along = step;
+  if (loader.transposed) std::swap(lines, along);
+  for (int chunk = 0; chunk < tile::GatherLoader::kThreads * loader.passes() * loader.slices(); ++chunk) {
+    const int thread = chunk % tile::GatherLoader::kThreads;
+    const int pass = chunk / tile::GatherLoader::kThreads % loader.passes();
+    const int slice = chunk / tile::GatherLoader::kThreads / loader.passes();
+    const bool exists = loader.line(thread, pass) < lines.count;
+    if (!exists && !loader.transposed) continue;
+    std::byte* const to = block.shared.write(
+        stage_start(stage) + loader.offset_in_stage(thread, panel, pass, slice), kChunkBytes, kChunkBytes);
+    std::memset(to, 0, kChunkBytes);
+    const int bytes = exists ? loader.present_bytes(thread, slice, along.count) : 0;
+    if (bytes == 0) continue;
+    const int line = static_cast<int>(lines.first) + loader.line(thread, pass);
+    const std::int64_t offset =
+        loader.line_offset(loader.tensor, digits, block.item.batch, line) +
+        lookup.offset(loader.line_offset(loader.lookup.index, digits, block.item.batch, line)).value();
+    require(std::in_range<int>(offset / loader.tensor.vector),
+            "the chunks before a gathered line overflow 32 bits");
+    std::memcpy(to,
+                tensor.read(offset + along.first + loader.along(thread, slice), bytes / loader.element_bytes,
+                            loader.tensor.vector),
+                bytes);
   }
 }
 
@@ -99,7 +151,7 @@ void OperandFeed::copy_vectors(ThreadBlock& block, int panel, int stage, tile::K
   const std::int64_t bytes = std::int64_t{vector} * loader.element_bytes;
   Region& memory = registers_ ? *registers_ : block.shared;
   const std::optional<CheckedLookup> lookup = parameters_.lookup(vectors_->lookup);
-  const std::int64_t start = loader.panel_start(registers_ ? 0 : stage, panel);
+  const std::int64_t start = address_of(stage, panel, {});
   memory.vacate({start, start + loader.panel_bytes()});
   for (int thread = 0; thread < loader.threads && loader.takes_part(thread); ++thread) {
     const auto cursor = loader.cursor(digits, block.item.batch, narrowed<Index>(span_of(block)), thread);

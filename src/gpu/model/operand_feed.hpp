@@ -35,6 +35,7 @@ class OperandFeed {
   void check_decoding() const;
   template <class Index>
   void copy_vectors(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step);
+  void copy_lines(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step);
   void copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
                   tile::KStep<tile::i64> step);
   void apply_tables(const ThreadBlock& block, int panel, tile::KStep<tile::i64> step, Matrix& values) const;
@@ -44,8 +45,9 @@ class OperandFeed {
   const lower::Operand& operand_;
   const gpu::OperandLoaders& loaders_;
   const tile::Loader& loader_;
-  const tile::VectorLoader* vectors_;  ///< One of these two is null.
+  const tile::VectorLoader* vectors_;  ///< All but one of these three are null.
   const tile::BoxLoader* boxes_;
+  const tile::GatherLoader* gathered_;
   bool is_left_;
   std::optional<Region> registers_;  ///< Stands for those that the vectors go to.
   std::vector<TmaTensor> maps_;      ///< From the tensor's slot on.

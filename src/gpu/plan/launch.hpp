@@ -109,7 +109,7 @@ struct TensorMapPlan {
 /// How a kernel loads an operand. Its panels differ only in their addresses, which are in neighbouring slots.
 struct OperandLoaders {
   DType dtype = DType::f32;
-  std::variant<tile::VectorLoader, tile::BoxLoader> values;
+  std::variant<tile::VectorLoader, tile::BoxLoader, tile::GatherLoader> values;
   tile::TableLoader scales;
   tile::TableLoader zero_points;
 

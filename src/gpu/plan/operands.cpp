@@ -1,5 +1,6 @@
 #include "gpu/plan/operands.hpp"
 
+#include <limits>
 #include <numeric>
 
 #include "core/integers.hpp"
@@ -104,28 +105,32 @@ tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, 
 }
 
 bool is_gathered_in_chunks(const lower::Operand& operand, RaggedAxis ragged, const Memory& memory) {
-  const std::int64_t bytes = bytes_of(operand.dtype());
-  return bytes <= 2 &&
-         operand_vector(operand.panels, memory, Tail::partial, ragged) * bytes == lower::kMaxAlignment;
+  const lower::Access& access = operand.panels.front();
+  const auto along = is_transposed(access.map) ? &lower::IndexMap::row : &lower::IndexMap::column;
+  const std::int64_t bytes = bytes_of(access.dtype);
+  const auto [least, most] = reach_of(access);
+  return bytes <= 2 && (access.map.*along).size() == 1 &&
+         lower::is_broadcast(access.lookup.value().index.map.*along) &&
+         operand_vector(operand.panels, memory, Tail::partial, ragged) * bytes ==
+             tile::GatherLoader::kChunkBytes &&
+         (most - least) * bytes / tile::GatherLoader::kChunkBytes <= std::numeric_limits<int>::max();
 }
 
-tile::VectorLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
+tile::GatherLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
                                  const Memory& memory) {
   const tile::Shape& shape = launch.shape;
   require(is_gathered_in_chunks(operand, launch.work->ragged(is_left), memory),
-          "it gathers only 8-bit and 16-bit elements, 16 aligned bytes at a time");
+          "it gathers only whole aligned lines of 8-bit or 16-bit elements, from under 32 GiB");
   require((is_left ? shape.cluster_columns : shape.cluster_rows) == 1,
           "a cluster cannot share a gathered operand");
-  tile::VectorLoader loader = vector_loader(
-      launch, operand, is_left, static_cast<int>(lower::kMaxAlignment / bytes_of(operand.dtype())));
-  loader.threads = tile::kWarpgroupWarps * tile::kWarpSize;
-  loader.swizzle_bytes = lower::kMaxAlignment;
+  tile::GatherLoader loader{start_loader(launch, operand, is_left)};
   loader.start = is_left ? 0 : tile::TmaMemory{shape}.left_bytes();
-  loader.stage_bytes = tile::TmaMemory{shape}.stage_bytes();
   require_wgmma_layout(loader);
-  require(loader.k == loader.slab() || (!loader.transposed && loader.panels == 1),
-          "beside codes, it gathers only one panel with a contiguous K");
-  require(loader.rows == 8 || loader.rows % 16 == 0, "a gathered side of the tile is 8 or a multiple of 16");
+  require(!loader.transposed || loader.k * loader.element_bytes == tile::kLineBytes,
+          "beside codes, it gathers only rows");
+  loader.tensor =
+      add_tensor(launch.tables, operand.panels, tile::GatherLoader::kChunkBytes / loader.element_bytes);
+  loader.lookup = add_lookup(launch.tables, operand.panels.front().lookup);
   return loader;
 }
 

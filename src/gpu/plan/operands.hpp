@@ -28,10 +28,10 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
 
 /// For the producer warpgroup, into the same stages. The operand has a lookup. Throws a Rejection if it
 /// cannot.
-tile::VectorLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
+tile::GatherLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
                                  const Memory& memory);
 
-/// Whether that can copy the operand in whole chunks, which the tensor cores take as they are.
+/// Whether its index picks whole lines, of aligned chunks that the tensor cores take as they are.
 bool is_gathered_in_chunks(const lower::Operand& operand, RaggedAxis ragged, const Memory& memory);
 
 /// Sets the loader of each segment's operands to make(operand, is_left), the left first.

@@ -42,9 +42,6 @@ struct Loader {
 struct VectorLoader : Loader {
   int threads = 1;        ///< 1 if each thread reads for itself what it needs.
   int swizzle_bytes = 0;  ///< Of its stages in shared memory. 0: the vectors go to registers.
-  /// Not 0 if it fills stages of this size beside TMA, and so cuts its lines at 128 bytes as a BoxLoader
-  /// does.
-  int stage_bytes = 0;
   LookupRef lookup;
 
   /// What a thread works out once for each item. With one stride along each axis, `offset` takes in its batch
@@ -64,11 +61,6 @@ struct VectorLoader : Loader {
   [[nodiscard]] constexpr bool is_linear() const {
     return tensor.rows.count <= 1 && tensor.columns.count <= 1;
   }
-  [[nodiscard]] constexpr int lines() const { return transposed ? k : rows; }
-  /// The elements of a line that lie together in shared memory.
-  [[nodiscard]] constexpr int slab() const {
-    return stage_bytes > 0 ? kLineBytes / element_bytes : line_length();
-  }
   [[nodiscard]] constexpr int vectors() const { return rows * k / tensor.vector; }
   [[nodiscard]] constexpr int passes() const { return larger(vectors() / threads, 1); }
   [[nodiscard]] constexpr bool takes_part(int thread) const {
@@ -76,18 +68,10 @@ struct VectorLoader : Loader {
   }
 
   [[nodiscard]] constexpr OperandPoint point(u32 thread, int pass) const {
-    const u32 per_line = slab() / tensor.vector;
+    const u32 per_line = line_length() / tensor.vector;
     const u32 before = pass * threads;
-    auto line = static_cast<int>(before / per_line + thread / per_line);
-    auto along = static_cast<int>((before % per_line + thread % per_line) * tensor.vector);
-    if (stage_bytes > 0 && slab() < line_length()) {
-      // Passes start on whole slabs or stay within one, so the thread's part stays apart from the pass's.
-      const int own = static_cast<int>(thread / per_line);
-      along +=
-          ((line - own) / lines() + (lines() * per_line < static_cast<u32>(threads) ? own / lines() : 0)) *
-          slab();
-      line = (line - own) % lines() + (lines() * per_line < static_cast<u32>(threads) ? own % lines() : own);
-    }
+    const auto line = static_cast<int>(before / per_line + thread / per_line);
+    const auto along = static_cast<int>((before % per_line + thread % per_line) * tensor.vector);
     return transposed ? OperandPoint{along, line} : OperandPoint{line, along};
   }
 
@@ -127,13 +111,11 @@ struct VectorLoader : Loader {
   }
 
   [[nodiscard]] constexpr u32 panel_start(int stage, int panel) const {
-    if (stage_bytes > 0) return start + stage * stage_bytes + panel * panel_bytes();
     return start + (stage * panels + panel) * panel_bytes();
   }
   [[nodiscard]] constexpr u32 offset_in_panel(OperandPoint at) const {
     const int line = transposed ? at.k : at.row;
     const int byte = (transposed ? at.row : at.k) * element_bytes;
-    if (stage_bytes > 0) return swizzled(byte / kLineBytes * lines() + line, byte % kLineBytes, kLineBytes);
     const int line_bytes = line_length() * element_bytes;
     return swizzle_bytes == 0 ? line * line_bytes + byte : swizzled(line, byte, line_bytes, swizzle_bytes);
   }
@@ -205,6 +187,45 @@ struct BoxLoader : Loader {
         }
       }
     }
+  }
+};
+
+/// A warpgroup copies a tile whose lines an index picks, into the layout of a BoxLoader. Eight threads take
+/// the chunks of a line, in each of its slices of 128 bytes. Only the index's axis has more than one stride.
+struct GatherLoader : Loader {
+  static constexpr int kChunkBytes = 16;
+  static constexpr int kLineThreads = kLineBytes / kChunkBytes;
+  static constexpr int kThreads = kWarpgroupWarps * kWarpSize;
+
+  LookupRef lookup;
+
+  [[nodiscard]] constexpr int lines() const { return transposed ? k : rows; }
+  [[nodiscard]] constexpr int slices() const { return line_length() * element_bytes / kLineBytes; }
+  [[nodiscard]] constexpr int passes() const { return (lines() * kLineThreads + kThreads - 1) / kThreads; }
+  [[nodiscard]] constexpr int line(u32 thread, int pass) const {
+    return static_cast<int>(thread / kLineThreads) + pass * (kThreads / kLineThreads);
+  }
+  /// Where in its lines the thread's chunk of a slice starts.
+  [[nodiscard]] constexpr int along(u32 thread, int slice) const {
+    return (static_cast<int>(thread % kLineThreads) * kChunkBytes + slice * kLineBytes) / element_bytes;
+  }
+
+  /// Of a line's first element, in `ref`: the tensor or its index.
+  [[nodiscard]] constexpr i64 line_offset(const TensorRef& ref, const FastDigit* digits, int batch,
+                                          int line) const {
+    return transposed ? ref.offset(digits, batch, 0, line) : ref.offset(digits, batch, line, 0);
+  }
+
+  /// Of the thread's chunk, when `length` elements of a line exist.
+  [[nodiscard]] constexpr int present_bytes(u32 thread, int slice, int length) const {
+    return smaller(larger((length - along(thread, slice)) * element_bytes, 0), kChunkBytes);
+  }
+
+  /// Passes and slices move on by whole turns of the swizzle, and so by constants.
+  [[nodiscard]] constexpr u32 offset_in_stage(u32 thread, int panel, int pass, int slice) const {
+    const int block = transposed ? panel * slices() + slice : slice * panels + panel;
+    return start + (block * lines() + line(0, pass)) * kLineBytes +
+           swizzled(line(thread, 0), thread % kLineThreads * kChunkBytes, kLineBytes);
   }
 };
 

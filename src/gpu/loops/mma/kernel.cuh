@@ -29,8 +29,8 @@ struct MmaMultiplier {
   static FUSEMM_INLINE void multiply(const typename Spec::Params& params, const Item<Spec>& item,
                                      tile::KRange<Index> range, const tile::ThreadCoord& coord, int warp_k,
                                      Accumulators<Spec>& accumulators) {
-    VectorCopies<Spec, typename Segment::Left> left(params, item.batch, item.rows);
-    VectorCopies<Spec, typename Segment::Right> right(params, item.batch, item.columns);
+    const VectorCopies<Spec, typename Segment::Left> left(params, item.batch, item.rows);
+    const VectorCopies<Spec, typename Segment::Right> right(params, item.batch, item.columns);
     Ring<kShape.stages> writing;
     const auto fetch = [&](int step, tile::KStep<Index> ks) {
       if (step < range.end) {

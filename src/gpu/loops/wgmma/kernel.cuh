@@ -4,7 +4,7 @@
 // a part of what they have in common.
 #pragma once
 
-#include "gpu/device/gather_producer.cuh"
+#include "gpu/device/gather_loader.cuh"
 #include "gpu/device/staging.cuh"
 #include "gpu/loops/wgmma/multiplier.cuh"
 
@@ -61,22 +61,6 @@ class WgmmaKernel {
     }
   }
 
-  /// A group's last tile is often short. A warpgroup with none of its rows leaves the tensor cores to the
-  /// others.
-  static FUSEMM_INLINE bool sits_out(const Item<Spec>& item, u32 warpgroup,
-                                     typename Stages<Spec>::Position& stage) {
-    if constexpr (kShape.groups != tile::GroupAxis::rows || kConsumerWarps == tile::kWarpgroupWarps)
-      return false;
-    if (item.rows.first + static_cast<int>(warpgroup) * tile::kSlabRows < item.rows.end) return false;
-#pragma unroll 1
-    for (int step = 0; step < item.end_step; ++step, stage.advance()) {
-      Stages<Spec>::full(stage.slot).wait(stage.phase);
-      __syncwarp();
-      Stages<Spec>::release(stage.slot);
-    }
-    return true;
-  }
-
   static FUSEMM_INLINE void consume(const Params& params, u32 warp, int rank) {
     const u32 consumer = warp / kConsumerWarps;
     Epilogue<Spec, Program, Staging<Spec>> epilogue(
@@ -91,7 +75,6 @@ class WgmmaKernel {
         stage.skip(item.end_step - item.first_step);
         continue;
       }
-      if (sits_out(item, warpgroup, stage)) continue;
       epilogue.begin(item);
       if constexpr (kShape.consumers > 1) turn(consumer).wait(turns.phase ^ (consumer == 0));
       Accumulators<Spec> accumulators;
@@ -102,7 +85,8 @@ class WgmmaKernel {
         };
         Multiplier<Spec, Segment>(warpgroup, epilogue.coord(), stage)
             .multiply(
-                accumulators, range.end - range.begin, [&] { epilogue.step(); }, pass_turn);
+                accumulators, range.end - range.begin, item.rows.end - item.rows.first,
+                [&] { epilogue.step(); }, pass_turn);
         rescale<Spec, Segment>(params, range, accumulators);
       });
       epilogue.end(item, accumulators);

@@ -11,17 +11,18 @@ class Multiplier {
   FUSEMM_INLINE Multiplier(u32 warpgroup, tile::ThreadCoord coord, typename Stages<Spec>::Position& stage)
       : warpgroup_(warpgroup), coord_(coord), stage_(stage) {}
 
-  /// Multiplies the next `steps` stages. The first segment overwrites the accumulators. Calls each_step() as
-  /// it goes, and after_issue() once the tensor cores have been given all of it.
+  /// Multiplies the next `steps` stages, of which `rows` rows exist. The first segment overwrites the
+  /// accumulators. Calls each_step() as it goes, and after_issue() once the tensor cores have been given all
+  /// of it.
   template <class EachStep, class AfterIssue>
-  FUSEMM_INLINE void multiply(Accumulators<Spec>& accumulators, int steps, EachStep each_step,
+  FUSEMM_INLINE void multiply(Accumulators<Spec>& accumulators, int steps, int rows, EachStep each_step,
                               AfterIssue after_issue) {
     constexpr bool kIsStreamed = kShape.chunk_steps == 0 && !kDecodes;
     constexpr bool kOverwrites = Segment::kIndex == 0 && kIsStreamed && !kShape.empty_ranges;
     if constexpr (Segment::kIndex == 0 && !kOverwrites)
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] = 0; });
     if constexpr (kIsStreamed) {
-      multiply_stages<kOverwrites>(accumulators, steps, each_step, after_issue);
+      multiply_rows<kOverwrites, kBlocks>(accumulators, steps, rows, each_step, after_issue);
     } else {
 #pragma unroll 1
       for (; steps > 0; steps -= tile::larger(kShape.chunk_steps, 1)) {
@@ -39,11 +40,24 @@ class Multiplier {
   static constexpr tile::Shape kShape = Spec::kShape;
   static constexpr bool kDecodes = kShape.code != Code::none;
   static constexpr int kBlocks = kShape.thread_rows() / 2;
+  static constexpr int kWarpgroups = kShape.map.warps() / tile::kWarpgroupWarps;
   static constexpr int kInstructions = 4;  // To a line of 128 bytes.
   static constexpr int kSlabBytes = tile::kSlabRows * tile::kLineBytes;
 
+  /// A group's last tile is often short, so the loop also exists for each smaller number of blocks of 64
+  /// rows.
+  template <bool kOverwrites, int kUsed, class EachStep, class AfterIssue>
+  FUSEMM_INLINE void multiply_rows(Accumulators<Spec>& accumulators, int steps, int rows, EachStep each_step,
+                                   AfterIssue after_issue) {
+    if constexpr (kShape.groups == tile::GroupAxis::rows && kUsed > (kWarpgroups > 1 ? 0 : 1)) {
+      if (static_cast<int>((kUsed - 1) * kWarpgroups + warpgroup_) * tile::kSlabRows >= rows)
+        return multiply_rows<kOverwrites, kUsed - 1>(accumulators, steps, rows, each_step, after_issue);
+    }
+    multiply_stages<kOverwrites, kUsed>(accumulators, steps, each_step, after_issue);
+  }
+
   /// Keeps one step in flight.
-  template <bool kOverwrites, class EachStep, class AfterIssue>
+  template <bool kOverwrites, int kUsed = kBlocks, class EachStep, class AfterIssue>
   FUSEMM_INLINE void multiply_stages(Accumulators<Spec>& accumulators, int steps, EachStep each_step,
                                      AfterIssue after_issue) {
     u32 previous = 0;
@@ -55,7 +69,7 @@ class Multiplier {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage_.advance()) {
       Operands::wait_until_full(stage_);
-      issue(accumulators, !kOverwrites || step > 0);
+      issue<kUsed>(accumulators, !kOverwrites || step > 0);
       wgmma::wait<1>();
       if (step > 0) Operands::release(previous);
       previous = stage_.slot;
@@ -119,15 +133,16 @@ class Multiplier {
     return wgmma::descriptor(Operands::start(stage_.slot) + Right::kLoader.start, kSlabBytes) + (offset >> 4);
   }
 
+  template <int kUsed = kBlocks>
   FUSEMM_INLINE void issue(Accumulators<Spec>& accumulators, bool accumulate) const {
-    constexpr int kBlockBytes = kShape.map.warps() / tile::kWarpgroupWarps * kSlabBytes;
+    constexpr int kBlockBytes = kWarpgroups * kSlabBytes;
     constexpr int kStep = (Left::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
     const u64 left = wgmma::descriptor(Operands::start(stage_.slot) + warpgroup_ * kSlabBytes, kSlabBytes);
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kInstructions; ++k) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
+      for (int block = 0; block < kUsed; ++block) {
         Segment::wgmma(accumulators[2 * block], accumulators[2 * block + 1],
                        left + ((block * kBlockBytes + k * kStep) >> 4), right_descriptor(k),
                        accumulate || k > 0);
