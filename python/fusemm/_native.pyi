@@ -124,7 +124,9 @@ class ParsedProgram:
 class Specialization:
     result_types: list[tuple[str, _Shape]]
     text: str
-    def __init__(self, builder: Builder, results: list[Value], options: ResolvedOptions, /) -> None: ...
+    def __init__(
+        self, builder: Builder, results: list[Value], options: ResolvedOptions, has_new_results: bool, /
+    ) -> None: ...
 
 class Derivative:
     kept_arguments: list[int]

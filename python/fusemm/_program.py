@@ -117,10 +117,18 @@ class Program:
     """Takes tensors, Quantized, Packed, floats and sizes. Its body gets a Value for all but the sizes."""
 
     def __init__(
-        self, body: Body, options: Options, names: Sequence[str] = (), updates: Sequence[int] = ()
+        self,
+        body: Body,
+        options: Options,
+        names: Sequence[str] = (),
+        updates: Sequence[int] = (),
+        has_new_results: bool = False,
     ) -> None:
-        """The body's last results are updates of the operands at the positions `updates`."""
-        self.updates = tuple(updates)
+        """The body's last results are updates of the operands at the positions `updates`.
+
+        A program that is never given its outputs has new results, which may hold its temporaries for a time.
+        """
+        self.updates, self._has_new_results = tuple(updates), has_new_results
         self.build, self.options, self._names = body, options, tuple(names)
         self._derived: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
@@ -175,7 +183,7 @@ class Program:
         return call, self.derived((call.key, *sizes.items()), build)
 
     def _finish(self, builder: _native.Builder, values: list[Any]) -> Specialization:
-        return Specialization(builder, list(self.build(values)), self.options.resolved)
+        return Specialization(builder, list(self.build(values)), self.options.resolved, self._has_new_results)
 
     def run_if_warm(self, operands: tuple[Any, ...]) -> Any:
         """The results, or NotImplemented."""

@@ -346,10 +346,10 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
 }
 
 void finish_trace(api::Specialization* self, ir::Builder& builder, const nb::list& results,
-                  const Options& options) {
+                  const Options& options, bool has_new_results) {
   std::vector<Value> values;
   for (const nb::handle result : results) values.push_back(nb::cast<const Value&>(result));
-  new (self) api::Specialization(builder.finish(values), options);
+  new (self) api::Specialization(builder.finish(values), options, has_new_results);
 }
 
 nb::list result_types(const api::Specialization& traced) {

@@ -179,8 +179,8 @@ Key Variant::key_of(const Operands& operands, cuda::Partition partition) {
   return key;
 }
 
-Variant::Variant(const ir::Graph& graph, const Options& options, const Operands& operands,
-                 cuda::Partition partition)
+Variant::Variant(const ir::Graph& graph, bool has_new_results, const Options& options,
+                 const Operands& operands, cuda::Partition partition)
     : options_(options), device_(device_of(operands)) {
   for (std::size_t index = 0; index < operands.size(); ++index) {
     const bool is_output = index >= operands.arguments.size();
@@ -188,6 +188,7 @@ Variant::Variant(const ir::Graph& graph, const Options& options, const Operands&
     if (is_output && !extents_.back().empty()) check_distinct_elements(operands, index);
   }
   lower::Problem problem = problem_of(graph, operands);
+  problem.has_new_results = has_new_results;
   for (const lower::Layout& result : problem.results) updates_.push_back(result.updates);
   kernel_ = untuned_kernel_ = make_kernel(problem, options, device_, partition);
   if (!tune::is_tunable(kernel_->pipeline(), options)) return;

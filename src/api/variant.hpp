@@ -35,7 +35,7 @@ class Variant : public std::enable_shared_from_this<Variant> {
   /// The device and its part, and each tensor's strides and alignment. Checks that there is one device.
   static Key key_of(const Operands& operands, cuda::Partition partition);
 
-  Variant(const ir::Graph& graph, const Options& options, const Operands& operands,
+  Variant(const ir::Graph& graph, bool has_new_results, const Options& options, const Operands& operands,
           cuda::Partition partition);
 
   [[nodiscard]] const target::Kernel& kernel() const { return *kernel_; }

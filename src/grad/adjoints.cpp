@@ -68,6 +68,12 @@ struct SlicePart {
   Value gradient;
 };
 
+/// A product in groups of rows, times a column of scales, as a router's shares are.
+struct ScaledGroups {
+  NodeId product;
+  NodeId scales;
+};
+
 class Propagation {
  public:
   Propagation(const ir::Graph& graph, const std::vector<bool>& active, const Primal& primal)
@@ -75,7 +81,13 @@ class Propagation {
         active_(active),
         primal_(primal),
         gradients_(graph.nodes.size()),
-        parts_(graph.nodes.size()) {}
+        parts_(graph.nodes.size()),
+        uses_(graph.nodes.size()) {
+    for (const Node& user : graph.nodes) {
+      for (const NodeId operand : ir::operands_of(user)) ++uses_[operand];
+    }
+    for (const NodeId result : graph.results) ++uses_[result];
+  }
 
   NodeValues run(const std::vector<Seed>& seeds) {
     for (const Seed& seed : seeds) {
@@ -119,6 +131,7 @@ class Propagation {
   void pass_on(NodeId id, const Value& g) {
     const Node& user = node(id);
     if (is_clamp_between_tensors(user)) return through_clamp(user, g);
+    if (const auto scaled = as_scaled_groups(user)) return through_scaled_groups(*scaled, g);
     const ir::OpKind kind = ir::info(user.op).kind;
     for (int side = 0; side < ir::info(user.op).operands; ++side) {
       const NodeId operand = user.operands.at(side);
@@ -126,7 +139,7 @@ class Propagation {
       if (user.op == Op::matmul) {
         through_product(user, side, g);
       } else if (user.op == Op::grouped_mm) {
-        add(operand, through_groups(user, side, g));
+        add(operand, through_groups(user, side, g, primal_.stored(user.operands.at(1 - side))));
       } else if (kind == ir::OpKind::indexing) {
         add(operand, through_index(user, side, g));
       } else if (user.op == Op::slice) {
@@ -162,14 +175,44 @@ class Propagation {
   }
 
   /// Groups of rows give groups of K, and the other way round.
-  [[nodiscard]] Value through_groups(const Node& product, int side, const Value& g) const {
+  [[nodiscard]] Value through_groups(const Node& product, int side, const Value& g,
+                                     const Value& other_operand) const {
     const Value ends = primal_.stored(product.operands[2]);
-    const Value other = transpose(ir::promote(primal_.stored(product.operands.at(1 - side)), product.dtype));
+    const Value other = transpose(ir::promote(other_operand, product.dtype));
     const Value& left = side == 0 ? g : other;
     const Value& right = side == 0 ? other : g;
     if (left.rank() == 2 && right.rank() == 2 && is_transposed(product.operands[1]))
       return transpose(grouped_mm(transpose(right), transpose(left), ends));
     return grouped_mm(left, right, ends);
+  }
+
+  /// Only where the left operand is the smaller, and has the range to take the scale.
+  [[nodiscard]] std::optional<ScaledGroups> as_scaled_groups(const Node& user) const {
+    if (user.op != Op::mul || user.shape.size() != 2 || user.dtype == DType::f16) return std::nullopt;
+    for (const int side : {0, 1}) {
+      const NodeId product = user.operands.at(side);
+      const NodeId scales = user.operands.at(1 - side);
+      if (node(product).op != Op::grouped_mm || node(scales).op != Op::expand) continue;
+      const Node& left = node(node(product).operands[0]);
+      if (active_[scales] && uses_[product] == 1 && left.dtype == user.dtype &&
+          left.shape[1] <= user.shape[1] && node(node(scales).operands[0]).shape == Dims{user.shape[0], 1})
+        return ScaledGroups{product, node(scales).operands[0]};
+    }
+    return std::nullopt;
+  }
+
+  /// As if the left operand had been scaled. The scales' gradient then comes from that operand, and the
+  /// product need not be saved.
+  void through_scaled_groups(const ScaledGroups& scaled, const Value& g) {
+    const Node& product = node(scaled.product);
+    const auto [left, right, ends] = product.operands;
+    const Value rows = reshape(arange(product.shape[0]), {-1, 1});
+    const Value is_grouped = rows < slice(primal_.stored(ends), 0, -1, {});
+    const Value unscaled = through_groups(product, 0, g, primal_.stored(right));
+    const auto scales = [&] { return primal_.value(scaled.scales); };
+    add(scaled.scales, where(is_grouped, sum(unscaled * primal_.value(left), {1}, true), 0));
+    if (active_[left]) add(left, unscaled * where(is_grouped, scales(), 0));
+    if (active_[right]) add(right, through_groups(product, 1, g, primal_.value(left) * scales()));
   }
 
   /// As in PyTorch, each of repeated copies gets the gradient of its place.
@@ -296,6 +339,7 @@ class Propagation {
   const Primal& primal_;
   NodeValues gradients_;
   std::vector<std::vector<SlicePart>> parts_;  ///< By node.
+  std::vector<int> uses_;                      ///< By node.
 };
 
 }  // namespace

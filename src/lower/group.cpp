@@ -147,6 +147,18 @@ bool may_work_in_place(const Step& step) {
   return false;
 }
 
+/// Within a generation.
+enum class Turn : std::uint8_t {
+  early,  ///< A sum by index, which frees more memory than it fills.
+  any,
+  late,  ///< It may overwrite an argument, so it goes after the argument's other readers.
+};
+
+Turn turn_of(const Step& step) {
+  if (may_work_in_place(step)) return Turn::late;
+  return !step.product && !lookups_of(step).empty() ? Turn::early : Turn::any;
+}
+
 /// Whether the piece copies part of an argument onto itself.
 bool changes_nothing(const Piece& piece) {
   TermId value = piece.value;
@@ -155,6 +167,22 @@ bool changes_nothing(const Piece& piece) {
   return piece.updates && !piece.structure.fold && term.instruction.op == ir::Op::input &&
          term.source.buffer == Buffer{Buffer::Kind::argument, *piece.updates} && !term.source.lookup &&
          !piece.target.lookup && piece.domain[term.source.offset] == piece.domain[piece.target.offset];
+}
+
+/// Whether the piece may run one generation before its own.
+bool can_run_earlier(const Piece& piece) {
+  return piece.first_dependency > piece.generation + 1 && !piece.structure.product &&
+         !piece.is_scattered_over && piece.target.buffer.kind == Buffer::Kind::temporary &&
+         !piece.target.lookup;
+}
+
+/// Whether the epilogue of a grouped product loads all that the step does, as it does when a backward pass
+/// makes an activation again.
+bool reads_the_same(const Step& step, const Group& group) {
+  if (group.frame.panels.empty() || !group.frame.panels.front().groups) return false;
+  return std::ranges::all_of(step.loads, [&](const Access& load) {
+    return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
+  });
 }
 
 class Grouper {
@@ -166,6 +194,8 @@ class Grouper {
     const std::int64_t elements = elements_of(part.step);
     const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
     const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
+    const auto joins_early = [&](Group* group) { return reads_the_same(part.step, *group) && joins(group); };
+    if (can_run_earlier(*part.piece) && any_recent(generation + 1, elements, joins_early)) return;
     if (any_recent(generation, elements, joins)) return;
     if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return;
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
@@ -176,15 +206,15 @@ class Grouper {
 
   Grouping finish(const std::vector<PlacedStep>& inversions) {
     Grouping grouping;
-    // Within a generation, a step that may overwrite an argument goes after the argument's other readers.
-    std::multimap<std::pair<int, bool>, Step> in_order;
-    for (const auto& [generation, step] : inversions) in_order.emplace(std::pair(-generation, false), step);
+    std::multimap<std::pair<int, Turn>, Step> in_order;
+    for (const auto& [generation, step] : inversions)
+      in_order.emplace(std::pair(-generation, Turn::early), step);
     for (Group& group : groups_) {
       Step step = merge(group.members, paired(group.frame.panels));
       for (const PieceOperands& panel : group.frame.sources)
         grouping.computed[panel.product] += elements_of(step);
       if (auto folded = with_batches_as_rows(step)) step = std::move(*folded);
-      const std::pair rank(-group.first->generation, group.updates || may_work_in_place(step));
+      const std::pair rank(-group.first->generation, group.updates ? Turn::late : turn_of(step));
       in_order.emplace(rank, std::move(step));
     }
     for (auto& entry : in_order) grouping.steps.push_back(std::move(entry.second));

@@ -2,11 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
-#include <map>
 #include <set>
 
-#include "core/dtype.hpp"
-#include "core/integers.hpp"
 #include "fusemm/error.hpp"
 #include "lower/passes.hpp"
 
@@ -55,43 +52,6 @@ bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, st
   return any;
 }
 
-std::vector<int> temporaries_of(const Step& step) {
-  std::vector<int> temporaries;
-  for (const std::vector<Access>& accesses : {other_reads_of(step), step.loads, writes_of(step)}) {
-    for (const Access& access : accesses) {
-      if (access.buffer.kind == Buffer::Kind::temporary) temporaries.push_back(access.buffer.index);
-    }
-  }
-  return temporaries;
-}
-
-/// Gives each temporary the first gap that is free from the first step that uses it to the last.
-void lay_out_workspace(Pipeline& pipeline, const std::vector<std::int64_t>& sizes) {
-  std::vector<int> uses_left(sizes.size());
-  for (const Step& step : pipeline.steps) {
-    for (const int temporary : temporaries_of(step)) ++uses_left[temporary];
-  }
-  std::vector<std::int64_t>& offsets = pipeline.temporary_offsets;
-  offsets.assign(sizes.size(), -1);
-  std::map<std::int64_t, std::int64_t> live;  // From start to end.
-  for (const Step& step : pipeline.steps) {
-    const std::vector<int> temporaries = temporaries_of(step);
-    for (const int temporary : temporaries) {
-      if (offsets[temporary] >= 0) continue;
-      const std::int64_t size = round_up(sizes[temporary], kWorkspaceAlignment);
-      std::int64_t start = 0;
-      for (auto next = live.begin(); next != live.end() && next->first < start + size; ++next)
-        start = next->second;
-      offsets[temporary] = start;
-      live[start] = start + size;
-      pipeline.workspace_bytes = std::max(pipeline.workspace_bytes, start + size);
-    }
-    for (const int temporary : temporaries) {
-      if (--uses_left[temporary] == 0) live.erase(offsets[temporary]);
-    }
-  }
-}
-
 /// A value that one step reduces and a later one computes again, to hold it against the result, must have the
 /// same bits in both. Whether a multiply joins a sum depends on the rest of its step.
 void keep_repeated_values_equal(std::vector<Step>& steps) {
@@ -113,7 +73,7 @@ Pipeline lower_rewritten(const Problem& problem, const Limits& limits) {
     if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
     Pipeline pipeline{std::move(grouping.steps)};
     keep_repeated_values_equal(pipeline.steps);
-    lay_out_workspace(pipeline, swept.temporary_bytes);
+    place_temporaries(problem, swept.temporary_bytes, pipeline);
     return pipeline;
   }
 }

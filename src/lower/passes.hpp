@@ -65,4 +65,8 @@ Grouping group_pieces(Pieces& swept, const Limits& limits);
 /// one.
 bool mark_early_updates(const Problem& problem, const std::vector<Step>& steps, std::vector<bool>& buffered);
 
+/// Gives each temporary, of these sizes, the first gap that is free from the first step that uses it to the
+/// last.
+void place_temporaries(const Problem& problem, const std::vector<std::int64_t>& sizes, Pipeline& pipeline);
+
 }  // namespace fusemm::lower

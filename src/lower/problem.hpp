@@ -39,6 +39,8 @@ struct Problem {
   std::vector<Layout> arguments;   ///< By position. A scalar's is unused.
   std::vector<Layout> results;     ///< No result's elements share an address.
   std::optional<Fusions> omitted;  ///< Pins the lowering.
+  /// The results are new memory, without gaps, that nobody sees unless the call succeeds.
+  bool has_new_results = false;
 };
 
 }  // namespace fusemm::lower

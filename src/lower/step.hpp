@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <utility>
@@ -291,9 +292,11 @@ inline constexpr std::int64_t kWorkspaceAlignment = 256;
 /// Steps to run in order.
 struct Pipeline {
   std::vector<Step> steps;
-  std::vector<std::int64_t> temporary_offsets;  ///< In bytes from the start of the workspace.
-  std::int64_t workspace_bytes = 0;             ///< A multiple of kWorkspaceAlignment.
-  Fusions omitted = 0;                          ///< Names it among the problem's lowerings.
+  /// In bytes from the start of the workspace, or of the temporary's lender.
+  std::vector<std::int64_t> temporary_offsets;
+  std::map<int, int> lenders;  ///< By temporary: a result that holds it until a later step writes there.
+  std::int64_t workspace_bytes = 0;  ///< A multiple of kWorkspaceAlignment.
+  Fusions omitted = 0;               ///< Names it among the problem's lowerings.
 };
 
 /// What `index` along one axis adds to an offset.

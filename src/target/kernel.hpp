@@ -38,7 +38,10 @@ inline std::byte* address_of(lower::Buffer buffer, const lower::Pipeline& pipeli
     case lower::Buffer::Kind::result: return static_cast<std::byte*>(arguments.results[buffer.index]);
     case lower::Buffer::Kind::temporary: break;
   }
-  return static_cast<std::byte*>(arguments.workspace) + pipeline.temporary_offsets[buffer.index];
+  const auto lender = pipeline.lenders.find(buffer.index);
+  void* const start =
+      lender == pipeline.lenders.end() ? arguments.workspace : arguments.results[lender->second];
+  return static_cast<std::byte*>(start) + pipeline.temporary_offsets[buffer.index];
 }
 
 /// A planned problem. Safe to use from several threads at once.

@@ -176,11 +176,11 @@ def experts(product, x, up, down, share, token, ends, inverse):
     return y[inverse].view(len(x), -1, x.shape[1]).sum(dim=1)
 
 
-def routed_layer(target, dtype, tokens=70, count=5):
+def routed_layer(target, dtype, tokens=70, count=12):
     expert, order = torch.rand(tokens, count).topk(3).indices.flatten().sort(stable=True)
     shapes = (tokens, 64), (count, 96, 64), (count, 64, 48), (3 * tokens,)
     values = [(torch.randn(shape) / 4).to(target.device, dtype).requires_grad_() for shape in shapes]
-    indices = order // 3, torch.bincount(expert).cumsum(0).int(), order.argsort()
+    indices = order // 3, torch.bincount(expert, minlength=count).cumsum(0).int(), order.argsort()
     return values, [index.to(target.device) for index in indices]
 
 
@@ -196,6 +196,35 @@ def test_a_layer_of_experts_and_its_gradients(target, dtype, error):
     assert op.plan(*values, *indices).launches == 3
 
 
+def scaled(product, a, w, share, ends):
+    return product(a.sin(), w, ends) * share[:, None]
+
+
+@pytest.mark.parametrize("width", [8, 40], ids=["narrow", "wide"])
+def test_rows_past_the_last_group_give_scales_no_gradient(target, width):
+    values = [torch.randn(shape, device=target.device) for shape in ((EXTENT, 24), (8, 24, width), (EXTENT,))]
+    values[0][-PAST:] = nan
+    values, ends = [value.requires_grad_() for value in values], ends_of(target)
+    upstream = torch.randn(EXTENT, width, device=target.device)
+    got = target.jit(lambda *args: scaled(fusemm.grouped_mm, *args))(*values, ends)
+    want = scaled(by_masks, *values, ends)
+    for found, wanted in zip(*(torch.autograd.grad(y, values, upstream) for y in (got, want)), strict=True):
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-3, equal_nan=True)
+
+
+def test_a_layer_saves_only_its_first_product():
+    values, indices = routed_layer(HOST, torch.bfloat16)
+    saved = fusemm.jit(lambda *args: experts(fusemm.grouped_mm, *args))(*values, *indices).grad_fn.saved_tensors
+    given = {tensor.data_ptr() for tensor in values + indices}
+    assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(210, 96)]
+
+
+def test_second_derivatives_of_scaled_rows():
+    values = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((7, 2), (3, 2, 3), (7,))]
+    op = fusemm.jit(lambda *args: scaled(fusemm.grouped_mm, *args))
+    assert torch.autograd.gradgradcheck(op, (*values, ends_of(HOST, [2, 0, 4])))
+
+
 @pytest.mark.parametrize("shapes", [((7, 3), (3, 3, 2)), ((3, 2, 3), (3, 7)), ((2, 7), (7, 3))])
 def test_second_derivatives(shapes):
     a, b = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
@@ -207,6 +236,16 @@ def test_second_derivatives(shapes):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_tuning(device):
     check(Target(device), of_rows, *operands(Target(device)), strategy="autotune", level=1)
+
+
+@needs_gpu
+def test_groups_of_k_at_the_very_start_of_mapped_memory():
+    """The allocator gives each of these its own mapping, and the neighbours' go back to the driver."""
+    tensors = [torch.ones(8192, 2048, dtype=torch.bfloat16, device="cuda") for _ in range(7)][1::2]
+    torch.cuda.empty_cache()
+    for x in tensors:
+        product = fusemm.grouped_mm(x.mT, x, ends_of(Target("cuda"), [3, 70, 128]))
+        assert product.amin((1, 2)).tolist() == product.amax((1, 2)).tolist() == [3, 70, 128]
 
 
 def test_few_rows_swap_the_operands():

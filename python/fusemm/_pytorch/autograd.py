@@ -70,7 +70,7 @@ class _Passes:
     def backward(self, seeded: Flags) -> Program:
         return self.forward.derived(
             ("backward", seeded),
-            lambda: Program(partial(self.build_backward, seeded), self.forward.options),
+            lambda: Program(partial(self.build_backward, seeded), self.forward.options, has_new_results=True),
         )
 
     def build_forward(self, values: Sequence[Any]) -> Any:

@@ -19,8 +19,7 @@ std::string spell_tensor(const tile::TensorRef& ref) {
   std::string fields = text("{}, {}, {}, {}, {}", ref.slot, spell_axis(ref.batch), spell_axis(ref.rows),
                             spell_axis(ref.columns), ref.vector);
   if (ref.tma_rank > 0) fields += text(", {}, {}, {:#x}", ref.used_once, ref.tma_rank, ref.tma_dimensions);
-  if (ref.tma_reversed != 0 || ref.tma_window != 0)
-    fields += text(", {:#x}, {}", ref.tma_reversed, ref.tma_window);
+  if (ref.tma_reversed != 0 || ref.tma_stops) fields += text(", {:#x}, {}", ref.tma_reversed, ref.tma_stops);
   return text("{{{}}}", fields);
 }
 

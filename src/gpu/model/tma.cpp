@@ -27,7 +27,7 @@ void check_dimensions(const tile::TensorRef& ref, const gpu::Tables& tables, con
             "a TMA box straddles a break in its tensor's layout");
     const tile::TmaCoordinates next =
         ref.coordinates(tables.digits.data(), 0, is_rows ? 1 : 0, is_rows ? 0 : 1);
-    require(next.at[dimension] - (dimension == 1 ? ref.tma_window : 0) == 1,
+    require(next.at[dimension] - (dimension == 1 && ref.tma_stops ? tile::kTmaWindow : 0) == 1,
             "a TMA box does not run along its tensor's rows and columns");
   }
 }
@@ -60,6 +60,7 @@ void TmaTensor::check_map() const {
           "the TMA rank of {} is {}: it must be from 2 to {}", name, map_.rank, tile::kMaxTmaRank);
   require(region_.is_aligned(map_.offset_bytes, kChunkBytes),
           "the TMA address of {} is misaligned: it needs {}-byte alignment", name, kChunkBytes);
+  require(region_.spans(map_.offset_bytes), "the TMA address of {} lies outside it", name);
   for (int dimension = 0; dimension < map_.rank; ++dimension) {
     const std::int64_t extent = map_.extents[dimension];
     const std::int64_t stride = map_.stride_bytes[dimension];
@@ -95,7 +96,9 @@ TmaTensor::Clip TmaTensor::clip(const tile::TmaCoordinates& corner, const Region
     const int coordinate = corner.at[dimension];
     require(coordinate >= 0, "a TMA coordinate of {} is {}", region_.name(), coordinate);
     if (coordinate >= map_.extents[dimension]) return {};
-    if (dimension > 0) inside.offset += coordinate * map_.stride_bytes[dimension];
+    // Addresses wrap round.
+    const std::uint64_t step = dimension > 0 ? map_.stride_bytes[dimension] : 0;
+    inside.offset = static_cast<std::int64_t>(inside.offset + coordinate * step);
   }
   return inside;
 }

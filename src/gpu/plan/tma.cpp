@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kChunkBytes = 16;
 constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
+constexpr std::int64_t kWrappingStrideBytes = std::int64_t{1} << 34;  ///< Times kTmaWindow, it is 2^64.
 
 const lower::Digits& inner_axis(const lower::IndexMap& map) {
   return is_transposed(map) ? map.row : map.column;
@@ -38,7 +39,7 @@ std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box,
   if (ragged != RaggedAxis::none &&
       (&outer != (ragged == RaggedAxis::rows ? &map.row : &map.column) || outer.size() > 1))
     return "a group might start within a line, or at a break in its layout";
-  int rank = ragged != RaggedAxis::none ? 1 : 0;
+  int rank = ragged != RaggedAxis::none ? 2 : 0;
   int digits = 0;
   for (const lower::Digits* axis : {&map.batch, &map.row, &map.column}) {
     for (const lower::Digit& digit : *axis) {
@@ -47,7 +48,8 @@ std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box,
       rank += stride != 0 ? 1 : 0;
       if (digit.extent > std::numeric_limits<int>::max()) return "an axis has 2^31 elements or more";
       if (stride < 0 && axis != &map.batch) return "a stride is negative";
-      if (std::abs(stride) >= kStrideLimitBytes) return "a stride is too large";
+      if (std::abs(stride) >= (ragged != RaggedAxis::none ? kWrappingStrideBytes : kStrideLimitBytes))
+        return "a stride is too large";
       if (&digit != &inner.back() && stride % kChunkBytes != 0)
         return "a stride is not a multiple of 16 bytes";
     }
@@ -83,10 +85,11 @@ tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box, bool
     lowest += (plan.extents[dimension] - 1) * digit.stride;
   }
   if (stops) {
-    ref.tma_window = plan.box[1];
-    plan.extents[plan.rank] = std::exchange(plan.extents[1], ref.tma_window) + 1;
+    ref.tma_stops = true;
+    plan.extents[plan.rank] = std::exchange(plan.extents[1], tile::kTmaWindow) + 1;
     plan.stride_bytes[plan.rank++] = plan.stride_bytes[1];
-    lowest -= ref.tma_window * tables.digits[outer].stride;
+    plan.extents[plan.rank] = tile::kTmaWindow + 1;
+    plan.stride_bytes[plan.rank++] = kWrappingStrideBytes - plan.stride_bytes[1];
   }
   ref.tma_rank = plan.rank;
   ref.slot = static_cast<int>(tables.maps.size());

@@ -41,6 +41,8 @@ struct AxisRef {
   }
 };
 
+inline constexpr int kTmaWindow = 1 << 30;  ///< See TensorRef::tma_stops.
+
 struct TmaCoordinates {
   int at[kMaxTmaRank] = {};
 };
@@ -61,10 +63,10 @@ struct TensorRef {
   u32 tma_dimensions = 0;
   /// A bit for each dimension that counts down as its digit counts up, since TMA has no negative strides.
   u32 tma_reversed = 0;
-  /// Not 0 if a box must stop at a line that only the device knows. The map then has only this many lines,
-  /// and starts as many before the tensor. A last dimension, of the same stride, slides it until it ends at
-  /// that line.
-  int tma_window = 0;
+  /// A box must stop at a line that only the device knows. The map then has kTmaWindow lines, and two more
+  /// dimensions. One slides them until they end at that line. The last steps back by the window: its stride
+  /// wraps round at 2^64, because loads fault if the map's own address lies before the tensor's memory.
+  bool tma_stops = false;
 
   /// Whether memory runs down the rows. If it runs along neither axis, columns are walked first.
   [[nodiscard]] constexpr bool transposed() const { return rows.contiguous && !columns.contiguous; }
@@ -80,9 +82,11 @@ struct TensorRef {
     place(result, batch, table, batch_index);
     place(result, rows, table, row);
     place(result, columns, table, column);
-    if (tma_window == 0) return result;
-    const int stop = result.at[tma_rank - 1] = smaller(end_line, result.at[1] + tma_window);
-    result.at[1] += tma_window - stop;
+    if (!tma_stops) return result;
+    const int lines = smaller(end_line - result.at[1], kTmaWindow);
+    result.at[tma_rank - 2] = result.at[1] + lines;
+    result.at[tma_rank - 1] = kTmaWindow;
+    result.at[1] = kTmaWindow - lines;
     return result;
   }
 

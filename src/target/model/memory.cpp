@@ -25,9 +25,9 @@ GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline&
       pipeline_(pipeline),
       given_(arguments),
       own_workspace_(arguments.workspace == nullptr ? allocate(pipeline.workspace_bytes) : nullptr),
-      workspace_(static_cast<std::byte*>(own_workspace_ ? own_workspace_.get() : arguments.workspace)),
+
       arguments_(problem.arguments.size()) {
-  given_.workspace = workspace_;
+  if (own_workspace_) given_.workspace = own_workspace_.get();
   const ir::Graph& graph = problem.graph;
   for (const ir::Node& node : graph.nodes) {
     if (node.op != ir::Op::input) continue;
@@ -54,16 +54,25 @@ Region& GlobalMemory::region(lower::Buffer buffer) {
     return results_[index];
   }
   auto found = temporaries_.find(buffer.index);
-  if (found == temporaries_.end()) {
-    require(index < pipeline_.temporary_offsets.size(), "there is no temporary {}", buffer.index);
-    const std::int64_t offset = pipeline_.temporary_offsets[index];
-    require(offset >= 0 && offset <= pipeline_.workspace_bytes,
-            "temporary {} starts out of bounds, at byte {} of {}", buffer.index, offset,
-            pipeline_.workspace_bytes);
-    Region region(text("temporary {}", index), workspace_ + offset, pipeline_.workspace_bytes - offset);
-    found = temporaries_.emplace(buffer.index, Temporary{std::move(region), offset}).first;
-  }
+  if (found == temporaries_.end()) found = temporaries_.emplace(buffer.index, make_temporary(buffer)).first;
   return found->second.region;
+}
+
+GlobalMemory::Temporary GlobalMemory::make_temporary(lower::Buffer buffer) const {
+  require(buffer.index < std::ssize(pipeline_.temporary_offsets), "there is no temporary {}", buffer.index);
+  std::int64_t bytes = pipeline_.workspace_bytes;
+  const Region* lender = nullptr;
+  if (const auto lent = pipeline_.lenders.find(buffer.index); lent != pipeline_.lenders.end()) {
+    const ir::Node& node = problem_.graph.nodes[problem_.graph.results[lent->second]];
+    bytes = element_count(node.shape) * bytes_of(node.dtype);
+    lender = &results_[lent->second];
+  }
+  const std::int64_t offset = pipeline_.temporary_offsets[buffer.index];
+  require(offset >= 0 && offset <= bytes, "temporary {} starts out of bounds, at byte {} of {}", buffer.index,
+          offset, bytes);
+  return {{text("temporary {}", buffer.index), target::address_of(buffer, pipeline_, given_), bytes - offset},
+          offset,
+          lender};
 }
 
 double GlobalMemory::scalar(std::int64_t position) const {
@@ -94,9 +103,13 @@ bool GlobalMemory::overwrites(const lower::Access& write) const {
 void GlobalMemory::end_kernel() {
   for (auto& [index, writer] : temporaries_) {
     const IndexRange written = writer.in_workspace(writer.region.was_written());
+    const bool is_used = !written.empty() || !writer.region.was_read().empty();
+    require(!is_used || writer.lender == nullptr || writer.lender->was_written().empty(),
+            "temporary {} lies in a result that has been written", index);
     if (written.empty()) continue;
     writer.filled.include(written);
     for (auto& [other_index, other] : temporaries_) {
+      if (other.lender != writer.lender) continue;
       const bool reads_it = written.meets(other.in_workspace(other.region.was_read()));
       if (index == other_index) {
         require(!reads_it || std::ranges::count(exchanged_, &writer.region) > 0,

@@ -37,10 +37,12 @@ class GlobalMemory {
   void end_call() const;
 
  private:
-  /// Temporaries take turns in the same bytes. Each has its own region, up to the end of the workspace.
+  /// Temporaries take turns in the same bytes. Each has its own region, up to the end of the workspace or of
+  /// its lender.
   struct Temporary {
     Region region;
     std::int64_t offset = 0;
+    const Region* lender = nullptr;
 
     [[nodiscard]] IndexRange in_workspace(IndexRange range) const {
       return {range.begin + offset, range.end + offset};
@@ -48,11 +50,13 @@ class GlobalMemory {
     IndexRange filled;
   };
 
+  [[nodiscard]] Temporary make_temporary(lower::Buffer buffer) const;
+
   const lower::Problem& problem_;
   const lower::Pipeline& pipeline_;
   target::Arguments given_;
   std::shared_ptr<void> own_workspace_;
-  std::byte* workspace_;
+
   std::vector<std::optional<Region>> arguments_;
   std::vector<Region> results_;
   std::map<int, Temporary> temporaries_;

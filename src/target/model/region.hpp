@@ -66,6 +66,7 @@ class Region {
   [[nodiscard]] bool is_aligned(std::int64_t offset, std::int64_t alignment) const {
     return ((reinterpret_cast<std::uintptr_t>(origin_) + offset) & (alignment - 1)) == 0;
   }
+  [[nodiscard]] bool spans(std::int64_t offset) const { return bounds_.meets({offset, offset + 1}); }
   void check_all_written() const;
 
   /// What has been touched since the last forget_accesses().
