@@ -3,8 +3,8 @@ fusemm_find_headers(CLI11 2.1 CLI11::CLI11 CLIUtils/CLI11 v2.4.2
 find_package(Iconv REQUIRED)
 
 add_executable(fusemm_cli bench.cpp cache.cpp call.cpp configs.cpp devices.cpp explain.cpp info.cpp main.cpp
-                          namespaces.cpp overwriting.cpp picture.cpp quantize.cpp roofline.cpp run.cpp
-                          table.cpp tile.cpp)
+                          namespaces.cpp overwriting.cpp picture.cpp quantize.cpp random_inputs.cpp
+                          roofline.cpp run.cpp table.cpp tile.cpp)
 set_target_properties(fusemm_cli PROPERTIES OUTPUT_NAME fusemm RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(fusemm_cli PRIVATE FUSEMM_VERSION="${PROJECT_VERSION}")

@@ -2,7 +2,7 @@
 #include <cstdint>
 
 #include "call.hpp"
-#include "core/convert.hpp"
+
 #include "core/dtype.hpp"
 #include "core/naming.hpp"
 #include "core/words.hpp"
@@ -11,6 +11,7 @@
 #include "output.hpp"
 #include "overwriting.hpp"
 #include "quantization/quantized.hpp"
+#include "random_inputs.hpp"
 #include "roofline.hpp"
 #include "table.hpp"
 #include "tune/race.hpp"
@@ -85,42 +86,24 @@ std::vector<BenchCase> list_cases(const BenchRequest& request) {
   return cases;
 }
 
-/// Zeros would draw less power than real data, and a chip would run faster on them.
-void fill_randomly(tune::Rig& rig, char* address, std::size_t bytes, DType dtype, std::uint64_t& state) {
-  constexpr std::size_t kPeriod = 262'139;  // A prime, so that rows differ.
-  const std::size_t size = bytes_of(dtype);
-  std::vector<char> pattern(std::min(bytes, kPeriod * size));
-  for (std::size_t at = 0; at < pattern.size(); at += size) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    const double uniform = static_cast<double>(state >> 11) * 0x1p-52 - 1;
-    const double value = is_floating(dtype)        ? uniform
-                         : dtype == DType::boolean ? std::floor(uniform)
-                                                   : 127 * uniform;
-    store_element(&pattern[at], {.real = value}, DType::f64, dtype);
-  }
-  for (std::size_t at = 0; at < bytes; at += pattern.size()) {
-    rig.copy(address + at, pattern.data(), std::min(pattern.size(), bytes - at));
-  }
-}
-
 double rounded(double value) { return std::round(value * 1000) / 1000; }
 
 ordered_json measure(BenchCase& problem, double seconds) {
   ProgramCall& call = problem.call;
   const std::unique_ptr<tune::Rig> rig = tune::rig_for(call.device(), nullptr);
   std::vector<std::shared_ptr<void>> memory;
-  std::uint64_t random_state = 1;
-  const auto place = [&](const TensorView& tensor, bool is_result) {
-    const auto bytes = static_cast<std::size_t>(io::dense_bytes(tensor.shape, bytes_of(tensor.dtype)));
-    void* const address = memory.emplace_back(rig->allocate(bytes)).get();
-    if (!is_result) fill_randomly(*rig, static_cast<char*>(address), bytes, tensor.dtype, random_state);
-    return address;
+  RandomInputs inputs(call.traced().graph(), *rig);
+  const auto place = [&](TensorView tensor, std::optional<std::size_t> position) {
+    tensor.data =
+        memory.emplace_back(rig->allocate(io::dense_bytes(tensor.shape, bytes_of(tensor.dtype)))).get();
+    if (position) inputs.fill(*position, tensor);
+    return tensor.data;
   };
   call.place(place);
-  call.place_quantized([&](const Quantized& described) {
+  call.place_quantized([&](const Quantized& described, std::size_t position) {
     const QuantizedForm& form = described.state()->form;
     TensorView weights(nullptr, described.dtype(), form.shape, call.device());
-    weights.data = place(weights, false);
+    weights.data = place(weights, position);
     const Quantized quantized = quantize(weights, form.type, form.block);
     return form.transposed ? quantized.transposed() : quantized;
   });

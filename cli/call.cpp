@@ -143,24 +143,25 @@ ProgramCall::ProgramCall(const ProgramRequest& request, const TensorReader& read
     results_.emplace_back(nullptr, type.dtype, type.shape, device_);
 }
 
-void ProgramCall::place(const std::function<void*(const TensorView&, bool)>& place) {
-  for (Argument& argument : arguments_) {
+void ProgramCall::place(const std::function<void*(const TensorView&, std::optional<std::size_t>)>& place) {
+  for (std::size_t position = 0; position < arguments_.size(); ++position) {
+    Argument& argument = arguments_[position];
     if (argument.is_scalar() || argument.form() != nullptr) continue;
     TensorView tensor = argument.tensor();
-    tensor.data = place(tensor, false);
+    tensor.data = place(tensor, position);
     argument = tensor;
   }
   for (std::size_t index = 0; index < results_.size(); ++index) {
     if (const std::optional<int> updated = updated_argument(traced_->graph(), index)) {
       results_[index] = arguments_[*updated].tensor();
     } else {
-      results_[index].data = place(results_[index], true);
+      results_[index].data = place(results_[index], std::nullopt);
     }
   }
 }
 
-void ProgramCall::place_quantized(const std::function<Quantized(const Quantized&)>& place) {
-  for (const auto& [position, quantized] : quantized_) arguments_[position] = place(quantized);
+void ProgramCall::place_quantized(const std::function<Quantized(const Quantized&, std::size_t)>& place) {
+  for (const auto& [position, quantized] : quantized_) arguments_[position] = place(quantized, position);
 }
 
 }  // namespace fusemm::cli

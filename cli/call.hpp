@@ -37,10 +37,11 @@ class ProgramCall {
   [[nodiscard]] api::Operands operands() const { return traced_->operands(arguments_, results_); }
 
   /// Points each tensor at the address that `place` gives it. Arguments come first, with the address that
-  /// they were read with, and then the row-major results.
-  void place(const std::function<void*(const TensorView& tensor, bool is_result)>& place);
+  /// they were read with, and then the row-major results, which have no position.
+  void place(
+      const std::function<void*(const TensorView& tensor, std::optional<std::size_t> position)>& place);
   /// Puts what `place` makes of it in the place of each quantized argument, as that was read.
-  void place_quantized(const std::function<Quantized(const Quantized&)>& place);
+  void place_quantized(const std::function<Quantized(const Quantized&, std::size_t)>& place);
 
  private:
   Options options_;

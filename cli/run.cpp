@@ -100,6 +100,14 @@ void save(const std::vector<Location>& outputs, const std::vector<io::Array>& re
   files.commit();
 }
 
+/// An update lies as its argument's file does.
+io::Array in_row_major(io::Array array) {
+  if (array.strides == contiguous_strides(array.shape)) return array;
+  io::Array copy(array.dtype, array.shape);
+  jit([](const Value& x) { return x; })({array.view()}, {copy.view()});
+  return copy;
+}
+
 std::string preview(const io::Array& array) {
   constexpr std::int64_t kShown = 8;
   std::string line = describe_type(array.view()) + ":";
@@ -127,21 +135,24 @@ void run(const RunRequest& request) {
 
   const std::unique_ptr<tune::Rig> rig = tune::rig_for(call.device(), nullptr);
   std::vector<std::shared_ptr<void>> memory;
-  call.place([&](const TensorView& tensor, bool is_result) {
-    if (!is_result && call.device() == Device::cpu()) return tensor.data;
+  call.place([&](const TensorView& tensor, std::optional<std::size_t> position) {
+    if (position && call.device() == Device::cpu()) return tensor.data;
     const auto bytes = static_cast<std::size_t>(io::dense_bytes(tensor.shape, bytes_of(tensor.dtype)));
     void* const address = memory.emplace_back(rig->allocate(bytes)).get();
-    if (!is_result) rig->copy(address, tensor.data, bytes);
+    if (position) rig->copy(address, tensor.data, bytes);
     return address;
   });
-  call.place_quantized([&](const Quantized& quantized) { return quantized.to(call.device()); });
+  call.place_quantized(
+      [&](const Quantized& quantized, std::size_t /*position*/) { return quantized.to(call.device()); });
   const api::Operands operands = call.operands();
   call.traced().variant_to_run(operands, nullptr)->run(operands, {});
 
   std::vector<io::Array> results;
   for (const TensorView& result : operands.results) {
-    auto& bytes = results.emplace_back(result.dtype, result.shape).bytes;
-    rig->copy(bytes.data(), result.data, bytes.size());
+    io::Array stored(result.dtype, result.shape);
+    rig->copy(stored.bytes.data(), result.data, stored.bytes.size());
+    stored.strides = result.strides;
+    results.push_back(in_row_major(std::move(stored)));
   }
   check_outputs(outputs, request.force, input_paths);  // The work may have taken long.
   if (!outputs.empty()) return save(outputs, results);

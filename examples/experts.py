@@ -36,7 +36,9 @@ def loop(x: Any, w: Any, up: Any, down: Any, choice: Any) -> Any:
     for expert in range(EXPERTS):
         rows = (choice == expert).any(dim=1).nonzero().flatten()
         gate, value = (x[rows] @ up[expert].mT).chunk(2, dim=-1)
-        total = total.index_add(0, rows, (F.silu(gate) * value) @ down[expert].mT * shares[rows, expert, None])
+        total = total.index_add(
+            0, rows, (F.silu(gate) * value) @ down[expert].mT * shares[rows, expert, None]
+        )
     return total
 
 

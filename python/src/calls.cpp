@@ -251,7 +251,8 @@ class CallArguments {
       const nb::object output = outputs[index];
       const nb::object kind = kinds_[output.type()];
       if (PyType_Check(kind.ptr()))
-        throw InvalidArgument(text("{} is immutable", nb::str(labels[index]).c_str()));
+        throw InvalidArgument(text("{} is of type {}, which is immutable", nb::str(labels[index]).c_str(),
+                                   nb::type_name(output.type()).c_str()));
       const Imported imported = read_tensor(kind, output, labels[index]);
       // JAX calls every array read-only. It takes no `out`, so its outputs are new ones that only we hold.
       if (imported.is_copy || (imported.is_read_only && nb::cast<bool>(library_.attr("is_mutable")))) {

@@ -318,7 +318,13 @@ Outcome call_embedding(Args a) {
 }
 
 Outcome call_index_fill(Args a) {
-  return index_put(a.value(0), TensorSubscript{{a.integer(1)}, {flatten(a.value(2))}}, a.value(3), false);
+  const Value x = a.value(0);
+  const TensorSubscript places{{a.integer(1)}, {flatten(a.value(2))}};
+  Value filled = index_put(x, places, a.value(3), false);
+  if (!is_floating(x.dtype()) || literal_of(a.value(3))) return filled;
+  // Unlike in index_put, a repeated index gives the value its gradient only once.
+  const Value is_filled = index_put(full(x.shape(), false, DType::boolean), places, true, false);
+  return with_gradient(filled, where(is_filled, assignable(a.value(3), x.dtype(), x.shape()), x));
 }
 
 Outcome call_grouped_mm(Args a) {

@@ -100,7 +100,7 @@ IndexGuard::IndexGuard(const lower::Pipeline& pipeline, const ir::Graph& graph)
 }
 
 void IndexGuard::prepare(std::size_t step, const Arguments& arguments, Backup& backup) const {
-  for (const Check& check : checks_) {
+  for (const IndexCheck& check : checks_) {
     const std::string fault = check.before == step ? fault_of(check, arguments) : "";
     if (fault.empty()) continue;
     const std::byte* end = backup.bytes.data() + backup.bytes.size();
@@ -108,7 +108,7 @@ void IndexGuard::prepare(std::size_t step, const Arguments& arguments, Backup& b
       std::memcpy(run->first, end -= run->second, run->second);
     throw InvalidArgument(fault);
   }
-  if (std::ranges::max(checks_, {}, &Check::before).before <= step) return;
+  if (std::ranges::max(checks_, {}, &IndexCheck::before).before <= step) return;
   for (const lower::Access& write : writes_of(pipeline_.steps[step])) {
     if (write.buffer.kind == lower::Buffer::Kind::result) save(write, arguments, backup);
   }
@@ -130,7 +130,7 @@ void IndexGuard::save(const lower::Access& write, const Arguments& arguments, Ba
   }
 }
 
-std::string IndexGuard::fault_of(const Check& check, const Arguments& arguments) const {
+std::string IndexGuard::fault_of(const IndexCheck& check, const Arguments& arguments) const {
   const lower::Groups* const groups = groups_of(*check.step);
   const auto& [buffer, dtype, map] = check.lookup != nullptr ? check.lookup->index : groups->ends;
   const std::byte* const base = address_of(buffer, pipeline_, arguments);

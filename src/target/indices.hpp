@@ -51,7 +51,7 @@ class IndexGuard {
   }
 
  private:
-  struct Check {
+  struct IndexCheck {
     std::size_t before = 0;  ///< The first step at which its tensor is there.
     const lower::Step* step = nullptr;
     const lower::Lookup* lookup = nullptr;  ///< Null for the ends of the step's groups.
@@ -66,11 +66,11 @@ class IndexGuard {
   void prepare(std::size_t step, const Arguments& arguments, Backup& backup) const;
   void save(const lower::Access& write, const Arguments& arguments, Backup& backup) const;
   /// Empty if there is none.
-  [[nodiscard]] std::string fault_of(const Check& check, const Arguments& arguments) const;
+  [[nodiscard]] std::string fault_of(const IndexCheck& check, const Arguments& arguments) const;
 
   const lower::Pipeline& pipeline_;
   const ir::Graph& graph_;
-  std::vector<Check> checks_;
+  std::vector<IndexCheck> checks_;
 };
 
 }  // namespace fusemm::target

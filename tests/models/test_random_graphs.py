@@ -30,6 +30,10 @@ OPERATIONS = [
     lambda a, b: a.mean(1, keepdim=True) * b,
     lambda a, b: a.logsumexp(-1)[:, None] / 4 + b,
     lambda a, b: a.sum(0).expand_as(b),
+    lambda a, b: a[:, torch.arange(SIDE) * 6 % SIDE] @ b / 8,
+    lambda a, b: a.gather(-1, b.argmax(-1, keepdim=True)).tanh() * b,
+    lambda a, b: a.index_add(1, torch.arange(SIDE) // 3, b),
+    lambda a, b: a.index_copy(2, torch.arange(4) << 2, b[..., :4]),
 ]
 
 

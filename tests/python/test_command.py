@@ -8,6 +8,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import fusemm
+import numpy as np
 import pytest
 from command import Command
 from harness import needs_gpu
@@ -92,6 +93,22 @@ def test_bench_and_tune(command, device):
     (stored,) = tuned["tuning"]["configs"]
     assert set(stored.split()) <= set(tuned["config"].split()) and tuned["tuning"]["skipped"] == []
     assert tuned["config"] in command("bench", *words)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_indices_and_groups_in_every_command(command, device):
+    program = "update(C, index_add(C, 0, token // 2, grouped_mm(X[token], W, ends)))"
+    words = [program, "C=3x32:f16:t", "X=5x16:f16", "W=4x16x32:f16", "token=40:int64", "ends=4:int32"]
+    assert "rows in 4 groups" in command("explain", *words, "--platform", "h100", "--svg", "plan.svg")
+    assert "tuned at level 1" in command("tune", *words, "--seconds", "0", "--device", device)
+
+
+def test_an_updated_input_is_saved_whatever_its_order(command):
+    cache = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    np.save(command.folder / "c.npy", cache)
+    command("run", "update(C, C + 1)", "C=c.npy", "-o", "d.npy")
+    assert np.load(command.folder / "d.npy").tolist() == (cache + 1).tolist()
+    assert np.load(command.folder / "c.npy").tolist() == cache.tolist()
 
 
 SHEETS = [

@@ -214,13 +214,17 @@ def test_rows_past_the_last_group_give_scales_no_gradient(target, width):
 
 def test_a_layer_saves_only_its_first_product():
     values, indices = routed_layer(HOST, torch.bfloat16)
-    saved = fusemm.jit(lambda *args: experts(fusemm.grouped_mm, *args))(*values, *indices).grad_fn.saved_tensors
+    saved = fusemm.jit(lambda *args: experts(fusemm.grouped_mm, *args))(
+        *values, *indices
+    ).grad_fn.saved_tensors
     given = {tensor.data_ptr() for tensor in values + indices}
     assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(210, 96)]
 
 
 def test_second_derivatives_of_scaled_rows():
-    values = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((7, 2), (3, 2, 3), (7,))]
+    values = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((7, 2), (3, 2, 3), (7,))
+    ]
     op = fusemm.jit(lambda *args: scaled(fusemm.grouped_mm, *args))
     assert torch.autograd.gradgradcheck(op, (*values, ends_of(HOST, [2, 0, 4])))
 
@@ -238,13 +242,13 @@ def test_tuning(device):
     check(Target(device), of_rows, *operands(Target(device)), strategy="autotune", level=1)
 
 
-@needs_gpu
-def test_groups_of_k_at_the_very_start_of_mapped_memory():
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_groups_of_k_at_the_very_start_of_mapped_memory(device):
     """The allocator gives each of these its own mapping, and the neighbours' go back to the driver."""
-    tensors = [torch.ones(8192, 2048, dtype=torch.bfloat16, device="cuda") for _ in range(7)][1::2]
+    tensors = [torch.ones(8192, 2048, dtype=torch.bfloat16, device=device) for _ in range(7)][1::2]
     torch.cuda.empty_cache()
     for x in tensors:
-        product = fusemm.grouped_mm(x.mT, x, ends_of(Target("cuda"), [3, 70, 128]))
+        product = fusemm.grouped_mm(x.mT, x, ends_of(Target(device), [3, 70, 128]))
         assert product.amin((1, 2)).tolist() == product.amax((1, 2)).tolist() == [3, 70, 128]
 
 

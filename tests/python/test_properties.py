@@ -58,6 +58,10 @@ def fitted(y, x):
     return y if all(a == b or 1 in (a, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)) else x
 
 
+def picks(x, axis, count):
+    return torch.arange(count, device=x.device) * 6 % x.shape[axis]
+
+
 # Each takes two earlier values of rank 1 or more, and gives another.
 STEPS = {
     "add": lambda x, y: x + fitted(y, x),
@@ -76,6 +80,10 @@ STEPS = {
     "slice": lambda x, y: x[..., x.shape[-1] // 3 :: 2],
     "halves": lambda x, y: halves(x),
     "neighbours": lambda x, y: neighbours(x),
+    "gather_rows": lambda x, y: x[picks(x, 0, 5)],
+    "gather_columns": lambda x, y: x.index_select(-1, picks(x, -1, x.shape[-1])),
+    "index_add": lambda x, y: x.index_add(0, picks(x, 0, len(x)), -x),
+    "index_copy": lambda x, y: x.index_copy(-1, picks(x, -1, 2)[1:], x[..., :1] + 1),
     "cat": lambda x, y: torch.cat((x, y if y.shape == x.shape else x + 1), -1),
 }
 
@@ -109,6 +117,28 @@ def test_random_graphs(target):
         )
         count = data.draw(st.integers(1, 2))
         target.check(lambda *args: values_of(program, *args)[-count:], *args, exact=True)
+
+    check()
+
+
+def test_random_updates(target):
+    """Any value may overwrite part of an argument that the others still read."""
+
+    @seeded(target)
+    @given(PROGRAMS, SIZES, SIZES, st.sampled_from([slice(None), slice(1, None, 2)]), st.data())
+    def check(program, m, k, rows, data):
+        def layer(a, b, side):
+            values = values_of(program, a, b, side)
+            last = values[-1] + 0
+            side[rows] = next(value for value in values[::-1] if value.shape == side.shape)[rows] + 1
+            return last, side.sum(0)
+
+        args = [data.draw(inputs(target, shape, torch.float64)) for shape in ((m, k), (k, m), (m, m))]
+        copies = [arg.cpu().clone() for arg in args]
+        assume(max(value.numel() for value in values_of(program, *copies)) < 200_000)
+        torch.testing.assert_close(
+            (target.jit(layer)(*args), args), (layer(*copies), copies), check_device=False
+        )
 
     check()
 

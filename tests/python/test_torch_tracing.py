@@ -124,41 +124,31 @@ def test_tensor_copies_and_detaches():
 OUTSIDE = torch.ones(8)
 
 
-def changes_an_argument(h, v, s):
-    h += 1
-    return h
-
-
-def changes_a_viewed_value(h, v, s):
+def changes_a_reshaped_value(h, v, s):
     doubled = h * 2
-    view = doubled.mT
+    flat = doubled.reshape(-1)
     doubled.relu_()
-    return view
-
-
-def assigns(h, v, s):
-    h[0] = 1
+    return flat
 
 
 REFUSALS = [
     (lambda h, v, s: h if h.sum() > 0 else -h, Unsupported, "control flow.*where"),
     (lambda h, v, s: h * v.sum().item(), Unsupported, r"item\(\)"),
     (lambda h, v, s: h * OUTSIDE[0].item(), Unsupported, r"item\(\).*contents"),
-    (lambda h, v, s: OUTSIDE.add_(v), Unsupported, "in-place add.*memory"),
     (lambda h, v, s: h + torch.randn(8), Unsupported, "randn"),
     (lambda h, v, s: torch.sort(h), Unsupported, "sort"),
     (lambda h, v, s: h.cumprod(0), Unsupported, "cumprod"),
-    (lambda h, v, s: h % 2, Unsupported, "remainder"),
+    (lambda h, v, s: h % 2, Unsupported, "'%' takes integers"),
     (lambda h, v, s: h.real, Unsupported, "real"),
     (lambda h, v, s: torch.equal(h, h), Unsupported, "equal"),
     (lambda h, v, s: F.dropout(h), Unsupported, "dropout"),
-    (lambda h, v, s: torch.div(h, 2, rounding_mode="floor"), Unsupported, "rounding_mode"),
+    (lambda h, v, s: torch.div(h, 2, rounding_mode="floor"), Unsupported, "'//' takes integers"),
     (lambda h, v, s: h.sum(1, sideways=True), TypeError, "sideways"),
     (lambda h, v, s: torch.exp(h, out=h), Unsupported, "out="),
     (lambda h, v, s: h.to("meta"), Unsupported, "device meta"),
     (lambda h, v, s: h.to(torch.complex64), Unsupported, "complex64"),
     (lambda h, v, s: h[h > 0], Unsupported, "mask"),
-    (lambda h, v, s: h[[0, 1]], Unsupported, "list"),
+    (lambda h, v, s: h[[0.5, 1]], Unsupported, "list"),
     (lambda h, v, s: h[0, 0, 0, 0], InvalidArgument, "rank 3"),
     (lambda h, v, s: h.sum(3), InvalidArgument, "3"),
     (lambda h, v, s: h.size(3), IndexError, "out of range"),
@@ -166,10 +156,7 @@ REFUSALS = [
     (lambda h, v, s: (v * 1).add_(h), InvalidArgument, "in-place add.*shape"),
     (lambda h, v, s: h.int().mul_(0.5), InvalidArgument, "in-place mul"),
     (lambda h, v, s: (h * 1).unsqueeze_(0), Unsupported, "unsqueeze_"),
-    (lambda h, v, s: h[0].float().neg_(), Unsupported, "in-place neg.*argument"),
-    (changes_an_argument, Unsupported, "in-place add.*argument"),
-    (changes_a_viewed_value, Unsupported, "in-place relu.*view"),
-    (assigns, Unsupported, "__setitem__"),
+    (changes_a_reshaped_value, Unsupported, "in-place relu.*shared"),
     (lambda h, v, s: None, InvalidArgument, "returned None"),
     (lambda h, v, s: (h, {h}), InvalidArgument, "returned a set"),
     (lambda h, v, s: (), InvalidArgument, "at least one tensor"),

@@ -251,6 +251,18 @@ def test_numpy_updates():
         fusemm.jit(step)(*args)
 
 
+def test_a_reshaped_tensor_may_outlive_an_update_but_not_be_read_after_it():
+    def step(x, reads_again):
+        flat = x.reshape(-1)
+        x.add_(flat.flip(0).view(x.shape))
+        return flat + 0 if reads_again else x.new_ones(flat.shape)
+
+    x = torch.arange(4.0).view(2, 2)
+    assert fusemm.jit(step)(x, False).shape == (4,) and x.tolist() == [[3, 3], [3, 3]]
+    with pytest.raises(fusemm.Unsupported, match="may or may not be shared"):
+        fusemm.jit(step)(x, True)
+
+
 def test_what_is_refused():
     c, x, i = operands(HOST)
     before = c.clone()

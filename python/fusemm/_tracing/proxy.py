@@ -63,16 +63,30 @@ class Memory:
         return [other for holder in self.holders if (other := holder()) is not None and other is not proxy]
 
 
+def _refuse_unknown_sharing(name: str) -> NoReturn:
+    raise Unsupported(
+        f"in-place {name} would change memory that may or may not be shared, as after "
+        "reshape, flatten, contiguous or a cast: use view, or write it out of place"
+    )
+
+
 class Proxy:
     """A tensor or a run-time scalar in a function that is being traced."""
 
     def __init__(self, tracer: ProxyOwner, value: _native.Value) -> None:
         self._tracer = tracer
-        self._value = value
+        self._held = value
+        self._outdated_by: str | None = None  # An in-place operation that may or may not have changed it.
         self._own_memory()
         # The positions of the float arguments that it follows from.
         self._scalars: frozenset[int] = frozenset()
         self._is_operand = self._requires_grad = False
+
+    @property
+    def _value(self) -> _native.Value:
+        if self._outdated_by is not None:
+            _refuse_unknown_sharing(self._outdated_by)
+        return self._held
 
     def _own_memory(self) -> None:
         self._memory = Memory(self._value)
@@ -100,18 +114,16 @@ class Proxy:
         self._tracer.check_overwrite(name, self)
         self._settle_memory()
         memory = self._memory
-        holders = [self, *memory.others(self)]
-        if self._view is None or any(holder._view is None for holder in holders):
-            raise Unsupported(
-                f"in-place {name} would change memory that may or may not be shared, as after "
-                "reshape, flatten, contiguous or a cast: use view, or write it out of place"
-            )
+        if self._view is None:
+            _refuse_unknown_sharing(name)
         memory.value = _native.assign(
             memory.value, self._view, _native.apply("promote", [new, _native.DType(old.dtype)], {})
         )
-        for holder in holders:
-            assert holder._view is not None
-            holder._value = holder._view(memory.value)
+        for holder in [self, *memory.others(self)]:
+            if holder._view is None:
+                holder._outdated_by = name
+            else:
+                holder._held = holder._view(memory.value)
             holder._requires_grad |= result._requires_grad
         return self
 
@@ -170,15 +182,15 @@ class Proxy:
 
     @property
     def shape(self) -> Shape:
-        return self._value.shape
+        return self._held.shape
 
     @property
     def ndim(self) -> int:
-        return len(self._value.shape)
+        return len(self._held.shape)
 
     @property
     def dtype(self) -> Any:
-        return self._tracer.library.dtype(self._value.dtype)
+        return self._tracer.library.dtype(self._held.dtype)
 
 
 # The special methods and methods that ask for a tensor's contents, and what messages call them.

@@ -16,22 +16,25 @@ class GatheredCopies {
                                tile::KRange<int> range)
       : params_(params), batch_(batch), span_(span), end_k_(range.first + range.k) {
     if constexpr (kLoader.transposed) {
-      read_entries(range.in_order(range.begin, kLoader.k).first, end_k_);
+      const int first = range.in_order(range.begin, kLoader.k).first;
+      entries_ = read_entries(first, end_k_);
+      next_entries_ = read_entries(first + kLoader.k, end_k_);
     } else {
-      read_entries(span.first, span.end);
+      entries_ = read_entries(span.first, span.end);
       locate_lines(span.first);
     }
   }
 
-  /// Before the wait for the step's stage. An index that runs along K is read a step ahead.
+  /// Before the wait for the step's stage. An index that runs along K is read two steps ahead.
   FUSEMM_INLINE void prepare(tile::KStep<int> step) {
     if constexpr (kLoader.transposed) {
       locate_lines(step.first);
-      read_entries(step.first + kLoader.k, end_k_);
+      entries_ = next_entries_;
+      next_entries_ = read_entries(step.first + 2 * kLoader.k, end_k_);
     }
   }
 
-  /// Zeros stand in for an absent k. Absent rows are left as they are, as TMA leaves them.
+  /// Zeros stand in for what is absent. Rows need none, but multiplying them takes less power.
   FUSEMM_INLINE void fetch(u32 stage, tile::KStep<int> step) const {
     const int rows = tile::smaller(span_.end - span_.first, kLoader.rows);
     const int first = (kLoader.transposed ? span_.first : step.first) + loader().along(threadIdx.x, 0);
@@ -47,7 +50,7 @@ class GatheredCopies {
       for (int pass = 0; pass < kPasses; ++pass) {
         const bool exists = loader().line(0, pass) < lines;
         const u32 to = stage + loader().offset_in_stage(threadIdx.x, panel, pass, slice);
-        if (kLoader.transposed || exists)
+        if (loader().has_line(threadIdx.x, pass))
           copy_async<sizeof(Chunk)>(to, start + chunks_[pass], exists ? bytes : 0);
       }
     }
@@ -58,17 +61,23 @@ class GatheredCopies {
   static constexpr tile::GatherLoader kLoader = Operand::kLoader;
   static constexpr int kPasses = kLoader.passes();
   static constexpr int kSlices = kLoader.slices();
-  using Gather = Lookup<Spec, kLoader.lookup>;
+  using Gather = IndexReader<Spec, kLoader.lookup>;
 
   static constexpr tile::GatherLoader loader() { return kLoader; }
 
-  FUSEMM_INLINE void read_entries(int first, int end) {
+  struct Entries {
+    typename Gather::Entry by_pass[kPasses];
+  };
+
+  FUSEMM_INLINE Entries read_entries(int first, int end) const {
+    Entries entries;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int line = first + loader().line(threadIdx.x, pass);
       const i64 entry = loader().line_offset(loader().lookup.index, params_.digits, batch_, line);
-      entries_[pass] = line < end ? Gather::entries(params_)[entry] : 0;
+      entries.by_pass[pass] = line < end ? Gather::entries(params_)[entry] : 0;
     }
+    return entries;
   }
 
   FUSEMM_INLINE void locate_lines(int first) {
@@ -76,7 +85,7 @@ class GatheredCopies {
     for (int pass = 0; pass < kPasses; ++pass) {
       const i64 offset = loader().line_offset(loader().tensor, params_.digits, batch_,
                                               first + loader().line(threadIdx.x, pass)) +
-                         Gather::offset(params_, Gather::place(params_, entries_[pass]));
+                         Gather::offset(params_, Gather::place(params_, entries_.by_pass[pass]));
       chunks_[pass] = static_cast<int>(static_cast<u64>(offset) / (sizeof(Chunk) / sizeof(T)));
     }
   }
@@ -85,7 +94,8 @@ class GatheredCopies {
   int batch_;
   tile::Span<int> span_;
   int end_k_;
-  typename Gather::Entry entries_[kPasses];
+  Entries entries_;
+  Entries next_entries_;
   int chunks_[kPasses];  ///< From the tensor's address to each of the thread's lines.
 };
 

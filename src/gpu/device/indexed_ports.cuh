@@ -11,7 +11,7 @@ template <class Spec, tile::LookupRef kLookup>
 struct IndexEntries {
   using Base = PortBase<Spec>;
   using Index = typename Spec::Index;
-  using Own = Lookup<Spec, kLookup>;
+  using Own = IndexReader<Spec, kLookup>;
   static constexpr int kRows = kLookup.by_column() ? 1 : Base::kSubtileRows * Base::kRowBlocks;
 
   typename Own::Entry by_row[kRows];
@@ -48,7 +48,8 @@ struct GatheredLoad
 
   FUSEMM_INLINE void fetch(Here here, Subtile subtile) {
     this->fetch_moved(here, subtile, [&](int i, auto column, bool is_inside) {
-      return Lookup<Spec, kLookup>::offset(here.params, entries.place(here, subtile, i, column, is_inside));
+      return IndexReader<Spec, kLookup>::offset(here.params,
+                                                entries.place(here, subtile, i, column, is_inside));
     });
   }
 };
@@ -58,7 +59,7 @@ template <class Spec, class Source, tile::LookupRef kLookup>
 struct SummedLoad : PortBase<Spec> {
   using Base = PortBase<Spec>;
   using T = typename Source::Element;
-  using List = Lookup<Spec, kLookup>;
+  using List = IndexReader<Spec, kLookup>;
   static constexpr int kVector = Source::kRef.vector;
 
   Register<T> sums[Base::kSubtileRows][Base::kSubtileColumns];
@@ -136,7 +137,7 @@ struct ScatteredStore : SinkPort<Spec, Value> {
         const auto place = entries.place(here, subtile, i, column, is_inside);
         if (!is_inside || place < 0) continue;
         store_words(Target::base(here.params) + Target::offset(here.params, here.batch, row, column) +
-                        Lookup<Spec, kLookup>::offset(here.params, place),
+                        IndexReader<Spec, kLookup>::offset(here.params, place),
                     narrow_vector<T, kVector>(&this->values[i][j]));
       }
     }

@@ -15,7 +15,7 @@ inline __noinline__ void stop_kernel(u64 record, i64 value, u64 tag) {
 }
 
 template <class Spec, tile::LookupRef kLookup>
-struct Lookup {
+struct IndexReader {
   using Params = typename Spec::Params;
   using Index = typename Spec::Index;
   using Entry = Either<kLookup.index_bytes == 4, i32, i64>;
@@ -57,7 +57,7 @@ struct Lookup {
 /// For the schedulers of tile/group_scheduler.hpp.
 template <class Spec>
 struct GroupEnds {
-  using Ends = Lookup<Spec, Spec::kLookup>;
+  using Ends = IndexReader<Spec, Spec::kLookup>;
   const typename Spec::Params& params;
 
   FUSEMM_INLINE i64 operator()(int group, i64 least) const {

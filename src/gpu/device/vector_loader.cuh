@@ -16,7 +16,7 @@ class VectorCopies {
   static constexpr int kVector = kLoader.tensor.vector;
   static constexpr int kPasses = kLoader.passes();
   using Fetched = Words<Vector<T, kVector>>;
-  using Gather = Lookup<Spec, kLoader.lookup>;
+  using Gather = IndexReader<Spec, kLoader.lookup>;
   /// The places of gathered rows stay in registers, if they are few enough.
   static constexpr bool kHoldsPlaces =
       kLoader.lookup.exists() && !kLoader.lookup.by_column() && kPasses <= 16;

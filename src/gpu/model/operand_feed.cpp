@@ -122,7 +122,7 @@ void OperandFeed::copy_lines(ThreadBlock& block, int panel, int stage, tile::KSt
     const int pass = chunk / tile::GatherLoader::kThreads % loader.passes();
     const int slice = chunk / tile::GatherLoader::kThreads / loader.passes();
     const bool exists = loader.line(thread, pass) < lines.count;
-    if (!exists && !loader.transposed) continue;
+    if (!loader.has_line(thread, pass)) continue;
     std::byte* const to = block.shared.write(
         stage_start(stage) + loader.offset_in_stage(thread, panel, pass, slice), kChunkBytes, kChunkBytes);
     std::memset(to, 0, kChunkBytes);

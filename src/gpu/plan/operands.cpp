@@ -165,7 +165,8 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   const std::string_view obstacle = tma_obstacle(operand.panels, setting.memory, box, ragged);
   require(obstacle.empty(), "TMA cannot load an operand: {}", obstacle);
 
-  loader.tensor = add_tma_tensor(launch.tables, operand.panels, box, ragged == RaggedAxis::columns);
+  // The next group's rows would only be discarded, but multiplying zeros takes less power.
+  loader.tensor = add_tma_tensor(launch.tables, operand.panels, box, ragged != RaggedAxis::none);
   std::vector<TensorMapPlan>& maps = launch.tables.maps;
   for (int slot = loader.tensor.slot; slot < loader.tensor.slot + loader.panels; ++slot) {
     maps[slot].rounds_to_tf32 = operand.dtype() == DType::f32;

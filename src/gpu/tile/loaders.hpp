@@ -178,8 +178,9 @@ struct BoxLoader : Loader {
                               slice * slice_k() + (transposed ? line % slice_k() : 0)};
         if (at.row >= present) break;
         const int map = tensor.slot + (has_short_box && at.row + box_lines > present ? panels : 0);
-        const TmaCoordinates corner = tensor.coordinates(
-            digits, batch, span.first + at.row, range.first + step * k + at.k, range.first + range.k);
+        const TmaCoordinates corner =
+            tensor.coordinates(digits, batch, span.first + at.row, range.first + step * k + at.k,
+                               transposed ? range.first + range.k : span.end);
         FUSEMM_PRAGMA(unroll)
         for (int panel = 0; panel < panels; ++panel) {
           const u32 offset = start + slice * slice_bytes() + (panel * boxes + box) * box_lines * line_bytes;
@@ -204,6 +205,9 @@ struct GatherLoader : Loader {
   [[nodiscard]] constexpr int passes() const { return (lines() * kLineThreads + kThreads - 1) / kThreads; }
   [[nodiscard]] constexpr int line(u32 thread, int pass) const {
     return static_cast<int>(thread / kLineThreads) + pass * (kThreads / kLineThreads);
+  }
+  [[nodiscard]] constexpr bool has_line(u32 thread, int pass) const {
+    return lines() >= line(0, pass + 1) || line(thread, pass) < lines();
   }
   /// Where in its lines the thread's chunk of a slice starts.
   [[nodiscard]] constexpr int along(u32 thread, int slice) const {

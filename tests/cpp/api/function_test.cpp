@@ -208,6 +208,24 @@ TEST_F(Api, TheCallersWorkspaceIsCheckedAndUsed) {
   EXPECT_THAT(memory, testing::Contains(testing::Ne(0)));
 }
 
+TEST_F(Api, AnUpdateWritesItsArgument) {
+  const auto put = jit([](Value cache, Value x, Value w, Value place) {
+    return fusemm::update(cache, index_copy(cache, 0, place, matmul(index(x, {place}), w)));
+  });
+  HostTensor cache = holding({2, 2}, {9, 9, 9, 9});
+  HostTensor place = holding({1}, {1}, DType::i32);
+  const auto run = [&](const TensorView& result) {
+    put({cache.view(), a.view(), b.view(), place.view()}, {result});
+  };
+  run(cache.view());
+  EXPECT_THAT(contents(cache), ElementsAre(9, 9, 4, 7));
+  EXPECT_THAT([&] { run(out.view()); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("must be that very tensor")));
+  place.set(0, 2);
+  EXPECT_THAT([&] { run(cache.view()); }, ThrowsMessage<InvalidArgument>(HasSubstr("holds the index 2")));
+  EXPECT_THAT(contents(cache), ElementsAre(9, 9, 4, 7));
+}
+
 TEST_F(Api, BadCallsAreRefusedBeforeAnyWrite) {
   struct Case {
     std::vector<Argument> arguments;

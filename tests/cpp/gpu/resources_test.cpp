@@ -49,6 +49,14 @@ const Layer kLongSum{"D = G @ mT(W) + H @ mT(V)",
                      {{kSize, 12'288}, {kSize, 12'288}, {kSize, 8192}, {kSize, 8192}}};
 const Layer kDecodeSum{"D = G @ mT(W) + 2 * (H @ mT(V))", {{2, kSize}, kSquare, {2, 16}, {kSize, 16}}};
 
+const Dims kExperts{8, kSize, kSize};
+const Layer kGathered{"G, U = chunk(grouped_mm(X[places], mT(W), ends), 2, axis=-1); D = silu(G) * U",
+                      {kSquare, {kSize}, kExperts, {8}}};
+const Layer kGatheredK{"D = grouped_mm(mT(G), X[places], ends)", {kSquare, kSquare, {kSize}, {8}}};
+const Layer kScattered{"D = index_copy(C, 0, places, X @ mT(W) + R[places])",
+                       {kSquare, {kSize}, kSquare, kSquare, kSquare}};
+const Layer kSummed{"D = index_add(X @ mT(W), 0, places, R)", {kSquare, kSquare, {kSize}, kSquare}};
+
 struct Case {
   const char* name;
   int capability;
@@ -106,6 +114,11 @@ const Case kCases[] = {
     {"AmpereLoraSplit", 80, "mainloop=mma tile=64x128x32 split_k=2", kLora, DType::f16},
     {"SimtSum", 90, "mainloop=simt", kSum, DType::f32},
     {"GemvSum", 90, "mainloop=gemv", kDecodeSum},
+    {"PingpongGathered", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kGathered},
+    {"CooperativeGatheredK", 90, "mainloop=wgmma tile=256x128x64 cluster=1x2", kGatheredK},
+    {"WgmmaScattered", 90, "mainloop=wgmma", kScattered},
+    {"WgmmaSummed", 90, "mainloop=wgmma", kSummed},
+    {"AmpereGathered", 80, "mainloop=mma", kGathered},
 };
 
 class Kernels : public WithNvrtc, public testing::WithParamInterface<Case> {};

@@ -57,7 +57,9 @@ bool is_valid_pointwise(const Node& node, std::vector<Node> operands) {
     return node.dtype == DType::boolean;
   if (register_type(node.dtype) != registers) return false;
   if (is_floating(registers) || is_one_of(node.op, {Op::where, Op::maximum, Op::minimum})) return true;
-  return is_integer(registers) && is_one_of(node.op, {Op::neg, Op::abs, Op::add, Op::sub, Op::mul});
+  const bool takes_bits = node.op >= Op::floor_divide && node.op <= Op::bitwise_right_shift;
+  return is_integer(registers) &&
+         (takes_bits || is_one_of(node.op, {Op::neg, Op::abs, Op::add, Op::sub, Op::mul}));
 }
 
 bool is_valid_reduction(const Node& node, const Node& operand) {
@@ -93,6 +95,8 @@ bool is_valid(const Node& node, const std::vector<Node>& operands) {
     case OpKind::reduction: return is_valid_reduction(node, operands[0]);
     case OpKind::product: return is_valid_product(node, operands[0], operands[1]);
     case OpKind::layout: return is_valid_layout(node, operands[0]);
+    case OpKind::indexing:
+      return is_integer(operands[1].dtype) && operands[1].shape.size() == node.shape.size();
     case OpKind::annotation: return node.dtype == operands[0].dtype && node.shape == operands[0].shape;
     default: return node.op == Op::input || node.shape.size() == (node.op == Op::arange ? 1 : 0);
   }

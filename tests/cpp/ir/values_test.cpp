@@ -153,8 +153,12 @@ TEST(Values, EveryPrimitiveFoldsNumbersAsItComputesTensors) {
     if (op.kind != OpKind::pointwise || op.operands > 2 || op.name == "promote" || op.name == "cast")
       continue;
     const std::string name(op.name == "equal" ? "eq" : op.name);
-    const std::string rest = op.operands == 2 ? ", 1.7)" : ")";
-    const Numbers both = computed("double(" + name + "(0.6" + rest + "), " + name + "(f64_" + rest, {0.6});
+    const bool takes_integers =
+        op.name == "floor_divide" || op.name == "remainder" || op.name.starts_with("bitwise");
+    const std::string rest = op.operands == 1 ? ")" : takes_integers ? ", 3)" : ", 1.7)";
+    const Numbers both =
+        takes_integers ? computed("double(" + name + "(-22" + rest + "), " + name + "(int64_" + rest, {-22})
+                       : computed("double(" + name + "(0.6" + rest + "), " + name + "(f64_" + rest, {0.6});
     EXPECT_PRED2(is_close, both[0], both[1]) << name;
   }
 }

@@ -31,12 +31,17 @@ void check_map(const lower::IndexMap& map, const Step& step) {
   check_map(map, step.batches, step.rows, step.columns);
 }
 
+void check_access(const lower::Access& access, const Step& step) {
+  for_each_map(access, [&](const lower::IndexMap& map) { check_map(map, step); });
+  if (access.lookup) check_axis(access.lookup->digits, access.lookup->extent);
+}
+
 void check_operand(const lower::Operand& operand, const lower::Operand& first, std::int64_t batches,
                    std::int64_t rows, std::int64_t k) {
   require(!operand.panels.empty() && operand.panels.size() == first.panels.size(),
           "segments have as many panels");
   for (const lower::Access& panel : operand.panels) {
-    check_map(panel.map, batches, rows, k);
+    for_each_map(panel, [&](const lower::IndexMap& map) { check_map(map, batches, rows, k); });
     require(panel.dtype == first.dtype(), "the panels of one side have one type");
   }
 }
@@ -45,10 +50,17 @@ void check_product(const Step& step, const lower::Limits& limits) {
   const std::vector<lower::Segment>& segments = step.product->segments;
   require(!segments.empty() && std::ssize(segments) <= limits.segments, "segments are within the limit");
   require(step.product->panels() <= limits.panels, "panels are within the limit");
+  const lower::Groups* const groups = groups_of(step);
+  require(groups == nullptr || segments.size() == 1, "only a lone segment has groups");
+  const auto batches = [&](lower::Groups::Axis axis) {
+    return groups != nullptr && groups->axis == axis ? groups->count : step.batches;
+  };
   for (const lower::Segment& segment : segments) {
     require(segment.k > 0, "no segment is empty");
-    check_operand(segment.left, segments[0].left, step.batches, step.rows, segment.k);
-    check_operand(segment.right, segments[0].right, step.batches, step.columns, segment.k);
+    check_operand(segment.left, segments[0].left, batches(lower::Groups::Axis::columns), step.rows,
+                  segment.k);
+    check_operand(segment.right, segments[0].right, batches(lower::Groups::Axis::rows), step.columns,
+                  segment.k);
     require(is_floating(segment.left.dtype()) || segment.scale == lower::Scale{}, "integers have no scale");
     require(&segment == segments.data() || segment.scale == lower::Scale{}, "only the first has a scale");
   }
@@ -109,13 +121,13 @@ void check_pipeline(const lower::Pipeline& pipeline, const lower::Limits& limits
   }
   for (const Step& step : pipeline.steps) {
     require(step.batches > 0 && step.rows > 0 && step.columns > 0, "no extent is 0");
-    require(!step.stores.empty() || !step.reductions.empty(), "a step writes something");
+    require(!writes_of(step).empty(), "a step writes something");
     if (step.product) check_product(step, limits);
-    for (const lower::Access& load : step.loads) check_map(load.map, step);
+    for (const lower::Access& load : step.loads) check_access(load, step);
     for (const lower::IndexMap& index : step.indices) check_map(index, step);
     for (int i = 0; i < std::ssize(step.program); ++i) check_instruction(step, i, limits);
     for (const lower::Store& store : step.stores) {
-      check_map(store.target.map, step);
+      check_access(store.target, step);
       require(bits_of(store.target.dtype) <= 16 || !step.program.at(store.value).may_approximate,
               "wide stores are exact");
     }

@@ -14,21 +14,28 @@ std::int64_t first_seed() { return std::int64_t{GTEST_FLAG_GET(random_seed)} << 
 
 bool has_segments(const lower::Step& step) { return step.product && step.product->segments.size() > 1; }
 
+bool inverts(const lower::Step& step) { return step.inversion.has_value(); }
+
 void check_random_graphs(int count, const GraphSize& size) {
   int with_segments = 0;
+  int with_groups = 0;
+  int with_inversions = 0;
   for (std::int64_t seed = first_seed(); seed < first_seed() + count; ++seed) {
     Random random(seed);
     const Call call(random_graph(random, size), random, Strides::random);
     const lower::Limits limits{.row_span = random.pick({256, 256, 8, 0}),
                                .panels = random.pick({2, 2, 2, 1}),
-                               .segments = random.pick({lower::kMostSegments, 2})};
+                               .segments = random.pick({lower::kMostSegments, 2}),
+                               .gathers_operands = !random.one_in(4)};
     for (const lower::Pipeline& pipeline : lower::lowerings(call.problem(), limits)) {
       ASSERT_EQ(first_fault(pipeline, limits, call), "")
           << "seed " << seed << " without " << pipeline.omitted;
       with_segments += std::ranges::any_of(pipeline.steps, has_segments) ? 1 : 0;
+      with_groups += std::ranges::any_of(pipeline.steps, lower::groups_of) ? 1 : 0;
+      with_inversions += std::ranges::any_of(pipeline.steps, inverts) ? 1 : 0;
     }
   }
-  EXPECT_GT(with_segments, count / 20);
+  EXPECT_GT(std::min({with_segments, with_groups, with_inversions}), count / 20);
 }
 
 TEST(RandomGraphs, ShortOnesMatchTheOracle) {
@@ -47,7 +54,7 @@ TEST(RandomGraphs, TransposedStepsGiveTheSameResults) {
     Random random(seed);
     const Call call(random_graph(random, {.elements = 128}), random, Strides::random);
     lower::Pipeline pipeline = lower::lower(call.problem(), limits);
-    for (lower::Step& step : pipeline.steps) step = lower::transposed(step);
+    for (lower::Step& step : pipeline.steps) step = step.inversion ? step : lower::transposed(step);
     ASSERT_EQ(first_fault(pipeline, limits, call), "") << "seed " << seed;
   }
 }

@@ -285,8 +285,10 @@ TEST(Faults, EachOutputIsWrittenExactlyOnce) {
     const GpuSpecimen sound(residual(), config);
     sound.expect("of result 0 is never written", [](Launch& x) { --x.grid.schedule.tiles; });
     sound.expect("it has 0 ports for 1 stores", [](Launch& x) { x.stores.clear(); });
-    sound.expect_in_plan("result 0 meets bytes that are already written",
-                         [](gpu::GpuPlan& x) { x.steps.push_back(x.steps[0]); });
+    sound.expect_in_plan("result 0 meets bytes that are already written", [](gpu::GpuPlan& x) {
+      x.steps.push_back(x.steps[0]);
+      x.pipeline.steps.push_back(x.pipeline.steps[0]);
+    });
   }
   const GpuSpecimen sound(residual(), mma());
   sound.expect("result 0 meets bytes that are already written",
@@ -335,6 +337,42 @@ TEST(Faults, ATemporaryThatAnotherHasOverwrittenIsLost) {
   sound.expect_in_plan("were never written", [](gpu::GpuPlan& x) {
     x.pipeline.temporary_offsets[1] = x.pipeline.temporary_offsets[0];
   });
+}
+
+TEST(Faults, ATemporaryLeavesAResultBeforeThatIsWritten) {
+  const Call call = call_of("D = relu(relu(A @ B) @ B) @ C", {{16, 16}, {16, 16}, {16, 64}});
+  lower::Problem problem = call.problem();
+  problem.has_new_results = true;
+  const gpu::GpuPlan plan = gpu::make_plan(problem, {.config = mma()}, gpu::typical_gpu(90));
+  EXPECT_EQ(plan.pipeline.lenders.size(), 1);
+  Specimen(call, plan).expect_in_plan("lies in a result that has been written", [](gpu::GpuPlan& x) {
+    x.pipeline.lenders = {{0, 0}, {1, 0}};
+    x.pipeline.temporary_offsets = {0, 512};
+  });
+}
+
+TEST(Faults, GathersStayWithinTheIndexAndTheTensor) {
+  for (const Config& config : {mma(), wgmma()}) {
+    const GpuSpecimen sound(call_of("D = A[places] @ transpose(B)", {{40, 72}, {136}, {72, 72}}), config);
+    const auto lookup_of = [](Launch& x) {
+      auto& loader = x.segments[0].left.values;
+      return loader.index() == 0 ? std::get<0>(loader).lookup : std::get<tile::GatherLoader>(loader).lookup;
+    };
+    sound.expect("argument places is out of bounds",
+                 [&](Launch& x) { address_of(x, lookup_of(x).index).value += 8; });
+    sound.expect("out of range for 8 places",
+                 [&](Launch& x) { x.tables.words[lookup_of(x).extent_slot()].value = 8; });
+    sound.expect("argument A is out of bounds",
+                 [&](Launch& x) { digit_of(x, lookup_of(x).places).stride += 8; });
+  }
+}
+
+TEST(Faults, GroupsKeepToTheirOwnRows) {
+  const GpuSpecimen sound(call_of("D = grouped_mm(A, B, ends)", {{200, 72}, {4, 72, 72}, {4}}), wgmma());
+  sound.expect("argument ends is out of bounds", [](Launch& x) { address_of(x, x.lookup.index).value -= 8; });
+  sound.expect("already written", [](Launch& x) { map_of(x, x.stores[0].ref).extents[1] += 8; });
+  sound.expect("address of argument A lies outside it",
+               [](Launch& x) { map_of(x, left_of(x)).offset_bytes -= 16; });
 }
 
 TEST(Faults, ReductionsTakeEachElementOnce) {

@@ -86,7 +86,14 @@ Call random_layer(Random& random, DType dtype) {
   std::vector<Dims> shapes = {trans_a ? Dims{batch, k, m} : Dims{batch, m, k},
                               trans_b ? Dims{n, k} : Dims{batch, k, n}};
   std::string product = text("{} @ {}", trans_a ? "mT(A)" : "A", trans_b ? "mT(B)" : "B");
-  if (random.one_in(4)) {
+  if (random.one_in(5)) {
+    const std::int64_t sources = random.between(1, 40);
+    const bool splits_k = random.one_in(2);
+    shapes = splits_k ? std::vector<Dims>{{k, m}, {sources, n}, {k}, {batch}}
+                      : std::vector<Dims>{{sources, k}, {batch * m}, {3, n, k}, {3}};
+    product = text("reshape(grouped_mm({}, ends), ({}, {}, {}))",
+                   splits_k ? "mT(A), B[places]" : "A[places], mT(B)", batch, m, n);
+  } else if (random.one_in(4)) {
     const std::int64_t other_k = round_up(random.between(1, 80), unit);
     const bool trans_v = random.one_in(2);
     shapes.insert(shapes.end(), {{batch, m, other_k}, trans_v ? Dims{n, other_k} : Dims{other_k, n}});
@@ -103,6 +110,7 @@ Call random_layer(Random& random, DType dtype) {
       {text("return where(arange({}) < 5, H, C), cast(H, int8), H > 0", n), {{batch, 1, n}}},
       {text("return contiguous(permute(reshape(H + C, ({}, {}, 2, {})), (2, 0, 1, 3)))", batch, m, n / 2),
        {{m, n}}},
+      {"return H + C[targets], index_add(H, 1, targets, H), index_copy(H, 1, targets, -H)", {{m, n}, {m}}},
   };
   const auto& [epilogue, side_shapes] = epilogues[random.below(std::size(epilogues))];
   // The language has no arithmetic on fp8.
@@ -137,6 +145,8 @@ struct Coverage {
     const tile::Shape& shape = launch.shape;
     if (shape.split == tile::Split::fix_up) features.insert("fix-up");
     if (launch.segments.size() > 1) features.insert(shape.empty_ranges ? "split segments" : "segments");
+    if (shape.gathers) features.insert("gather");
+    if (shape.groups != tile::GroupAxis::none) features.insert("groups");
     if (shape.cluster_size() > 1) features.insert("cluster");
     if (shape.consumers > 1) features.insert("ping-pong");
     if (shape.left_panels > 1) features.insert("left panels");
@@ -194,11 +204,12 @@ TEST(RandomLayers, MatchTheOracleUnderEveryLoopPortAndSchedule) {
       coverage.add(*plan);
     }
   });
-  EXPECT_EQ(join(coverage.loops, ", "), "gemv, mma, naive, pointwise, simt, sum_of_parts, wgmma");
+  EXPECT_EQ(join(coverage.loops, ", "),
+            "gemv, lists, mma, naive, pointwise, simt, sum_of_parts, wgmma, winners");
   EXPECT_EQ(coverage.ports.size(), static_cast<int>(gpu::PortKind::tile_reduction) + 1);
-  EXPECT_EQ(
-      join(coverage.features, ", "),
-      "cluster, fix-up, left panels, pack, ping-pong, right panels, segments, split segments, stream-K");
+  EXPECT_EQ(join(coverage.features, ", "),
+            "cluster, fix-up, gather, groups, left panels, pack, ping-pong, right panels, segments, split "
+            "segments, stream-K");
 }
 
 /// Too large to replay, but the schedules and the resources can still be checked.

@@ -1,5 +1,6 @@
 #include "support/call.hpp"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -7,6 +8,42 @@
 #include "support/oracle.hpp"
 
 namespace fusemm::test {
+
+namespace {
+
+void fill_index(HostTensor& index, std::int64_t places, bool wraps, Random& random) {
+  for (std::int64_t at = 0; at < index.size(); ++at)
+    index.set(at, static_cast<double>(random.between(wraps ? -places : 0, places - 1)));
+}
+
+void fill_ends(HostTensor& ends, std::int64_t extent, Random& random) {
+  std::vector<std::int64_t> sorted(ends.size());
+  for (std::int64_t& end : sorted) end = std::min(random.between(0, extent * 4 / 3), extent);
+  std::ranges::sort(sorted);
+  for (std::int64_t at = 0; at < ends.size(); ++at) ends.set(at, static_cast<double>(sorted[at]));
+}
+
+/// Makes valid the arguments that are indices or the ends of groups.
+void fill_indices(Call& call, Random& random) {
+  const std::vector<ir::Node>& nodes = call.graph.nodes;
+  for (const ir::Node& node : nodes) {
+    const bool is_grouped = node.op == ir::Op::grouped_mm;
+    if (!is_grouped && ir::info(node.op).kind != ir::OpKind::indexing) continue;
+    const ir::Node* source = &nodes[node.operands[is_grouped ? 2 : 1]];
+    while (source->op == ir::Op::reshape) source = &nodes[source->operands[0]];
+    if (source->op != ir::Op::input) continue;
+    HostTensor& argument = call.arguments[source->attributes[0]];
+    const Dims& first = nodes[node.operands[0]].shape;
+    if (is_grouped) {
+      fill_ends(argument, first[node.shape.size() - 2], random);
+    } else {
+      const Dims& whole = node.op == ir::Op::gather_along ? first : node.shape;
+      fill_index(argument, whole[node.attributes[0]], node.attributes[1] != 0, random);
+    }
+  }
+}
+
+}  // namespace
 
 Call::Call(ir::Graph traced, Random& random, Strides strides)
     : graph(std::move(traced)), arguments(graph.argument_names.size()), scalars(arguments.size()) {
@@ -20,6 +57,7 @@ Call::Call(ir::Graph traced, Random& random, Strides strides)
     arguments[node.attributes[0]] = tensor_for(node, true);
     arguments[node.attributes[0]].fill(random);
   }
+  fill_indices(*this, random);
   for (const ir::NodeId id : graph.results) results.push_back(tensor_for(graph.nodes[id], false));
 }
 

@@ -90,6 +90,13 @@ double apply(Op op, double a, double b) {
     case Op::mul: return a * b;
     case Op::div: return a / b;
     case Op::pow: return std::pow(a, b);
+    case Op::floor_divide: return b == 0 ? 0 : std::floor(a / b);
+    case Op::remainder: return b == 0 ? 0 : a - b * std::floor(a / b);
+    case Op::bitwise_and: return static_cast<double>(std::llround(a) & std::llround(b));
+    case Op::bitwise_or: return static_cast<double>(std::llround(a) | std::llround(b));
+    case Op::bitwise_xor: return static_cast<double>(std::llround(a) ^ std::llround(b));
+    case Op::bitwise_left_shift: return b < 0 || b > 63 ? 0 : a * std::exp2(b);
+    case Op::bitwise_right_shift: return std::floor(a / std::exp2(b < 0 ? 64 : std::min(b, 64.0)));
     case Op::maximum: return a > b || std::isnan(a) ? a : b;
     case Op::minimum: return a < b || std::isnan(a) ? a : b;
     case Op::less: return a < b ? 1 : 0;
@@ -107,6 +114,9 @@ bool is_library_function(Op op) {
 /// The error comes from the ends of the operands' ranges, but for the ops that can peak between them.
 Estimate pointwise(Op op, const Estimate& a, const Estimate& b, DType registers) {
   if (is_unknown(a) || is_unknown(b)) return kUnknown;
+  const bool takes_bits = op >= Op::floor_divide && op <= Op::bitwise_right_shift;
+  if (takes_bits && (a.error + b.error > 0 || std::abs(a.value) + std::abs(b.value) > 0x1p30))
+    return kUnknown;
   const auto may_be_zero = [](const Estimate& x) { return std::abs(x.value) <= x.error; };
   // The sign of a zero is not tracked.
   if ((op == Op::div && may_be_zero(b)) || (op == Op::rsqrt && may_be_zero(a))) return kUnknown;
@@ -147,6 +157,11 @@ struct Total {
     magnitude += __builtin_fabs(value);
     count += 1;
     whole = whole && value == __builtin_trunc(value);
+  }
+
+  void add_product(const Estimate& x, const Estimate& y) {
+    const bool exact = x.error == 0 && y.error == 0;
+    add(x.value * y.value, exact ? 0 : x.error * std::abs(y.value) + y.error * (std::abs(x.value) + x.error));
   }
 
   [[nodiscard]] Estimate in(DType registers) const {
@@ -242,7 +257,9 @@ class Oracle {
     Estimates result(element_count(node.shape));
     if (result.empty()) return result;
     if (node.op == Op::reshape || kind == ir::OpKind::annotation) return values_[node.operands[0]];
+    if (node.op == Op::grouped_mm) return grouped_product(node);
     if (kind == ir::OpKind::product) return product(node);
+    if (kind == ir::OpKind::indexing) return indexed(node);
     if (kind == ir::OpKind::reduction) return reduction(node);
     std::int64_t position = 0;
     for (Estimate& x : result) {
@@ -306,16 +323,72 @@ class Oracle {
       const Estimate* a = &left[position / columns * depth];
       const Estimate* b = &right[position / columns / rows * depth * columns + position % columns];
       Total total;
-      for (std::int64_t k = 0; k < depth; ++k) {
-        const Estimate& x = a[k];
-        const Estimate& y = b[k * columns];
-        const bool exact = x.error == 0 && y.error == 0;
-        total.add(x.value * y.value,
-                  exact ? 0 : x.error * std::abs(y.value) + y.error * (std::abs(x.value) + x.error));
-      }
+      for (std::int64_t k = 0; k < depth; ++k) total.add_product(a[k], b[k * columns]);
       result[position] = total.in(register_type(node.dtype));
     }
     return result;
+  }
+
+  [[nodiscard]] Estimates grouped_product(const ir::Node& node) const {
+    const Estimates left = stored(node.operands[0]);
+    const Estimates right = stored(node.operands[1]);
+    const bool splits_k = node.shape.size() == 3;
+    const std::int64_t rows = shape_of(node, 0)[0];
+    const std::int64_t depth = shape_of(node, 0)[1];
+    const std::int64_t columns = node.shape[node.shape.size() - 1];
+    std::vector<Total> totals(element_count(node.shape));
+    std::int64_t along = 0;
+    for (std::int64_t group = 0; const Estimate& end : values_[node.operands[2]]) {
+      for (; along < std::llround(end.value); ++along) {
+        for (std::int64_t across = 0; across < (splits_k ? rows : depth) * columns; ++across) {
+          const std::int64_t row = splits_k ? across / columns : along;
+          const std::int64_t k = splits_k ? along : across / columns;
+          const std::int64_t column = across % columns;
+          totals[((splits_k ? group * rows : 0) + row) * columns + column].add_product(
+              left[row * depth + k], right[((splits_k ? 0 : group * depth) + k) * columns + column]);
+        }
+      }
+      ++group;
+    }
+    return finished(totals, node);
+  }
+
+  static Estimates finished(const std::vector<Total>& totals, const ir::Node& node) {
+    Estimates result;
+    for (const Total& total : totals) result.push_back(total.in(register_type(node.dtype)));
+    return result;
+  }
+
+  /// What an index moves may or may not have been stored on the way.
+  [[nodiscard]] Estimates perhaps_stored(ir::NodeId id) const {
+    Estimates either = stored(id);
+    for (std::size_t at = 0; at < either.size(); ++at) {
+      const Estimate& held = values_[id][at];
+      either[at].error = std::max(either[at].error, held.error + distance(held.value, either[at].value));
+    }
+    return either;
+  }
+
+  [[nodiscard]] Estimates indexed(const ir::Node& node) const {
+    const auto axis = static_cast<int>(node.attributes[0]);
+    const bool gathers = node.op == Op::gather_along;
+    const Dims& listed = gathers ? node.shape : shape_of(node, node.op == Op::sum_along ? 0 : 2);
+    const Dims& whole = gathers ? shape_of(node, 0) : node.shape;
+    const Estimates first = perhaps_stored(node.operands[0]);
+    const Estimates copies = node.op == Op::scatter_along ? perhaps_stored(node.operands[2]) : Estimates();
+    Estimates result = gathers ? Estimates() : first;
+    std::vector<Total> totals(element_count(node.shape));
+    for (std::int64_t position = 0; position < element_count(listed); ++position) {
+      Index index = index_at(position, listed);
+      const Estimate& place = values_[node.operands[1]][position_at(index, shape_of(node, 1))];
+      if (place.error > 0) return {totals.size(), kUnknown};
+      index[axis] = std::llround(place.value) + whole[axis];
+      const std::int64_t far = position_at(index, whole);
+      if (gathers) result.push_back(first[far]);
+      if (node.op == Op::sum_along) totals[far].add(first[position].value, first[position].error);
+      if (node.op == Op::scatter_along) result[far] = copies[position];
+    }
+    return node.op == Op::sum_along ? finished(totals, node) : result;
   }
 
   [[nodiscard]] Estimates reduction(const ir::Node& node) const {

@@ -67,7 +67,7 @@ class Generator {
   NodeId operation(NodeId x) {
     if (count(x) == 0) return binary(x, partner(x));
     if (rank(x) == 0) return random_.one_in(2) ? unary(x) : reshape(x, {1});
-    switch (random_.below(16)) {
+    switch (random_.below(21)) {
       case 0: return unary(x);
       case 1:
       case 2: return binary(x, partner(x));
@@ -87,6 +87,11 @@ class Generator {
       case 12: return pair_up(x);
       case 13: return reduce(x);
       case 14: return binary(x, reduce(x));
+      case 15: return gather(x);
+      case 16: return random_.one_in(2) ? product(gather(x)) : grouped_product(gather(x));
+      case 17: return grouped_product(x);
+      case 18: return scatter(x);
+      case 19: return on_bits(x);
       default: return add({Op::expand, dtype(x), grown(shape(x)), {x}});
     }
   }
@@ -95,6 +100,7 @@ class Generator {
 
   DType any_type() { return static_cast<DType>(random_.below(static_cast<int>(DType::f64) + 1)); }
   DType float_type() { return random_.pick({DType::f16, DType::bf16, DType::f32, DType::f32, DType::f64}); }
+  DType index_type() { return random_.pick({DType::i32, DType::i64}); }
   NodeId any_value() { return values_[random_.below(std::ssize(values_))]; }
   int any_axis(NodeId x) { return random_.one_in(2) ? rank(x) - 1 : random_.below(rank(x)); }
 
@@ -270,6 +276,68 @@ class Generator {
         random_.one_in(2) ? add({Op::constant, dtype(x), {}, {}, {}, {static_cast<double>(number), number}})
                           : add({Op::scalar, DType::f64, {}, {}, {std::ssize(nodes_)}});
     return add({Op::mul, dtype(x), shape(x), {x, fitted(scale, shape(x), dtype(x))}});
+  }
+
+  NodeId on_bits(NodeId x) {
+    const auto op = static_cast<Op>(
+        random_.between(static_cast<int>(Op::floor_divide), static_cast<int>(Op::bitwise_right_shift)));
+    x = retyped(x, index_type());
+    return add({op, dtype(x), shape(x), {x, fitted(partner(x), shape(x), dtype(x))}});
+  }
+
+  /// For a tensor of shape `listed`. It is an argument, which a Call keeps in range, or else a remainder.
+  NodeId index(Dims listed, int axis, std::int64_t places) {
+    const bool is_vector = !random_.one_in(3);
+    for (int other = 0; other < listed.size(); ++other) {
+      if (other != axis && (is_vector || random_.one_in(2))) listed[other] = 1;
+    }
+    const DType type = index_type();
+    if (!random_.one_in(3)) return input(listed, type);
+    const NodeId size = add({Op::constant, type, {}, {}, {}, {static_cast<double>(places), places}});
+    return add(
+        {Op::remainder, type, listed, {fitted(any_value(), listed, type), fitted(size, listed, type)}});
+  }
+
+  NodeId gather(NodeId x) {
+    const int axis = random_.below(rank(x));
+    const Dims made = with_size(shape(x), axis, extent(size_.elements / (count(x) / shape(x)[axis])));
+    return add(
+        {Op::gather_along, dtype(x), made, {x, index(made, axis, shape(x)[axis])}, {axis, random_.below(2)}});
+  }
+
+  /// `x` is what is added or copied, or what is overwritten.
+  NodeId scatter(NodeId x) {
+    const int axis = random_.below(rank(x));
+    const Dims other = with_size(shape(x), axis, extent(size_.elements / (count(x) / shape(x)[axis])));
+    const Dims attributes{axis, random_.below(2)};
+    if (random_.one_in(2)) {
+      x = numeric(x);
+      return add({Op::sum_along, dtype(x), other, {x, index(shape(x), axis, other[axis])}, attributes});
+    }
+    NodeId values = fitted(any_value(), other, dtype(x));
+    if (random_.one_in(2)) std::swap(x, values);
+    return add({Op::scatter_along,
+                dtype(x),
+                shape(x),
+                {x, index(shape(values), axis, shape(x)[axis]), values},
+                attributes});
+  }
+
+  NodeId grouped_product(NodeId x) {
+    if (!is_floating(dtype(x))) x = retyped(x, DType::i8);
+    const std::int64_t rows = shape(x)[0];
+    const std::int64_t depth = count(x) / rows;
+    x = reshape(x, {rows, depth});
+    const std::int64_t groups = random_.between(1, 4);
+    const std::int64_t width = extent(size_.elements / groups / std::max(rows, depth));
+    const NodeId ends = input({groups}, index_type());
+    const DType type = bits_of(dtype(x)) == 8 ? register_type(dtype(x)) : dtype(x);
+    if (!random_.one_in(3))
+      return add(
+          {Op::grouped_mm, type, {rows, width}, {x, side_input({groups, depth, width}, dtype(x)), ends}});
+    const NodeId left =
+        add({Op::permute, dtype(x), {width, rows}, {side_input({rows, width}, dtype(x))}, {1, 0}});
+    return add({Op::grouped_mm, type, {groups, width, depth}, {left, x, ends}});
   }
 
   NodeId permute(NodeId x) {

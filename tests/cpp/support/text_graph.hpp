@@ -8,7 +8,8 @@
 
 namespace fusemm::test {
 
-/// From the text form. `shapes` are those of the free names, in order of first use.
+/// From the text form. `shapes` are those of the free names, in order of first use. `places`, `targets` and
+/// `ends` are int64.
 inline ir::Graph graph_of(std::string_view source, const std::vector<Dims>& shapes,
                           DType dtype = DType::f32) {
   const ir::ParsedProgram program(source);
@@ -16,7 +17,9 @@ inline ir::Graph graph_of(std::string_view source, const std::vector<Dims>& shap
   std::vector<ir::Term> arguments;
   arguments.reserve(shapes.size());
   for (const Dims& shape : shapes) {
-    arguments.emplace_back(builder.tensor(program.argument_names().at(arguments.size()), dtype, shape));
+    const std::string& name = program.argument_names().at(arguments.size());
+    arguments.emplace_back(builder.tensor(
+        name, name == "places" || name == "targets" || name == "ends" ? DType::i64 : dtype, shape));
   }
   return builder.finish(program.evaluate(arguments));
 }

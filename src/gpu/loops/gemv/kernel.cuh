@@ -108,8 +108,8 @@ class GemvMultiplier {
         const bool inside = column < item.columns.end && (step.count == kShape.tile_k || k < step.count);
         const auto* address = Right::base(params) + Right::offset(params, item.batch, column, step.first + k);
         if (inside)
-          address += Lookup<Spec, Segment::Right::kLoader.lookup>::offset(params, item.batch, column,
-                                                                          step.first + k);
+          address += IndexReader<Spec, Segment::Right::kLoader.lookup>::offset(params, item.batch, column,
+                                                                               step.first + k);
         fetched.right[j][d / Right::kRef.vector] = inside ? load_words<Run>(address) : Words<Run>{};
       }
     }

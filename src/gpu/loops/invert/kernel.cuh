@@ -9,7 +9,7 @@ namespace fusemm::device {
 template <class Spec>
 struct PlaceRun {
   using Index = typename Spec::Index;
-  using Places = Lookup<Spec, Spec::kLookup>;
+  using Places = IndexReader<Spec, Spec::kLookup>;
   static constexpr int kCount = Spec::kShape.tile_k;
   static constexpr int kWarps = Spec::kShape.warps();
   static constexpr int kThreads = kWarps * tile::kWarpSize;

@@ -38,8 +38,8 @@ struct NaiveKernel {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, auto range) {
         using Left = Tensor<typename Segment::Left::Element, Segment::Left::kLoader.tensor>;
         using Right = Tensor<typename Segment::Right::Element, Segment::Right::kLoader.tensor>;
-        using LeftLookup = Lookup<Spec, Segment::Left::kLoader.lookup>;
-        using RightLookup = Lookup<Spec, Segment::Right::kLoader.lookup>;
+        using LeftLookup = IndexReader<Spec, Segment::Left::kLoader.lookup>;
+        using RightLookup = IndexReader<Spec, Segment::Right::kLoader.lookup>;
         for (auto k = range.first; range.begin < range.end && k < range.first + range.k; ++k) {
           const i64 left =
               Left::offset(params, item.batch, row, k) + LeftLookup::offset(params, item.batch, row, k);
