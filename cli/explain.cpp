@@ -54,7 +54,8 @@ std::vector<TileMap> map_tiles(const ProgramCall& call, const api::Variant& vari
   if (const std::optional<npu::Chip> chip = npu::find_chip(call.options().platform)) {
     const npu::NpuPlan planned = npu::make_plan(problem, call.options(), *chip);
     for (std::size_t step = 0; step < planned.steps.size(); ++step) {
-      if (planned.steps[step]) add(step, map_cores(planned.steps[step]->choice.tiling));
+      if (planned.steps[step] && groups_of(planned.pipeline.steps[step]) == nullptr)
+        add(step, map_cores(planned.steps[step]->choice.tiling));
     }
   } else if (const std::optional<gpu::Gpu> gpu = gpu_of(call.device(), call.options())) {
     const tune::Choices choices = variant.record() != nullptr ? variant.record()->choices : tune::Choices();
@@ -62,7 +63,9 @@ std::vector<TileMap> map_tiles(const ProgramCall& call, const api::Variant& vari
     for (std::size_t step = 0; step < planned.steps.size(); ++step) {
       const bool is_swapped = planned.steps[step].config.swap_operands == true;
       for (const gpu::Launch& launch : planned.steps[step].launches) {
-        if (launch.loop->choice) add(step, map_blocks(launch, is_swapped));
+        // Groups are dealt out by their ends, which only a run knows.
+        if (launch.loop->choice && launch.shape.groups == tile::GroupAxis::none)
+          add(step, map_blocks(launch, is_swapped));
       }
     }
   }

@@ -9,16 +9,16 @@
 namespace fusemm::cli {
 namespace {
 
-using Bounds = std::map<std::size_t, std::int64_t>;
+using Ceilings = std::map<std::size_t, std::int64_t>;
 
-void lower_limit(Bounds& limits, std::size_t key, std::int64_t limit) {
+void lower_limit(Ceilings& limits, std::size_t key, std::int64_t limit) {
   std::int64_t& known = limits.try_emplace(key, limit).first->second;
   known = std::min(known, limit);
 }
 
 /// From limits by node to those of the integer arguments behind them, by position.
-Bounds traced_back(const ir::Graph& graph, Bounds by_node) {
-  Bounds by_position;
+Ceilings traced_back(const ir::Graph& graph, Ceilings by_node) {
+  Ceilings by_position;
   while (!by_node.empty()) {
     const auto last = by_node.extract(std::prev(by_node.end()));
     const ir::Node& node = graph.nodes[last.key()];
@@ -32,8 +32,8 @@ Bounds traced_back(const ir::Graph& graph, Bounds by_node) {
 }  // namespace
 
 RandomInputs::RandomInputs(const ir::Graph& graph, tune::Rig& rig) : rig_(rig) {
-  Bounds places;
-  Bounds extents;
+  Ceilings places;
+  Ceilings extents;
   for (const ir::Node& node : graph.nodes) {
     const Dims& first = graph.nodes[node.operands[0]].shape;
     if (node.op == ir::Op::grouped_mm)

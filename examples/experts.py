@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer with its router, forward and backward, checked against a loop over the experts."""
+"""A mixture-of-experts layer with its router, forward and backward, checked against a loop."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def loop(x: Any, w: Any, up: Any, down: Any, choice: Any) -> Any:
     return total
 
 
-if __name__ == "__main__":
+def main() -> None:
     values = [
         random(TOKENS, WIDTH).requires_grad_(),
         random(EXPERTS, WIDTH, scale=WIDTH**-0.5).requires_grad_(),
@@ -59,3 +59,7 @@ if __name__ == "__main__":
     wanted.backward(upstream.double())
     for value, exact in zip(values, wide, strict=True):
         check(value.grad, exact.grad)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,9 @@
 #include "fusemm/error.hpp"
 #include "lower/digits.hpp"
 #include "lower/fusion.hpp"
+#include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
+#include "lower/terms.hpp"
 #include "lower/views.hpp"
 
 namespace fusemm::lower {
@@ -25,50 +27,9 @@ constexpr std::size_t kMostTermsPerNode = 64;
 constexpr std::size_t kMostTermsPerNodeInPiece = 8;
 constexpr int kMostPiecesPerRoot = 32;
 constexpr std::size_t kMostGenerationsPerNode = 3;
-/// A node made of at most this many is computed again however often it is needed.
-constexpr int kCheapNodes = 8;
 
 constexpr std::int64_t kMostInvertedIndices = std::int64_t{1} << 30;
 constexpr std::int64_t kMostTemporaryBytes = std::int64_t{1} << 48;
-
-struct Traits {
-  int stage = 0;             ///< Products and wide reductions on the longest path to it.
-  bool in_epilogue = false;  ///< It belongs to the step of a product.
-  int cost = 1;              ///< Nodes in its expression, counted up to just past kCheapNodes.
-};
-
-std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
-  std::vector<Traits> all;
-  for (const ir::Node& node : graph.nodes) {
-    Traits traits;
-    for (int i = 0; i < ir::info(node.op).operands; ++i) {
-      const Traits& operand = all[node.operands[i]];
-      if (operand.stage > traits.stage) traits.in_epilogue = false;
-      if (operand.stage >= traits.stage) traits.in_epilogue |= operand.in_epilogue;
-      traits.stage = std::max(traits.stage, operand.stage);
-      traits.cost = std::min(traits.cost + operand.cost, kCheapNodes + 1);
-    }
-    const bool reduces = ir::info(node.op).kind == OpKind::reduction;
-    if (ir::info(node.op).kind == OpKind::indexing) traits = {traits.stage + (traits.in_epilogue ? 1 : 0)};
-    if (is_product(node) || (reduces && reduction_views(graph, node).count > limits.row_span)) {
-      traits = {traits.stage + 1, !reduces, kCheapNodes + 1};
-    }
-    all.push_back(traits);
-  }
-  return all;
-}
-
-/// By node: whether it reaches a result that 16 bits would not serve, other than as the operand of a product.
-std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
-  std::vector<bool> behind(graph.nodes.size());
-  for (const NodeId id : graph.results)
-    behind[id] = !is_floating(graph.nodes[id].dtype) || bits_of(graph.nodes[id].dtype) > 16;
-  for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) {
-    if (!behind[id] || is_product(graph.nodes[id])) continue;
-    for (const NodeId operand : operands_of(graph.nodes[id])) behind[operand] = true;
-  }
-  return behind;
-}
 
 /// The type that a `promote` or a `cast` converts to.
 DType converted_type(const ir::Node& node) {
@@ -194,7 +155,8 @@ class Sweep {
     // A piece that would only copy the node lends its target instead.
     std::optional<View> place;
     const auto lender = std::ranges::find_if(readers, [&](Piece* piece) {
-      place = readers.size() == 1 || !piece->is_scattered_over ? target_of_copy(*piece, id) : std::nullopt;
+      place =
+          readers.size() == 1 || !piece->is_scattered_over ? target_of_copy(*piece, node, id) : std::nullopt;
       return place && scatter_target(problem_, node, *place) &&
              std::ranges::all_of(readers, [&](Piece* reader) { return locate_terms(*reader, id, *place); });
     });
@@ -221,21 +183,6 @@ class Sweep {
         values.domain.through(values.terms[values.value].position, target.lookup->start).value();
     values.first_dependency = generation + 1;
     base.updates = values.updates = home.updates;
-  }
-
-  /// From the node's positions to the piece's target, if the piece only copies all of the node there.
-  [[nodiscard]] std::optional<View> target_of_copy(const Piece& piece, NodeId id) const {
-    const ir::Node& node = graph_.nodes[id];
-    if (piece.pending.at(id).front() != piece.value || piece.structure.fold || piece.target.lookup ||
-        piece.target.dtype != node.dtype)
-      return std::nullopt;
-    Domain domain = piece.domain;
-    const AffineId position = piece.terms[piece.value].position;
-    domain.make_rising(position);
-    const Variables variables = domain.variables_of(position);
-    if (!domain.variables_outside(position).empty() || domain.count(variables) != element_count(node.shape))
-      return std::nullopt;
-    return View{domain[piece.target.offset].offset, domain.digits(piece.target.offset, variables)};
   }
 
   /// Says where a scatter of this generation finds the places that it writes. Lists of one have no repeats.
@@ -275,18 +222,6 @@ class Sweep {
     if (lists) inversion.members = add_temporary({batches, columns}, DType::i32);
     out_.inversions.push_back({generation, {.batches = batches, .columns = columns, .inversion = inversion}});
     return inversion;
-  }
-
-  /// Has the piece load its terms of the node from what `generation` writes: row-major, or else by `place`.
-  static void load(Piece& piece, NodeId id, Buffer buffer, DType dtype, int generation,
-                   const std::optional<View>& place = {}) {
-    piece.first_dependency = std::min(piece.first_dependency, generation);
-    for (const TermId term : resolve(piece, id)) {
-      const AffineId position = piece.terms[term].position;
-      piece.terms[term].instruction = {.op = Op::input, .dtype = register_type(dtype)};
-      piece.terms[term].source = {buffer, dtype,
-                                  place ? piece.domain.through(position, *place).value() : position};
-    }
   }
 
   [[nodiscard]] bool is_cheap(NodeId id) const { return traits_[id].cost <= kCheapNodes; }
@@ -383,26 +318,6 @@ class Sweep {
     return possible ? std::optional(piece.structure) : std::nullopt;
   }
 
-  static bool locate(Piece& piece, TermId term, const View& view,
-                     AffineId AffineAccess::*field = &AffineAccess::offset) {
-    const auto source = piece.domain.through(piece.terms[term].position, view);
-    if (source) piece.terms[term].source.*field = *source;
-    return source.has_value();
-  }
-
-  static bool locate_terms(Piece& piece, NodeId id, const View& view,
-                           AffineId AffineAccess::*field = &AffineAccess::offset) {
-    const std::vector<TermId>& terms = piece.pending.at(id);
-    return std::all_of(terms.begin(), terms.end(),
-                       [&](TermId term) { return locate(piece, term, view, field); });
-  }
-
-  /// Whether the piece stores just this reduction, each element once.
-  static bool is_folded_into_target(const Piece& piece, NodeId id) {
-    return piece.pending.at(id).front() == piece.value && !piece.structure.fold && !piece.target.lookup &&
-           piece.domain.variables_outside(piece.terms[piece.value].position).empty();
-  }
-
   /// Cuts the piece until the term of a concat lies on one side of the seam.
   bool choose_side(Piece& piece, const ir::Node& node, TermId term) {
     Domain& domain = piece.domain;
@@ -497,26 +412,6 @@ class Sweep {
       piece.terms.push_back({.position = position});
     }
     return terms.back();
-  }
-
-  static std::vector<TermId> resolve(Piece& piece, NodeId id) {
-    std::vector<TermId> terms = std::move(piece.pending.extract(id).mapped());
-    piece.resolved.insert(piece.resolved.end(), terms.begin(), terms.end());
-    return terms;
-  }
-
-  /// Leaves one pending term for each position, and counts those.
-  static std::size_t merge_equal_terms(Piece& piece, NodeId id) {
-    std::vector<TermId>& terms = piece.pending.at(id);
-    if (terms.size() == 1) return 1;
-    std::map<Affine, TermId> first_at;
-    for (const TermId term : std::exchange(terms, {})) {
-      const TermId first = first_at.emplace(piece.domain[piece.terms[term].position], term).first->second;
-      (first == term ? terms : piece.resolved).push_back(term);
-      piece.terms[term].is_alias = first != term;
-      piece.terms[term].instruction.operands[0] = first;
-    }
-    return terms.size();
   }
 
   /// Starts a piece that writes the whole of a node.

@@ -67,7 +67,7 @@ def test_values_and_gradients(wrap, seed):
 
     def outcome(fn):
         results = fn(*inputs)
-        loss = sum(result.sin().sum() for result in results)
+        loss = sum((result / result.detach().abs().max().clamp(min=1)).sin().sum() for result in results)
         return results, torch.autograd.grad(loss, inputs, materialize_grads=True)
 
     torch.testing.assert_close(outcome(wrap(function)), outcome(function))

@@ -148,7 +148,7 @@ REFUSALS = [
     (lambda h, v, s: h.to("meta"), Unsupported, "device meta"),
     (lambda h, v, s: h.to(torch.complex64), Unsupported, "complex64"),
     (lambda h, v, s: h[h > 0], Unsupported, "mask"),
-    (lambda h, v, s: h[[0.5, 1]], Unsupported, "list"),
+    (lambda h, v, s: h[[0.5, 1]], Unsupported, "indexing by"),
     (lambda h, v, s: h[0, 0, 0, 0], InvalidArgument, "rank 3"),
     (lambda h, v, s: h.sum(3), InvalidArgument, "3"),
     (lambda h, v, s: h.size(3), IndexError, "out of range"),

@@ -312,7 +312,7 @@ class Tracer(Observer):
         kind, proxy = self._arguments.get(id(stand_in), (None, object))[1], self.proxy_of(stand_in)
         is_known = hasattr(stand_in.__class__, name) and name != "__dict__"
         is_hidden = is_known and name.startswith("_") and not hasattr(type(stand_in), name)
-        if proxy._value.is_weak or is_hidden or (kind.__dictoffset__ and not is_known):
+        if proxy._held.is_weak or is_hidden or (kind.__dictoffset__ and not is_known):
             self._ask_the_argument(stand_in, f"the attribute {name}")
         return getattr(proxy, name) if name in ("shape", "ndim", "dtype") else UNKNOWN
 

@@ -1,0 +1,43 @@
+#include "lower/node_traits.hpp"
+
+#include <algorithm>
+
+#include "core/dtype.hpp"
+#include "lower/views.hpp"
+
+namespace fusemm::lower {
+
+std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
+  std::vector<Traits> all;
+  for (const ir::Node& node : graph.nodes) {
+    Traits traits;
+    for (int i = 0; i < ir::info(node.op).operands; ++i) {
+      const Traits& operand = all[node.operands[i]];
+      if (operand.stage > traits.stage) traits.in_epilogue = false;
+      if (operand.stage >= traits.stage) traits.in_epilogue |= operand.in_epilogue;
+      traits.stage = std::max(traits.stage, operand.stage);
+      traits.cost = std::min(traits.cost + operand.cost, kCheapNodes + 1);
+    }
+    const bool reduces = ir::info(node.op).kind == ir::OpKind::reduction;
+    if (ir::info(node.op).kind == ir::OpKind::indexing)
+      traits = {traits.stage + (traits.in_epilogue ? 1 : 0)};
+    if (is_product(node) || (reduces && reduction_views(graph, node).count > limits.row_span)) {
+      traits = {traits.stage + 1, !reduces, kCheapNodes + 1};
+    }
+    all.push_back(traits);
+  }
+  return all;
+}
+
+std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
+  std::vector<bool> behind(graph.nodes.size());
+  for (const ir::NodeId id : graph.results)
+    behind[id] = !is_floating(graph.nodes[id].dtype) || bits_of(graph.nodes[id].dtype) > 16;
+  for (auto id = static_cast<ir::NodeId>(graph.nodes.size()); id-- > 0;) {
+    if (!behind[id] || is_product(graph.nodes[id])) continue;
+    for (const ir::NodeId operand : operands_of(graph.nodes[id])) behind[operand] = true;
+  }
+  return behind;
+}
+
+}  // namespace fusemm::lower

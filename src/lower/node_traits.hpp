@@ -1,0 +1,24 @@
+// What the sweep knows of a node before it starts.
+#pragma once
+
+#include <vector>
+
+#include "lower/lower.hpp"
+
+namespace fusemm::lower {
+
+/// A node made of at most this many is computed again however often it is needed.
+inline constexpr int kCheapNodes = 8;
+
+struct Traits {
+  int stage = 0;             ///< Products and wide reductions on the longest path to it.
+  bool in_epilogue = false;  ///< It belongs to the step of a product.
+  int cost = 1;              ///< Nodes in its expression, counted up to just past kCheapNodes.
+};
+
+std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits);
+
+/// By node: whether it reaches a result that 16 bits would not serve, other than as the operand of a product.
+std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph);
+
+}  // namespace fusemm::lower
