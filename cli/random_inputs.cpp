@@ -50,7 +50,8 @@ void RandomInputs::fill(std::size_t position, const TensorView& tensor) {
   constexpr std::int64_t kPeriod = 262'139;  // A prime, so that rows differ.
   const std::int64_t count = element_count(tensor.shape);
   const auto value_at = [&](std::int64_t at) {
-    if (extents_.contains(position)) return static_cast<double>(extents_[position] * (at + 1) / count);
+    if (extents_.contains(position))
+      return static_cast<double>(extents_[position] * (at + 1)) / static_cast<double>(count);
     if (places_.contains(position)) return static_cast<double>(places_[position]) * (uniform() + 1) / 2;
     if (tensor.dtype == DType::boolean) return std::floor(uniform());
     return is_floating(tensor.dtype) ? uniform() : 127 * uniform();

@@ -31,7 +31,7 @@ def layer(x: Any, w: Any, up: Any, down: Any) -> tuple[Any, Any]:
     return experts(x, up, down, share.flatten()[order].to(x.dtype), order, ends, order.argsort()), choice
 
 
-def loop(x: Any, w: Any, up: Any, down: Any, choice: Any) -> Any:
+def loop(choice: Any, x: Any, w: Any, up: Any, down: Any) -> Any:
     shares, total = (x @ w.mT).softmax(dim=-1), torch.zeros_like(x)
     for expert in range(EXPERTS):
         rows = (choice == expert).any(dim=1).nonzero().flatten()
@@ -51,7 +51,7 @@ def main() -> None:
     ]
     wide = [value.detach().double().requires_grad_() for value in values]
     result, choice = layer(*values)
-    wanted = loop(*wide, choice=choice)
+    wanted = loop(choice, *wide)
     check(result, wanted)
 
     upstream = random(TOKENS, WIDTH, scale=0.25)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
@@ -34,10 +35,13 @@ Value with_slice(const Value& x, int axis, std::int64_t start, std::int64_t step
              axis);
 }
 
-/// `view` is made of layout ops on a placeholder. Gives the same of `x`.
+/// `view` is made of layout ops and gathers on a placeholder. Gives the same of `x`.
 Value viewed(const Value& view, const Value& x) {
   const ir::Expression& last = ir::inside(view);
-  return last.node.op == Op::input ? x : ir::make(last.node, {viewed(last.operand(0), x)});
+  if (last.node.op == Op::input) return x;
+  std::vector<Value> operands{viewed(last.operand(0), x)};
+  if (last.node.op == Op::gather_along) operands.push_back(last.operand(1));
+  return ir::make(last.node, operands);
 }
 
 }  // namespace
@@ -60,20 +64,28 @@ Value assign(const Value& x, const std::function<Value(const Value&)>& view, con
   for (Value link = part; ir::inside(link).node.op != Op::input || ir::inside(link).trace;
        link = ir::inside(link).operand(0)) {
     const ir::Node& node = ir::inside(link).node;
-    if (ir::is_detach(node) || (node.op != Op::reshape && node.op != Op::permute && node.op != Op::slice)) {
+    const bool picks_one = node.op == Op::gather_along && node.shape[node.attributes[0]] == 1;
+    const bool only_moves = node.op == Op::reshape || node.op == Op::permute || node.op == Op::slice;
+    if (ir::is_detach(node) || !(picks_one || only_moves)) {
       throw Unsupported(text(
           "cannot assign through {}: only slices, permutations and reshapes have one place for each element",
           ir::is_detach(node) ? "detach" : ir::info(node.op).name));
     }
   }
   while (ir::inside(part).node.op != Op::input) {
-    const ir::Node node = ir::inside(part).node;
-    part = ir::inside(part).operand(0);
+    const Value link = std::exchange(part, ir::inside(part).operand(0));
+    const ir::Node& node = ir::inside(link).node;
     const Dims& taken = node.attributes;
-    result = node.op == Op::reshape ? reshape(result, part.shape())
-             : node.op == Op::permute
-                 ? movedim(result, ir::all_axes(part.rank()), taken)
-                 : with_slice(viewed(part, x), static_cast<int>(taken[0]), taken[1], taken[2], result);
+    if (node.op == Op::reshape) {
+      result = reshape(result, part.shape());
+    } else if (node.op == Op::permute) {
+      result = movedim(result, ir::all_axes(part.rank()), taken);
+    } else if (node.op == Op::slice) {
+      result = with_slice(viewed(part, x), static_cast<int>(taken[0]), taken[1], taken[2], result);
+    } else {
+      result =
+          ir::scatter_along(viewed(part, x), {taken[0], ir::inside(link).operand(1), taken[1] != 0}, result);
+    }
   }
   return result;
 }

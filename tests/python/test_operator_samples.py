@@ -25,7 +25,8 @@ WHOLLY_ACCEPTED = """abs add sub mul true_divide neg addcmul clamp clamp_min cla
     hardsigmoid hardswish glu eq ne lt le gt ge isnan isinf isposinf isneginf isfinite nan_to_num where
     masked_fill tril triu logical_and max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim
     argmax argmin logsumexp var std softmax log_softmax layer_norm rms_norm reshape view flatten permute
-    movedim expand flip chunk split stack outer index_select index_copy index_add scatter_add take take_along_dim"""
+    movedim expand flip chunk split stack outer index_select index_copy index_add
+    scatter_add take take_along_dim"""
 # Some samples of these ask for more than the language has.
 PARTLY_ACCEPTED = f"""{PRODUCTS} pow to half float long bool narrow cat transpose any all amax amin sum mean
     gather index_fill index_put scatter"""

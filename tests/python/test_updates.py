@@ -1,5 +1,7 @@
 """Functions that change their arguments in place."""
 
+import operator
+
 import fusemm
 import numpy as np
 import pytest
@@ -263,6 +265,96 @@ def test_a_reshaped_tensor_may_outlive_an_update_but_not_be_read_after_it():
         fusemm.jit(step)(x, True)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_graph_refuses_an_update_of_what_it_also_reads(backend):
+    op = fusemm.jit(lambda a, b: a.add_(1) * b)
+
+    def model(x, row):
+        h = x * 1
+        return op(h[0], h[row])
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    assert compiled(torch.ones(2, 2), 1).tolist() == [2, 2]
+    with pytest.raises(Exception, match=r"share.* memory with"):
+        compiled(torch.ones(2, 2), 0)
+
+
+def test_autograd_refuses_before_the_first_update():
+    op, x = fusemm.jit(lambda a, b, x: (a.add_(x), b.add_(x))), torch.ones(4, requires_grad=True)
+    halves = torch.zeros(2, 4)
+    for second in (
+        torch.zeros(1).expand(4),
+        x.repeat(2).chunk(2)[0],
+        halves[1],
+        torch.from_numpy(halves[0].numpy()),
+    ):
+        with pytest.raises(fusemm.InvalidArgument, match="'b'"):
+            op(halves[0], second, x)
+        assert not halves.any()
+
+
+def test_an_update_by_a_wider_value_is_seen_rounded():
+    op = fusemm.jit(lambda c, x: c.add_(x).float())
+    assert op(torch.zeros(2).half(), torch.tensor([1e6, 2049])).tolist() == [torch.inf, 2048]
+
+
+def through_a_row(x, y):
+    row = x[y.argmax()]
+    row *= 0
+    x[:, y.argmin()] += 3
+    return row + x @ y
+
+
+def through_one_element(x, y):
+    view, scalar = x[0, 0, ...], x[1, 1]
+    view += 1
+    scalar += 1
+    return x * scalar + y
+
+
+@pytest.mark.parametrize("fn", [through_a_row, through_one_element])
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_subscripts_are_views_where_the_library_makes_them(fn, make):
+    args, plain = ([make([[1.0, 2.0], [3.0, 4.0]]), make([1.0, 2.0])] for _ in range(2))
+    assert fusemm.jit(fn)(*args).tolist() == fn(*plain).tolist()
+    assert [arg.tolist() for arg in args] == [arg.tolist() for arg in plain]
+
+
+def test_numpy_never_computes_unseen_with_what_is_updated():
+    outside = np.ones(2)
+
+    def adds(x):
+        x += 1
+        return x + outside[0]
+
+    for fn, message in [
+        (lambda x: np.copyto(np.zeros(2), x), "NumPy has made"),
+        (lambda x: operator.iadd(x[:1].reshape(()), 1), "may or may not be shared"),
+        (lambda x: np.copyto(outside[:1], x[:1]), "view of an outside one"),
+        (lambda x: (np.copyto(outside, x), x + outside * 2), "NumPy reads it too"),
+    ]:
+        with pytest.raises(fusemm.Unsupported, match=message):
+            fusemm.jit(fn)(np.zeros(2))
+    op = fusemm.jit(adds)
+    assert op(np.ones(2)).tolist() == [3, 3]
+    with pytest.raises(fusemm.InvalidArgument, match="shares memory"):
+        op(outside)
+    assert outside.tolist() == [1, 1]
+
+
+def test_a_buffer_is_allocated_and_then_filled():
+    def fills(x, i):
+        both = x.new_empty(2, 8)
+        both[0], both[1] = x[range(8), i[0]], torch.empty_like(x[0]).copy_(x[1])
+        return both
+
+    _, x, i = operands(HOST)
+    assert torch.equal(fusemm.jit(fills)(x, i), fills(x, i))
+    with pytest.raises(fusemm.Unsupported, match="bound of a slice"):
+        fusemm.jit(lambda x, i: x[i[0] :] + 1)(x, i)
+
+
 def test_what_is_refused():
     c, x, i = operands(HOST)
     before = c.clone()
@@ -272,6 +364,8 @@ def test_what_is_refused():
         fusemm.jit(writes_rows)(c[:1].expand(2, 8, 8), x, i)
     with pytest.raises(fusemm.Unsupported, match="may or may not be shared"):
         fusemm.jit(lambda c: c.reshape(-1).neg_())(c)
+    with pytest.raises(fusemm.Unsupported, match="through detach"):
+        fusemm.jit(lambda x: x.detach().neg_())(x)
     with pytest.raises(fusemm.Unsupported, match="through expand"):
         fusemm.jit(lambda x: x.expand(2, 8, 8).neg_())(x)
     with pytest.raises(fusemm.InvalidArgument, match="immutable"):

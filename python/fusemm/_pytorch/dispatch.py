@@ -13,6 +13,7 @@ from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
 from . import autograd, operator
 from .detection import needs_dispatch
+from .updates import check_apart, check_autograd_allows
 
 
 def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -70,25 +71,9 @@ def _update_by_copies(
     program: Program, operands: tuple[Any, ...], out: tuple[Any, ...], types: Types
 ) -> tuple[Any, ...]:
     """Autograd and DTensor get new values and copy_, which they know."""
-    labels = program.labels(len(operands))
+    check_apart(program, operands)
+    check_autograd_allows(program, operands)
     updated = tuple(operands[place] for place in program.updates)
-    for place, tensor in zip(program.updates, updated, strict=True):
-        if not isinstance(tensor, torch.Tensor):
-            raise InvalidArgument(f"{labels[place]} is immutable")
-        base = tensor if tensor._base is None else tensor._base
-        if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
-            raise InvalidArgument(
-                f"{labels[place]} is a leaf that requires a gradient: update it under no_grad"
-            )
-        for other, operand in enumerate(operands):
-            if (
-                other != place
-                and isinstance(operand, torch.Tensor)
-                and torch._C._is_alias_of(tensor, operand)
-            ):
-                raise Unsupported(
-                    f"{labels[place]} is updated, and has the storage of {labels[other]}: clone one of them"
-                )
     # The backward pass may keep the old contents.
     old = tuple(x.clone() if place in program.updates else x for place, x in enumerate(operands))
     results = call(program.without_updates(), old, (), types)

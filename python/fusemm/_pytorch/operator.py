@@ -20,6 +20,7 @@ from .._native import MAX_SPECIALIZATIONS, Unsupported
 from .._program import Options, Program
 from .operands import TORCH, hint_of, is_symbolic, type_of
 from .sizes import result_types
+from .updates import check_apart
 
 _VERSION = 1
 _TENSOR = "tensor"
@@ -80,6 +81,7 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     if not program.updates:
         return tuple(RUN(description, tensors, sizes))
+    check_apart(program, values)
     updated = [values[place] for place in program.updates]
     new = [updated[0].new_empty(shape, dtype=TORCH.dtype(dtype)) for dtype, shape in results[: -len(updated)]]
     RUN_INTO(description, tensors, new + updated, sizes)

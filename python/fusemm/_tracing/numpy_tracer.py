@@ -35,6 +35,10 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # These find their operands' types themselves. The other functions make an array of a Python number.
 _PROMOTING = {"where", "dot"}
 
+# At rank 0 these give an array, where the others give an immutable scalar. The second kind needs an array.
+_GIVE_ARRAYS = {"where", "broadcast_to", "full_like", "zeros_like", "ones_like"}
+_KEEP_ARRAYS = {"reshape", "squeeze", "transpose", "moveaxis", "astype", "copy"}
+
 
 class NumpyTracer(Tracer):
     follows_numpy = True
@@ -46,7 +50,7 @@ class NumpyTracer(Tracer):
         if kind is not None and issubclass(kind, np.floating):
             proxy = self.promote(proxy, np.dtype(kind))
         if kind is not None and kind not in HELD:
-            vars(proxy)["_argument_class"] = kind
+            vars(proxy)["_given_class"] = kind
         return proxy
 
     def _made_inside(self, array: Any) -> Proxy:
@@ -58,6 +62,7 @@ class NumpyTracer(Tracer):
                 return self.apply(attribute, self.capture(source))  # type: ignore[no-any-return]
         proxy = self.operand("constant", self.outline_of("an array that the function has made", array))
         self.reads.hold_operand(array.copy())
+        proxy._memory.is_snapshot = True
         return proxy
 
     def operate(self, name: str, *operands: object) -> Any:
@@ -135,7 +140,10 @@ class NumpyTracer(Tracer):
             del kwargs["order"]
         if name not in _PROMOTING and args and isinstance(args[0], Proxy) and args[0]._value.is_weak:
             args = (self.promote(args[0], args[0].dtype), *args[1:])
-        return call_handler(name, _FUNCTIONS[name], self, *args, **kwargs)
+        result = call_handler(name, _FUNCTIONS[name], self, *args, **kwargs)
+        if name in _GIVE_ARRAYS or (name in _KEEP_ARRAYS and isinstance(args[0], self.library.array_class)):
+            return self.stand_in_of(result, self.library.array_class)
+        return result
 
 
 def _placement(array: Any) -> object:
@@ -376,7 +384,7 @@ class NumpyProxy(StandIn):
     _tracer: NumpyTracer
 
     def _plain_class(self) -> type:
-        if (given := vars(self).get("_argument_class")) is not None:
+        if (given := vars(self).get("_given_class")) is not None:
             return given  # type: ignore[no-any-return]
         if self._value.is_weak:
             return super()._plain_class()
@@ -389,6 +397,17 @@ class NumpyProxy(StandIn):
             self._plain_class(), self._tracer.library.array_class
         )
 
+    def _is_integer_index(self) -> bool:
+        return self.ndim == 0 and not isinstance(self, np.ndarray)
+
+    def _subscript(self, index: object) -> Any:
+        part = super()._subscript(index)
+        if part.ndim > 0:
+            return part
+        if any(item is ... for item in listed(index)):
+            return self._tracer.stand_in_of(part, self._tracer.library.array_class)
+        return _copy(self._tracer, part) if self._tracer.library.array_class is np.ndarray else part
+
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._tracer.enter(self._tracer.call, name, *args, **kwargs)
 
@@ -398,7 +417,7 @@ class NumpyProxy(StandIn):
 
     @property
     def T(self) -> Any:
-        return self._tracer.apply("T", self)
+        return self._tracer.stand_in_of(self._tracer.apply("T", self), self._plain_class())
 
     @property
     def mT(self) -> Any:

@@ -42,6 +42,7 @@ class ProxyOwner(Protocol):
     @property
     def library(self) -> Library: ...
     def enter(self, operation: Callable[..., Any], /, *args: object, **kwargs: object) -> Any: ...
+    def inward(self, value: Any) -> Any: ...
     def operate(self, name: str, *operands: object) -> Any: ...
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any: ...
     def pass_as_they_are(self, positions: Iterable[int]) -> None: ...
@@ -51,6 +52,16 @@ class ProxyOwner(Protocol):
 View = Callable[[_native.Value], _native.Value]
 
 
+def view_after(
+    first: View, name: str, terms: list[object], keywords: dict[str, object], piece: int | None = None
+) -> View:
+    def view(whole: _native.Value) -> Any:
+        outcome = _native.apply(name, [first(whole), *terms], keywords)
+        return outcome if piece is None else outcome[piece]
+
+    return view
+
+
 class Memory:
     """What a tensor and its views share in eager code."""
 
@@ -58,6 +69,11 @@ class Memory:
         self.value = value
         self.holders: list[weakref.ref[Proxy]] = []
         self.original: _native.Value | None = None  # Of an operand, whose memory is the caller's.
+        self.is_snapshot = False  # Of an array that the function goes on using unseen.
+
+    @property
+    def is_updated(self) -> bool:
+        return self.original is not None and self.value is not self.original
 
     def others(self, proxy: Proxy) -> list[Proxy]:
         return [other for holder in self.holders if (other := holder()) is not None and other is not proxy]
@@ -114,10 +130,17 @@ class Proxy:
         self._tracer.check_overwrite(name, self)
         self._settle_memory()
         memory = self._memory
+        if memory.is_snapshot:
+            raise Unsupported(
+                f"in-place {name} cannot write to an array that NumPy has made, or to a view of an "
+                "outside one: pass it as an argument, or make it with zeros_like"
+            )
         if self._view is None:
             _refuse_unknown_sharing(name)
+        # The caller will see it rounded.
+        conversion = "cast" if memory.original is not None and new.dtype != old.dtype else "promote"
         memory.value = _native.assign(
-            memory.value, self._view, _native.apply("promote", [new, _native.DType(old.dtype)], {})
+            memory.value, self._view, _native.apply(conversion, [new, _native.DType(old.dtype)], {})
         )
         for holder in [self, *memory.others(self)]:
             if holder._view is None:
@@ -140,6 +163,12 @@ class Proxy:
 
     def _index_term(self, item: Any) -> Any:
         apply, int64 = self._tracer.apply, self._tracer.library.dtype("int64")
+        if isinstance(item, range):
+            return apply("arange", item.start, item.stop, item.step)
+        if isinstance(item, slice):
+            for bound in self._tracer.inward([item.start, item.stop, item.step]):
+                if isinstance(bound, Proxy):
+                    bound._needs_data("the bound of a slice, unlike an index,")
         if isinstance(item, list) and all(type(entry) is int for entry in item):
             entries = [apply("full", (1,), entry, int64) for entry in item]
             return apply("cat", entries) if entries else apply("arange", 0)
@@ -149,13 +178,18 @@ class Proxy:
     def _subscript(self, index: object) -> Any:
         part, (_, tensors, axes, position) = self._viewed(index)
         if not tensors:
-            if part.ndim == 0 and self._tracer.follows_numpy:  # Usually a scalar, and so a copy.
-                part._view = None
             return part
         result = self._tracer.apply("index", part, tensors, axes=axes, position=position)
-        if not self._tracer.follows_numpy and all(tensor.ndim == 0 for tensor in tensors):
-            result._become_alias_of(part)  # PyTorch takes those for integers.
+        if all(tensor._is_integer_index() for tensor in tensors):
+            result._become_alias_of(part)
+            if part._view is not None:
+                terms: list[object] = [[tensor._value for tensor in tensors]]
+                result._view = view_after(part._view, "index", terms, {"axes": axes, "position": position})
         return result
+
+    def _is_integer_index(self) -> bool:
+        """Whether a subscript takes it for an integer, and so gives a view."""
+        return self.ndim == 0
 
     def _assign(self, index: object, values: object, accumulate: bool = False) -> None:
         self._settle_memory()
@@ -255,7 +289,7 @@ class StandIn(Proxy):
         return self._tracer.enter(self._tracer.operate, name, *operands)
 
     def __getitem__(self, index: object) -> Any:
-        return self._tracer.enter(Proxy._subscript, self, index)
+        return self._tracer.enter(type(self)._subscript, self, index)
 
     def __setitem__(self, index: object, values: object) -> None:
         self._tracer.enter(Proxy._assign, self, index, values)

@@ -70,7 +70,9 @@ def _is_same(a: object, b: object) -> bool:
 
 def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results, list[int]]:
     """The program's results, their form, and the positions of the operands that the last of them update."""
-    updated = {at: memory for at, memory in enumerate(tracer.memories) if memory.value is not memory.original}
+    updated = {at: memory for at, memory in enumerate(tracer.memories) if memory.is_updated}
+    if updated:
+        tracer.keep_apart_from_updates()
     leaves: list[Any] = []
     tree = flatten(returned, leaves)
     values: list[Value] = []

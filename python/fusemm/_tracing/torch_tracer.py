@@ -16,7 +16,12 @@ from .proxy import Proxy, call_handler
 from .torch_stand_ins import TorchStandIns
 from .tracer import CONVERSIONS, VIEWS, leaves_of
 
-_SYNONYMS = {"linalg_matmul": "matmul"}
+_SYNONYMS = {
+    "linalg_matmul": "matmul",
+    "empty": "zeros",
+    "empty_like": "zeros_like",
+    "new_empty": "new_zeros",
+}
 _HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 

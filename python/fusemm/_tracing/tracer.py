@@ -16,7 +16,7 @@ from .._kinds import HELD, KINDS, is_array, is_dtype, name_of_dtype
 from .._native import Error, InvalidArgument, Unsupported, Value
 from .._program import TensorType, declare
 from .outline import Context, TensorOutline, outline_of_tensor
-from .proxy import Memory, Proxy, StandIn, View
+from .proxy import Memory, Proxy, StandIn, view_after
 from .reads import UNKNOWN, Follower, Observer, Reads
 
 # In eager code, these return their first operand itself if they have nothing to do.
@@ -50,16 +50,6 @@ class Restart(BaseException):
 def leaves_of(values: Iterable[object]) -> Iterator[object]:
     for value in values:
         yield from leaves_of(value) if isinstance(value, list | tuple) else (value,)
-
-
-def _view_after(
-    first: View, name: str, terms: list[object], keywords: dict[str, object], piece: int | None
-) -> View:
-    def view(whole: Value) -> Any:
-        outcome = _native.apply(name, [first(whole), *terms], keywords)
-        return outcome if piece is None else outcome[piece]
-
-    return view
 
 
 class Tracer(Observer):
@@ -168,6 +158,14 @@ class Tracer(Observer):
             self.reads.as_operand(place)
         return self._captured[id(array)]
 
+    def keep_apart_from_updates(self) -> None:
+        """What the function has read unseen must not be what it updates. Calls check that of operands."""
+        for place in self.reads.arrays.read_unseen():
+            if self.capture(place.value)._memory.is_updated:
+                raise Unsupported(
+                    f"the function updates {place.name}, and NumPy reads it too: pass it as an argument"
+                )
+
     def _number(self, name: str, number: float) -> object:
         """One that has changed since the last trace may well change again, and must not compile each time."""
         index = len(self.numbers)
@@ -236,7 +234,7 @@ class Tracer(Observer):
         def result(value: Value, piece: int | None = None) -> Proxy:
             proxy = self.result(name, value, operands)
             if source is not None and proxy._value is value and proxy._memory is operands[0]._memory:
-                proxy._view = _view_after(source, name, terms[1:], keywords, piece)
+                proxy._view = view_after(source, name, terms[1:], keywords, piece)
             return proxy
 
         return (

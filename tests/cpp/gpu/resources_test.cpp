@@ -118,7 +118,7 @@ const Case kCases[] = {
     {"CooperativeGatheredK", 90, "mainloop=wgmma tile=256x128x64 cluster=1x2", kGatheredK},
     {"WgmmaScattered", 90, "mainloop=wgmma", kScattered},
     {"WgmmaSummed", 90, "mainloop=wgmma", kSummed},
-    {"AmpereGathered", 80, "mainloop=mma", kGathered},
+    {"AmpereGathered", 80, "mainloop=mma tile=128x128x64 warps=2x4x1", kGathered},
 };
 
 class Kernels : public WithNvrtc, public testing::WithParamInterface<Case> {};

@@ -72,11 +72,12 @@ class Memory {
 
   void invert(const lower::Step& step) {
     const auto& [lookup, table, members] = step.inversion.value();
+    const lower::IndexTensor& index = lookup.index;
     const DType dtype = members ? DType::i32 : DType::i64;
     std::vector<std::byte> entries(target::table_bytes(step));
     std::vector<std::byte> listed(4 * step.batches * step.columns);
     target::invert(
-        step, [&](std::int64_t offset) { return integer(lookup.index, offset); }, entries.data(),
+        step, [&](std::int64_t offset) { return integer(index, offset); }, entries.data(),
         members ? listed.data() : nullptr);
     const auto store_all = [&](Buffer buffer, const std::vector<std::byte>& bytes) {
       for (std::int64_t at = 0; at < std::ssize(bytes) / bytes_of(dtype); ++at)

@@ -66,6 +66,11 @@ class Arrays:
                 message = f"the function computes with {place.name} unseen: pass it as an argument"
                 self._uses.refuse(Unsupported(message))
 
+    def read_unseen(self) -> list[Place]:
+        """The arrays whose contents are guarded."""
+        self.end_instruction()
+        return [place for place, _ in self._contents]
+
     def _read_metadata(self, array: Place) -> None:
         self._places.attribute(array, "dtype")
         self._places.attribute(array, "shape")

@@ -1,6 +1,6 @@
 """Times a mixture-of-experts layer under eager PyTorch, torch.compile and fusemm, on a GPU.
 
-    python benchmarks/experts.py
+    python benchmarks/mixtures.py
 
 It prints a Markdown table. docs/performance.md has the method.
 """
