@@ -126,8 +126,10 @@ def verdicts_on(op):
     return [is_accepted(op, sample) for dtype in types for sample in samples_of(op, dtype)]
 
 
-# Jiterator's operators are for GPUs alone.
-OPERATORS = {name_of(op): op for op in op_db if not op.name.startswith("jiterator")}
+# Jiterator's operators are for GPUs alone, and an empty tensor may hold anything.
+OPERATORS = {
+    name_of(op): op for op in op_db if not op.name.startswith("jiterator") and "empty" not in op.name
+}
 
 
 @pytest.mark.parametrize("name", WHOLLY_ACCEPTED.split())

@@ -92,7 +92,7 @@ void add_groups(Launch& launch, int swizzle, int resident) {
       shape.groups == tile::GroupAxis::rows ? schedule.tile_columns : schedule.tiles / schedule.tile_columns;
   // At most, every group and the rest have one tile more than is expected.
   require(schedule.tiles + (groups.count + 1) * across <= kLargestCount, "it has too many tiles");
-  launch.grid.groups = {static_cast<int>(groups.count), across};
+  launch.grid.groups = {groups.count, across};
   const int height = std::clamp<int>(swizzle, 1, static_cast<int>(kLargestCount / across));
   schedule.group_height = tile::Divisor::of(height);
   schedule.tiles_per_group = tile::Divisor::of(std::int64_t{height} * across);

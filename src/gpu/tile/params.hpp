@@ -34,6 +34,8 @@ struct ParamsLayout {
 };
 
 static_assert(ParamsLayout(3, 5, 2).bytes == sizeof(Params<3, 5, 2>));
+// Eight bytes further on, the compiler loads two strides as one vector, and the mma loop is 3% slower.
+static_assert(sizeof(Grid) % 16 == 8);
 
 /// How one reduction's partial results, laid out as [slots][outputs], are folded and stored.
 struct FoldParams {

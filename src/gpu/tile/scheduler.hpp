@@ -43,7 +43,7 @@ struct TileSchedule {
 inline constexpr int kMostSegments = 8;
 
 struct GroupGrid {
-  int count = 0;
+  i64 count = 0;
   int tiles_across = 1;  ///< Along the axis that the groups do not split.
 };
 

@@ -167,12 +167,23 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   fit_staging(launch, config, setting);
 }
 
-double wgmma_step_cycles(const Launch& launch, const SegmentPlan& /*segment*/, const Gpu& gpu,
+/// An index along K sends the producer to new lines at every step. This was measured on an H200, and is not
+/// part of the fit.
+double gathering_cycles(const OperandLoaders& operand) {
+  constexpr double kCyclesPerLine = 8;
+  const auto* const loader = std::get_if<tile::GatherLoader>(&operand.values);
+  return loader != nullptr && loader->transposed
+             ? kCyclesPerLine * loader->panel_bytes() * loader->panels / tile::kLineBytes
+             : 0;
+}
+
+double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
                          double neighbours) {
   const CostConstants& costs = gpu.costs;
   const tile::Shape& shape = launch.shape;
   const bool decodes = shape.code != tile::Code::none;
-  const double busy = multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows();
+  const double busy = std::max({multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows(),
+                                gathering_cycles(segment.left), gathering_cycles(segment.right)});
   if (!decodes && shape.chunk_steps != 1) return busy;
   // A warpgroup that waits for its chunk leaves the tensor cores to the others.
   const double adding = shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes : 0;
