@@ -54,11 +54,13 @@ def main() -> None:
     wanted = loop(choice, *wide)
     check(result, wanted)
 
-    upstream = random(TOKENS, WIDTH, scale=0.25)
+    upstream = random(TOKENS, WIDTH)
     result.backward(upstream)
     wanted.backward(upstream.double())
     for value, exact in zip(values, wide, strict=True):
-        check(value.grad, exact.grad)
+        # A gradient adds many rounded terms, so its errors go with its largest elements.
+        largest = exact.grad.abs().max()
+        check(value.grad / largest, exact.grad / largest)
 
 
 if __name__ == "__main__":
