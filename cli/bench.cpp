@@ -2,7 +2,6 @@
 #include <cstdint>
 
 #include "call.hpp"
-
 #include "core/dtype.hpp"
 #include "core/naming.hpp"
 #include "core/words.hpp"

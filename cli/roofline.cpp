@@ -55,9 +55,8 @@ Roofline roofline_of(const ProgramCall& call) {
     }
     if (!is_product(node)) continue;
     const ir::Node& left = graph.nodes[node.operands[0]];
-    const bool shares_k = node.op == ir::Op::grouped_mm && ir::groups_split_k(node);
     const double multiply_adds = static_cast<double>(element_count(node.shape)) /
-                                 static_cast<double>(shares_k ? node.shape[0] : 1) *
+                                 static_cast<double>(groups_split_k(node) ? node.shape[0] : 1) *
                                  static_cast<double>(left.shape[left.shape.size() - 1]);
     roofline.operations += 2 * multiply_adds;
     if (!gpu) continue;

@@ -29,7 +29,7 @@ struct Seed {
 /// Whether the node's derivative with respect to one operand is 0 wherever it has one.
 inline bool is_flat(const ir::Node& node, int side) {
   if (node.op == ir::Op::with_gradient) return side == 0;
-  if (node.op == ir::Op::with_zero_gradient || node.op == ir::Op::update) return side == 1;
+  if (node.op == ir::Op::with_zero_gradient) return side == 1;
   return node.op == ir::Op::floor || node.op == ir::Op::round;
 }
 

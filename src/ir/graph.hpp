@@ -88,8 +88,8 @@ struct Node {
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
 inline bool is_product(const Node& node) { return info(node.op).kind == OpKind::product; }
 
-/// Of a `grouped_mm`.
-inline bool groups_split_k(const Node& product) { return product.shape.size() == 3; }
+/// Whether the node is a `grouped_mm` whose groups are runs of K, and not of rows.
+inline bool groups_split_k(const Node& node) { return node.op == Op::grouped_mm && node.shape.size() == 3; }
 
 inline bool is_as_stored(const Node& node) { return node.op == Op::cast && !node.attributes.empty(); }
 inline Tie tie_of(const Node& extreme) {

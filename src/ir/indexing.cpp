@@ -217,6 +217,16 @@ Value ir::as_index(std::string_view function, const Value& x) {
   return settled(is_index(source.dtype()) ? source : x);
 }
 
+Value ir::assignable(const Value& values, DType dtype, const Dims& shape) {
+  Dims own = values.shape();
+  while (own.size() > shape.size() && own[0] == 1) own = spliced(own, 0, 1);
+  if (try_broadcast(own, shape) != shape)
+    throw InvalidArgument(
+        text("cannot assign values of shape {} to shape {}", to_string(values.shape()), to_string(shape)));
+  const bool keeps_type = values.dtype() == dtype || is_weak(values);
+  return expand(reshape(keeps_type ? converted(values, dtype) : cast(values, dtype), own), shape);
+}
+
 Value ir::gather_along(const Value& x, const AxisIndex& at) {
   const AxisIndex found = checked(Op::gather_along, x.shape(), at);
   const Value source = before_widening(x);

@@ -11,7 +11,6 @@
 #include "ir/expression.hpp"
 #include "ir/indexing.hpp"
 #include "ir/shapes.hpp"
-#include "ir/types.hpp"
 
 namespace fusemm {
 namespace {
@@ -45,16 +44,6 @@ Value viewed(const Value& view, const Value& x) {
 }
 
 }  // namespace
-
-Value ir::assignable(const Value& values, DType dtype, const Dims& shape) {
-  Dims own = values.shape();
-  while (own.size() > shape.size() && own[0] == 1) own = spliced(own, 0, 1);
-  if (try_broadcast(own, shape) != shape)
-    throw InvalidArgument(
-        text("cannot assign values of shape {} to shape {}", to_string(values.shape()), to_string(shape)));
-  const bool keeps_type = values.dtype() == dtype || is_weak(values);
-  return expand(reshape(keeps_type ? converted(values, dtype) : cast(values, dtype), own), shape);
-}
 
 Value assign(const Value& x, const std::function<Value(const Value&)>& view, const Value& values) {
   // A view of x itself could merge with the layout ops that x is made of.

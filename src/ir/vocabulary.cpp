@@ -510,6 +510,7 @@ constexpr Builtin kBuiltins[] = {
     {"sum_along", "values index size axis wraps", FUSEMM_BUILD(sum_along(a.value(0), axis_index(a, 3), a.integer(2)))},
     {"assign", "input values", FUSEMM_BUILD(with_zero_gradient(assignable(a.value(1), a.value(0).dtype(), a.value(0).shape()), a.value(0)))},
     {"update", "argument value", of_two<update>},
+
     // Gradients
     {"detach", kOne, of_one<detach>},
     {"with_gradient", "value model", of_two<with_gradient>},

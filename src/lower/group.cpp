@@ -32,6 +32,11 @@ struct Frame {
   std::vector<PieceOperands> sources;  ///< Of those.
   bool reduces_in_program = false;
   std::vector<Access> loads;
+
+  /// Null, unless the product is a grouped one.
+  [[nodiscard]] const Groups* groups() const {
+    return panels.empty() || !panels.front().groups ? nullptr : &*panels.front().groups;
+  }
 };
 
 struct Group {
@@ -72,8 +77,8 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   const auto& source = part.piece->structure.product;
   auto step = (source ? narrowed : regrouped)(part.step, frame.rows, frame.columns);
   if (!step || (source && !add_panels(frame, step->product.value(), *source))) return std::nullopt;
-  const auto* groups = frame.panels.empty() ? nullptr : &frame.panels.front().groups;
-  if (groups != nullptr && *groups && (*groups)->axis == Groups::Axis::rows &&
+  const Groups* const groups = frame.groups();
+  if (groups != nullptr && groups->axis == Groups::Axis::rows &&
       std::ranges::any_of(step->reductions, &Reduction::over_rows))
     return std::nullopt;
   for (const Access& load : step->loads) {
@@ -161,12 +166,13 @@ Turn turn_of(const Step& step) {
 
 /// Whether the piece copies part of an argument onto itself.
 bool changes_nothing(const Piece& piece) {
+  if (!piece.updates || piece.structure.fold || piece.target.lookup) return false;
   TermId value = piece.value;
   while (piece.terms[value].is_alias) value = piece.terms[value].instruction.operands[0];
   const PieceTerm& term = piece.terms[value];
-  return piece.updates && !piece.structure.fold && term.instruction.op == ir::Op::input &&
+  return term.instruction.op == ir::Op::input &&
          term.source.buffer == Buffer{Buffer::Kind::argument, *piece.updates} && !term.source.lookup &&
-         !piece.target.lookup && piece.domain[term.source.offset] == piece.domain[piece.target.offset];
+         piece.domain[term.source.offset] == piece.domain[piece.target.offset];
 }
 
 /// Whether the piece may run one generation before its own.
@@ -179,7 +185,7 @@ bool can_run_earlier(const Piece& piece) {
 /// Whether the epilogue of a grouped product loads all that the step does, as it does when a backward pass
 /// makes an activation again.
 bool reads_the_same(const Step& step, const Group& group) {
-  if (group.frame.panels.empty() || !group.frame.panels.front().groups) return false;
+  if (group.frame.groups() == nullptr) return false;
   return std::ranges::all_of(step.loads, [&](const Access& load) {
     return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
   });

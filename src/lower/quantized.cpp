@@ -28,7 +28,6 @@ Dims strides_in_codes(const QuantizedForm& form) {
 /// Whether K runs through exactly one row, wherever in the product.
 bool runs_along_rows(const OperandView& operand) {
   const auto is_row = [&](std::int64_t codes) { return codes % operand.form->padded_k() == 0; };
-
   return operand.k == normalized({{operand.form->k(), 1}}) && is_row(operand.start.offset) &&
          std::ranges::all_of(joined(operand.groups, operand.start.digits), is_row, &Digit::stride);
 }
@@ -55,8 +54,7 @@ class Rewriter {
 
  private:
   [[nodiscard]] Value rewrite(const ir::Node& node, std::span<const Value> operands) const {
-    const bool splits_k = node.op == ir::Op::grouped_mm && ir::groups_split_k(node);
-    if (is_product(node) && !splits_k && node.dtype != DType::f64) return product(node);
+    if (is_product(node) && !groups_split_k(node) && node.dtype != DType::f64) return product(node);
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
       const auto position = static_cast<int>(node.attributes[0]);
       const auto& form = problem_.arguments[position].quantized;

@@ -77,7 +77,7 @@ class SourceFinder {
                       bool gathers) {
     const ir::Node& node = nodes_[id];
     const int k_axis = node.shape.size() - 1 - side;
-    const bool splits_k = product.op == Op::grouped_mm && ir::groups_split_k(product);
+    const bool splits_k = ir::groups_split_k(product);
     k_ = domain_.add_variable(node.shape[k_axis]);
     const AffineId group = domain_.add_variable(node.shape.size() > shape_.size() ? node.shape[0] : 1);
     const AffineId position = operand_position(node.shape, k_axis, group);

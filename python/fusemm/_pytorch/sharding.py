@@ -12,9 +12,9 @@ from .._libraries import Shape
 
 REDUCTIONS = {"sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp", "sumexp"}
 _SPELLINGS = {"equal": "eq"}
-# A graph is differentiated before it is split, so these are just their first operands.
 # An index or a group may lead anywhere, so every rank works on the whole.
 _INDEXED = ("gather_along", "scatter_along", "sum_along", "grouped_mm")
+# A graph is differentiated before it is split, so these are just their first operands.
 _ANNOTATIONS = {"with_gradient", "with_zero_gradient"}
 
 

@@ -34,7 +34,6 @@ void check_buffers(const npu::Chip& chip, const npu::CubePlan& plan) {
 Cube::Cube(const npu::Chip& chip, const npu::CubePlan& plan, const lower::Product& product,
            GlobalMemory& memory)
     : tiling_(plan.choice.tiling),
-
       accumulator_(register_type(product.segments.front().left.dtype())),
       l1_("L1", chip.buffers.l1) {
   check_buffers(chip, plan);

@@ -173,18 +173,18 @@ void replay_product(const lower::Step& step, const npu::Chip& chip, const npu::C
   const Tiling& tiling = plan.choice.tiling;
   require(tiling.used_cores <= chip.cores, "the tiling uses {} cores of {}", tiling.used_cores, chip.cores);
   Cube cube(chip, plan, *step.product, memory);
+  const auto run_cores = [&](const OutputBlock& whole, IndexRange k_range) {
+    for (std::int64_t core = 0; core < tiling.used_cores; ++core) {
+      const OutputBlock block = block_of_core(core, tiling, whole);
+      cube.begin(block, k_range);
+      for_each_part(
+          block, {tiling.base_shape[npu::kM], tiling.base_shape[npu::kN]}, tiling.order,
+          [&](const OutputBlock& base) { vector_cores.run(base, cube.multiply(base), cube.accumulator()); });
+    }
+  };
   const auto run_batch = [&](const OutputBlock& batch, IndexRange k_range) {
     for_each_part(batch, {tiling.shape[npu::kM], tiling.shape[npu::kN]}, tiling.order,
-                  [&](const OutputBlock& whole) {
-                    for (std::int64_t core = 0; core < tiling.used_cores; ++core) {
-                      const OutputBlock block = block_of_core(core, tiling, whole);
-                      cube.begin(block, k_range);
-                      for_each_part(block, {tiling.base_shape[npu::kM], tiling.base_shape[npu::kN]},
-                                    tiling.order, [&](const OutputBlock& base) {
-                                      vector_cores.run(base, cube.multiply(base), cube.accumulator());
-                                    });
-                    }
-                  });
+                  [&](const OutputBlock& whole) { run_cores(whole, k_range); });
   };
   const IndexRange all_k{0, step.product->k()};
   const lower::Groups* const groups = groups_of(step);

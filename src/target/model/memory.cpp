@@ -25,7 +25,6 @@ GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline&
       pipeline_(pipeline),
       given_(arguments),
       own_workspace_(arguments.workspace == nullptr ? allocate(pipeline.workspace_bytes) : nullptr),
-
       arguments_(problem.arguments.size()) {
   if (own_workspace_) given_.workspace = own_workspace_.get();
   const ir::Graph& graph = problem.graph;

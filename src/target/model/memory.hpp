@@ -56,7 +56,6 @@ class GlobalMemory {
   const lower::Pipeline& pipeline_;
   target::Arguments given_;
   std::shared_ptr<void> own_workspace_;
-
   std::vector<std::optional<Region>> arguments_;
   std::vector<Region> results_;
   std::map<int, Temporary> temporaries_;

@@ -57,9 +57,8 @@ bool is_valid_pointwise(const Node& node, std::vector<Node> operands) {
     return node.dtype == DType::boolean;
   if (register_type(node.dtype) != registers) return false;
   if (is_floating(registers) || is_one_of(node.op, {Op::where, Op::maximum, Op::minimum})) return true;
-  const bool takes_bits = node.op >= Op::floor_divide && node.op <= Op::bitwise_right_shift;
   return is_integer(registers) &&
-         (takes_bits || is_one_of(node.op, {Op::neg, Op::abs, Op::add, Op::sub, Op::mul}));
+         (needs_integers(node.op) || is_one_of(node.op, {Op::neg, Op::abs, Op::add, Op::sub, Op::mul}));
 }
 
 bool is_valid_reduction(const Node& node, const Node& operand) {

@@ -114,8 +114,7 @@ bool is_library_function(Op op) {
 /// The error comes from the ends of the operands' ranges, but for the ops that can peak between them.
 Estimate pointwise(Op op, const Estimate& a, const Estimate& b, DType registers) {
   if (is_unknown(a) || is_unknown(b)) return kUnknown;
-  const bool takes_bits = op >= Op::floor_divide && op <= Op::bitwise_right_shift;
-  if (takes_bits && (a.error + b.error > 0 || std::abs(a.value) + std::abs(b.value) > 0x1p30))
+  if (needs_integers(op) && (a.error + b.error > 0 || std::abs(a.value) + std::abs(b.value) > 0x1p30))
     return kUnknown;
   const auto may_be_zero = [](const Estimate& x) { return std::abs(x.value) <= x.error; };
   // The sign of a zero is not tracked.
@@ -332,7 +331,7 @@ class Oracle {
   [[nodiscard]] Estimates grouped_product(const ir::Node& node) const {
     const Estimates left = stored(node.operands[0]);
     const Estimates right = stored(node.operands[1]);
-    const bool splits_k = node.shape.size() == 3;
+    const bool splits_k = groups_split_k(node);
     const std::int64_t rows = shape_of(node, 0)[0];
     const std::int64_t depth = shape_of(node, 0)[1];
     const std::int64_t columns = node.shape[node.shape.size() - 1];
