@@ -54,6 +54,7 @@ struct Config {
   std::optional<bool> pack_b;         ///< The same for the right operand.
   std::optional<Tiling> tiling;       ///< On an NPU platform, in place of all the other fields.
   std::optional<int> skew;  ///< Classes of rows, each shifted so that a misaligned output is aligned.
+  std::optional<bool> split_in_cluster;  ///< The parts of `split_k` meet in shared memory.
 
   friend bool operator==(const Config&, const Config&) = default;
 };
@@ -66,6 +67,7 @@ struct Options {
   Backend backend = Backend::automatic;
   std::string platform;  ///< Empty: the machine at hand, or "h100" under the model back end.
   int max_sms = 0;  ///< The most SMs that a kernel may occupy, to leave some for others. 0: all. GPUs only.
+  bool batch_invariant = false;  ///< A row's results have the same bits in any batch.
 };
 
 /// The catalogue of the `mma` loop for f16, bf16 or f32, up to an autotuning level.

@@ -31,6 +31,7 @@ class Config:
         pack_a: bool | None = None,
         pack_b: bool | None = None,
         skew: int | None = None,
+        split_in_cluster: bool | None = None,
     ) -> None: ...
     @property
     def mainloop(self) -> str | None: ...
@@ -60,6 +61,8 @@ class Config:
     def pack_b(self) -> bool | None: ...
     @property
     def skew(self) -> int | None: ...
+    @property
+    def split_in_cluster(self) -> bool | None: ...
 
 @final
 class Tiling:

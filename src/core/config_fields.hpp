@@ -21,6 +21,7 @@ void for_each_config_field(Visit visit) {
   visit("pack_a", &Config::pack_a);
   visit("pack_b", &Config::pack_b);
   visit("skew", &Config::skew);
+  visit("split_in_cluster", &Config::split_in_cluster);
 }
 
 }  // namespace fusemm

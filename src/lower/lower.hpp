@@ -28,6 +28,8 @@ struct Limits {
   bool column_blocks = true;
   /// Whether a product's operand may have a lookup.
   bool gathers_operands = true;
+  /// No choice may depend on the number of rows, if it changes the bits of a row's results.
+  bool is_batch_invariant = false;
 };
 
 /// The problem with all the fusions that the limits allow, and then without each set of those that it uses.
