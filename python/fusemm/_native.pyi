@@ -128,7 +128,7 @@ class Specialization:
     result_types: list[tuple[str, _Shape]]
     text: str
     def __init__(
-        self, builder: Builder, results: list[Value], options: ResolvedOptions, has_new_results: bool, /
+        self, builder: Builder, results: list[Value], options: ResolvedOptions, has_new_results: bool, spent: list[int], /
     ) -> None: ...
 
 class Derivative:

@@ -123,12 +123,14 @@ class Program:
         names: Sequence[str] = (),
         updates: Sequence[int] = (),
         has_new_results: bool = False,
+        spent: Sequence[int] = (),
     ) -> None:
         """The body's last results are updates of the operands at the positions `updates`.
 
         A program that is never given its outputs has new results, which may hold its temporaries for a time.
+        So may the operands at the positions `spent`, which nobody reads afterwards. It then takes no sizes.
         """
-        self.updates, self._has_new_results = tuple(updates), has_new_results
+        self.updates, self._ownership = tuple(updates), (has_new_results, list(spent))
         self.build, self.options, self._names = body, options, tuple(names)
         self._derived: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
@@ -183,7 +185,7 @@ class Program:
         return call, self.derived((call.key, *sizes.items()), build)
 
     def _finish(self, builder: _native.Builder, values: list[Any]) -> Specialization:
-        return Specialization(builder, list(self.build(values)), self.options.resolved, self._has_new_results)
+        return Specialization(builder, list(self.build(values)), self.options.resolved, *self._ownership)
 
     def run_if_warm(self, operands: tuple[Any, ...]) -> Any:
         """The results, or NotImplemented."""

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <nanobind/stl/vector.h>
 #include <vector>
 
 #include "api/specialization.hpp"
@@ -347,10 +348,11 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
 }
 
 void finish_trace(api::Specialization* self, ir::Builder& builder, const nb::list& results,
-                  const Options& options, bool has_new_results) {
+                  const Options& options, bool has_new_results, std::vector<int> spent_arguments) {
   std::vector<Value> values;
   for (const nb::handle result : results) values.push_back(nb::cast<const Value&>(result));
-  new (self) api::Specialization(builder.finish(values), options, has_new_results);
+  new (self)
+      api::Specialization(builder.finish(values), options, {has_new_results, std::move(spent_arguments)});
 }
 
 nb::list result_types(const api::Specialization& traced) {

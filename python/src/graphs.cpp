@@ -55,7 +55,7 @@ void bind_graphs(nb::module_& module) {
       .def("__init__",
            [](Derivative* self, const api::Specialization& traced, const Values& arguments,
               const std::vector<int>& positions) {
-             new (self) Derivative(traced.graph(), arguments, positions);
+             new (self) Derivative(traced.graph(), arguments, positions, traced.options().batch_invariant);
            })
       .def("forward", [](const Derivative& self, const Values& arguments) { return self.forward(arguments); })
       .def("backward",

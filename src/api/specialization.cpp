@@ -29,10 +29,10 @@ Key Specialization::key_of(std::span<const Argument> arguments) {
   return key;
 }
 
-Specialization::Specialization(ir::Graph graph, Options options, bool has_new_results)
+Specialization::Specialization(ir::Graph graph, Options options, Ownership ownership)
     : graph_(std::move(graph)),
       options_(std::move(options)),
-      has_new_results_(has_new_results),
+      ownership_(std::move(ownership)),
       variants_(kMaxVariants) {
   for (const ir::NodeId result : graph_.results) {
     result_types_.push_back({graph_.nodes[result].dtype, graph_.nodes[result].shape});
@@ -60,7 +60,7 @@ std::shared_ptr<const Variant> Specialization::variant(const Operands& operands,
   bool is_hit = true;
   auto found = variants_.get(Variant::key_of(operands, partition), [&] {
     is_hit = false;
-    return std::make_shared<const Variant>(graph_, has_new_results_, options_, operands, partition);
+    return std::make_shared<const Variant>(graph_, ownership_, options_, operands, partition);
   });
   if (is_hit) counters.cache_hits.fetch_add(1, std::memory_order_relaxed);
   return found;

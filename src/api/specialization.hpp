@@ -26,10 +26,11 @@ class Specialization {
   /// Which arguments are scalars, and the type and shape of the others.
   static Key key_of(std::span<const Argument> arguments);
 
-  /// The options are resolved ones. `has_new_results` is a promise for every call: see lower::Problem.
-  Specialization(ir::Graph graph, Options options, bool has_new_results = false);
+  /// The options are resolved ones.
+  Specialization(ir::Graph graph, Options options, Ownership ownership = {});
 
   [[nodiscard]] const ir::Graph& graph() const { return graph_; }
+  [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const std::vector<TensorType>& result_types() const { return result_types_; }
 
   [[nodiscard]] Operands operands(std::span<const Argument> arguments,
@@ -55,7 +56,7 @@ class Specialization {
 
   ir::Graph graph_;
   Options options_;
-  bool has_new_results_;
+  Ownership ownership_;
   std::vector<TensorType> result_types_;
   Cache<Variant> variants_;
 };

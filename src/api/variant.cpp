@@ -102,7 +102,7 @@ std::size_t first_tensor(const Operands& operands) {
 /// Operands in the form that a kernel takes.
 class Addresses {
  public:
-  explicit Addresses(const Operands& operands) {
+  Addresses(const Operands& operands, bool works_in_place) : works_in_place_(works_in_place) {
     for (const Argument& argument : operands.arguments) {
       tensors_.push_back(argument.tensor().data);
       scalars_.push_back(argument.scalar());
@@ -116,8 +116,8 @@ class Addresses {
   /// Calls work(target::Arguments), which may queue kernels on the stream.
   template <class Work>
   void use(Device device, const CallOptions& call, Work work) const {
-    const target::Arguments arguments{tensors_.span(), scalars_.span(), results_.span(), call.workspace,
-                                      call.stream};
+    const target::Arguments arguments{tensors_.span(), scalars_.span(), results_.span(),
+                                      call.workspace,  call.stream,     works_in_place_};
     if (leases_.span().empty()) return work(arguments);
     cuda::with_leases(leases_.span(), device.index, call.stream, [&] { work(arguments); });
   }
@@ -127,6 +127,7 @@ class Addresses {
   }
 
  private:
+  bool works_in_place_;
   SmallVector<void*, 16> tensors_;
   SmallVector<double, 16> scalars_;
   SmallVector<void*, 8> results_;
@@ -179,7 +180,7 @@ Key Variant::key_of(const Operands& operands, cuda::Partition partition) {
   return key;
 }
 
-Variant::Variant(const ir::Graph& graph, bool has_new_results, const Options& options,
+Variant::Variant(const ir::Graph& graph, const Ownership& ownership, const Options& options,
                  const Operands& operands, cuda::Partition partition)
     : options_(options), device_(device_of(operands)) {
   for (std::size_t index = 0; index < operands.size(); ++index) {
@@ -188,7 +189,8 @@ Variant::Variant(const ir::Graph& graph, bool has_new_results, const Options& op
     if (is_output && !extents_.back().empty()) check_distinct_elements(operands, index);
   }
   lower::Problem problem = problem_of(graph, operands);
-  problem.has_new_results = has_new_results;
+  problem.has_new_results = ownership.has_new_results;
+  for (const int position : ownership.spent_arguments) problem.arguments.at(position).is_spent = true;
   for (const lower::Layout& result : problem.results) updates_.push_back(result.updates);
   kernel_ = untuned_kernel_ = make_kernel(problem, options, device_, partition);
   if (!tune::is_tunable(kernel_->pipeline(), options)) return;
@@ -209,8 +211,9 @@ std::shared_ptr<const Variant> Variant::tuned(const Operands& operands, void* st
   check(operands, {});
   if (tune::is_capturing(device_, stream)) return nullptr;
   std::optional<tune::Tuned> found;
-  Addresses(operands).use(device_, {.stream = stream},
-                          [&](const target::Arguments& arguments) { found = tuner_->tune(arguments); });
+  Addresses(operands, false).use(device_, {.stream = stream}, [&](const target::Arguments& arguments) {
+    found = tuner_->tune(arguments);
+  });
   auto successor = std::make_shared<Variant>(*this);
   successor->tuner_.reset();
   if (found) successor->adopt(std::move(*found));
@@ -230,7 +233,8 @@ const target::Kernel& Variant::kernel_for(const CallOptions& call) const {
   return is_short && call.workspace_bytes >= untuned_kernel_->workspace_bytes() ? *untuned_kernel_ : *kernel_;
 }
 
-void Variant::check(const Operands& operands, const CallOptions& call) const {
+bool Variant::check(const Operands& operands, const CallOptions& call) const {
+  bool works_in_place = false;
   check_runnable(options_, device_);
   for (std::size_t index = 0; index < operands.size(); ++index) {
     if (!extents_[index].empty()) check_address(operands, index, extents_[index]);
@@ -246,12 +250,14 @@ void Variant::check(const Operands& operands, const CallOptions& call) const {
         continue;
       if (!updated || other >= operands.arguments.size()) {
         check_sharing(operands, output, other, kernel_for(call).pipeline());
+        works_in_place |= other < operands.arguments.size();
       } else if (std::cmp_not_equal(other, *updated)) {
         check_apart_from_update(operands, *updated, other);
       }
     }
   }
   if (call.workspace != nullptr) check_workspace(operands, call);
+  return works_in_place;
 }
 
 void Variant::check_workspace(const Operands& operands, const CallOptions& call) const {
@@ -275,8 +281,8 @@ void Variant::check_workspace(const Operands& operands, const CallOptions& call)
 }
 
 void Variant::run(const Operands& operands, const CallOptions& call) const {
-  check(operands, call);
-  Addresses(operands).run(kernel_for(call), device_, call);
+  const bool works_in_place = check(operands, call);
+  Addresses(operands, works_in_place).run(kernel_for(call), device_, call);
 }
 
 }  // namespace api
@@ -293,12 +299,16 @@ struct Launch::State {
 
 Launch api::Variant::prepare(const Operands& operands, const CallOptions& call,
                              std::shared_ptr<void> owner) const {
-  check(operands, call);
+  const bool works_in_place = check(operands, call);
   const target::Kernel& kernel = kernel_for(call);
-  kernel.compile();
+  kernel.compile(works_in_place);
   const bool is_on_gpu = device_.kind == Device::Kind::cuda;
-  Launch::State state{shared_from_this(),  &kernel, device_,
-                      Addresses(operands), call,    {operands.arguments.begin(), operands.arguments.end()},
+  Launch::State state{shared_from_this(),
+                      &kernel,
+                      device_,
+                      Addresses(operands, works_in_place),
+                      call,
+                      {operands.arguments.begin(), operands.arguments.end()},
                       std::move(owner)};
   if (call.workspace == nullptr && kernel.workspace_bytes() > 0) {
     const std::shared_ptr<void> workspace = kernel.allocate_workspace();

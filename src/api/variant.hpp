@@ -29,14 +29,20 @@ struct ByteSpan {
   [[nodiscard]] bool empty() const { return begin == end; }
 };
 
+/// What the caller promises of every call's memory. See lower::Problem.
+struct Ownership {
+  bool has_new_results = false;
+  std::vector<int> spent_arguments;
+};
+
 /// Immutable. Its methods take operands with the key that it was made for.
 class Variant : public std::enable_shared_from_this<Variant> {
  public:
   /// The device and its part, and each tensor's strides and alignment. Checks that there is one device.
   static Key key_of(const Operands& operands, cuda::Partition partition);
 
-  Variant(const ir::Graph& graph, bool has_new_results, const Options& options, const Operands& operands,
-          cuda::Partition partition);
+  Variant(const ir::Graph& graph, const Ownership& ownership, const Options& options,
+          const Operands& operands, cuda::Partition partition);
 
   [[nodiscard]] const target::Kernel& kernel() const { return *kernel_; }
   [[nodiscard]] Plan describe() const;
@@ -57,8 +63,8 @@ class Variant : public std::enable_shared_from_this<Variant> {
   void adopt(tune::Tuned tuned);
   /// A caller's workspace that was sized before a tuning stays valid: the cost model's plan runs in it.
   [[nodiscard]] const target::Kernel& kernel_for(const CallOptions& call) const;
-  /// All that the key leaves open: the addresses.
-  void check(const Operands& operands, const CallOptions& call) const;
+  /// All that the key leaves open: the addresses. True if an output may lie in a side input.
+  bool check(const Operands& operands, const CallOptions& call) const;
   void check_workspace(const Operands& operands, const CallOptions& call) const;
 
   Options options_;

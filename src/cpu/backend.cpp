@@ -94,7 +94,7 @@ class CpuKernel final : public target::Kernel {
     return plan;
   }
 
-  void compile() const override { thread_memory(scratch_bytes_); }
+  void compile(bool /*works_in_place*/) const override { thread_memory(scratch_bytes_); }
 
   void run(const target::Arguments& given) const override {
     target::Arguments arguments = given;

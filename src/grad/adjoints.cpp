@@ -60,6 +60,25 @@ Value with_batches_as_rows(const Value& x, const Dims& summed) {
   return summed.empty() ? x : flatten(movedim(x, summed, places), places[0], -2);
 }
 
+/// `x` as a tensor that is already rounded, times a moderate constant. A product can then read it where it
+/// is.
+std::pair<Value, double> without_constant_factor(const Value& x) {
+  constexpr double kLargestFactor = 256;
+  const ir::Expression& last = ir::inside(x);
+  if (last.node.op == Op::reshape) {
+    const auto [inner, factor] = without_constant_factor(last.operand(0));
+    return {reshape(inner, x.shape()), factor};
+  }
+  for (int side = 0; side < 2 && last.node.op == Op::mul; ++side) {
+    const double factor = ir::literal_of(last.operand(side)).value_or(ir::Literal{}).real;
+    const Value other = last.operand(1 - side);
+    if (std::abs(factor) <= kLargestFactor && std::abs(factor) >= 1 / kLargestFactor &&
+        other.dtype() == x.dtype() && ir::inside(other).exact == x.dtype())
+      return {other, factor};
+  }
+  return {x, 1};
+}
+
 /// The gradient of one slice of a node.
 struct SlicePart {
   int axis;
@@ -156,7 +175,8 @@ class Propagation {
   }
 
   /// The batches that an operand is broadcast over become part of K, so that no sum follows the product.
-  void through_product(const Node& product, int side, const Value& g) {
+  void through_product(const Node& product, int side, const Value& scaled) {
+    const auto [g, factor] = is_adapter(product) ? without_constant_factor(scaled) : std::pair(scaled, 1.0);
     NodeId target = product.operands.at(side);
     Dims summed;
     if (node(target).op == Op::expand) {
@@ -171,7 +191,14 @@ class Propagation {
     // The product is made the way round in which it will be stored.
     const Value gradient =
         is_transposed(target) ? transpose(matmul(transpose(right), left)) : matmul(transpose(left), right);
-    add(target, reshape(gradient, node(target).shape));
+    add(target, reshape(gradient * factor, node(target).shape));
+  }
+
+  /// The second of a chain of two products, as in LoRA. Its gradient is a multiple of that of a larger one.
+  [[nodiscard]] bool is_adapter(const Node& product) const {
+    const Node* left = &node(product.operands[0]);
+    while (left->op == Op::reshape) left = &node(left->operands[0]);
+    return left->op == Op::matmul;
   }
 
   /// Groups of rows give groups of K, and the other way round.

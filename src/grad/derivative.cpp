@@ -9,6 +9,7 @@
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/moved_norms.hpp"
 #include "ir/roundings.hpp"
 
 namespace fusemm::grad {
@@ -81,33 +82,24 @@ NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments) {
   return nodes;
 }
 
-Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions)
-    : graph_(std::move(graph)),
-      arguments_(std::move(arguments)),
-      positions_(std::move(positions)),
-      active_(active_nodes(graph_, positions_)),
-      sources_{std::vector<ValueSource>(graph_.nodes.size()), std::vector<ValueSource>(graph_.nodes.size())} {
+Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions,
+                       bool is_batch_invariant)
+    : graph_(std::move(graph)), arguments_(std::move(arguments)), positions_(std::move(positions)) {
   check_positions(positions_, arguments_);
   if (std::ranges::count(graph_.nodes, Op::update, &Node::op) > 0)
     throw Unsupported(
         "a function that updates an argument cannot be differentiated: return the new value instead");
 
-  // A rehearsal on zeros shows what the chain rule asks for.
-  const auto zeros = [&](NodeId id) { return ir::filled(graph_.nodes[id].shape, graph_.nodes[id].dtype); };
-  const auto noting = [&](std::vector<ValueSource>& form) {
-    return [&](NodeId id) {
-      form[id].is_needed = true;
-      return zeros(id);
-    };
+  NodeValues reached = choose_sources();
+  // Past its products, a norm's scale gets its gradient from their saved values, a step before it is needed.
+  const auto is_worth_moving = [&](NodeId normalised, NodeId product) {
+    return !is_batch_invariant && active_[normalised] &&
+           sources_.values[product].output >= std::ssize(graph_.results);
   };
-  std::vector<Seed> seeds;
-  for (const NodeId result : graph_.results) {
-    outputs_.push_back({result, graph_.nodes[result].dtype});
-    seeds.push_back({result, zeros(result)});
+  if (std::optional<ir::Graph> moved = ir::with_moved_norms(graph_, is_worth_moving)) {
+    graph_ = std::move(*moved);
+    reached = choose_sources();
   }
-  const NodeValues reached =
-      propagate(graph_, active_, seeds, {noting(sources_.values), noting(sources_.stored)});
-  choose_saved(graph_, sources_, outputs_);
 
   std::set<int> read_arguments;
   std::set<int> read_outputs;
@@ -126,6 +118,28 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
     const bool counts = dependencies_.size() < graph_.results.size() || reached[output.node].has_value();
     dependencies_.push_back(counts ? positions_behind(output.node) : std::vector<int>());
   }
+}
+
+/// The chain rule is first run on zeros, to note which values it reads.
+NodeValues Derivative::choose_sources() {
+  active_ = active_nodes(graph_, positions_);
+  sources_ = {std::vector<ValueSource>(graph_.nodes.size()), std::vector<ValueSource>(graph_.nodes.size())};
+  const auto zeros = [&](NodeId id) { return ir::filled(graph_.nodes[id].shape, graph_.nodes[id].dtype); };
+  const auto noting = [&](std::vector<ValueSource>& form) {
+    return [&](NodeId id) {
+      form[id].is_needed = true;
+      return zeros(id);
+    };
+  };
+  std::vector<Seed> seeds;
+  outputs_.clear();
+  for (const NodeId result : graph_.results) {
+    outputs_.push_back({result, graph_.nodes[result].dtype});
+    seeds.push_back({result, zeros(result)});
+  }
+  NodeValues reached = propagate(graph_, active_, seeds, {noting(sources_.values), noting(sources_.stored)});
+  choose_saved(graph_, sources_, outputs_);
+  return reached;
 }
 
 std::vector<int> Derivative::positions_behind(NodeId id) const {
@@ -181,8 +195,9 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
       if (!source.is_needed) return std::nullopt;
       return source.output >= 0 ? outputs[source.output] : rebuilt(node, operands, arguments);
     };
-    stored.push_back(obtain(sources_.stored[stored.size()], stored));
+    const ValueSource& rounded = sources_.stored[stored.size()];
     values.push_back(obtain(sources_.values[values.size()], reads_stored_operands(node) ? stored : values));
+    stored.push_back(rounded.is_value ? values.back() : obtain(rounded, stored));
   }
 
   std::vector<Seed> seeds;

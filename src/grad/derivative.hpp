@@ -20,7 +20,9 @@ NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments);
 class Derivative {
  public:
   /// `arguments` give only their types and shapes. Gradients are wanted for those at `positions`.
-  Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions);
+  /// With `is_batch_invariant`, the forward pass keeps the arithmetic of the graph.
+  Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions,
+             bool is_batch_invariant);
 
   /// The outputs: the graph's results, and then the saved values.
   [[nodiscard]] std::vector<Value> forward(std::span<const Value> arguments) const;
@@ -37,6 +39,8 @@ class Derivative {
   [[nodiscard]] const std::vector<std::vector<int>>& dependencies() const { return dependencies_; }
 
  private:
+  /// Sets active_, sources_ and outputs_, and gives the nodes that a gradient reaches.
+  NodeValues choose_sources();
   [[nodiscard]] std::vector<int> positions_behind(ir::NodeId id) const;
 
   ir::Graph graph_;

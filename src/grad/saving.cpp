@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/dtype.hpp"
+#include "ir/moved_norms.hpp"
 
 namespace fusemm::grad {
 namespace {
@@ -11,11 +12,11 @@ using ir::NodeId;
 using ir::Op;
 using ir::OpKind;
 
-/// By node, whether a reduction leads to it.
-std::vector<bool> after_reductions(const ir::Graph& graph) {
+/// By node, whether one of these kinds leads to it.
+std::vector<bool> nodes_after(const ir::Graph& graph, std::initializer_list<OpKind> kinds) {
   std::vector<bool> after;
   for (const ir::Node& node : graph.nodes) {
-    bool found = ir::info(node.op).kind == OpKind::reduction;
+    bool found = std::ranges::count(kinds, ir::info(node.op).kind) > 0;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       found = found || after[node.operands.at(side)];
     after.push_back(found);
@@ -30,8 +31,13 @@ class Chooser {
       : graph_(graph),
         sources_(sources),
         outputs_(outputs),
-        after_reduction_(after_reductions(graph)),
-        must_be_exact_(graph.nodes.size()) {}
+        after_reduction_(nodes_after(graph, {OpKind::reduction})),
+        after_sum_(nodes_after(graph, {OpKind::reduction, OpKind::product})),
+        must_be_exact_(graph.nodes.size()),
+        must_be_stored_(graph.nodes.size()) {
+    for (std::size_t id = 0; id < graph.nodes.size(); ++id)
+      is_at_hand_.push_back(sources.values[id].is_needed || follows_from_needed(graph.nodes[id]));
+  }
 
   void visit(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
@@ -41,21 +47,55 @@ class Chooser {
         sources_.stored[node.operands[0]].is_needed = true;
       } else if (is_worth_gathering_again(node)) {
         for (const NodeId operand : ir::operands_of(node)) sources_.stored[operand].is_needed = true;
+      } else if (is_cheap_operand(id)) {
+        sources_.stored[id].is_value = sources_.values[id].is_needed = true;
       } else if (kind != OpKind::source) {
         sources_.stored[id].output = save({id, node.dtype});
       }
     }
     if (sources_.values[id].is_needed && kind != OpKind::source) sources_.values[id].output = choose(id);
 
+    note_readers(id);
+
     // A saved reduction was made of unrounded values, and exp(x - logsumexp(x)) must meet the same ones.
-    const bool is_saved_reduction =
-        is_reduced(node) && is_floating(node.dtype) && sources_.values[id].is_needed;
+    // Nothing cancels against a sum of squares.
+    const bool is_saved_reduction = is_reduced(node) && is_floating(node.dtype) &&
+                                    sources_.values[id].is_needed && !ir::summed_squares(graph_, node);
     if (kind == OpKind::product || !(is_saved_reduction || must_be_exact_[id])) return;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       must_be_exact_[node.operands.at(side)] = true;
   }
 
  private:
+  /// Whether the node takes only arithmetic on what the chain rule needs anyway. Its operands are known.
+  [[nodiscard]] bool follows_from_needed(const ir::Node& node) const {
+    const OpKind kind = ir::info(node.op).kind;
+    return (kind == OpKind::source || kind == OpKind::layout || kind == OpKind::pointwise) &&
+           std::ranges::all_of(ir::operands_of(node), [&](NodeId operand) { return is_at_hand_[operand]; });
+  }
+
+  /// Such as an activation: the epilogue that applies its slope loads all that it takes to make it again. A
+  /// conversion of arguments alone would cost a pass of its own.
+  [[nodiscard]] bool is_cheap_operand(NodeId id) const {
+    const ir::Node& node = graph_.nodes[id];
+    return ir::info(node.op).kind == OpKind::pointwise && after_sum_[id] && !must_be_stored_[id] &&
+           !sources_.values[id].is_needed && follows_from_needed(node) &&
+           std::ranges::count(outputs_, id, &Output::node) == 0;
+  }
+
+  /// Only the gradient of a product is content with an operand that differs in its last bits.
+  void note_readers(NodeId id) {
+    const ir::Node& node = graph_.nodes[id];
+    const OpKind kind = ir::info(node.op).kind;
+    const bool is_made_again = sources_.values[id].is_needed && sources_.values[id].output < 0;
+    const bool needs_bits = kind == OpKind::product ? is_made_again
+                            : kind == OpKind::layout || kind == OpKind::annotation
+                                ? must_be_stored_[id]
+                                : kind != OpKind::pointwise;
+    for (const NodeId operand : ir::operands_of(node))
+      must_be_stored_[operand] = must_be_stored_[operand] || needs_bits;
+  }
+
   /// An annotated reduction is saved with its annotation, which a second derivative needs.
   [[nodiscard]] bool is_reduced(const ir::Node& node) const {
     const Op op = node.op == Op::with_gradient ? graph_.nodes[node.operands[0]].op : node.op;
@@ -115,7 +155,10 @@ class Chooser {
   ValueSources& sources_;
   std::vector<Output>& outputs_;
   std::vector<bool> after_reduction_;
+  std::vector<bool> after_sum_;
   std::vector<bool> must_be_exact_;
+  std::vector<bool> must_be_stored_;
+  std::vector<bool> is_at_hand_;
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ struct Output {
 /// How the backward pass comes by one form of a node.
 struct ValueSource {
   bool is_needed = false;
-  int output = -1;  ///< The output that holds it. With none, it is computed from its operands.
+  int output = -1;        ///< The output that holds it. With none, it is computed from its operands.
+  bool is_value = false;  ///< Of a stored form: it is the node's value, which a product will round.
 };
 
 /// By node, for the two forms of Primal.

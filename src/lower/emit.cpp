@@ -18,7 +18,10 @@ constexpr std::int64_t kShortAxis = 32;
 class FreeAxes {
  public:
   explicit FreeAxes(Piece& piece)
-      : domain_(piece.domain), structure_(piece.structure), maps_{piece.target.offset} {
+      : domain_(piece.domain),
+        structure_(piece.structure),
+        maps_{piece.target.offset},
+        columns_(!structure_.span && piece.folds_columns ? structure_.fold : structure_.span) {
     if (piece.target.lookup) maps_.push_back(piece.target.index);
     // Stores set the order, but a reduction writes little: there it is the largest load.
     AffineId guide = piece.target.offset;
@@ -42,7 +45,7 @@ class FreeAxes {
 
   Axes choose() {
     Axes axes;
-    axes.column = structure_.span ? take_all_of(*structure_.span) : take_run();
+    axes.column = columns_ ? take_all_of(*columns_) : take_run();
     const bool must_fold_rows = structure_.fold && !axes.column.empty() && !is_folded(axes.column[0]);
     axes.row = must_fold_rows ? take_all_of(*structure_.fold) : take_run();
     axes.batch = left_;
@@ -81,7 +84,8 @@ class FreeAxes {
   const Domain& domain_;
   const Structure& structure_;
   std::vector<AffineId> maps_;
-  Variables left_;  ///< Not yet on an axis, the most contiguous last.
+  std::optional<AffineId> columns_;  ///< What they must number.
+  Variables left_;                   ///< Not yet on an axis, the most contiguous last.
 };
 
 Axes axes_of(Piece& piece) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/dtype.hpp"
+#include "lower/views.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -88,6 +89,12 @@ bool fits_one_step(const Domain& domain, const Structure& structure, const Limit
   if (!limits.column_blocks && (structure.span || structure.fold) &&
       domain.count(axes->column) < domain.count(domain.variables_of(structure.product->column)))
     return false;
+  // A single row would count as folded, and take in a reduction over batches that several rows could not.
+  const auto is_folded = [&](const Variables& axis) {
+    return !axis.empty() && domain.depends(*structure.fold, axis[0]);
+  };
+  if (limits.is_batch_invariant && structure.fold && !is_folded(axes->row) && !is_folded(axes->column))
+    return false;
   // A panel is the same for every row.
   const auto follows_columns = [&](AffineId start) {
     return std::ranges::all_of(domain.variables_of(start), [&](int variable) {
@@ -138,7 +145,10 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
   const ir::Node& node = graph.nodes[id];
   const ReductionViews views = reduction_views(graph, node);
   if (node.op == ir::Op::argmax || node.op == ir::Op::argmin) return std::nullopt;
-  if (views.count == 1 || views.count > limits.row_span) return std::nullopt;
+  if (views.count == 1 || views.count > std::max(limits.row_span, limits.long_row_span)) return std::nullopt;
+  const bool is_long = views.count > limits.row_span;
+  // Lanes would run across the memory of any other axis. With one row, that must not change the choice.
+  if ((is_long || limits.is_batch_invariant) && !reduces_last_axis(node)) return std::nullopt;
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term_id : piece.pending.at(id)) {
@@ -158,7 +168,7 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
     const auto folded = std::count_if(columns.begin(), columns.end(), [&](int variable) {
       return domain.depends(*structure.fold, variable);
     });
-    if (folded != 0 && folded != std::ssize(columns)) return std::nullopt;
+    if ((is_long || folded != 0) && folded != std::ssize(columns)) return std::nullopt;
   }
   if (!fits_one_step(domain, structure, limits)) return std::nullopt;
   return structure;

@@ -31,6 +31,7 @@ struct Frame {
   std::vector<Product> panels;         ///< Each as a product of its own.
   std::vector<PieceOperands> sources;  ///< Of those.
   bool reduces_in_program = false;
+  bool folds_rows = false;
   std::vector<Access> loads;
 
   /// Null, unless the product is a grouped one.
@@ -88,7 +89,13 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   frame.reduces_in_program |= reduces_in_program(*step);
   const auto panels = std::max<std::ptrdiff_t>(std::ssize(frame.panels), 1);
   if (panels > limits.panels) return std::nullopt;
-  if (frame.reduces_in_program && frame.columns * panels > limits.row_span) return std::nullopt;
+  frame.folds_rows |=
+      std::ranges::any_of(step->reductions, [](const Reduction& each) { return !each.over_columns; });
+  // A block has few long rows, so it would leave about as many partial results as it has elements.
+  const bool may_be_long = frame.panels.empty() && !frame.folds_rows;
+  if (frame.reduces_in_program &&
+      frame.columns * panels > std::max(limits.row_span, may_be_long ? limits.long_row_span : 0))
+    return std::nullopt;
   return step;
 }
 
@@ -175,18 +182,16 @@ bool changes_nothing(const Piece& piece) {
          piece.domain[term.source.offset] == piece.domain[piece.target.offset];
 }
 
-/// Whether the piece may run one generation before its own.
+/// Whether the piece may run in any generation after those that it loads from.
 bool can_run_earlier(const Piece& piece) {
-  return piece.first_dependency > piece.generation + 1 && !piece.structure.product &&
-         !piece.is_scattered_over && piece.target.buffer.kind == Buffer::Kind::temporary &&
-         !piece.target.lookup;
+  return !piece.structure.product && !piece.is_scattered_over &&
+         piece.target.buffer.kind == Buffer::Kind::temporary && !piece.target.lookup;
 }
 
-/// Whether the epilogue of a grouped product loads all that the step does, as it does when a backward pass
-/// makes an activation again.
+/// Whether a product's epilogue loads all that the step does, as it does when a backward pass makes an
+/// activation again.
 bool reads_the_same(const Step& step, const Group& group) {
-  if (group.frame.groups() == nullptr) return false;
-  return std::ranges::all_of(step.loads, [&](const Access& load) {
+  return !group.frame.panels.empty() && std::ranges::all_of(step.loads, [&](const Access& load) {
     return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
   });
 }
@@ -201,7 +206,14 @@ class Grouper {
     const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
     const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
     const auto joins_early = [&](Group* group) { return reads_the_same(part.step, *group) && joins(group); };
-    if (can_run_earlier(*part.piece) && any_recent(generation + 1, elements, joins_early)) return;
+    if (limits_.shares_accesses && can_run_earlier(*part.piece) && !groups_.empty()) {
+      const int earliest = std::min(part.piece->first_dependency - 1, groups_.front().first->generation);
+      for (int earlier = generation + 1; earlier <= earliest; ++earlier) {
+        if (!any_recent(earlier, elements, joins_early)) continue;
+        shares_loads_ = true;
+        return;
+      }
+    }
     if (any_recent(generation, elements, joins)) return;
     if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return;
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
@@ -211,7 +223,7 @@ class Grouper {
   }
 
   Grouping finish(const std::vector<PlacedStep>& inversions) {
-    Grouping grouping;
+    Grouping grouping{.shares_loads = shares_loads_};
     std::multimap<std::pair<int, Turn>, Step> in_order;
     for (const auto& [generation, step] : inversions)
       in_order.emplace(std::pair(-generation, Turn::early), step);
@@ -246,6 +258,7 @@ class Grouper {
   }
 
   Limits limits_;
+  bool shares_loads_ = false;
   std::deque<Group> groups_;
   std::map<std::pair<int, std::int64_t>, std::vector<Group*>> by_size_;  ///< By generation and elements.
 };

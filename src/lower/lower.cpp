@@ -5,6 +5,8 @@
 #include <set>
 
 #include "fusemm/error.hpp"
+#include "ir/moved_norms.hpp"
+#include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
 
 namespace fusemm::lower {
@@ -64,7 +66,21 @@ void keep_repeated_values_equal(std::vector<Step>& steps) {
   for (Step& step : steps) step.may_contract = false;
 }
 
-Pipeline lower_rewritten(const Problem& problem, const Limits& limits) {
+/// What a step may contract or approximate depends on the pieces that share it, and so on their sizes.
+void keep_rows_alike(std::vector<Step>& steps) {
+  for (Step& step : steps) {
+    step.may_contract = false;
+    for (Instruction& instruction : step.program) instruction.may_approximate = false;
+  }
+}
+
+/// A pipeline, and the fusions that it uses.
+struct Lowering {
+  Pipeline pipeline;
+  Fusions used = 0;
+};
+
+Lowering lower_rewritten(const Problem& problem, const Limits& limits) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, detours);
@@ -73,30 +89,29 @@ Pipeline lower_rewritten(const Problem& problem, const Limits& limits) {
     if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
     Pipeline pipeline{std::move(grouping.steps)};
     keep_repeated_values_equal(pipeline.steps);
+    if (limits.is_batch_invariant) keep_rows_alike(pipeline.steps);
+    const bool reads_back = limits.shares_accesses && read_results_back(problem, pipeline.steps);
+    if (limits.joins_steps) mark_joints(problem, pipeline.steps);
     place_temporaries(problem, swept.temporary_bytes, pipeline);
-    return pipeline;
+    return {std::move(pipeline), reads_back || grouping.shares_loads ? Fusions{kSharedAccesses} : 0};
   }
 }
 
-Pipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
-  if ((omitted & kRowReductions) != 0) limits.row_span = 0;
-  if ((omitted & kPanels) != 0) limits.panels = 1;
-  if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
-  if ((omitted & kSegments) != 0) limits.segments = 1;
-  if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
-  if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
-  spell_out_decoding(problem, limits);
-  unroll_gathered_sums(problem);
-  share_accumulators(problem, limits.segments);
-  Pipeline pipeline = lower_rewritten(problem, limits);
-  pipeline.omitted = omitted;
-  return pipeline;
+/// Only where an epilogue makes the rows is there a step to leave their sums of squares.
+bool move_norms(Problem& problem, const Limits& limits) {
+  if (!limits.moves_norms || limits.is_batch_invariant) return false;
+  const std::vector<Traits> traits = traits_of(problem.graph, limits);
+  std::optional<ir::Graph> moved = ir::with_moved_norms(
+      problem.graph,
+      [&](ir::NodeId normalised, ir::NodeId /*product*/) { return traits[normalised].in_epilogue; });
+  if (moved) problem.graph = std::move(*moved);
+  return moved.has_value();
 }
 
-Fusions fusions_in(const Pipeline& pipeline) {
+Fusions fusions_in(const Pipeline& pipeline, const Limits& limits) {
   Fusions used = 0;
   for (const Step& step : pipeline.steps) {
-    if (reduces_in_program(step)) used |= kRowReductions;
+    if (reduces_in_program(step)) used |= step.columns > limits.row_span ? kLongRows : kRowReductions;
     if (!step.product) continue;
     const Segment& first = step.product->segments.front();
     if (step.product->panels() > 1) used |= kPanels;
@@ -104,15 +119,36 @@ Fusions fusions_in(const Pipeline& pipeline) {
     if (step.product->segments.size() > 1) used |= kSegments;
     const bool repeats_left =
         !step.product->groups && std::ranges::count(first.left.map().batch, 0, &Digit::stride) > 0;
-    if (repeats_left && (reduces_in_program(step) || !step.reductions.empty())) used |= kColumnBlocks;
+    if (repeats_left && has_reductions(step)) used |= kColumnBlocks;
   }
   return used;
+}
+
+Lowering lower_without(Fusions omitted, Problem problem, Limits limits) {
+  if ((omitted & kRowReductions) != 0) limits.row_span = 0;
+  if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
+  if ((omitted & kPanels) != 0) limits.panels = 1;
+  if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
+  if ((omitted & kSegments) != 0) limits.segments = 1;
+  if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
+  if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
+  if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
+
+  if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
+  const bool has_moved_norms = move_norms(problem, limits);
+  spell_out_decoding(problem, limits);
+  unroll_gathered_sums(problem);
+  share_accumulators(problem, limits.segments);
+  Lowering lowering = lower_rewritten(problem, limits);
+  lowering.pipeline.omitted = omitted;
+  lowering.used |= fusions_in(lowering.pipeline, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
+  return lowering;
 }
 
 }  // namespace
 
 Pipeline lower(const Problem& problem, const Limits& limits) {
-  return lower_without(problem.omitted.value_or(0), problem, limits);
+  return lower_without(problem.omitted.value_or(0), problem, limits).pipeline;
 }
 
 std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
@@ -120,14 +156,16 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
   std::vector<Pipeline> pipelines;
   for (std::set<Fusions> waiting{0}; !waiting.empty();) {
     const Fusions omitted = waiting.extract(waiting.begin()).value();
+    Fusions used = 0;
     try {
-      pipelines.push_back(lower_without(omitted, problem, limits));
+      Lowering lowering = lower_without(omitted, problem, limits);
+      pipelines.push_back(std::move(lowering.pipeline));
+      used = lowering.used;
     } catch (const Unsupported&) {
       if (pipelines.empty()) throw;
       continue;  // Its further temporaries are too large.
     }
-    const Fusions used = fusions_in(pipelines.back());
-    for (const Fusion fusion : {kRowReductions, kPanels, kDecoding, kSegments, kColumnBlocks}) {
+    for (Fusions fusion = 1; fusion <= used; fusion *= 2) {
       if ((used & ~omitted & fusion) != 0) waiting.insert(omitted | fusion);
     }
   }

@@ -28,6 +28,14 @@ struct Limits {
   bool column_blocks = true;
   /// Whether a product's operand may have a lookup.
   bool gathers_operands = true;
+  /// As row_span, for a step without a product. It counts only if it is the larger.
+  std::int64_t long_row_span = 0;
+  /// Whether an RMS norm between two products may become part of their epilogues.
+  bool moves_norms = false;
+  /// Whether a value may be stored early, by an epilogue that loads the same, and results may be read back.
+  bool shares_accesses = true;
+  /// Whether several steps may be one kernel.
+  bool joins_steps = false;
   /// No choice may depend on the number of rows, if it changes the bits of a row's results.
   bool is_batch_invariant = false;
 };

@@ -56,6 +56,7 @@ struct Grouping {
   std::vector<Step> steps;  ///< In the order in which they run.
   /// By product node: how many of its elements the steps compute, counting repeats.
   std::map<ir::NodeId, std::int64_t> computed;
+  bool shares_loads = false;  ///< Limits::shares_accesses has moved a piece.
 };
 
 /// Gathers pieces into as few steps as it can.
@@ -64,6 +65,12 @@ Grouping group_pieces(Pieces& swept, const Limits& limits);
 /// Marks each update whose steps would overwrite an element that is yet to be read. True if there is a new
 /// one.
 bool mark_early_updates(const Problem& problem, const std::vector<Step>& steps, std::vector<bool>& buffered);
+
+/// Where a temporary would be a copy of a new result, has its readers read that. True if there is one.
+bool read_results_back(const Problem& problem, std::vector<Step>& steps);
+
+/// Sets each step's joint.
+void mark_joints(const Problem& problem, std::vector<Step>& steps);
 
 /// Gives each temporary, of these sizes, the first gap that is free from the first step that uses it to the
 /// last.

@@ -66,6 +66,8 @@ struct Piece {
   AffineAccess target;
   TermId value = 0;              ///< What is stored, or folded.
   ir::Op reducer = ir::Op::sum;  ///< Used if the structure has a fold.
+  bool folds_columns =
+      false;  ///< Without a product, the fold must be the step's columns, whatever the strides.
 
   std::optional<int> updates;      ///< The argument whose memory the target is.
   bool is_scattered_over = false;  ///< A later piece overwrites some of what it writes.

@@ -20,6 +20,8 @@ struct Layout {
   std::optional<QuantizedForm> quantized;
   /// Of a result that is an argument's own memory: that argument's position.
   std::optional<int> updates;
+  /// Of an argument that nobody reads after the call, so that it may hold temporaries.
+  bool is_spent = false;
 };
 
 /// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it
@@ -29,7 +31,10 @@ enum Fusion : std::uint8_t {
   kPanels = 2,
   kDecoding = 4,
   kSegments = 8,
-  kColumnBlocks = 16
+  kColumnBlocks = 16,
+  kLongRows = 32,
+  kMovedNorms = 64,
+  kSharedAccesses = 128,
 };
 using Fusions = unsigned;
 

@@ -65,6 +65,10 @@ std::vector<Access> writes_of(const Step& step) {
   return writes;
 }
 
+std::span<const Step> leading_joined(std::span<const Step> steps) {
+  return {steps.begin(), std::ranges::find(steps.subspan(1), Joint::none, &Step::joint)};
+}
+
 bool reduces_in_program(const Step& step) {
   return std::any_of(step.program.begin(), step.program.end(), [](const Instruction& instruction) {
     return ir::info(instruction.op).kind == ir::OpKind::reduction;

@@ -237,6 +237,14 @@ struct Inversion {
   std::optional<Buffer> members;  ///< i32 [batches][columns]: the columns, by place and then in order.
 };
 
+/// How a step may share a kernel with the one before it. Their temporaries then lie apart.
+enum class Joint : std::uint8_t {
+  none,
+  sibling,   ///< Both are products of one left operand, and neither writes what the other reads.
+  prologue,  ///< The one before normalises that operand, and may run any number of times, even beside this
+             ///< one.
+};
+
 /// No extent is 0. An output may be a side input in place, so an element's loads precede its stores.
 struct Step {
   std::int64_t batches = 1;
@@ -250,6 +258,7 @@ struct Step {
   std::vector<Reduction> reductions;
   bool may_contract = true;            ///< See contracted_side().
   std::optional<Inversion> inversion;  ///< In place of all but the extents.
+  Joint joint = Joint::none;
 };
 
 inline const Groups* groups_of(const Step& step) {
@@ -268,8 +277,13 @@ std::vector<Access> other_reads_of(const Step& step);
 /// The targets of its stores and reductions, and the first elements of what an inversion writes.
 std::vector<Access> writes_of(const Step& step);
 
+/// Those steps from the first on that may be one kernel.
+std::span<const Step> leading_joined(std::span<const Step> steps);
+
 /// Whether the program has a reduction instruction, so that a tile must span the step's columns.
 bool reduces_in_program(const Step& step);
+
+inline bool has_reductions(const Step& step) { return !step.reductions.empty() || reduces_in_program(step); }
 
 /// The same work with rows and columns swapped, and so the operands too. The step does not reduce in its
 /// program.
@@ -294,7 +308,8 @@ struct Pipeline {
   std::vector<Step> steps;
   /// In bytes from the start of the workspace, or of the temporary's lender.
   std::vector<std::int64_t> temporary_offsets;
-  std::map<int, int> lenders;  ///< By temporary: a result that holds it until a later step writes there.
+  /// By temporary: a result that holds it until a later step writes there, or an argument that is spent.
+  std::map<int, Buffer> lenders;
   std::int64_t workspace_bytes = 0;  ///< A multiple of kWorkspaceAlignment.
   Fusions omitted = 0;               ///< Names it among the problem's lowerings.
 };

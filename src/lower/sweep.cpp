@@ -49,11 +49,14 @@ class Sweep {
       : problem_(problem),
         graph_(problem.graph),
         limits_(limits),
+        short_rows_(limits),
         traits_(traits_of(graph_, limits)),
         shared_(shared_operands(graph_)),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         waiting_(graph_.nodes.size()),
-        operand_stores_(graph_.nodes.size()) {}
+        operand_stores_(graph_.nodes.size()) {
+    short_rows_.long_row_span = 0;
+  }
 
   Pieces run(const Detours& detours) {
     for (int result = 0; result < std::ssize(graph_.results); ++result) {
@@ -127,6 +130,8 @@ class Sweep {
     for (Piece* piece : waiting_[id]) terms += merge_equal_terms(*piece, id);
     std::vector<User> users = take_users(id, must_store || (!is_cheap(id) && terms > kMostTermsPerNode));
     if (shared_[id]) join_operand_store(id, users);
+    if (traits_[id].in_epilogue && ir::info(node.op).kind != OpKind::layout && users.size() > 1)
+      leave_to_epilogue(users);
     int generation = schedule(id, users);
     if (std::any_of(users.begin(), users.end(), [](const User& user) { return !user.structure; })) {
       store_for(id, users, generation);
@@ -248,6 +253,18 @@ class Sweep {
     return users;
   }
 
+  /// A piece with long rows cannot take a product. So it loads a value that an epilogue makes for others too.
+  void leave_to_epilogue(std::vector<User>& users) const {
+    const auto has_long_rows = [&](const User& user) {
+      const std::optional<AffineId>& span = user.piece->structure.span;
+      return span && user.piece->domain.range(*span).most >= limits_.row_span;
+    };
+    if (std::ranges::all_of(users, has_long_rows)) return;
+    for (User& user : users) {
+      if (has_long_rows(user)) user.structure.reset();
+    }
+  }
+
   /// A reduction of an operand, such as a bias gradient, runs in the step that stores the operand.
   void join_operand_store(NodeId id, const std::vector<User>& users) const {
     if (operand_stores_[id].empty()) return;
@@ -302,7 +319,8 @@ class Sweep {
     bool possible = true;
     if (is_product(node)) return fuse_product(piece, graph_, id, segments_, limits_);
     if (kind == OpKind::reduction) {
-      if (!is_folded_into_target(piece, id)) return fuse_row_reduction(piece, graph_, id, limits_);
+      if (!is_folded_into_target(piece, id))
+        return fuse_row_reduction(piece, graph_, id, awaits_product(piece, id) ? short_rows_ : limits_);
       possible = locate_terms(piece, id, reduction_views(graph_, node).kept);
     } else if (node.op == Op::concat) {
       for (const TermId term : piece.pending.at(id)) possible = possible && choose_side(piece, node, term);
@@ -316,6 +334,13 @@ class Sweep {
       possible = locate_terms(piece, id, source_view(problem_, node));
     }
     return possible ? std::optional(piece.structure) : std::nullopt;
+  }
+
+  /// Whether the piece needs a product that does not lead to the node. A long row would keep that one out.
+  [[nodiscard]] bool awaits_product(const Piece& piece, NodeId id) const {
+    return std::ranges::any_of(piece.pending, [&](const auto& needed) {
+      return traits_[needed.first].in_epilogue && traits_[needed.first].stage >= traits_[id].stage;
+    });
   }
 
   /// Cuts the piece until the term of a concat lies on one side of the seam.
@@ -401,6 +426,7 @@ class Sweep {
     piece.resolved.clear();
     piece.structure.fold = fold;
     piece.reducer = node.op;
+    piece.folds_columns = limits_.is_batch_invariant && reduces_last_axis(node);
     piece.value = demand(piece, node.operands[0], position);
   }
 
@@ -458,6 +484,7 @@ class Sweep {
   const Problem& problem_;
   const ir::Graph& graph_;
   Limits limits_;
+  Limits short_rows_;
   std::vector<Traits> traits_;
   std::vector<bool> shared_;                  ///< By node.
   std::vector<bool> is_behind_wide_result_;   ///< By node.

@@ -29,6 +29,10 @@ struct ReductionViews {
 
 ReductionViews reduction_views(const ir::Graph& graph, const ir::Node& node);
 
+inline bool reduces_last_axis(const ir::Node& reduction) {
+  return reduction.attributes[reduction.attributes.size() - 1] == reduction.shape.size() - 1;
+}
+
 /// Whether the node is a quantized argument under layout ops. An `input` with a second attribute is not: it
 /// is the argument's buffer, as a vector of some plain type.
 bool is_coded(const Problem& problem, ir::NodeId id);

@@ -28,6 +28,7 @@ struct Arguments {
   std::span<void* const> results;
   void* workspace = nullptr;  ///< Null: the back end finds its own, for the time of the call.
   void* stream = nullptr;
+  bool works_in_place = false;  ///< A result may lie in an argument, so steps must not overlap in time.
 };
 
 /// The address from which the offsets of an access count.
@@ -39,9 +40,9 @@ inline std::byte* address_of(lower::Buffer buffer, const lower::Pipeline& pipeli
     case lower::Buffer::Kind::temporary: break;
   }
   const auto lender = pipeline.lenders.find(buffer.index);
-  void* const start =
-      lender == pipeline.lenders.end() ? arguments.workspace : arguments.results[lender->second];
-  return static_cast<std::byte*>(start) + pipeline.temporary_offsets[buffer.index];
+  std::byte* const start = lender == pipeline.lenders.end() ? static_cast<std::byte*>(arguments.workspace)
+                                                            : address_of(lender->second, pipeline, arguments);
+  return start + pipeline.temporary_offsets[buffer.index];
 }
 
 /// A planned problem. Safe to use from several threads at once.
@@ -57,7 +58,7 @@ class Kernel {
   /// Compiles and runs nothing.
   [[nodiscard]] virtual Plan describe() const = 0;
   /// Does now what the first run() would otherwise have to.
-  virtual void compile() const {}
+  virtual void compile(bool /*works_in_place*/) const {}
   virtual void run(const Arguments& arguments) const = 0;
 };
 

@@ -65,7 +65,7 @@ class Search {
     run_side_by_side(
         count, std::max(std::thread::hardware_concurrency(), 1U),
         [&](std::size_t index) {
-          attempt(candidates_[index], [&] { candidates_[index].kernel->compile(); });
+          attempt(candidates_[index], [&] { candidates_[index].kernel->compile(false); });
         },
         [&](std::size_t done) {
           progress_.show("compiling", static_cast<double>(done), static_cast<double>(count));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 #include <new>
+#include <utility>
 
 #include "cache/claim.hpp"
 #include "core/config_fields.hpp"
@@ -97,8 +98,13 @@ std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
                 found ? text("only a record of level {}", found->record.level) : "no record",
                 to_string(*key)));
   const Stopwatch stopwatch;
+  // Trials must leave the arguments for the call itself.
+  lower::Problem trial = problem_;
+  bool spends = false;
+  for (lower::Layout& argument : trial.arguments) spends |= std::exchange(argument.is_spent, false);
   try {
-    found = search(*planner_, *rig_for(device_, arguments.stream), problem_, options_, arguments);
+    found = search(*planner_, *rig_for(device_, arguments.stream), trial, options_, arguments);
+    if (spends) found->kernel = planner_->make_kernel(problem_, options_, found->record.choices);
   } catch (const std::bad_alloc&) {
     log_line("not tuned: there is no room for scratch results");
     return found;

@@ -146,7 +146,7 @@ void collect(const std::vector<Sample>& samples) {
     }
   }
   run_side_by_side(kernels.size(), std::thread::hardware_concurrency(),
-                   [&](std::size_t index) { kernels[index]->compile(); });
+                   [&](std::size_t index) { kernels[index]->compile(false); });
 
   std::cout << line_of(gpu);
   Bench bench;

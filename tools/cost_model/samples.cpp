@@ -14,8 +14,9 @@
 namespace fusemm::cost_model {
 namespace {
 
-const Config kPlainest =
-    parse_config("cluster=1x1 split_k=1 stream_k=no pingpong=no swap_operands=no pack_a=no pack_b=no skew=1");
+const Config kPlainest = parse_config(
+    "cluster=1x1 split_k=1 stream_k=no pingpong=no swap_operands=no pack_a=no pack_b=no skew=1 "
+    "split_in_cluster=no");
 
 template <class T>
 T number_in(std::string_view word) {

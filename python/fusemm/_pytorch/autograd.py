@@ -11,6 +11,7 @@ import torch
 from .. import _native
 from .._native import Unsupported
 from .._program import Program, TensorType, Types, type_of_value
+from .detection import needs_dispatch
 from .operands import Run, hint_of, is_symbolic, type_of
 
 Flags = tuple[bool, ...]
@@ -46,7 +47,7 @@ class _Passes:
         self.dependencies = tuple(
             frozenset(self._places[index] for index in found) for found in self._derivative.dependencies
         )
-        self.forward = Program(self.build_forward, program.options, program.names(len(types)))
+        self.forward = Program(self.build_forward, program.options, program.names(len(types)), has_new_results=True)
 
     @property
     def outline(self) -> object:
@@ -67,11 +68,15 @@ class _Passes:
         """What `backward` takes before the kept values and the gradients."""
         return []
 
-    def backward(self, seeded: Flags) -> Program:
-        return self.forward.derived(
-            ("backward", seeded),
-            lambda: Program(partial(self.build_backward, seeded), self.forward.options, has_new_results=True),
-        )
+    def backward(self, seeded: Flags, spends: bool = False) -> Program:
+        """With `spends`, it may overwrite the values that were saved for it alone."""
+
+        def make() -> Program:
+            kept = enumerate(self.kept_outputs, len(self.kept_arguments))
+            spent = [place for place, output in kept if spends and output >= self.results]
+            return Program(partial(self.build_backward, seeded), self.forward.options, has_new_results=True, spent=spent)
+
+        return self.forward.derived(("backward", seeded, spends), make)
 
     def build_forward(self, values: Sequence[Any]) -> Any:
         return self._derivative.forward([values[position] for position in self._places])
@@ -126,6 +131,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         context.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in kept))
         context.others = [None if isinstance(value, torch.Tensor) else value for value in kept]
         context.run, context.passes, context.sizes = run, passes, passes.sizes(values)
+        # A hook may keep a saved value for someone else.
+        context.owns_saved = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         context.placements = [getattr(value, "placements", None) for value in values]
         context.set_materialize_grads(False)
         context.mark_non_differentiable(
@@ -145,7 +152,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 *(other if tensor is None else tensor for tensor, other in kept),
                 *(_in_memory(gradient) for gradient in gradients if gradient is not None),
             )
-            found = context.run(passes.backward(seeded), operands)
+            # A graph that was kept once may have led to another, which reads the saved values too.
+            context.owns_saved &= not (torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled())
+            spends = context.owns_saved and not context.sizes and not needs_dispatch(operands)
+            found = context.run(passes.backward(seeded, spends), operands)
             for position, gradient in zip(reached, found, strict=True):
                 results[position] = _placed(gradient, context.placements[position])
         return None, None, *results

@@ -148,7 +148,7 @@ class Tracing:
         if self.must_repeat and "is_inference_mode_enabled" in tracer.reads.natives:
             tracer.reads.serves_once("it asks for the inference mode, which a graph does not keep")
         guards, captured = tracer.reads.finish()
-        graph = _native.Specialization(tracer.builder, values, self.options.resolved, False)
+        graph = _native.Specialization(tracer.builder, values, self.options.resolved, False, [])
         text, types = graph.text, tuple(tracer.operands.values())
         if self.earlier is not None and (self.earlier.text, self.earlier.types) == (text, types):
             program = self.earlier.program

@@ -1,7 +1,11 @@
 #include "gpu/codegen/codegen.hpp"
 
+#include <algorithm>
+#include <set>
+
 #include "core/text.hpp"
 #include "gpu/codegen/spelling.hpp"
+#include "gpu/plan/joining.hpp"
 #include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
@@ -27,7 +31,8 @@ std::string segment_of(const Launch& launch, const SegmentPlan& segment) {
       launch.loop->instructions != nullptr ? launch.loop->instructions(launch, segment) : "");
 }
 
-std::string spec_of(const Launch& launch) {
+/// `block` is the expression for a block's number among the launch's.
+std::string spec_of(const Launch& launch, std::string_view block) {
   const Work& work = *launch.work;
   const Tables& tables = launch.tables;
   std::string members = text(
@@ -46,6 +51,9 @@ std::string spec_of(const Launch& launch) {
   if (work.parts > 0) members += text("  using Parts = {};\n", tensor_type("Accumulator", launch.partials));
   if (launch.lookup.exists())
     members += text("  static constexpr auto kLookup = {};\n", spell(launch.lookup));
+  if (launch.loop->folder == kPointwiseLoop.folder)
+    members += text("  static constexpr bool kIsPrologue = {};\n", work.prologue_warps > 0);
+  if (lower::reduces_in_program(work.step)) constant("kTotalsOffset", launch.totals_offset);
   if (work.step.inversion) constant("kTableSlot", launch.table_slot);
   if (launch.shape.split == tile::Split::fix_up) {
     constant("kCountersSlot", launch.counters_slot);
@@ -58,18 +66,17 @@ std::string spec_of(const Launch& launch) {
     constant("kProducerRegisters", launch.producer_registers);
     constant("kConsumerRegisters", launch.consumer_registers);
   }
+  members += text("  static FUSEMM_INLINE u32 block(const Params& params) {{ return {}; }}\n", block);
   return join(launch.segments, "", [&](const SegmentPlan& segment) { return segment_of(launch, segment); }) +
          text("struct Spec {{\n{}}};\n", members);
 }
 
-std::string main_kernel(const Launch& launch) {
-  const int cluster = launch.shape.cluster_size();
-  return text(
-      "extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}(const __grid_constant__ Spec::Params "
-      "params) {{\n"
-      "  {}<Spec, Program>::run(params);\n}}\n",
-      launch.threads, launch.promised_blocks, cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", cluster) : "",
-      kernel_name(launch), launch.loop->kernel);
+std::string kernel_of(const JoinedLaunches& kernel, std::string_view parameters, std::string_view body) {
+  const Launch& first = *kernel.siblings.front();
+  const int cluster = first.shape.cluster_size();
+  return text("extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}({}) {{\n{}}}\n", first.threads,
+              first.promised_blocks, cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", cluster) : "",
+              kernel_name(first), parameters, body);
 }
 
 std::string fold_kernel(const Launch& launch) {
@@ -90,32 +97,82 @@ std::string fold_kernel(const Launch& launch) {
       kFoldKernelName, launch.folds.size(), branches);
 }
 
+std::string includes_of(const JoinedLaunches& kernel) {
+  std::set<std::string> headers;
+  std::vector<const Launch*> launches = kernel.siblings;
+  if (kernel.prologue != nullptr) launches.push_back(kernel.prologue);
+  for (const Launch* launch : launches) {
+    headers.insert(text("loops/{}/kernel", launch->loop->folder));
+    if (!lookups_of(launch->work->step).empty()) headers.insert("device/indexed_ports");
+    if (launch->fold_blocks > 0) headers.insert("device/fold");
+    if (has_reductions(launch->work->step)) headers.insert("device/reduction_ports");
+    if (std::ranges::count(launch->loads, PortKind::folded_load, &Port::kind) > 0)
+      headers.insert("device/folded_load");
+  }
+  return (getenv("DEFS") ? getenv("DEFS") : "") + join(headers, "", [](const std::string& header) {
+           return text("#include \"gpu/{}.cuh\"\n", header);
+         });
+}
+
+std::string definitions_of(const Launch& launch, std::string_view block) {
+  return text("{}\n{}{}\n", spec_of(launch, block), program_of(launch),
+              launch.fold_blocks > 0 ? fold_kernel(launch) : "");
+}
+
+std::string lone_kernel(const JoinedLaunches& kernel) {
+  const Launch& launch = *kernel.siblings.front();
+  const auto call = [&](std::string_view function) {
+    return text("  {}<Spec, Program>::{}(params);\n", launch.loop->kernel, function);
+  };
+  return definitions_of(launch, "blockIdx.x") +
+         kernel_of(kernel, "const __grid_constant__ Spec::Params params",
+                   (launch.loop->uses_tma ? call("start") : "") + call("run"));
+}
+
+/// Each launch has a namespace and a parameter. The prologue's is the last.
+std::string joined_kernel(const JoinedLaunches& kernel) {
+  std::string definitions;
+  std::vector<std::string> parameters;
+  const auto define = [&](const Launch& launch, const std::string& name, std::string_view block) {
+    definitions +=
+        text("namespace {0} {{\n\n{1}using Kernel = {2}<Spec, Program>;\n\n}}  // namespace {0}\n\n", name,
+             definitions_of(launch, block), launch.loop->kernel);
+    parameters.push_back(text("const __grid_constant__ {0}::Spec::Params {0}_params", name));
+  };
+  for (const Launch* sibling : kernel.siblings)
+    define(*sibling, text("sibling{}", parameters.size()), "blockIdx.x - params.grid.first_block");
+  const auto call = [&](std::string_view function) {
+    std::string branches = " ";
+    for (std::size_t index = kernel.siblings.size(); index-- > 0;) {
+      if (index > 0) branches += text(" if (blockIdx.x >= sibling{}_params.grid.first_block)", index);
+      branches += text(" sibling{0}::Kernel::{1}(sibling{0}_params);\n{2}", index, function,
+                       index > 0 ? "  else" : "");
+    }
+    return branches;
+  };
+  std::string body = kernel.siblings.front()->loop->uses_tma ? call("start") : "";
+  if (kernel.prologue != nullptr) {
+    define(*kernel.prologue, "prologue", "blockIdx.x % params.grid.schedule.workers");
+    body += "  prologue::Kernel::run(prologue_params);\n  publish_stores();\n";
+  }
+  return definitions + kernel_of(kernel, join(parameters, ",\n    "), body + call("run"));
+}
+
 }  // namespace
 
 std::string kernel_name(const Launch& launch) { return text("fusemm_{}", launch.loop->name); }
 
-std::string source_of(const Launch& launch) {
-  const bool folds = !launch.folds.empty();
-  std::string source = text("#include \"gpu/loops/{}/kernel.cuh\"\n", launch.loop->folder);
-  if (!lookups_of(launch.work->step).empty()) source += "#include \"gpu/device/indexed_ports.cuh\"\n";
-  if (folds) source += "#include \"gpu/device/fold.cuh\"\n";
-  if (folds || lower::reduces_in_program(launch.work->step))
-    source += "#include \"gpu/device/reduction_ports.cuh\"\n";
-  return source + text("\nnamespace fusemm::device {{\n\n{}\n{}\n{}{}\n}}  // namespace fusemm::device\n",
-                       spec_of(launch), program_of(launch), main_kernel(launch),
-                       folds ? fold_kernel(launch) : "");
+std::string source_of(const JoinedLaunches& kernel) {
+  const bool is_alone = kernel.prologue == nullptr && kernel.siblings.size() == 1;
+  return text("{}\nnamespace fusemm::device {{\n\n{}\n}}  // namespace fusemm::device\n", includes_of(kernel),
+              is_alone ? lone_kernel(kernel) : joined_kernel(kernel));
 }
 
 std::string source_of(const GpuPlan& plan) {
-  std::string sources;
   int number = 0;
-  for (const StepPlan& step : plan.steps) {
-    for (const Launch& launch : step.launches) {
-      ++number;
-      sources += text("{}// Module {}\n{}", number > 1 ? "\n" : "", number, source_of(launch));
-    }
-  }
-  return sources;
+  return join(kernels_of(plan), "\n", [&](const JoinedLaunches& kernel) {
+    return text("// Module {}\n{}", ++number, source_of(kernel));
+  });
 }
 
 }  // namespace fusemm::gpu

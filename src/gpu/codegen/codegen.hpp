@@ -12,8 +12,8 @@ namespace fusemm::gpu {
 std::string kernel_name(const Launch& launch);
 inline constexpr const char* kFoldKernelName = "fusemm_fold";
 
-std::string source_of(const Launch& launch);
-/// Of every launch, one after the other.
+std::string source_of(const JoinedLaunches& kernel);
+/// Of every kernel, one after the other.
 std::string source_of(const GpuPlan& plan);
 
 /// The struct `Program`: the launch's ports, and the arithmetic between them for one element.

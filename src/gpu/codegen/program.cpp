@@ -41,9 +41,9 @@ bool is_called(const Launch& launch) {
 
 std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
-      "DirectLoad",  "GatheredLoad",   "SummedLoad",   "RealignedLoad",   "RowLoad",
-      "ColumnLoad",  "StagedLoad",     "Indices",      "DirectStore",     "ScatteredStore",
-      "StagedStore", "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
+      "DirectLoad",     "GatheredLoad", "SummedLoad",      "RealignedLoad", "RowLoad",        "FoldedLoad",
+      "ColumnLoad",     "StagedLoad",   "Indices",         "DirectStore",   "ScatteredStore", "StagedStore",
+      "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
   return kClasses[static_cast<int>(kind)];
 }
 
@@ -99,7 +99,8 @@ class ProgramWriter {
     }
     return functions +
            text(
-               "struct Program {{\n  static constexpr int kPasses = {};\n{}\n"
+               "struct Program {{\n  static constexpr int kPasses = {};\n  static constexpr bool "
+               "kReadsProducts = {};\n{}\n"
                "  template <class Visit>\n  FUSEMM_INLINE void each_port(Visit visit) {{ {} }}\n\n"
                "  template <int kPass, class Visit>\n  FUSEMM_INLINE void each_port_of(Visit visit) {{\n{}  "
                "}}\n\n"
@@ -108,7 +109,8 @@ class ProgramWriter {
                "Spec::Accumulator* "
                "products) {{\n"
                "{}  }}\n}};\n",
-               last_pass_ + 1, members, visit_all(all_ports_), visits, bodies);
+               last_pass_ + 1, step_.product || launch_.work->parts > 0, members, visit_all(all_ports_),
+               visits, bodies);
   }
 
  private:

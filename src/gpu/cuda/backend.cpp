@@ -1,5 +1,6 @@
 #include "gpu/cuda/backend.hpp"
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "gpu/cuda/launcher.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "gpu/cuda/reclaim.hpp"
+#include "gpu/plan/joining.hpp"
 
 namespace fusemm::cuda {
 namespace {
@@ -49,34 +51,40 @@ class CudaKernel final : public target::Kernel {
     return described;
   }
 
-  void compile() const override {
-    if (is_compiled_.load(std::memory_order_acquire)) return;
-    const auto lock = lock_unless_interrupted(mutex_);
-    if (is_compiled_.load(std::memory_order_relaxed)) return;
-    launchers_ = make_launchers();
-    is_compiled_.store(true, std::memory_order_release);
-  }
+  void compile(bool works_in_place) const override { launchers(works_in_place); }
 
   void run(const target::Arguments& given) const override {
-    compile();
+    const std::vector<Launcher>& kernels = launchers(given.works_in_place);
     const DeviceScope scope(device_);
     const StreamMemory own(given.workspace == nullptr ? workspace_bytes() : 0, given.stream);
     target::Arguments arguments = given;
     if (given.workspace == nullptr) arguments.workspace = own.address();
-    for (const Launcher& launcher : launchers_) launcher.run(arguments);
+    for (const Launcher& launcher : kernels) launcher.run(arguments);
     reclaim();
   }
 
  private:
-  [[nodiscard]] std::vector<Launcher> make_launchers() const {
+  struct Launchers {
+    std::atomic<bool> is_compiled = false;
+    std::vector<Launcher> kernels;
+  };
+
+  /// In place, one step could overwrite what another of its kernel has yet to read. So each is then a kernel.
+  const std::vector<Launcher>& launchers(bool works_in_place) const {
+    Launchers& own = launchers_.at(works_in_place ? 1 : 0);
+    if (own.is_compiled.load(std::memory_order_acquire)) return own.kernels;
+    const auto lock = lock_unless_interrupted(mutex_);
+    if (!own.is_compiled.load(std::memory_order_relaxed))
+      own.kernels = make_launchers(gpu::kernels_of(plan_, !works_in_place));
+    own.is_compiled.store(true, std::memory_order_release);
+    return own.kernels;
+  }
+
+  [[nodiscard]] std::vector<Launcher> make_launchers(const std::vector<gpu::JoinedLaunches>& launches) const {
     constexpr std::size_t kCompilesAtOnce = 8;
-    std::vector<const gpu::Launch*> launches;
-    for (const gpu::StepPlan& step : plan_.steps) {
-      for (const gpu::Launch& launch : step.launches) launches.push_back(&launch);
-    }
     std::vector<std::optional<Launcher>> made(launches.size());
     run_side_by_side(launches.size(), kCompilesAtOnce, [&](std::size_t index) {
-      made[index].emplace(*launches[index], plan_.pipeline, graph_, device_, plan_.gpu.overlaps_launches());
+      made[index].emplace(launches[index], plan_.pipeline, graph_, device_, plan_.gpu.overlaps_launches());
     });
     std::vector<Launcher> launchers;
     launchers.reserve(made.size());
@@ -88,8 +96,7 @@ class CudaKernel final : public target::Kernel {
   ir::Graph graph_;
   int device_;
   mutable std::mutex mutex_;
-  mutable std::atomic<bool> is_compiled_ = false;
-  mutable std::vector<Launcher> launchers_;
+  mutable std::array<Launchers, 2> launchers_;
 };
 
 }  // namespace

@@ -58,19 +58,32 @@ void encode(void* encoded, const gpu::TensorMapPlan& map, std::byte* base) {
 
 }  // namespace
 
-Launcher::Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, const ir::Graph& graph,
+Launcher::Launcher(const gpu::JoinedLaunches& kernel, const lower::Pipeline& pipeline, const ir::Graph& graph,
                    int device, bool overlaps)
-    : launch_(&launch), pipeline_(&pipeline), overlaps_(overlaps) {
-  const std::string source = gpu::source_of(launch);
-  kernel_ = load_kernel(device, source, gpu::kernel_name(launch), launch.shared_bytes);
-  if (!launch.folds.empty())
-    fold_kernel_ = load_kernel(device, source, gpu::kFoldKernelName, kFoldSharedBytes);
-  for (const gpu::FoldPlan& plan : launch.folds) folds_.push_back(plan.fold);
+    : pipeline_(&pipeline), overlaps_(overlaps) {
+  for (const gpu::Launch* sibling : kernel.siblings) {
+    add_parameter(*sibling, graph, device);
+    blocks_ += sibling->blocks();
+  }
+  if (kernel.prologue != nullptr) add_parameter(*kernel.prologue, graph, device);
 
+  const gpu::Launch& first = *kernel.siblings.front();
+  const std::string source = gpu::source_of(kernel);
+  kernel_ = load_kernel(device, source, gpu::kernel_name(first), shared_bytes_);
+  if (first.fold_blocks > 0)
+    fold_kernel_ = load_kernel(device, source, gpu::kFoldKernelName, kFoldSharedBytes);
+  for (const gpu::FoldPlan& plan : first.folds) folds_.push_back(plan.fold);
+}
+
+void Launcher::add_parameter(const gpu::Launch& launch, const ir::Graph& graph, int device) {
+  shared_bytes_ = std::max(shared_bytes_, launch.shared_bytes);
   const tile::ParamsLayout layout = launch.tables.layout();
-  parameters_.resize(ceil_div(layout.bytes, sizeof(tile::TensorMap)));
-  auto* const bytes = reinterpret_cast<std::byte*>(parameters_.data());
-  std::memcpy(bytes, &launch.grid, sizeof launch.grid);
+  launches_.push_back({&launch, parameters_.size()});
+  parameters_.resize(parameters_.size() + ceil_div(layout.bytes, sizeof(tile::TensorMap)));
+  auto* const bytes = reinterpret_cast<std::byte*>(&parameters_[launches_.back().start]);
+  tile::Grid grid = launch.grid;
+  grid.first_block = blocks_;
+  std::memcpy(bytes, &grid, sizeof grid);
   std::copy(launch.tables.digits.begin(), launch.tables.digits.end(),
             reinterpret_cast<tile::FastDigit*>(bytes + layout.digits));
   auto* slot = reinterpret_cast<tile::u64*>(bytes + layout.words);
@@ -87,13 +100,8 @@ tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& a
   return bits;
 }
 
-void Launcher::run(const target::Arguments& arguments) const {
-  // The driver copies the parameters during the launch, so each thread needs only one set.
-  thread_local std::vector<tile::TensorMap> parameters;
-  parameters = parameters_;
-  const gpu::Tables& tables = launch_->tables;
+void Launcher::bind(const gpu::Tables& tables, std::byte* bytes, const target::Arguments& arguments) const {
   const tile::ParamsLayout layout = tables.layout();
-  auto* const bytes = reinterpret_cast<std::byte*>(parameters.data());
   for (std::size_t slot = 0; slot < tables.words.size(); ++slot) {
     const gpu::Word& word = tables.words[slot];
     if (word.kind != gpu::Word::Kind::address && word.kind != gpu::Word::Kind::scalar) continue;
@@ -109,23 +117,43 @@ void Launcher::run(const target::Arguments& arguments) const {
       encode(encoded, map, target::address_of(map.buffer, *pipeline_, arguments));
     }
   }
-
-  void* addresses[] = {bytes, const_cast<tile::FoldParams*>(folds_.data())};
-  start(kernel_, launch_->blocks(), launch_->threads, launch_->shared_bytes, addresses, arguments.stream);
-  if (fold_kernel_ == nullptr) return;
-  start(fold_kernel_, launch_->fold_blocks, tile::kFoldThreads, kFoldSharedBytes, addresses,
-        arguments.stream);
 }
 
-void Launcher::start(Handle function, int blocks, int threads, int shared_bytes, void** parameters,
-                     Handle stream) const {
-  static constexpr LaunchAttribute kMayStartEarly{6, {1}};
-  LaunchConfig config{.shared_bytes = static_cast<unsigned>(shared_bytes),
-                      .stream = stream,
-                      .attributes = &kMayStartEarly,
-                      .attribute_count = overlaps_ ? 1U : 0U};
-  config.grid[0] = blocks;
-  config.block[0] = threads;
+void Launcher::run(const target::Arguments& arguments) const {
+  // The driver copies the parameters during the launch, so each thread needs only one set.
+  thread_local std::vector<tile::TensorMap> parameters;
+  thread_local std::vector<void*> addresses;
+  parameters = parameters_;
+  addresses.clear();
+  for (const auto& [launch, start] : launches_) {
+    addresses.push_back(&parameters[start]);
+    bind(launch->tables, reinterpret_cast<std::byte*>(&parameters[start]), arguments);
+  }
+
+  const gpu::Launch& first = *launches_.front().launch;
+  start(kernel_,
+        {{blocks_, 1, 1},
+         {static_cast<unsigned>(first.threads), 1, 1},
+         static_cast<unsigned>(shared_bytes_),
+         arguments.stream},
+        first.shape.split == tile::Split::cluster ? first.cluster_blocks() : 1, addresses.data());
+  if (fold_kernel_ == nullptr) return;
+  void* with_folds[] = {addresses.front(), const_cast<tile::FoldParams*>(folds_.data())};
+  start(fold_kernel_,
+        {{static_cast<unsigned>(first.fold_blocks), 1, 1},
+         {tile::kFoldThreads, 1, 1},
+         kFoldSharedBytes,
+         arguments.stream},
+        1, with_folds);
+}
+
+void Launcher::start(Handle function, LaunchConfig config, int cluster, void** parameters) const {
+  constexpr int kMayStartEarly = 6;
+  constexpr int kClusterShape = 4;
+  // Every chip that has clusters overlaps its launches.
+  const LaunchAttribute attributes[] = {{kMayStartEarly, {1}}, {kClusterShape, {cluster, 1, 1}}};
+  config.attributes = attributes;
+  config.attribute_count = cluster > 1 ? 2 : overlaps_ ? 1 : 0;
   check(driver().launch(&config, function, parameters, nullptr), "launch a kernel");
 }
 

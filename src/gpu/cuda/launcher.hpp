@@ -8,27 +8,38 @@
 
 namespace fusemm::cuda {
 
-/// One launch, compiled and loaded. The launch and the pipeline must outlive it.
+/// One kernel and its fold, compiled and loaded. The launches and the pipeline must outlive it.
 class Launcher {
  public:
-  Launcher(const gpu::Launch& launch, const lower::Pipeline& pipeline, const ir::Graph& graph, int device,
-           bool overlaps);
+  Launcher(const gpu::JoinedLaunches& kernel, const lower::Pipeline& pipeline, const ir::Graph& graph,
+           int device, bool overlaps);
 
   /// The device is current.
   void run(const target::Arguments& arguments) const;
 
  private:
+  /// One launch's parameter of the kernel.
+  struct Parameter {
+    const gpu::Launch* launch;
+    std::size_t start;  ///< In parameters_.
+  };
+
+  void add_parameter(const gpu::Launch& launch, const ir::Graph& graph, int device);
+  /// Sets the addresses, the scalars and the tensor maps.
+  void bind(const gpu::Tables& tables, std::byte* bytes, const target::Arguments& arguments) const;
   /// Of an address or a scalar.
   [[nodiscard]] tile::u64 word_value(const gpu::Word& word, const target::Arguments& arguments) const;
-  void start(Handle function, int blocks, int threads, int shared_bytes, void** parameters,
-             Handle stream) const;
+  /// `cluster` is 1 unless its size is a parameter.
+  void start(Handle function, LaunchConfig config, int cluster, void** parameters) const;
 
-  const gpu::Launch* launch_;
   const lower::Pipeline* pipeline_;
   bool overlaps_;
   Handle kernel_ = nullptr;
   Handle fold_kernel_ = nullptr;
-  /// The parameters that no call changes, in aligned blocks.
+  unsigned blocks_ = 0;
+  int shared_bytes_ = 0;
+  std::vector<Parameter> launches_;
+  /// What no call changes of them all, in aligned blocks.
   std::vector<tile::TensorMap> parameters_;
   std::vector<tile::FoldParams> folds_;
 };

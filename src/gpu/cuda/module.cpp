@@ -1,5 +1,6 @@
 #include "gpu/cuda/module.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <mutex>
@@ -19,6 +20,7 @@ namespace {
 struct Module {
   std::mutex mutex;
   Handle handle = nullptr;
+  std::map<std::string, int> shared_bytes;  ///< By kernel: the most that any of its launches takes.
 };
 
 Module& module_entry(int device, const std::string& source) {
@@ -67,7 +69,9 @@ Handle load_kernel(int device, const std::string& source, const std::string& nam
   // Else the driver would put off loading until the first launch.
   Handle function = nullptr;
   check(driver().function_in_context(&function, kernel), "load a kernel");
-  check(driver().set_kernel_attribute(kMaxDynamicSharedBytes, shared_bytes, kernel, device),
+  int& allowed = module.shared_bytes[name];
+  allowed = std::max(allowed, shared_bytes);
+  check(driver().set_kernel_attribute(kMaxDynamicSharedBytes, allowed, kernel, device),
         "give a kernel its shared memory");
   return kernel;
 }

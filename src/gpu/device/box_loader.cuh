@@ -48,11 +48,23 @@ class Stages {
 
   /// By one thread.
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
-    if constexpr (kShape.prefetches) prefetch_operands(params, rank);
-    outlive_signals(each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
-                                                         tile::KRange<int> range, int step, u32 slot) {
-      load_boxes<Segment>(params, item, range, step, rank, slot);
-    }));
+    int early_steps = kShape.early == tile::Side::none ? 0 : kShape.stages;
+    const Position last = each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
+                                                               tile::KRange<int> range, int step, u32 slot) {
+      if (early_steps > 0) {
+        --early_steps;
+        load_side<Segment, kShape.early != tile::Side::left>(params, item, range, step, rank, slot);
+      } else {
+        load_boxes<Segment>(params, item, range, step, rank, slot);
+      }
+#ifdef LEAD
+      if (kShape.prefetches && range.end - step <= LEAD && Segment::kIndex == Spec::Segments::kLast)
+        let_next_kernel_start();
+#endif
+    });
+    // Any sooner, and the next kernel's first loads would be over before the memory falls idle.
+    if constexpr (kShape.prefetches) let_next_kernel_start();
+    outlive_signals(last);
   }
 
   /// By one warp.
@@ -73,11 +85,23 @@ class Stages {
   template <class Segment>
   static FUSEMM_INLINE void load_boxes(const Params& params, const Item<Spec>& item, tile::KRange<int> range,
                                        int step, int rank, u32 slot) {
-    using Left = typename Segment::Left;
-    using Right = typename Segment::Right;
-    full(slot).arrive_expecting(bytes_of<Left>(item.rows) + bytes_of<Right>(item.columns));
-    if constexpr (kIsBoxed<Left>) load<Left>(params, item.batch, item.rows, range, step, rank, slot);
-    if constexpr (kIsBoxed<Right>) load<Right>(params, item.batch, item.columns, range, step, rank, slot);
+    expect_boxes<Segment>(item, slot);
+    load_side<Segment, true>(params, item, range, step, rank, slot);
+    load_side<Segment, false>(params, item, range, step, rank, slot);
+  }
+
+  template <class Segment>
+  static FUSEMM_INLINE void expect_boxes(const Item<Spec>& item, u32 slot) {
+    full(slot).arrive_expecting(bytes_of<typename Segment::Left>(item.rows) +
+                                bytes_of<typename Segment::Right>(item.columns));
+  }
+
+  template <class Segment, bool kIsLeft>
+  static FUSEMM_INLINE void load_side(const Params& params, const Item<Spec>& item, tile::KRange<int> range,
+                                      int step, int rank, u32 slot) {
+    using Operand = Either<kIsLeft, typename Segment::Left, typename Segment::Right>;
+    if constexpr (kIsBoxed<Operand>)
+      load<Operand>(params, item.batch, kIsLeft ? item.rows : item.columns, range, step, rank, slot);
   }
 
   /// By one warp.
@@ -106,7 +130,7 @@ class Stages {
     Item<Spec> item;
     if constexpr (kReadsEnds) wait_for_earlier_kernels();
     bool has_item = scheduler.next(item);
-    if constexpr (!kReadsEnds) wait_for_earlier_kernels();
+    if constexpr (!kReadsEnds) wait_for_earlier_kernels<!kShape.prefetches>();
     for (; has_item; has_item = scheduler.next(item)) {
       Spec::Segments::each(params, item, [&](auto segment, tile::KRange<int> range) {
 #pragma unroll 1
@@ -140,33 +164,6 @@ class Stages {
       } else {
         tma::load<kRank>(params.maps[box.map], box.corner, start(slot) + box.offset, full(slot), policy);
       }
-    });
-  }
-
-  /// Safe while earlier kernels still write, since the L2 cache is what they write to.
-  static FUSEMM_INLINE void prefetch_operands(const Params& params, int rank) {
-    Item<Spec> item;
-    if (!make_scheduler<Spec>(params).next(item)) return;
-    const tile::TileSchedule& schedule = params.grid.schedule;
-    Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
-      // Blocks that need the same operand tiles share out the steps, and so can look further ahead.
-      const auto prefetch = [&]<class Operand>(Operand, tile::Span<int> span, int place, int mates) {
-        constexpr tile::BoxLoader kLoader = Operand::kLoader;
-        const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
-        const int end = tile::smaller(range.end, range.begin + kShape.stages * tile::smaller(mates, 4));
-#pragma unroll 1
-        for (int step = range.begin + place; step < end; step += mates) {
-          kLoader.each_box(
-              params.digits, item.batch, span, range, step, rank, [&](const tile::BoxLoader::Box& box) {
-                tma::prefetch<Operand::kLoader.tensor.tma_rank>(params.maps[box.map], box.corner, policy);
-              });
-        }
-      };
-      prefetch(typename Segment::Left{}, item.rows, item.columns.tile / kShape.cluster_columns,
-               schedule.tile_columns);
-      prefetch(typename Segment::Right{}, item.columns,
-               schedule.group_height.remainder(item.rows.tile / kShape.cluster_rows),
-               schedule.group_height.value);
     });
   }
 };

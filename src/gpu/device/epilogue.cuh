@@ -7,6 +7,9 @@
 
 namespace fusemm::device {
 
+template <class Spec>
+class ClusterSum;
+
 /// The policy of a kernel whose ports use no TMA.
 struct NoStaging {
   FUSEMM_INLINE void open(int) {}
@@ -35,6 +38,9 @@ class Epilogue {
   FUSEMM_INLINE const tile::ThreadCoord& coord() const { return here_.coord; }
 
   FUSEMM_INLINE void begin(const Item<Spec>& item) {
+    if constexpr (kSumsInCluster) {
+      if (!ClusterSum<Spec>(item, here_.warp).is_owner()) return;
+    }
     here_.batch = kShape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
     here_.rows = item.rows;
     here_.columns = item.columns;
@@ -52,6 +58,9 @@ class Epilogue {
 
   FUSEMM_INLINE void end(const Item<Spec>& item, Accumulators<Spec>& accumulators) {
     if (!inside()) return;
+    if constexpr (kSumsInCluster) {
+      if (!ClusterSum<Spec>(item, here_.warp).gather(accumulators)) return;
+    }
     if constexpr (kFixesUp) {
       if (needs_fix_up(item)) {
         if (!fix_up(item).gather(accumulators)) return;
@@ -67,6 +76,7 @@ class Epilogue {
   static constexpr tile::Shape kShape = Spec::kShape;
   static constexpr tile::FragmentMap kMap = kShape.map;
   static constexpr bool kFixesUp = kShape.split == tile::Split::fix_up;
+  static constexpr bool kSumsInCluster = kShape.split == tile::Split::cluster;
   static constexpr int kPanels = kShape.left_panels * kShape.right_panels;
   static constexpr int kSubtileRows = kMap.rows.per_block();
   static constexpr int kSubtileColumns = kMap.columns.per_block();
@@ -89,11 +99,16 @@ class Epilogue {
   FUSEMM_INLINE void run_passes(const Accumulators<Spec>& accumulators) {
     each<kPass>([&](auto& port) { port.start(here_); });
     if constexpr (kShape.look_ahead) each<kPass>([&](auto& port) { port.fetch(here_, Subtile{0, 0}); });
+    if constexpr (kShape.holds_loads && kPass == 0)
+      program_.each_port([&](auto& port) { port.fetch(here_, Subtile{0, 0}); });
     if constexpr (kShape.unrolled && kCompilerVersion < 1208) {
       run_subtiles_from<kPass, 0>(accumulators);
     } else {
 #pragma unroll(kShape.unrolled ? kMap.columns.blocks : 1)
       for (int column_block = 0; column_block < kMap.columns.blocks; ++column_block) {
+        if (!Program::kReadsProducts && !kShape.unrolled &&
+            !here_.has_column(here_.subtile_column(column_block)))
+          break;
 #pragma unroll
         for (int row_block = 0; row_block < kMap.rows.blocks; ++row_block) {
           run_subtile<kPass>({row_block, column_block}, accumulators);
@@ -118,7 +133,8 @@ class Epilogue {
     // Or the compiler would hold each test of the bounds in a register from one subtile to the next.
     here_.rows.end = opaque(here_.rows.end);
     here_.columns.end = opaque(here_.columns.end);
-    if constexpr (!kShape.look_ahead) each<kPass>([&](auto& port) { port.fetch(here_, subtile); });
+    if constexpr (!kShape.look_ahead && !kShape.holds_loads)
+      each<kPass>([&](auto& port) { port.fetch(here_, subtile); });
     const u32 load_slot = staging_.wait_for_loads();
     each<kPass>([&](auto& port) { port.read(here_, subtile, load_slot); });
     if constexpr (kShape.look_ahead) {
@@ -128,7 +144,7 @@ class Epilogue {
     }
 
     Products products;
-    select(products, subtile, accumulators);
+    if constexpr (Program::kReadsProducts) select(products, subtile, accumulators);
 #pragma unroll
     for (int index = 0; index < kSubtileRows * kSubtileColumns; ++index) {
       const ElementCoord at{subtile, index / kSubtileColumns, index % kSubtileColumns};

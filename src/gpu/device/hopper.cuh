@@ -69,13 +69,24 @@ struct Barrier {
 };
 
 /// Makes newly initialised barriers visible to TMA and to every thread of the cluster.
-template <int kClusterSize>
+template <bool kInCluster>
 FUSEMM_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if constexpr (kClusterSize > 1) {
+  if constexpr (kInCluster) {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
   }
+}
+
+/// Stores 16 bytes in another block of the cluster, and counts them at that block's barrier.
+FUSEMM_INLINE void store_in(u32 rank, u32 address, const Chunk& words, Barrier barrier) {
+  asm volatile(
+      "{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 counter, %1, "
+      "%2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [counter]; "
+      "}" ::"r"(address),
+      "r"(barrier.address), "r"(rank), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+      : "memory");
 }
 
 /// Orders this warp's accesses to shared memory before what one of its lanes asks of TMA next.

@@ -13,11 +13,13 @@ template <class Spec>
 FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
   using Index = typename Spec::Index;
   if constexpr (Spec::kShape.groups == tile::GroupAxis::none) {
-    return tile::Scheduler<Index>(Spec::kShape, params.grid, blockIdx.x);
+    return tile::Scheduler<Index>(Spec::kShape, params.grid, Spec::block(params));
   } else if constexpr (Spec::kShape.groups == tile::GroupAxis::k) {
-    return tile::RangeScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, blockIdx.x, {params});
+    return tile::RangeScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, Spec::block(params),
+                                                        {params});
   } else {
-    return tile::GroupScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, blockIdx.x, {params});
+    return tile::GroupScheduler<Index, GroupEnds<Spec>>(Spec::kShape, params.grid, Spec::block(params),
+                                                        {params});
   }
 }
 

@@ -34,11 +34,29 @@ FUSEMM_INLINE T exchange(T value, int mask) {
   return bit_cast<T>(words);
 }
 
+/// Once one thread of every block has said so, or ended.
+FUSEMM_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /// A kernel may start while the one before it still runs. Every thread calls this before it touches global
-/// memory; the next kernel may then start in turn.
+/// memory. Only then may the next kernel start, so that no more than two overlap.
+template <bool kLetsNextStart = true>
 FUSEMM_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  if constexpr (kLetsNextStart) let_next_kernel_start();
+}
+
+/// Shows what the cluster's threads have stored to all of them, and to TMA.
+FUSEMM_INLINE void publish_stores() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
 #endif
 }
 

@@ -48,7 +48,7 @@ struct RowFold : SinkPort<Spec, typename Reducer::Input> {
   }
 };
 
-/// A reduction of whole rows that later passes of the program read. One warp spans the row.
+/// A reduction of whole rows that later passes of the program read. The warps across a tile span the row.
 template <class Spec, class Reducer, class Value>
 struct RowTotal : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
@@ -57,12 +57,26 @@ struct RowTotal : RowFold<Spec, Reducer> {
 
   FUSEMM_INLINE void finish(typename PortBase<Spec>::Here here) {
     Fold::finish(here);
+    if constexpr (kMap.columns.warps > 1) across_warps(here);
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) totals[i] = Reducer::finish(this->states[i], here.columns.end);
   }
 
   FUSEMM_INLINE Value get(typename PortBase<Spec>::Here, ElementCoord at) const {
     return totals[at.subtile.row_block * PortBase<Spec>::kSubtileRows + at.row];
+  }
+
+ private:
+  using State = typename Reducer::State;
+  static constexpr tile::FragmentMap kMap = Spec::kShape.map;
+
+  FUSEMM_INLINE void across_warps(typename PortBase<Spec>::Here here) {
+    static_assert(kMap.rows.per_thread() * kMap.rows.lanes == 1);
+    State* const row = &shared_at<State>(Spec::kTotalsOffset) + here.coord.row.warp * kMap.columns.warps;
+    __syncthreads();  // The last total has been read.
+    if (lane_index() == 0) row[here.coord.column.warp] = this->states[0];
+    __syncthreads();
+    this->states[0] = across_lanes<Reducer>(row[lane_index() % kMap.columns.warps], 1, kMap.columns.warps);
   }
 };
 

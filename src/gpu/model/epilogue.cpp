@@ -1,5 +1,6 @@
 #include "gpu/model/epilogue.hpp"
 
+#include <utility>
 #include "target/model/fault.hpp"
 
 namespace fusemm::model {
@@ -23,7 +24,10 @@ void check_ports(const gpu::Launch& launch) {
           launch.folds.size(), step.reductions.size());
   if (!lower::reduces_in_program(step)) return;
   const tile::AxisMap& columns = launch.shape.map.columns;
-  require(columns.warps == 1 && columns.extent() >= launch.grid.columns,
+  const tile::AxisMap& rows = launch.shape.map.rows;
+  const int totals_end = launch.totals_offset + launch.shape.warps() * kChunkBytes;
+  const bool shares_rows = !step.product && rows.extent() == rows.warps && totals_end <= launch.shared_bytes;
+  require((columns.warps == 1 || shares_rows) && columns.extent() >= launch.grid.columns,
           "no warp spans the rows that the program reduces");
   require(launch.shape.ragged_columns || columns.extent() == launch.grid.columns,
           "padding enters a reduction");
@@ -38,6 +42,7 @@ EpilogueReplay::EpilogueReplay(const Parameters& parameters)
   const gpu::Launch& launch = parameters.launch;
   check_ports(launch);
   if (launch.shape.split == tile::Split::fix_up) fix_up_.emplace(parameters);
+  if (launch.shape.split == tile::Split::cluster) cluster_sum_.emplace(launch);
   int staged_bytes = 0;
   for (std::size_t i = 0; i < step_.loads.size(); ++i) {
     staged_bytes +=
@@ -59,11 +64,15 @@ void EpilogueReplay::run(ThreadBlock& block, int rank, int consumer) {
   warp_.block = &block;
   warp_.rank = rank;
   warp_.batch = shape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
-  for (int warp = 0; warp < shape.map.warps(); ++warp) {
+  // Warps that reduce a row together are replayed as one.
+  tile::AxisMap columns = shape.map.columns;
+  warp_.across = lower::reduces_in_program(step_) ? std::exchange(columns.warps, 1) : 1;
+  columns.blocks *= warp_.across;
+  for (int warp = 0; warp < shape.map.warps() / warp_.across; ++warp) {
     warp_.index = consumer * shape.map.warps() + warp;
     warp_.coord = shape.map.coord(warp, 0);
     warp_.rows.reset(shape.map.rows, warp_.coord.row.warp, item.rows.first, block.rows);
-    warp_.columns.reset(shape.map.columns, warp_.coord.column.warp, item.columns.first, block.columns);
+    warp_.columns.reset(columns, warp_.coord.column.warp, item.columns.first, block.columns);
     program_.resize(warp_.rows.size(), warp_.columns.size());
     if (collect_accumulators(item)) run_warp();
   }
@@ -82,6 +91,7 @@ bool EpilogueReplay::collect_accumulators(const HostItem& item) {
   const int warp = warp_.index % launch.shape.map.warps();
   if (fix_up_ && item.parts > 1 && !fix_up_->gather(item, warp_.rank, warp, accumulators_)) return false;
 
+  if (cluster_sum_ && !cluster_sum_->gather(item, warp, accumulators_)) return false;
   const double* sum = accumulators_.data();
   for (Plane& panel : program_.planes().products) {
     for (std::int64_t at = 0; at < warp_.rows.size() * warp_.columns.size(); ++at)

@@ -31,6 +31,7 @@ class EpilogueReplay {
   const lower::Step& step_;
   Interpreter program_;
   std::optional<FixUpReplay> fix_up_;
+  std::optional<ClusterSumReplay> cluster_sum_;
   std::vector<TensorPort> loads_;
   std::vector<TensorPort> stores_;
   std::vector<ReductionPort> reductions_;

@@ -50,4 +50,32 @@ bool FixUpReplay::arrive_last(const HostItem& item, int rank, int warp) {
   return true;
 }
 
+ClusterSumReplay::ClusterSumReplay(const gpu::Launch& launch)
+    : slots_({launch.shape, launch.epilogue_bytes}, launch.cluster_blocks()),
+      accumulator_(launch.work->accumulator) {
+  require(launch.blocks() == launch.grid.schedule.tiles * slots_.parts &&
+              slots_.parts <= tile::ClusterSlots::kMostParts,
+          "its clusters do not each have one tile");
+  require(slots_.end() <= launch.shared_bytes, "the slots of a cluster's sums end at byte {} of {}",
+          slots_.end(), launch.shared_bytes);
+}
+
+bool ClusterSumReplay::gather(const HostItem& item, int warp, std::span<double> accumulators) {
+  const int owner = slots_.owner(warp);
+  // The owner's own part stays in its registers.
+  const auto place = [&](int part) {
+    return std::pair(owner, part == owner ? -1 - warp : slots_.slot(warp, part));
+  };
+  require(place(item.part).second + slots_.slot_bytes <= slots_.end(), "a cluster's sums pass their slots");
+  require(filled_.try_emplace(place(item.part), accumulators.begin(), accumulators.end()).second,
+          "two parts of a cluster's sum share a slot");
+  if (item.part + 1 < item.parts) return false;
+  for (int part = 0; part < item.parts; ++part) {
+    const std::vector<double> theirs = std::move(filled_.extract(place(part)).mapped());
+    for (std::size_t i = 0; i < accumulators.size(); ++i)
+      accumulators[i] = part == 0 ? theirs[i] : accumulated(accumulators[i] + theirs[i], accumulator_);
+  }
+  return true;
+}
+
 }  // namespace fusemm::model

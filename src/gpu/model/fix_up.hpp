@@ -1,10 +1,12 @@
 // Adds the parts of a tile that was split along K, through the slots and counters in the workspace.
 #pragma once
 
+#include <map>
 #include <span>
 #include <unordered_map>
 
 #include "gpu/model/parameters.hpp"
+#include "gpu/tile/shared.hpp"
 
 namespace fusemm::model {
 
@@ -24,6 +26,20 @@ class FixUpReplay {
   Address counters_;
   Address slots_;
   std::unordered_map<std::int64_t, int> arrivals_;  ///< By counter, while it is in use.
+};
+
+/// The same, through the shared memory of a cluster whose blocks are replayed one after the other.
+class ClusterSumReplay {
+ public:
+  explicit ClusterSumReplay(const gpu::Launch& launch);
+
+  bool gather(const HostItem& item, int warp, std::span<double> accumulators);
+
+ private:
+  tile::ClusterSlots slots_;
+  DType accumulator_;
+  /// By block and offset.
+  std::map<std::pair<int, int>, std::vector<double>> filled_;
 };
 
 }  // namespace fusemm::model

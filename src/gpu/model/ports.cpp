@@ -60,6 +60,10 @@ TensorPort::TensorPort(const Parameters& parameters, const gpu::Port& port, DTyp
   } else {
     tensor_.emplace(parameters.tensor(port.ref, element_bytes_));
   }
+  if (port.kind == PortKind::folded_load) {
+    slots_ = parameters.word(port.ref.slot + 1, gpu::Word::Kind::number).value;
+    factor_ = parameters.scalar(port.ref.slot + 2).real;
+  }
   check_kind(parameters);
 }
 
@@ -76,6 +80,10 @@ void TensorPort::check_kind(const Parameters& parameters) const {
   require(follows_index == port_.lookup.exists(), "a port and its lookup do not belong together");
   if (port_.kind == PortKind::row_load) {
     require(ref.columns.count == 0 || launch.grid.columns == 1, "a row load's tensor varies along its rows");
+  }
+  if (port_.kind == PortKind::folded_load) {
+    require(dtype_ == DType::f32 && (ref.rows.count == 0 || ref.columns.count == 0),
+            "a folded load is of f32 along one axis");
   }
   if (port_.kind == PortKind::realigned_load) {
     require(ref.columns.count == 1 && ref.columns.contiguous, "a realigned load needs contiguous rows");
@@ -106,6 +114,7 @@ void TensorPort::check_kind(const Parameters& parameters) const {
 void TensorPort::load(const Warp& warp, Plane& values) const {
   if (boxes_) return load_staged(warp, values);
   if (port_.kind == PortKind::summed_load) return load_sums(warp, values);
+  if (port_.kind == PortKind::folded_load) return load_folded(warp, values);
   const std::int64_t width = warp.columns.size();
   for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
     if (i > 0 && port_.ref.rows.count == 0 && !lookup_) {
@@ -145,6 +154,23 @@ void TensorPort::load_sums(const Warp& warp, Plane& values) const {
                           .value;
       }
     }
+  }
+}
+
+void TensorPort::load_folded(const Warp& warp, Plane& values) const {
+  const std::int64_t width = warp.columns.size();
+  for (std::int64_t at = 0; at < warp.rows.size() * width; ++at) {
+    const bool repeats = port_.ref.columns.count == 0 ? at % width > 0 : at >= width;
+    if (repeats) {
+      values[at] = values[at - (port_.ref.columns.count == 0 ? 1 : width)];
+      continue;
+    }
+    const std::byte* const slots =
+        tensor_->read(offset_of(warp, at / width, at % width).value(), slots_, tile::kPartialSumVector);
+    double total = 0;
+    for (std::int64_t slot = 0; slot < slots_; ++slot)
+      total += load_element(slots + slot * element_bytes_, dtype_).real;
+    values[at] = {.real = rounded_to(dtype_, total * factor_)};
   }
 }
 

@@ -39,6 +39,7 @@ class TensorPort {
   /// Of the vector at row `i` and column `j` of the warp's. Nothing, if a store skips it.
   [[nodiscard]] std::optional<std::int64_t> offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const;
   void load_sums(const Warp& warp, Plane& values) const;
+  void load_folded(const Warp& warp, Plane& values) const;
   void load_staged(const Warp& warp, Plane& values) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
 
@@ -52,6 +53,8 @@ class TensorPort {
   std::optional<CheckedTensor> tensor_;
   std::optional<TmaTensor> boxes_;
   std::optional<CheckedLookup> lookup_;
+  std::int64_t slots_ = 0;  ///< These two are of a folded load.
+  double factor_ = 1;
 };
 
 }  // namespace fusemm::model

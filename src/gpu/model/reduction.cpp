@@ -49,7 +49,9 @@ ReductionPort::State ReductionPort::fold_run(std::int64_t first, std::int64_t co
 }
 
 void ReductionPort::write(int batch, std::int64_t row, std::int64_t column, const State& state) {
-  states_[partials_.write(partials_.offset(batch, row, column))] = state;
+  std::byte* const slot = partials_.write(partials_.offset(batch, row, column));
+  states_[slot] = state;
+  if (plan_.left) store_element(slot, state.value, DType::f32, DType::f32);
 }
 
 void ReductionPort::write_partials(const Warp& warp) {
@@ -59,6 +61,11 @@ void ReductionPort::write_partials(const Warp& warp) {
   const int column_slot = item.columns.tile * map.columns.warps + warp.coord.column.warp;
   const std::int64_t height = warp.rows.size();
   const std::int64_t width = warp.columns.size();
+  for (int other = 1; other < warp.across; ++other) {
+    for (std::int64_t i = 0; i < (port_.kind == gpu::PortKind::row_reduction ? height : 1); ++i)
+      write(warp.batch, port_.kind == gpu::PortKind::row_reduction ? warp.rows[i] : row_slot,
+            column_slot + other, {});
+  }
   if (port_.kind == gpu::PortKind::row_reduction) {
     for (std::int64_t i = 0; i < height; ++i)
       write(warp.batch, warp.rows[i], column_slot, fold_run(i * width, width, 1));

@@ -33,7 +33,7 @@ NextItem scheduler_of(const Parameters& parameters, int block) {
   return items(tile::GroupScheduler<tile::i64, decltype(ends)>(launch.shape, launch.grid, block, ends));
 }
 
-void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu) {
+void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu, bool ends_kernel) {
   const gpu::Launch& launch = parameters.launch;
   const tile::Shape& shape = launch.shape;
   check_resources(launch, gpu);
@@ -65,7 +65,9 @@ void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu) {
       for (int rank = 0; rank < shape.cluster_size(); ++rank) epilogue.run(cluster[rank], rank, consumer);
     }
   }
-  parameters.memory.end_kernel();
+  // A sibling that follows runs at the same time, so the race checks take in both.
+  if (ends_kernel) parameters.memory.end_kernel();
+  if (launch.fold_blocks == 0) return;
   epilogue.fold();
   parameters.memory.end_kernel();
 }
@@ -77,7 +79,9 @@ void replay(const lower::Problem& problem, const gpu::GpuPlan& plan, const targe
   target::IndexGuard(plan.pipeline, problem.graph).run(memory.arguments(), [&](std::size_t step) {
     for (const gpu::Launch& launch : plan.steps[step].launches) {
       within(text("{} model, step {}, {} kernel", plan.gpu.name, step + 1, launch.loop->name), [&] {
-        replay_launch({launch, memory}, plan.gpu);
+        const bool has_sibling = step + 1 < plan.steps.size() &&
+                                 plan.steps[step + 1].launches.front().joint == lower::Joint::sibling;
+        replay_launch({launch, memory}, plan.gpu, !has_sibling);
       });
     }
   });

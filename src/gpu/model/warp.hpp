@@ -43,7 +43,8 @@ class WarpAxis {
 struct Warp {
   ThreadBlock* block = nullptr;
   int rank = 0;
-  int index = 0;  ///< Among all the block's warps that run epilogues.
+  int index = 0;   ///< Among all the block's warps that run epilogues.
+  int across = 1;  ///< It stands for so many, side by side.
   tile::ThreadCoord coord;
   int batch = 0;
   WarpAxis rows;

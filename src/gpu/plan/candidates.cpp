@@ -1,10 +1,12 @@
 #include "gpu/plan/candidates.hpp"
 
+#include <bit>
 #include <cmath>
 
 #include "core/config_fields.hpp"
 #include "core/integers.hpp"
 #include "gpu/plan/derive.hpp"
+#include "gpu/plan/invariance.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/skew.hpp"
 
@@ -30,6 +32,11 @@ void add_splits(TileList& list, Candidate candidate) {
   if (list.pinned.split_k || list.pinned.stream_k == true || *config.skew > 1 ||
       list.work.step.product->groups)
     return;
+  if (list.setting.is_batch_invariant) {
+    config.split_k = invariant_split(list.work, *list.loop);
+    return add(list, candidate);
+  }
+
   const auto [rows, columns] = tile_counts(list, config);
   const auto [down, across] = *config.cluster;
   const double blocks = static_cast<double>(list.work.step.batches * round_up(rows, down)) *
@@ -43,6 +50,14 @@ void add_splits(TileList& list, Candidate candidate) {
   for (const std::int64_t parts : {filling, filling / 2, twice, blocks < kFewWaves * sms ? accurate : 1}) {
     config.split_k = static_cast<int>(std::min({parts, most, std::int64_t{1024}}));
     if (config.split_k > 1) add(list, candidate);
+  }
+  if (list.loop->uses_tma && down * across == 1 && area <= 128 * 128 && !*config.pingpong) {
+    const std::int64_t parts = std::min({filling, most, std::int64_t{tile::ClusterSlots::kMostParts}});
+    // Clusters of other sizes may not fit into the groups of SMs.
+    Candidate inside = candidate;
+    inside.config.split_k = static_cast<int>(std::bit_floor<std::uint64_t>(parts));
+    inside.config.split_in_cluster = true;
+    if (parts > 1) add(list, inside);
   }
   if (area > list.loop->largest_streamed_tile) return;
   config.split_k = 1;
@@ -105,7 +120,8 @@ void TileList::offer(TileChoice tile, int k, bool swaps) {
                 .swap_operands = swaps,
                 .pack_a = false,
                 .pack_b = false,
-                .skew = 1};
+                .skew = 1,
+                .split_in_cluster = false};
   if (tile.stages > 0) config.stages = tile.stages;
   config = overridden(swaps ? with_axes_swapped(config) : config, pinned);
   if (std::ranges::find(offered, config) != offered.end()) return;

@@ -11,6 +11,10 @@
 namespace fusemm::gpu {
 namespace {
 
+// Cycles that were measured apart from the fit.
+constexpr double kPrologueCycles = 1200;   ///< From a prologue's last store to the main loop's first load.
+constexpr double kClusterSumCycles = 900;  ///< For the parts of a split to meet in shared memory.
+
 /// For one row and one k.
 double element_bytes(const tile::Loader& loader) {
   return loader.code_bits > 0 ? loader.code_bits / 8.0 : loader.element_bytes;
@@ -36,6 +40,9 @@ class Estimate {
 
   [[nodiscard]] double nanoseconds() const {
     if (work_.step.inversion) return costs_.plain_launch + inversion_cycles() / gpu_.cycles_per_ns;
+    if (work_.prologue_warps > 0)
+      return (real(ceil_div(schedule_.tiles, schedule_.workers)) * row_latency() + kPrologueCycles) /
+             gpu_.cycles_per_ns;
     const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / costs_.memory_efficiency;
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
@@ -78,8 +85,18 @@ class Estimate {
           instructions += (costs_.plain_access + costs_.plain_digit * (ref.columns.count - 1)) / vector;
       }
     }
-    return real(schedule_.tiles) * shape_.tile_rows() * shape_.tile_columns() * instructions /
-           (kLanes * sms_);
+    const double tile_cycles = real(shape_.tile_rows()) * shape_.tile_columns() * instructions / kLanes;
+    if (shape_.map.columns.warps == 1 || !reduces_in_program(work_.step))
+      return real(schedule_.tiles) * tile_cycles / sms_;
+    // A few long rows leave most SMs idle.
+    return std::max(real(ceil_div(schedule_.tiles, sms_)) * tile_cycles, row_latency() - costs_.load_latency);
+  }
+
+  /// Of a tile whose program reduces its rows: each subtile waits for its loads, in each pass that makes
+  /// them.
+  [[nodiscard]] double row_latency() const {
+    const int passes = shape_.holds_loads ? 1 : std::ranges::max(lower::passes_of(work_.step)) + 1;
+    return costs_.load_latency * (1 + (passes * shape_.map.subtiles() - 1) / 3.0);
   }
 
   /// Between the lines of a tensor that TMA moves.
@@ -154,6 +171,7 @@ class Estimate {
   }
 
   [[nodiscard]] double fix_up_cycles() const {
+    if (shape_.split == tile::Split::cluster) return kClusterSumCycles + tile_bytes() / costs_.store_rate;
     if (shape_.split != tile::Split::fix_up || schedule_.shares <= schedule_.split_tiles) return 0;
     const double parts = std::ceil(1.0 * schedule_.shares / schedule_.split_tiles);
     const double items = schedule_.shares % schedule_.split_tiles == 0 ? 1 : 2;
@@ -172,7 +190,9 @@ class Estimate {
 
   /// Of the SM with the most work, up to the end of its last main loop.
   [[nodiscard]] double sm_cycles() const {
-    const std::int64_t places = usable_sms(sms_, shape_.cluster_size()) / shape_.cluster_size();
+    // Blocks that fit beside each other make up for a group of SMs that its clusters do not fill.
+    const int cluster = launch_.resident_blocks > 1 ? shape_.cluster_size() : launch_.cluster_blocks();
+    const std::int64_t places = usable_sms(sms_, cluster) / shape_.cluster_size();
     const std::int64_t turns = ceil_div(schedule_.shares + schedule_.tiles - schedule_.split_tiles, places);
     const std::int64_t shares = std::min(ceil_div(schedule_.shares, places), turns);
     const double tiles = real(turns - shares) + real(shares * ceil_div(schedule_.share_numerator.value,
@@ -214,6 +234,7 @@ class Estimate {
 
   /// Of an operand: an empty group's batch is never read.
   [[nodiscard]] double used_share(bool is_left) const {
+    if (work_.left_share < 1) return is_left != work_.is_swapped ? work_.left_share : 1;
     if (work_.ragged() == RaggedAxis::none || work_.ragged(is_left) != RaggedAxis::none) return 1;
     return work_.filled_groups() / real(groups_of(work_.step)->count);
   }
@@ -267,7 +288,7 @@ class Estimate {
     double bytes = 0;
     for (const FoldPlan& plan : launch_.folds)
       bytes += real(plan.fold.slots * plan.fold.outputs) * plan.state_bytes;
-    return launch_.folds.empty() ? 0 : costs_.plain_launch + bytes / gpu_.memory_bytes_per_ns;
+    return launch_.fold_blocks == 0 ? 0 : costs_.plain_launch + bytes / gpu_.memory_bytes_per_ns;
   }
 
   /// What the clock gives way at the power limit. Padding is zeros, which cost next to nothing.

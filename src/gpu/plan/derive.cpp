@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/invariance.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/skew.hpp"
@@ -23,7 +24,7 @@ Launch make_launch(Work work, const MainLoop& loop, Config& config, tile::Split 
   const int elements = shape.map.rows.per_thread() * shape.map.columns.per_thread();
   shape.unrolled = shape.map.columns.blocks == 1 ||
                    elements * program_weight(launch.work->step) <= kLongestUnrolledProgram;
-  add_common_ports(launch, setting.memory);
+  add_common_ports(launch, setting);
   add_schedule(launch, config, setting);
   require(
       launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::FoldParams) <= kMostParameterBytes,
@@ -47,13 +48,19 @@ bool runs_down_rows(const lower::Step& step) {
 }
 
 Launch pointwise_launch(Work work, const Setting& setting) {
-  if (runs_down_rows(work.step)) work.step = lower::transposed(std::move(work.step));
+  const bool keeps_axes = setting.is_batch_invariant && !work.step.reductions.empty();
+  if (!keeps_axes && runs_down_rows(work.step)) work.step = lower::transposed(std::move(work.step));
   return plain_launch(std::move(work), kPointwiseLoop, setting);
 }
 
 /// One block adds a fix-up's parts alone, which soon takes longer than a second kernel.
 tile::Split split_of(const Work& work, const Config& config) {
   constexpr std::int64_t kLargestFixUpBytes = 256 << 10;
+  if (*config.split_in_cluster) {
+    require(*config.split_k > 1 && *config.split_k <= tile::ClusterSlots::kMostParts,
+            "a split inside a cluster has 2 to {} parts", tile::ClusterSlots::kMostParts);
+    return tile::Split::cluster;
+  }
   if (*config.split_k == 1) return *config.stream_k ? tile::Split::fix_up : tile::Split::none;
   const double bytes = static_cast<double>(bytes_of(work.accumulator) * *config.split_k) * (*config.tile)[0] *
                        (*config.tile)[1];
@@ -119,6 +126,7 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   require(!step.product->groups || (*config.split_k == 1 && !*config.stream_k),
           "the tiles of groups keep their K whole");
 
+  if (setting.is_batch_invariant) require_invariant_order(work, config);
   StepPlan plan;
   Work product = work;
   const MainLoop& loop = main_loop(*config.mainloop);
@@ -142,6 +150,7 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   }
   plan.config = swaps ? with_axes_swapped(config) : config;
   if (swaps) product.step = lower::transposed(std::move(product.step));
+  product.is_swapped = swaps;
   plan.launches.push_back(make_launch(std::move(product), loop, plan.config, split, setting));
   if (swaps) plan.config = with_axes_swapped(plan.config);
 
@@ -152,6 +161,18 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
 
 StepPlan derive_naive(const Work& work, const Setting& setting) {
   return completed({.launches = {plain_launch(work, kNaiveLoop, setting)}}, setting);
+}
+
+StepPlan derive_prologue(Work work, const Launch& host, int shared_bytes, const Setting& setting) {
+  work.prologue_warps = host.threads / tile::kWarpSize;
+  Launch launch = plain_launch(std::move(work), kPointwiseLoop, setting);
+  launch.grid.schedule.workers = host.cluster_blocks();
+  launch.shape.persists = true;
+  launch.totals_offset = static_cast<int>(round_up(shared_bytes, lower::kMaxAlignment));
+  launch.shared_bytes += launch.totals_offset;
+  require_shared_memory(launch.shared_bytes, setting.gpu);
+  const double estimate = estimate_ns(launch, setting.gpu, setting.sms());
+  return {.launches = {std::move(launch)}, .estimate_ns = estimate};
 }
 
 StepPlan derive_pointwise(const Work& work, const Setting& setting) {

@@ -11,6 +11,9 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
 StepPlan derive_naive(const Work& work, const Setting& setting);
 StepPlan derive_pointwise(const Work& work, const Setting& setting);
 
+/// What each cluster of `host`'s kernel runs first. `shared_bytes` of that kernel's memory are taken.
+StepPlan derive_prologue(Work work, const Launch& host, int shared_bytes, const Setting& setting);
+
 /// Whether the loop should load a copy of some operand on that side.
 bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Setting& setting);
 

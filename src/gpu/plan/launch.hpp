@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "gpu/plan/memory.hpp"
 #include "gpu/tile/loaders.hpp"
 #include "gpu/tile/lookup.hpp"
 #include "gpu/tile/params.hpp"
@@ -29,11 +30,15 @@ struct Work {
   DType accumulator = DType::f32;
   int classes = 1;          ///< Of skew.hpp. So many batches in a row have nearly the same right operand.
   bool is_pack = false;     ///< It copies an operand into rows that are padded to whole vectors.
+  bool is_swapped = false;  ///< It is the transpose of a step.
   bool overwrites = false;  ///< An earlier kernel has written some of its elements.
   /// In place of a product: for each panel, the accumulators of a K split's parts, each as a batch of its
   /// own.
   std::vector<lower::Access> partials;
   int parts = 0;
+  bool leaves_sums = false;  ///< Its reductions stay PartialSums, for the epilogues that read them.
+  double left_share = 1;     ///< Of the traffic of a left operand that its siblings read too.
+  int prologue_warps = 0;    ///< Of the kernel whose prologue it is.
 
   [[nodiscard]] const std::vector<lower::Segment>& segments() const { return step.product->segments; }
   /// Which has the types, the panels and the decoding of them all.
@@ -131,6 +136,7 @@ enum class PortKind : std::uint8_t {
   summed_load,
   realigned_load,
   row_load,
+  folded_load,
   column_load,
   staged_load,
   indices,
@@ -153,9 +159,10 @@ struct Port {
 /// How the second kernel finishes a reduction.
 struct FoldPlan {
   tile::FoldParams fold;
-  tile::TensorRef target;       ///< Its columns number the outputs.
-  int state_bytes = 0;          ///< Of one partial result.
-  DType position = DType::i32;  ///< Of `argmax` and `argmin`.
+  tile::TensorRef target;           ///< Its columns number the outputs.
+  int state_bytes = 0;              ///< Of one partial result.
+  DType position = DType::i32;      ///< Of `argmax` and `argmin`.
+  std::optional<PartialSums> left;  ///< In place of that kernel.
 };
 
 /// The tables of tile::Params.
@@ -172,6 +179,7 @@ struct Tables {
 struct Launch {
   std::shared_ptr<const Work> work;
   const MainLoop* loop = nullptr;
+  lower::Joint joint = lower::Joint::none;  ///< How it shares a kernel with the launch before it.
   tile::Shape shape;
   bool wide_indices = false;  ///< Rows, columns and K are counted in 64 bits.
   tile::Grid grid;
@@ -195,6 +203,7 @@ struct Launch {
 
   int threads = 0;
   int shared_bytes = 0;
+  int totals_offset = 0;    ///< Where warps that share a row combine their reductions of it.
   int steps_in_flight = 1;  ///< Whose loads overlap.
   int resident_blocks = 1;  ///< On one SM, as the planner expects.
   int promised_blocks = 1;  ///< On one SM, as the compiler must allow.
@@ -205,12 +214,28 @@ struct Launch {
   int producer_registers = 0;  ///< Both are 0 if the warps keep what they start with.
   int consumer_registers = 0;
 
-  /// One for each reduction. With any, a second kernel of `fold_blocks` blocks follows on the same tables.
+  /// One for each reduction. A second kernel of `fold_blocks` blocks follows on the same tables, unless that
+  /// is 0.
   std::vector<FoldPlan> folds;
   int fold_blocks = 0;
 
   [[nodiscard]] int blocks() const { return grid.schedule.workers * shape.cluster_size(); }
-  [[nodiscard]] int kernels() const { return folds.empty() ? 1 : 2; }
+  [[nodiscard]] int cluster_blocks() const {
+    const tile::TileSchedule& schedule = grid.schedule;
+    return shape.split == tile::Split::cluster ? schedule.shares / schedule.split_tiles
+                                               : shape.cluster_size();
+  }
+  /// Those that it adds to a call.
+  [[nodiscard]] int kernels() const {
+    return (joint == lower::Joint::none ? 1 : 0) + (fold_blocks > 0 ? 1 : 0);
+  }
+};
+
+/// The launches of one kernel. Every cluster runs the whole prologue, and then the siblings have a run of
+/// blocks each.
+struct JoinedLaunches {
+  const Launch* prologue = nullptr;
+  std::vector<const Launch*> siblings;
 };
 
 }  // namespace fusemm::gpu

@@ -28,16 +28,16 @@ std::array<int, 2> start_shape(Launch& launch, const Config& config) {
   return panel;
 }
 
-int chunk_steps_for(const Work& work, const Config& config) {
-  constexpr int kChunk = 2048;
+int chunk_steps_for(const Work& work, const Config& config, const Setting& setting) {
   if (work.accumulator != DType::f32) return 0;
   if (bytes_of(work.dtype()) == 1) return 1;
   // One group may have all of K. Far from likely, that still drifts by less than a rounding to bf16.
   const auto is_bf16 = [](const lower::Access& write) { return write.dtype == DType::bf16; };
   const bool has_slack =
       work.group_axis() == tile::GroupAxis::k && std::ranges::all_of(writes_of(work.step), is_bf16);
-  const bool is_long = ceil_div(work.k(), *config.split_k) > kLongestTensorSum * (has_slack ? 8 : 1);
-  return is_long ? kChunk / (*config.tile)[2] : 0;
+  const int parts = setting.is_batch_invariant ? 1 : *config.split_k;
+  const bool is_long = ceil_div(work.k(), parts) > kLongestTensorSum * (has_slack ? 8 : 1);
+  return is_long ? kChunkK / (*config.tile)[2] : 0;
 }
 
 int accumulator_registers(const Launch& launch) {
@@ -69,7 +69,8 @@ void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, i
   constexpr int kThreadRegisters = 255;
   constexpr int kMostThreads = 1024;
   require(!*config.pingpong, "only wgmma has a ping-pong schedule");
-  require(*config.cluster == std::array{1, 1}, "only wgmma runs in clusters");
+  require(*config.cluster == std::array{1, 1} && launch.shape.split != tile::Split::cluster,
+          "only wgmma runs in clusters");
   launch.threads = launch.shape.warps() * tile::kWarpSize;
   require(launch.threads <= kMostThreads, "a block has at most {} threads", kMostThreads);
   require_shared_memory(launch.shared_bytes, setting.gpu);

@@ -19,6 +19,7 @@ struct Setting {
   Memory& memory;
   Precision precision = Precision::strict;
   int max_sms = 0;
+  bool is_batch_invariant = false;
 
   [[nodiscard]] int sms() const { return max_sms > 0 ? std::min(max_sms, gpu.sms) : gpu.sms; }
 };
@@ -78,13 +79,19 @@ void require(bool holds, fmt::format_string<const Args&...> reason, const Args&.
   if (!holds) throw Rejection{text(reason, arguments...)};
 }
 
+/// In columns. No epilogue reduces a longer row and then uses the result.
+inline constexpr std::int64_t kWidestTile = 256;
+
 /// Tensor cores add no more of K than this before f32 adds take over.
 inline constexpr std::int64_t kLongestTensorSum = 16'384;
+
+/// Past that, they add this much at a time.
+inline constexpr int kChunkK = 2048;
 
 /// Sets the panels, the code and tile_k, and gives the rows and columns of one panel.
 std::array<int, 2> start_shape(Launch& launch, const Config& config);
 /// The Shape::chunk_steps that keep a tensor core's sums accurate.
-int chunk_steps_for(const Work& work, const Config& config);
+int chunk_steps_for(const Work& work, const Config& config, const Setting& setting);
 /// Of a thread's accumulators, with the second set that chunks need.
 int accumulator_registers(const Launch& launch);
 /// Whether the operands may go to tensor cores, which would narrow f32.

@@ -8,6 +8,13 @@ namespace fusemm::gpu {
 /// The K of a step that decodes, on tensor cores.
 inline constexpr int kDecodedK = 128;
 
+/// The K of one line of shared memory.
+inline int line_k(DType dtype) { return static_cast<int>(tile::kLineBytes / bytes_of(dtype)); }
+/// The same, or that of a step that decodes.
+inline int line_k(const Work& work) {
+  return is_decoded(work.first().left) || is_decoded(work.first().right) ? kDecodedK : line_k(work.dtype());
+}
+
 /// As lower::Limits::decodes.
 bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right);
 

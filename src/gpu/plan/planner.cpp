@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -9,6 +10,8 @@
 #include "fusemm/error.hpp"
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/derive.hpp"
+#include "gpu/plan/invariance.hpp"
+#include "gpu/plan/joining.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/work.hpp"
 
@@ -22,12 +25,19 @@ double handicapped(double estimate_ns, const Candidate& candidate) {
   return estimate_ns * (candidate.config.stream_k == true ? 1.025 : 1.01) + 150;
 }
 
-/// With the host's time for each launch, which decides between kernels that are short.
-double call_ns(const GpuPlan& plan) {
-  constexpr double kHostLaunchNs = 3000;
+/// Siblings run at once.
+double device_ns(std::span<const StepPlan> steps) {
   double total = 0;
-  for (const StepPlan& step : plan.steps) {
-    total += step.estimate_ns;
+  for (const StepPlan& step : steps)
+    total += step.launches.front().joint == lower::Joint::sibling ? 0 : step.estimate_ns;
+  return total;
+}
+
+/// With the host's time for each launch, which decides between kernels that are short.
+double call_ns(std::span<const StepPlan> steps) {
+  constexpr double kHostLaunchNs = 3000;
+  double total = device_ns(steps);
+  for (const StepPlan& step : steps) {
     for (const Launch& launch : step.launches) total += kHostLaunchNs * launch.kernels();
   }
   return total;
@@ -58,91 +68,206 @@ Config pinned_by(const Options& options, const Work& work) {
   return pinned;
 }
 
+/// Plans for steps that follow one another, and the candidates that each has beaten.
+struct Ranking {
+  std::vector<StepPlan> steps;
+  std::vector<std::vector<Verdict>> others;
+
+  void append(Ranking later) {
+    std::ranges::move(later.steps, std::back_inserter(steps));
+    std::ranges::move(later.others, std::back_inserter(others));
+  }
+};
+
+/// derive(config) gives the plans of `count` steps, and throws a Rejection if there are none.
+template <class Derive>
+Ranking best_of(const std::vector<Candidate>& candidates, std::size_t count, Derive derive) {
+  Ranking best{.others = std::vector<std::vector<Verdict>>(count)};
+  double best_score = 0;
+  for (const Candidate& candidate : candidates) {
+    try {
+      std::vector<StepPlan> plans = derive(candidate.config);
+      const double estimate = device_ns(plans);
+      for (std::size_t step = 0; step < count; ++step)
+        best.others[step].push_back({plans[step].config, estimate});
+      const double score = handicapped(estimate, candidate);
+      if (!best.steps.empty() && score >= best_score) continue;
+      best.steps = std::move(plans);
+      best_score = score;
+    } catch (Rejection& rejection) {
+      best.others.back().push_back({candidate.config, 0, std::move(rejection.reason)});
+    }
+  }
+  if (best.steps.empty()) throw Rejection{"every candidate was rejected:" + reasons_of(best.others.back())};
+  for (std::size_t step = 0; step < count; ++step) {
+    std::vector<Verdict>& verdicts = best.others[step];
+    std::erase_if(verdicts,
+                  [&](const Verdict& verdict) { return verdict.config == best.steps[step].config; });
+    std::ranges::stable_sort(verdicts, {}, [](const Verdict& verdict) {
+      return std::pair(!verdict.rejection.empty(), verdict.estimate_ns);
+    });
+  }
+  return best;
+}
+
 class PipelinePlanner {
  public:
+  /// With `leaves_sums`, no kernel folds the sums that an epilogue can.
   PipelinePlanner(const lower::Problem& problem, const Options& options, const Gpu& gpu,
-                  lower::Pipeline pipeline)
-      : problem_(problem), options_(options), plan_{gpu, std::move(pipeline)} {}
+                  lower::Pipeline pipeline, bool leaves_sums)
+      : problem_(problem), options_(options), plan_{gpu, std::move(pipeline)}, leaves_sums_(leaves_sums) {}
 
   GpuPlan plan(std::span<const Config> choices) && {
-    lower::Pipeline& pipeline = plan_.pipeline;
-    const auto products = std::count_if(pipeline.steps.begin(), pipeline.steps.end(),
-                                        [](const lower::Step& step) { return step.product.has_value(); });
+    const lower::Pipeline& pipeline = plan_.pipeline;
+    const auto products = std::ranges::count_if(
+        pipeline.steps, [](const lower::Step& step) { return step.product.has_value(); });
     require(choices.empty() || std::ssize(choices) == products, "{} configs were given for {} products",
             choices.size(), products);
-    // One step's scratch is free again when the next starts.
-    const std::int64_t scratch_start = pipeline.workspace_bytes;
-    for (const lower::Step& step : pipeline.steps) {
-      const Config* chosen = step.product && !choices.empty() ? choices.data() : nullptr;
-      if (chosen != nullptr) choices = choices.subspan(1);
-      plan_.others.emplace_back();
-      plan_.steps.push_back(plan_step(work_of(step), chosen));
-      std::int64_t offset = scratch_start;
-      for (const std::int64_t bytes : plan_.steps.back().scratch_bytes) {
-        pipeline.temporary_offsets.push_back(offset);
-        offset += round_up(bytes, lower::kWorkspaceAlignment);
+
+    scratch_start_ = pipeline.workspace_bytes;
+    while (plan_.steps.size() < pipeline.steps.size()) {
+      std::vector<Work> works;
+      std::vector<Config> pins;
+      for (const lower::Step& step :
+           lower::leading_joined(std::span(pipeline.steps).subspan(plan_.steps.size()))) {
+        Work& work = works.emplace_back(work_of(step));
+        work.leaves_sums = leaves_sums_ && can_leave_sums(pipeline, step);
+        const bool is_chosen = step.product && !choices.empty();
+        pins.push_back(step.product ? pins_for(work, is_chosen ? choices.front() : Config{}) : Config{});
+        if (is_chosen) choices = choices.subspan(1);
       }
-      pipeline.workspace_bytes = std::max(pipeline.workspace_bytes, offset);
+      adopt(plan_run(works, pins, 0));
     }
+    mark_early_loads(problem_, plan_);
     return std::move(plan_);
   }
 
  private:
-  /// Calls `use` with a setting whose scratch is empty.
+  /// Calls `use` with a setting whose scratch is empty, and comes after that of `earlier`.
   template <class Use>
-  auto afresh(Use use) const {
-    Memory memory(problem_, static_cast<int>(plan_.pipeline.temporary_offsets.size()));
-    return use(Setting{plan_.gpu, memory, options_.precision, options_.max_sms});
+  auto afresh(std::size_t earlier, Use use) const {
+    Memory memory(problem_, static_cast<int>(plan_.pipeline.temporary_offsets.size() + earlier), unfolded_);
+    return use(Setting{plan_.gpu, memory, options_.precision, options_.max_sms, options_.batch_invariant});
   }
 
-  StepPlan plan_step(const Work& work, const Config* chosen) {
+  [[nodiscard]] Config pins_for(const Work& work, Config chosen) const {
+    const Config pinned = pinned_by(options_, work);
+    if (options_.batch_invariant)
+      chosen = afresh(
+          0, [&](const Setting& setting) { return with_invariant_order(chosen, pinned, work, setting); });
+    return overridden(chosen, pinned);
+  }
+
+  /// Steps that may be one kernel: as that, or with the first apart, whichever is faster.
+  [[nodiscard]] Ranking plan_run(std::span<const Work> works, std::span<const Config> pins,
+                                 std::size_t scratch) const {
+    Ranking apart = plan_step(works.front(), pins.front(), scratch);
+    if (works.size() == 1) return apart;
+    apart.append(
+        plan_run(works.subspan(1), pins.subspan(1), scratch + apart.steps.front().scratch_bytes.size()));
+    // Every cluster reads all of a prologue's rows.
+    constexpr std::int64_t kLargestPrologue = 1 << 19;
+    const lower::Step& first = works.front().step;
+    if (options_.strategy == Strategy::naive ||
+        (!first.product && first.batches * first.rows * first.columns > kLargestPrologue) ||
+        (getenv("NOPRO") && !first.product) || getenv("NOJOIN"))
+      return apart;
+    try {
+      Ranking joined = plan_kernel(works, pins, scratch);
+      return call_ns(joined.steps) < call_ns(apart.steps) || getenv("JOIN") ? joined : apart;
+    } catch (const Rejection&) {
+      return apart;
+    }
+  }
+
+  [[nodiscard]] Ranking plan_kernel(std::span<const Work> works, std::span<const Config> pins,
+                                    std::size_t scratch) const {
+    const Work* const prologue = works.front().step.product ? nullptr : works.data();
+    const std::span siblings = works.subspan(prologue != nullptr ? 1 : 0);
+    pins = pins.last(siblings.size());
+    return best_of(
+        afresh(scratch,
+               [&](const Setting& setting) { return list_joined_candidates(siblings, pins, setting); }),
+        works.size(), [&](const Config& config) {
+          return afresh(scratch, [&](const Setting& setting) {
+            return derive_joined(prologue, siblings, pins, config, setting);
+          });
+        });
+  }
+
+  [[nodiscard]] Ranking plan_step(const Work& work, const Config& pinned, std::size_t scratch) const {
     if (!work.step.product)
-      return afresh([&](const Setting& setting) { return derive_pointwise(work, setting); });
+      return {{afresh(scratch, [&](const Setting& setting) { return derive_pointwise(work, setting); })},
+              {{}}};
     if (options_.strategy == Strategy::naive) {
       require(options_.config == Config{}, "the naive strategy has no choices to pin");
-      return afresh([&](const Setting& setting) { return derive_naive(work, setting); });
+      return {{afresh(scratch, [&](const Setting& setting) { return derive_naive(work, setting); })}, {{}}};
     }
-    const Config pinned = overridden(chosen != nullptr ? *chosen : Config{}, pinned_by(options_, work));
-    return best_of(work,
-                   afresh([&](const Setting& setting) { return list_candidates(work, pinned, setting); }));
+    return best_of(
+        afresh(scratch, [&](const Setting& setting) { return list_candidates(work, pinned, setting); }), 1,
+        [&](const Config& config) {
+          return std::vector{
+              afresh(scratch, [&](const Setting& setting) { return derive_product(work, config, setting); })};
+        });
   }
 
-  StepPlan best_of(const Work& work, const std::vector<Candidate>& candidates) {
-    std::vector<Verdict>& verdicts = plan_.others.back();
-    std::optional<StepPlan> best;
-    double best_score = 0;
-    for (const Candidate& candidate : candidates) {
-      try {
-        StepPlan plan =
-            afresh([&](const Setting& setting) { return derive_product(work, candidate.config, setting); });
-        verdicts.push_back({plan.config, plan.estimate_ns});
-        const double score = handicapped(plan.estimate_ns, candidate);
-        if (best && score >= best_score) continue;
-        best = std::move(plan);
-        best_score = score;
-      } catch (Rejection& rejection) {
-        verdicts.push_back({candidate.config, 0, std::move(rejection.reason)});
+  /// One kernel's scratch is free again when the next starts, unless it holds sums for that one.
+  void adopt(Ranking ranking) {
+    lower::Pipeline& pipeline = plan_.pipeline;
+    bool is_kept = false;
+    for (StepPlan& step : ranking.steps) {
+      for (const Launch& launch : step.launches) {
+        for (std::size_t index = 0; index < launch.folds.size() && launch.work->leaves_sums; ++index) {
+          unfolded_[launch.work->step.reductions[index].target.buffer.index] =
+              launch.folds[index].left.value();
+          is_kept = true;
+        }
       }
+      std::int64_t offset = scratch_start_;
+      for (const std::int64_t bytes : step.scratch_bytes) {
+        pipeline.temporary_offsets.push_back(offset);
+        offset += round_up(bytes, lower::kWorkspaceAlignment);
+      }
+      pipeline.workspace_bytes = std::max(pipeline.workspace_bytes, offset);
+      if (is_kept) scratch_start_ = offset;
+      plan_.steps.push_back(std::move(step));
     }
-    if (!best) throw Rejection{"every candidate was rejected:" + reasons_of(verdicts)};
-    std::erase_if(verdicts, [&](const Verdict& verdict) { return verdict.config == best->config; });
-    std::stable_sort(verdicts.begin(), verdicts.end(), [](const Verdict& a, const Verdict& b) {
-      return std::pair(!a.rejection.empty(), a.estimate_ns) < std::pair(!b.rejection.empty(), b.estimate_ns);
-    });
-    return std::move(*best);
+    std::ranges::move(ranking.others, std::back_inserter(plan_.others));
   }
 
   const lower::Problem& problem_;
   const Options& options_;
   GpuPlan plan_;
+  bool leaves_sums_;
+  UnfoldedSums unfolded_;
+  std::int64_t scratch_start_ = 0;
 };
+
+/// With sums left to the epilogues that read them, if those can take them and it is no slower.
+GpuPlan plan_pipeline(const lower::Problem& problem, const Options& options, const Gpu& gpu,
+                      const lower::Pipeline& pipeline, std::span<const Config> choices) {
+  GpuPlan folded = PipelinePlanner(problem, options, gpu, pipeline, false).plan(choices);
+  if (options.batch_invariant ||
+      std::ranges::none_of(pipeline.steps, std::bind_front(can_leave_sums, std::cref(pipeline))))
+    return folded;
+  try {
+    GpuPlan left = PipelinePlanner(problem, options, gpu, pipeline, true).plan(choices);
+    return call_ns(left.steps) <= call_ns(folded.steps) ? left : folded;
+  } catch (const Rejection&) {
+    return folded;
+  }
+}
 
 }  // namespace
 
 lower::Limits limits_for(const Gpu& gpu, const Options& options) {
-  constexpr std::int64_t kWidestTile = 256;
+  constexpr std::int64_t kLongestRow = 1 << 18;
   static_assert(lower::kMostSegments <= tile::kMostSegments);
-  lower::Limits limits{.row_span = kWidestTile};
+  lower::Limits limits{.row_span = kWidestTile,
+                       .long_row_span = kLongestRow,
+                       .moves_norms = !getenv("NOMOVE"),
+                       .joins_steps = true,
+                       .is_batch_invariant = options.batch_invariant};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
 }
@@ -151,18 +276,18 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
                   std::span<const Config> choices) {
   // Less fusion means more kernels to compile and more memory, so it must gain clearly.
   constexpr double kLeastGain = 1.15;
-  // Whoever pins a kernel means the most fused one that it can be.
-  const bool is_pinned = !choices.empty() || options.config != Config{} ||
+  // Whoever pins a kernel means the most fused one that it can be. Estimates follow the number of rows.
+  const bool is_pinned = !choices.empty() || options.batch_invariant || options.config != Config{} ||
                          options.strategy == Strategy::naive || options.strategy == Strategy::residue_first;
   std::optional<GpuPlan> best;
   std::vector<LoweringVerdict> verdicts;
   std::size_t chosen = 0;
   std::string reason;
-  for (lower::Pipeline& pipeline : lower::lowerings(problem, limits_for(gpu, options))) {
+  for (const lower::Pipeline& pipeline : lower::lowerings(problem, limits_for(gpu, options))) {
     LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
-      GpuPlan plan = PipelinePlanner(problem, options, gpu, std::move(pipeline)).plan(choices);
-      verdict.estimate_ns = call_ns(plan);
+      GpuPlan plan = plan_pipeline(problem, options, gpu, pipeline, choices);
+      verdict.estimate_ns = call_ns(plan.steps);
       if (best && verdict.estimate_ns * kLeastGain >= verdicts[chosen].estimate_ns) continue;
       best = std::move(plan);
       chosen = verdicts.size() - 1;

@@ -30,15 +30,37 @@ int state_bytes(const lower::Reduction& reduction, DType value, DType position) 
 }
 
 /// Enough threads along the slots that each has a few loads, and enough outputs to fill a sector.
-int fold_width(const tile::FoldParams& fold) {
+int fold_width(const tile::FoldParams& fold, bool is_batch_invariant) {
   constexpr int kLoadsPerThread = 4;
   constexpr std::uint64_t kOutputsInASector = kSectorBytes / sizeof(float);
   const std::uint64_t along = std::bit_ceil<std::uint64_t>(ceil_div(fold.slots, kLoadsPerThread));
-  return static_cast<int>(std::min(std::max(tile::kFoldThreads / along, kOutputsInASector),
-                                   std::bit_ceil<std::uint64_t>(fold.outputs)));
+  const std::uint64_t width = std::max(tile::kFoldThreads / along, kOutputsInASector);
+  return static_cast<int>(is_batch_invariant ? width
+                                             : std::min(width, std::bit_ceil<std::uint64_t>(fold.outputs)));
 }
 
-void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& memory) {
+/// Lays the slots of each output side by side, for a FoldedLoad. Gives the map of the slots.
+lower::IndexMap leave_partial_sums(const lower::Reduction& reduction, FoldPlan& plan, Memory& memory) {
+  PartialSums& sums = plan.left.emplace(
+      PartialSums{.slots = plan.fold.slots,
+                  .factor = reduction.op == Op::mean ? 1 / static_cast<double>(plan.fold.count) : 1});
+  sums.buffer = memory.allocate((reach_of(reduction.target).second + 1) * sums.pitch() * plan.state_bytes);
+  lower::IndexMap map = sums.of(reduction.target).map;
+  (reduction.over_columns ? map.column : map.row) = {{sums.slots, 1}};
+  return map;
+}
+
+void add_fold(Launch& launch, const lower::Access& finished, FoldPlan& plan, const Setting& setting) {
+  tile::FoldParams& fold = plan.fold;
+  plan.target = add_tensor(launch.tables, only(finished), 1);
+  fold.width = fold_width(fold, setting.is_batch_invariant);
+  fold.first_block = launch.fold_blocks;
+  const std::int64_t blocks = launch.fold_blocks + ceil_div(fold.outputs, fold.width);
+  require(blocks <= std::numeric_limits<int>::max(), "its reductions have too many results");
+  launch.fold_blocks = static_cast<int>(blocks);
+}
+
+void add_reduction(Launch& launch, const lower::Reduction& reduction, const Setting& setting) {
   const lower::Step& step = launch.work->step;
   const tile::FragmentMap& fragments = launch.shape.map;
   const lower::IndexMap& target = reduction.target.map;
@@ -72,12 +94,11 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& me
   plan.state_bytes = state_bytes(reduction, lower::type_of(step.program[reduction.value]), plan.position);
   lower::Access finished = reduction.target;
   finished.map = {.offset = target.offset, .column = outputs.empty() ? lower::Digits{{1, 1}} : outputs};
-  plan.target = add_tensor(launch.tables, only(finished), 1);
-  fold.width = fold_width(fold);
-  fold.first_block = launch.fold_blocks;
-  const std::int64_t blocks = launch.fold_blocks + ceil_div(fold.outputs, fold.width);
-  require(blocks <= std::numeric_limits<int>::max(), "its reductions have too many results");
-  launch.fold_blocks = static_cast<int>(blocks);
+  if (launch.work->leaves_sums) {
+    partials = leave_partial_sums(reduction, plan, setting.memory);
+  } else {
+    add_fold(launch, finished, plan, setting);
+  }
   launch.folds.push_back(plan);
 
   Port port{!reduction.over_rows      ? PortKind::row_reduction
@@ -86,7 +107,10 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, Memory& me
             add_digits(launch.tables, partials)};
   // A stride that is 1 only at some sizes must not cost a kernel of its own.
   port.ref.batch.contiguous = port.ref.rows.contiguous = port.ref.columns.contiguous = false;
-  port.ref.slot = add_address(launch.tables, memory.allocate(fold.slots * fold.outputs * plan.state_bytes));
+  port.ref.slot =
+      plan.left
+          ? add_address(launch.tables, plan.left->buffer, partials.offset * plan.state_bytes)
+          : add_address(launch.tables, setting.memory.allocate(fold.slots * fold.outputs * plan.state_bytes));
   launch.reductions.push_back(port);
 }
 
@@ -97,6 +121,12 @@ int store_vector(const Work& work, const lower::Access& target, const Memory& me
 }
 
 Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory) {
+  if (const PartialSums* sums = memory.partial_sums_of(load.buffer)) {
+    const Port port{PortKind::folded_load, add_tensor(launch.tables, only(sums->of(load)), 1)};
+    add_word(launch.tables, {Word::Kind::number, sums->slots});
+    add_word(launch.tables, {.kind = Word::Kind::scalar, .scale = {sums->factor}});
+    return port;
+  }
   PortKind kind = lower::is_broadcast(load.map.column) ? PortKind::row_load : PortKind::direct_load;
   if (load.lookup)
     kind = load.lookup->kind == lower::Lookup::Kind::list ? PortKind::summed_load : PortKind::gathered_load;
@@ -124,7 +154,7 @@ bool has_direct_loads(const Launch& launch) {
   });
 }
 
-void add_common_ports(Launch& launch, Memory& memory) {
+void add_common_ports(Launch& launch, const Setting& setting) {
   const lower::Step& step = launch.work->step;
   tile::Shape& shape = launch.shape;
   for (const lower::IndexMap& map : step.indices) {
@@ -140,15 +170,24 @@ void add_common_ports(Launch& launch, Memory& memory) {
         {.kind = Word::Kind::scalar, .dtype = lower::type_of(instruction), .scale = {1, instruction.slot}});
   }
 
+  for (const Port& port : launch.loads) {
+    constexpr int kMostFoldedColumns = 16;
+    const bool fits = port.ref.columns.count == 0 ||
+                      (shape.unrolled && shape.map.columns.per_thread() <= kMostFoldedColumns);
+    require(port.kind != PortKind::folded_load || fits, "a thread has no room for the sums of its columns");
+  }
+
   bool folds_columns = lower::reduces_in_program(step);
-  require(!folds_columns || (shape.map.columns.warps == 1 && shape.map.columns.extent() >= step.columns),
+  const bool takes_long_rows = launch.loop == &kPointwiseLoop;
+  require(!folds_columns || ((shape.map.columns.warps == 1 || takes_long_rows) &&
+                             shape.map.columns.extent() >= step.columns),
           "no warp spans the {} columns that the program reduces", step.columns);
   // After each of them the program starts afresh, so its cost grows as their square.
   constexpr int kLongestChain = 8;
   require(!folds_columns || std::ranges::max(lower::passes_of(step)) <= kLongestChain,
           "over {} of its reductions follow one another", kLongestChain);
   for (const lower::Reduction& reduction : step.reductions) {
-    add_reduction(launch, reduction, memory);
+    add_reduction(launch, reduction, setting);
     folds_columns |= reduction.over_columns;
     shape.ragged_rows |= !reduction.over_columns && step.rows % shape.map.rows.extent() != 0;
   }

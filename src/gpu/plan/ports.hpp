@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/plan/launch.hpp"
+#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/memory.hpp"
 
 namespace fusemm::gpu {
@@ -16,6 +17,6 @@ void add_direct_ports(Launch& launch, const Memory& memory);
 bool has_direct_loads(const Launch& launch);
 
 /// What every loop connects alike: indices, scalars, and reductions with their partial results and folds.
-void add_common_ports(Launch& launch, Memory& memory);
+void add_common_ports(Launch& launch, const Setting& setting);
 
 }  // namespace fusemm::gpu

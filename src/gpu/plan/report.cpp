@@ -14,18 +14,23 @@ std::string brief(const Config& config) {
   if (config.cluster != std::array{1, 1}) shown.cluster = config.cluster;
   if (config.split_k != 1) shown.split_k = config.split_k;
   if (config.skew != 1) shown.skew = config.skew;
-  for (const auto flag :
-       {&Config::stream_k, &Config::pingpong, &Config::swap_operands, &Config::pack_a, &Config::pack_b}) {
+  for (const auto flag : {&Config::stream_k, &Config::pingpong, &Config::swap_operands, &Config::pack_a,
+                          &Config::pack_b, &Config::split_in_cluster}) {
     if (config.*flag == true) shown.*flag = true;
   }
   return to_string(shown);
 }
 
 std::string describe_launch(const Launch& launch) {
-  std::string lines = text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
-                           launch.work->is_pack ? "pack" : launch.loop->name, launch.blocks(), launch.threads,
-                           launch.shared_bytes);
-  if (!launch.folds.empty()) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);
+  if (launch.work->prologue_warps > 0)
+    return "  in the next step's kernel: each cluster of blocks does all of it first\n";
+  std::string lines = launch.joint == lower::Joint::sibling
+                          ? text("  in the same kernel: {} more blocks\n", launch.blocks())
+                          : text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
+                                 launch.work->is_pack ? "pack" : launch.loop->name, launch.blocks(),
+                                 launch.threads, launch.shared_bytes);
+  if (launch.fold_blocks > 0) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);
+  if (launch.work->leaves_sums) lines += "  leaves partial sums, which later epilogues add\n";
   return lines;
 }
 

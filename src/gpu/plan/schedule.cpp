@@ -101,6 +101,14 @@ void add_groups(Launch& launch, int swizzle, int resident) {
   shape.persists = true;
 }
 
+/// With what the stages take, enough to keep the memory busy until the kernel runs at its full rate.
+std::int64_t prefetch_steps(const Launch& launch, const Gpu& gpu) {
+  const double kBridgedNs = getenv("BRIDGE") ? atof(getenv("BRIDGE")) : 5000;
+  const double steps =
+      kBridgedNs * gpu.memory_bytes_per_ns / launch.blocks() / tile::TmaMemory{launch.shape}.stage_bytes();
+  return std::max<std::int64_t>(std::llround(steps) - launch.shape.stages, 0);
+}
+
 void add_fix_up(Launch& launch, Memory& memory) {
   const tile::Shape& shape = launch.shape;
   const tile::TileSchedule& schedule = launch.grid.schedule;
@@ -173,6 +181,15 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
       is_even ? ceil_div(turns, ceil_div(turns, resident)) : std::min<std::int64_t>(turns, resident);
   schedule.workers = static_cast<int>(persists ? workers : turns);
   launch.shape.persists = persists || *config.stream_k;
+  if (shape.split == tile::Split::cluster) {
+    const int parts = *config.split_k;
+    require(parts <= setting.gpu.largest_cluster, "the context's SMs may lie too far apart for this cluster");
+    require(setting.max_sms == 0 || turns <= resident,
+            "a split inside a cluster needs more SMs than max_sms allows");
+    schedule.workers = static_cast<int>(turns);
+    launch.shape.persists = false;
+  }
+  if (shape.prefetches) launch.grid.prefetch_steps = prefetch_steps(launch, setting.gpu);
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
   if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
 }

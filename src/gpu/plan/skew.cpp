@@ -30,7 +30,7 @@ void for_each_axis_pair(SomeWork& work, Visit visit) {
 /// Why the work cannot be skewed, or nothing.
 std::string_view skew_obstacle(const Work& work) {
   const lower::Step& step = work.step;
-  if (!step.reductions.empty() || lower::reduces_in_program(step)) return "skew takes no reductions";
+  if (has_reductions(step)) return "skew takes no reductions";
   if (step.product->groups || !lookups_of(step).empty()) return "skew takes no groups or indices";
   if (!is_plain(work.first().left) || !is_plain(work.first().right)) return "skew takes no scales along K";
   // The edges are computed twice, and such an input may be an output too.

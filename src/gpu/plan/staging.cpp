@@ -84,7 +84,7 @@ class Routes {
   }
 
   PortKind route_load(const lower::Access& load) {
-    if (load.lookup) return PortKind::direct_load;
+    if (load.lookup || memory_.partial_sums_of(load.buffer) != nullptr) return PortKind::direct_load;
     if (lower::is_broadcast(load.map.column)) return PortKind::row_load;
     if (lower::is_broadcast(load.map.row) && has_room(loads, PortKind::column_load))
       return PortKind::column_load;
@@ -245,15 +245,24 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
   const bool is_small = shape.warps() == tile::kWarpgroupWarps && registers <= 2 * kSmallTile &&
                         stages * tile::TmaMemory{shape}.stage_bytes() < half;
   launch.promised_blocks = is_small ? 2 : 1;
-  const Routes routes(launch, setting.memory);
+  Routes routes(launch, setting.memory);
+  // A reduction's order follows the width of the subtiles.
+  if (setting.is_batch_invariant && has_reductions(launch.work->step))
+    routes.widest = std::min(routes.widest, kNarrowestSubtile);
+  const auto slot_bytes = [&] {
+    const tile::TmaMemory memory{shape, launch.epilogue_bytes};
+    return shape.split == tile::Split::cluster
+               ? tile::ClusterSlots(memory, *config.split_k).end() - memory.bytes()
+               : 0;
+  };
   const BufferChoice buffers =
-      share_memory(launch, config, routes, is_small ? half : setting.gpu.block_shared_bytes);
+      share_memory(launch, config, routes, (is_small ? half : setting.gpu.block_shared_bytes) - slot_bytes());
 
   const int columns = shape.map.columns.extent();
   shape.map.columns.repeats = buffers.width / 8;
   shape.map.columns.blocks = columns / buffers.width;
   add_staged_ports(launch, routes, buffers, setting);
-  launch.shared_bytes = tile::TmaMemory{shape, launch.epilogue_bytes}.bytes();
+  launch.shared_bytes = tile::TmaMemory{shape, launch.epilogue_bytes}.bytes() + slot_bytes();
   require_shared_memory(launch.shared_bytes, setting.gpu);
   launch.resident_blocks = is_small && launch.shared_bytes <= half ? 2 : 1;
   shape.prefetches = launch.resident_blocks > 1 && !shape.gathers && shape.groups == tile::GroupAxis::none;

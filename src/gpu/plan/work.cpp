@@ -141,6 +141,7 @@ SeparateSplit split_separately(const Work& work, int parts, Memory& memory) {
                             .column = {{step.columns, 1}}};
   SeparateSplit split{work, {.step = step, .accumulator = work.accumulator, .parts = parts}};
   split.total.step.product.reset();
+  split.total.leaves_sums = std::exchange(split.parts.leaves_sums, false);
   split.parts.step = {
       .batches = step.batches, .rows = step.rows, .columns = step.columns, .product = step.product};
   for (int panel = 0; panel < step.product->panels(); ++panel) {

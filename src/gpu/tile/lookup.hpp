@@ -16,7 +16,7 @@ struct LookupRef {
   AxisRef places;
 
   [[nodiscard]] constexpr bool exists() const { return kind != LookupKind::none; }
-  [[nodiscard]] constexpr bool by_row() const { return index.rows.count > 0; }
+
   [[nodiscard]] constexpr bool by_column() const { return index.columns.count > 0; }
 
   /// The words after the index's address. A list has `members`, and a checked index the last two.

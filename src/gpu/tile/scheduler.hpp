@@ -53,6 +53,8 @@ struct Grid {
   /// With groups, its counts of tiles and steps are only what the planner expects.
   TileSchedule schedule;
   GroupGrid groups;
+  i64 first_block = 0;               ///< In a kernel that siblings share.
+  i64 prefetch_steps = 0;            ///< Of Shape::prefetches, beyond those that fill the stages.
   KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };
 

@@ -10,6 +10,7 @@ enum class Split : int {
   none,
   fix_up,    ///< The last warp to arrive adds them, and runs the epilogue.
   separate,  ///< Each part is stored as a batch of its own, for a second kernel to add.
+  cluster,   ///< The parts are the blocks of a cluster, and meet in shared memory.
 };
 
 /// Of a left operand that is decoded in registers. Its elements are then bytes.
@@ -19,6 +20,9 @@ constexpr int bits_of(Code code) { return code == Code::int4 || code == Code::e2
 
 /// What a product's groups split.
 enum class GroupAxis : int { none, rows, columns, k };
+
+/// One of a product's operands.
+enum class Side : int { none, left, right };
 
 struct Shape {
   FragmentMap map;  ///< Of one panel.
@@ -36,10 +40,15 @@ struct Shape {
   bool interleaves = false;   ///< TileSchedule::interleaved is more than 1.
   bool empty_ranges = false;  ///< An item may have no step in a segment, or none at all.
 
-  bool prefetches = false;      ///< A block that starts early brings its first operands into the L2 cache.
-  int load_stages = 0;          ///< Buffers for each side input that comes by TMA. 0: there is none.
-  int store_stages = 0;         ///< The same for outputs.
+  bool prefetches = false;  ///< A block that starts early brings its first operands into the L2 cache.
+  Side early =
+      Side::none;  ///< It then fills its stages with this operand, which the kernel before leaves alone.
+  bool early_waits =
+      false;             ///< That is known only of its own prologue, so it first waits for the kernel before.
+  int load_stages = 0;   ///< Buffers for each side input that comes by TMA. 0: there is none.
+  int store_stages = 0;  ///< The same for outputs.
   bool look_ahead = false;      ///< Direct loads run one subtile ahead of their use.
+  bool holds_loads = false;     ///< The one subtile's loads stay in registers through all passes.
   bool unrolled = true;         ///< False when the program is too long to repeat for each block of columns.
   bool ragged_rows = false;     ///< A reduction must leave out rows past the end.
   bool ragged_columns = false;  ///< The same for columns.

@@ -67,7 +67,37 @@ struct TmaMemory {
   [[nodiscard]] constexpr int load_barriers(int warp) const {
     return turn_barrier(shape.consumers + warp * shape.load_stages);
   }
-  [[nodiscard]] constexpr int bytes() const { return load_barriers(shape.warps()); }
+  [[nodiscard]] constexpr int sum_barrier(int warp) const {
+    return load_barriers(shape.warps()) + warp * kBarrierBytes;
+  }
+  [[nodiscard]] constexpr int bytes() const {
+    return sum_barrier(shape.split == Split::cluster ? shape.warps() : 0);
+  }
+};
+
+/// Where the parts of Split::cluster meet, past the TmaMemory. Each warp's rows are finished by one of the
+/// blocks in turn, which has a slot for each of the other parts.
+struct ClusterSlots {
+  int start = 0;
+  int warps = 1;
+  int slot_bytes = 0;
+  int parts = 1;
+
+  static constexpr int kMostParts = 8;
+
+  constexpr ClusterSlots(const TmaMemory& memory, int part_count)
+      : start((memory.bytes() + 15) / 16 * 16),
+        warps(memory.shape.warps()),
+        slot_bytes(4 * memory.shape.accumulators() * kWarpSize),
+        parts(part_count) {}
+
+  [[nodiscard]] constexpr int owner(int warp) const { return warp % parts; }
+  [[nodiscard]] constexpr int slot(int warp, int part) const {
+    return start + (warp / parts * (parts - 1) + part - (part > owner(warp) ? 1 : 0)) * slot_bytes;
+  }
+  [[nodiscard]] constexpr int end() const {
+    return start + (warps + parts - 1) / parts * (parts - 1) * slot_bytes;
+  }
 };
 
 /// Added to the lines of an operand that lies as [k][row], so that the transposing stores spread over the

@@ -10,6 +10,10 @@ struct FastDigit {
   i64 stride = 0;
 };
 
+/// The partial sums of one output lie side by side, in whole vectors of this many, when an epilogue adds
+/// them.
+inline constexpr int kPartialSumVector = 4;
+
 inline constexpr int kMaxTmaRank = 5;
 inline constexpr int kMaxTmaDigits = 8;
 

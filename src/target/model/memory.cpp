@@ -62,9 +62,18 @@ GlobalMemory::Temporary GlobalMemory::make_temporary(lower::Buffer buffer) const
   std::int64_t bytes = pipeline_.workspace_bytes;
   const Region* lender = nullptr;
   if (const auto lent = pipeline_.lenders.find(buffer.index); lent != pipeline_.lenders.end()) {
-    const ir::Node& node = problem_.graph.nodes[problem_.graph.results[lent->second]];
+    const auto [kind, index] = lent->second;
+    const bool is_argument = kind == lower::Buffer::Kind::argument;
+    require(!is_argument || problem_.arguments[index].is_spent,
+            "temporary {} lies in an argument that is not spent", buffer.index);
+    const std::vector<ir::Node>& nodes = problem_.graph.nodes;
+    const auto is_lender = [position = index](const ir::Node& node) {
+      return node.op == ir::Op::input && node.attributes[0] == position;
+    };
+    const ir::Node& node =
+        is_argument ? *std::ranges::find_if(nodes, is_lender) : nodes[problem_.graph.results[index]];
     bytes = element_count(node.shape) * bytes_of(node.dtype);
-    lender = &results_[lent->second];
+    lender = is_argument ? &arguments_[index].value() : &results_[index];
   }
   const std::int64_t offset = pipeline_.temporary_offsets[buffer.index];
   require(offset >= 0 && offset <= bytes, "temporary {} starts out of bounds, at byte {} of {}", buffer.index,

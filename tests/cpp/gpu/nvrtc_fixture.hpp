@@ -7,6 +7,7 @@
 #include "fusemm/error.hpp"
 #include "gpu/codegen/codegen.hpp"
 #include "gpu/cuda/nvrtc.hpp"
+#include "gpu/plan/joining.hpp"
 
 namespace fusemm::test {
 
@@ -22,15 +23,13 @@ class WithNvrtc : public testing::Test {
   }
 };
 
-/// Each launch of the plan for a typical GPU of that capability.
+/// Each kernel of the plan for a typical GPU of that capability.
 inline std::vector<cuda::Compiled> compile_plan(const lower::Problem& problem, int capability,
                                                 const Options& options = {}) {
   std::vector<cuda::Compiled> modules;
-  for (const gpu::StepPlan& step : gpu::make_plan(problem, options, gpu::typical_gpu(capability)).steps) {
-    for (const gpu::Launch& launch : step.launches) {
-      modules.push_back(cuda::compile(gpu::source_of(launch), capability));
-    }
-  }
+  const gpu::GpuPlan plan = gpu::make_plan(problem, options, gpu::typical_gpu(capability));
+  for (const gpu::JoinedLaunches& kernel : gpu::kernels_of(plan))
+    modules.push_back(cuda::compile(gpu::source_of(kernel), capability));
   return modules;
 }
 

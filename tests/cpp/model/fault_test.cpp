@@ -346,7 +346,8 @@ TEST(Faults, ATemporaryLeavesAResultBeforeThatIsWritten) {
   const gpu::GpuPlan plan = gpu::make_plan(problem, {.config = mma()}, gpu::typical_gpu(90));
   EXPECT_EQ(plan.pipeline.lenders.size(), 1);
   Specimen(call, plan).expect_in_plan("lies in a result that has been written", [](gpu::GpuPlan& x) {
-    x.pipeline.lenders = {{0, 0}, {1, 0}};
+    const lower::Buffer result{lower::Buffer::Kind::result, 0};
+    x.pipeline.lenders = {{0, result}, {1, result}};
     x.pipeline.temporary_offsets = {0, 512};
   });
 }

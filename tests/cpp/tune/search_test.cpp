@@ -37,7 +37,7 @@ class FakeKernel final : public target::Kernel {
   [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }
   [[nodiscard]] std::shared_ptr<void> allocate_workspace() const override { return nullptr; }
   [[nodiscard]] Plan describe() const override { return {}; }
-  void compile() const override {
+  void compile(bool /*works_in_place*/) const override {
     if (entrant_.flaw == Flaw::no_compile) throw LaunchError("no compile\nand a long log");
   }
   void run(const target::Arguments& arguments) const override {

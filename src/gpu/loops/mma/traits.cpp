@@ -18,12 +18,12 @@ constexpr TileChoice kMmaTiles[] = {{128, 256}, {256, 128}, {128, 128}, {64, 128
 
 void list_mma_tiles(TileList& list) {
   const DType dtype = list.work.dtype();
-  if (list.decodes()) return list.offer(kDecodingMmaTiles, kDecodedK, list.swaps_codes());
-  if (dtype == DType::f64) return list.offer(kF64Tiles, 16, false);
-  if (dtype == DType::i8) return list.offer(kInt8Tiles, 128, false);
+  const int k = line_k(list.work);
+  if (list.decodes()) return list.offer(kDecodingMmaTiles, k, list.swaps_codes());
+  if (dtype == DType::f64) return list.offer(kF64Tiles, k, false);
+  if (dtype == DType::i8) return list.offer(kInt8Tiles, k, false);
   if (bytes_of(dtype) == 1 || !allows_tensor_cores(list.work, list.setting))
     return list.offer(kF64Tiles[0], 32, false);
-  const int k = dtype == DType::f32 ? 32 : 64;
   list.offer(kMmaTiles, k, false);
   list.offer(std::span(kMmaTiles).first(3), k / 2, false);
 }
@@ -101,10 +101,15 @@ void fit_mma(Launch& launch, Config& config, const Setting& setting) {
           "the sides of its tiles are powers of two");
   const bool decodes = shape.code != tile::Code::none;
   require(!decodes || shape.tile_k == kDecodedK, "tiles of codes have a K of {}", kDecodedK);
-  shape.chunk_steps = chunk_steps_for(work, config);
+  shape.chunk_steps = chunk_steps_for(work, config, setting);
 
-  if (!config.warps) config.warps = default_mma_warps(launch, rows, columns);
+  if (!config.warps) {
+    config.warps = default_mma_warps(launch, rows, columns);
+    if (setting.is_batch_invariant) (*config.warps)[2] = 1;
+  }
   const auto [down, across, along_k] = *config.warps;
+  require(!setting.is_batch_invariant || (shape.tile_k == line_k(work) && along_k == 1),
+          "batch_invariant takes a tile's K of {}, in one warp", line_k(work));
   const auto element_bytes = static_cast<int>(bytes_of(work.dtype()));
   const int instruction_k = std::max(32 / element_bytes, 8);
   require(rows / kFragmentRows % down == 0 && rows >= kFragmentRows &&

@@ -8,7 +8,7 @@ namespace fusemm::device {
 /// Runs the epilogue on what fill(item, row, column, accumulators) leaves for a thread's first element.
 template <class Spec, class Program, class Fill>
 FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels<!Spec::kIsPrologue>();
   const int warp = warp_index();
   Epilogue<Spec, Program> epilogue(params, warp);
   auto scheduler = make_scheduler<Spec>(params);

@@ -30,10 +30,10 @@ struct Traffic {
 };
 
 /// Warps stand one below the other, unless the rows are too few.
-void place_warps(Launch& launch, int warps) {
+void place_warps(Launch& launch, int warps, bool may_be_flat = true) {
   const lower::Step& step = launch.work->step;
   tile::FragmentMap& map = launch.shape.map;
-  const bool is_flat = step.rows <= map.rows.extent() && step.columns > map.columns.extent();
+  const bool is_flat = may_be_flat && step.rows <= map.rows.extent() && step.columns > map.columns.extent();
   (is_flat ? map.columns : map.rows).warps = warps;
   launch.threads = warps * tile::kWarpSize;
   launch.resident_blocks = 4;
@@ -63,17 +63,52 @@ void fit_realigning_pack(Launch& launch, const Setting& setting) {
   }
 }
 
+/// Warps share a row that the program reduces, and hold it in registers if they can. The order of its sums
+/// follows from its length alone.
+void fit_long_rows(Launch& launch, const Setting& setting) {
+  constexpr int kVector = 8;
+  constexpr int kMostWarps = 16;
+  constexpr int kMostHeldRegisters = 72;
+  constexpr int kLargestState = 16;
+  const lower::Step& step = launch.work->step;
+  auto& [rows, columns] = launch.shape.map;
+  const int vectors = program_weight(step) > 256 || step.loads.size() > 6 ? 1 : 4;
+  const std::int64_t runs = ceil_div(step.columns, kVector * tile::kWarpSize);
+  columns = {
+      .vector = kVector, .lanes = tile::kWarpSize, .warps = covering(ceil_div(runs, vectors), kMostWarps)};
+  columns.repeats = static_cast<int>(std::min<std::int64_t>(ceil_div(runs, columns.warps), vectors));
+  columns.blocks = covering(ceil_div(runs, columns.warps * columns.repeats), std::numeric_limits<int>::max());
+
+  const int warps =
+      launch.work->prologue_warps > 0 ? launch.work->prologue_warps : std::max(columns.warps, 4);
+  require(warps % columns.warps == 0, "{} warps do not divide among rows that take {}", warps, columns.warps);
+  rows.warps = warps / columns.warps;
+  launch.threads = warps * tile::kWarpSize;
+  launch.shared_bytes = warps * kLargestState;
+  launch.resident_blocks = kMostWarps / columns.warps;
+
+  std::int64_t registers = 0;
+  for (const lower::Access& load : step.loads)
+    registers += lower::is_broadcast(load.map.column) ? 1 : columns.per_block() * bytes_of(load.dtype) / 4;
+  launch.shape.holds_loads = columns.blocks == 1 && registers <= kMostHeldRegisters;
+  add_direct_ports(launch, setting.memory);
+}
+
 void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   constexpr int kWidestVector = 8;
   constexpr int kLanesBesideRows = 4;
   if (is_worth_realigning(*launch.work)) return fit_realigning_pack(launch, setting);
   const lower::Step& step = launch.work->step;
+  if (lower::reduces_in_program(step) && step.columns > kWidestTile) return fit_long_rows(launch, setting);
   Traffic traffic;
   for (const lower::Access& load : step.loads) traffic.add(load, column_vector(load, setting.memory));
   for (const lower::Store& store : step.stores) {
     traffic.add(store.target, store_vector(*launch.work, store.target, setting.memory));
   }
 
+  // The order of a reduction must not follow the layout.
+  const bool is_ordered = setting.is_batch_invariant && has_reductions(step);
+  if (is_ordered) traffic = {.widest = kWidestVector};
   // Each thread has several vectors in flight, unless the program is long enough to hide their latency.
   const int weight = program_weight(step);
   const int elements = weight > 1024 ? 1 : weight > 64 || step.loads.size() > 4 ? 8 : 32;
@@ -93,7 +128,7 @@ void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   rows.repeats = std::max(vectors / columns.repeats, 1);
   // More rows for each thread mean fewer partial results.
   if (folds_rows && elements > 8) rows.blocks = 4;
-  place_warps(launch, 8);
+  place_warps(launch, launch.work->prologue_warps > 0 ? launch.work->prologue_warps : 8, !is_ordered);
   add_direct_ports(launch, setting.memory);
 }
 

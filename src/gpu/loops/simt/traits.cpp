@@ -2,6 +2,7 @@
 
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/invariance.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/tensors.hpp"
 
@@ -14,7 +15,9 @@ constexpr TileChoice kSimtTiles[] = {{128, 256}, {128, 128}, {64, 64, false, tru
 void list_simt_tiles(TileList& list) {
   // The largest tile's loop would otherwise outgrow the instruction cache.
   list.offer(std::span(kSimtTiles).first(1), 8, false);
-  list.offer(std::span(kSimtTiles).subspan(1), list.work.dtype() == DType::f64 ? 8 : 16, false);
+  list.offer(std::span(kSimtTiles).subspan(1),
+             list.work.dtype() == DType::f64 || list.setting.is_batch_invariant ? kInvariantSimtK : 16,
+             false);
 }
 
 void fit_simt(Launch& launch, Config& config, const Setting& setting) {
@@ -29,6 +32,8 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
               std::has_single_bit<unsigned>(shape.tile_k) && rows >= kWarpRows && columns >= kWarpColumns &&
               shape.tile_k >= kRun && shape.tile_k <= 64,
           "the sides of its tiles are powers of two: from 16, from 32, and from 4 to 64");
+  require(!setting.is_batch_invariant || shape.tile_k == kInvariantSimtK,
+          "batch_invariant takes a tile's K of {}", kInvariantSimtK);
   if (!config.warps) {
     const int across =
         lower::reduces_in_program(work.step) ? 1 : std::min(columns / kWarpColumns, columns > rows ? 4 : 2);

@@ -4,6 +4,8 @@
 // a part of what they have in common.
 #pragma once
 
+#include "gpu/device/cluster_sum.cuh"
+#include "gpu/device/early_start.cuh"
 #include "gpu/device/gather_loader.cuh"
 #include "gpu/device/staging.cuh"
 #include "gpu/loops/wgmma/multiplier.cuh"
@@ -15,17 +17,24 @@ class WgmmaKernel {
  public:
   using Params = typename Spec::Params;
 
-  static FUSEMM_INLINE void run(const Params& params) {
+  /// All that need not wait for the kernel before, or for a prologue.
+  static FUSEMM_INLINE void start(const Params& params) {
     const int warp = warp_index();
-    const int rank = blockIdx.x % kShape.cluster_size();
     if (warp == 0 && elected()) Stages<Spec>::init();
     if (warp == 1 && elected()) {
 #pragma unroll
       for (int map = 0; map < Spec::kMaps; ++map) tma::prefetch_map(params.maps[map]);
     }
     if (warp >= tile::kWarpgroupWarps && elected()) init_consumer_barriers(warp - tile::kWarpgroupWarps);
-    publish_barriers<kShape.cluster_size()>();
+    publish_barriers<(kShape.cluster_size() > 1 || kShape.split == tile::Split::cluster)>();
+    if constexpr (kShape.prefetches) {
+      if (warp == 0 && elected()) EarlyStart<Spec>::run(params, blockIdx.x % kShape.cluster_size());
+    }
+  }
 
+  static FUSEMM_INLINE void run(const Params& params) {
+    const int warp = warp_index();
+    const int rank = blockIdx.x % kShape.cluster_size();
     if (warp < tile::kWarpgroupWarps) {
       if constexpr (Spec::kConsumerRegisters > 0) give_up_registers<Spec::kProducerRegisters>();
       produce(params, warp, rank);
@@ -44,6 +53,7 @@ class WgmmaKernel {
 
   static FUSEMM_INLINE void init_consumer_barriers(u32 warp) {
     if (kShape.consumers > 1 && warp < kShape.consumers) turn(warp).init(kConsumerWarps);
+    if constexpr (kShape.split == tile::Split::cluster) ClusterSum<Spec>::arrived(warp).init(1);
 #pragma unroll
     for (int slot = 0; slot < kShape.load_stages; ++slot) {
       Barrier{shared_base() + kMemory.load_barriers(warp) + slot * kMemory.kBarrierBytes}.init(1);
@@ -69,7 +79,7 @@ class WgmmaKernel {
     typename Stages<Spec>::Position stage;
     Ring<kShape.consumers> turns;
     auto scheduler = make_scheduler<Spec>(params);
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels<!kShape.prefetches>();
     for (Item<Spec> item; scheduler.next(item); turns.advance()) {
       if (kShape.consumers > 1 && turns.slot != consumer) {
         stage.skip(item.end_step - item.first_step);

@@ -25,9 +25,6 @@ constexpr TileChoice kDecodingTiles[] = {
     {192, 192}, {256, 128}, {128, 256}};
 // clang-format on
 
-/// The K of one line of a stage.
-int line_k(DType dtype) { return static_cast<int>(tile::kLineBytes / bytes_of(dtype)); }
-
 /// The width at which the last wave of tiles wastes least.
 TileChoice filling_tile(const TileList& list, int rows, bool swaps) {
   constexpr int kTileOverhead = 48;
@@ -98,10 +95,11 @@ tile::AxisMap wgmma_rows(int rows, bool wants_warps, Config& config) {
 
 /// Scaling accumulators is exact, and takes a second set of them. A tile too large for that scales its codes,
 /// if bf16 can hold the scales and no code is infinite.
-bool scales_accumulators(const Launch& launch) {
+bool scales_accumulators(const Launch& launch, const Setting& setting) {
   constexpr int kMostDoubled = 80;
   const tile::Shape& shape = launch.shape;
-  const bool can_scale_codes = launch.work->dtype() == DType::bf16 && shape.code != tile::Code::e5m2;
+  const bool can_scale_codes =
+      !setting.is_batch_invariant && launch.work->dtype() == DType::bf16 && shape.code != tile::Code::e5m2;
   return shape.table_bytes > 0 && (shape.accumulators() <= kMostDoubled || !can_scale_codes);
 }
 
@@ -135,12 +133,13 @@ void share_registers(Launch& launch) {
 
 void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   constexpr int kLargestCluster = 4;
+  constexpr int kMostInClusterSum = 64;
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
   require_wgmma_types(work, setting);
   const auto [rows, columns] = start_shape(launch, config);
   const bool decodes = shape.code != tile::Code::none;
-  const int k = decodes ? kDecodedK : line_k(work.dtype());
+  const int k = line_k(work);
   const int width = columns * shape.right_panels;
   require(shape.tile_k == k, "its tiles have a K of {} for this type", k);
   require(columns % 8 == 0 && width <= kWidestInstruction, "its other side is a multiple of 8, up to 256");
@@ -150,13 +149,17 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   shape.map = {wgmma_rows(rows, decodes && width <= 32, config),
                {.vector = 2, .lanes = 4, .blocks = columns / 8}};
   shape.consumers = *config.pingpong ? 2 : 1;
-  shape.chunk_steps = chunk_steps_for(work, config);
-  if (decodes) shape.chunk_steps = shape.chunk_steps > 0 || scales_accumulators(launch) ? 1 : 0;
+  shape.chunk_steps = chunk_steps_for(work, config, setting);
+  if (decodes) shape.chunk_steps = shape.chunk_steps > 0 || scales_accumulators(launch, setting) ? 1 : 0;
   shape.cluster_rows = (*config.cluster)[0];
   shape.cluster_columns = (*config.cluster)[1];
   require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLargestCluster &&
               kLargestCluster % shape.cluster_size() == 0,
           "a cluster has 1, 2 or 4 blocks");
+  require(shape.split != tile::Split::cluster || (shape.cluster_size() == 1 && shape.consumers == 1 &&
+                                                  shape.accumulators() <= kMostInClusterSum),
+          "a split inside a cluster takes no multicast or ping-pong, and up to {} accumulators in a thread",
+          kMostInClusterSum);
   for_each_access(*work.step.product,
                   [&](const lower::Access& access, bool) { shape.gathers |= access.lookup.has_value(); });
   share_registers(launch);

@@ -1,0 +1,199 @@
+#include "gpu/plan/joining.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/integers.hpp"
+#include "gpu/plan/cost.hpp"
+#include "gpu/plan/derive.hpp"
+#include "gpu/plan/tensors.hpp"
+#include "lower/interpret.hpp"
+
+namespace fusemm::gpu {
+namespace {
+
+/// Of the siblings' work, in tiles this wide.
+std::vector<double> shares_of(std::span<const Work> siblings, int width) {
+  std::vector<double> shares;
+  for (const Work& work : siblings) {
+    const lower::Step& step = work.step;
+    shares.push_back(real(step.batches * step.rows) *
+                     real(ceil_div(step.columns * step.product->panels(), width)) * real(work.k()));
+  }
+  const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
+  for (double& share : shares) share /= total;
+  return shares;
+}
+
+std::size_t widest_of(std::span<const Work> siblings) {
+  const std::vector<double> shares = shares_of(siblings, 1);
+  return std::ranges::max_element(shares) - shares.begin();
+}
+
+/// Calls use(setting) for a part of the GPU, with `sms` SMs and that share of the memory's bandwidth.
+template <class Use>
+auto on_share(const Setting& whole, int sms, double share, Use use) {
+  Gpu gpu = whole.gpu;
+  gpu.sms = sms;
+  gpu.memory_bytes_per_ns *= share;
+  return use(
+      Setting{gpu, whole.memory, whole.precision, whole.max_sms > 0 ? sms : 0, whole.is_batch_invariant});
+}
+
+/// In whole clusters, at least one each. The widest takes what is left.
+std::vector<int> share_out_sms(const std::vector<double>& shares, std::size_t widest, int sms, int cluster) {
+  std::vector<int> counts;
+  counts.reserve(shares.size());
+  for (const double share : shares)
+    counts.push_back(std::max(static_cast<int>(std::lround(share * sms / cluster)), 1) * cluster);
+  counts[widest] += sms - std::accumulate(counts.begin(), counts.end(), 0);
+  require(counts[widest] >= cluster, "there are too few SMs to share out");
+  return counts;
+}
+
+std::vector<StepPlan> derive_siblings(std::span<const Work> siblings, std::span<const Config> pinned,
+                                      Config candidate, const Setting& setting) {
+  const std::vector<double> shares = shares_of(siblings, (*candidate.tile)[1]);
+  const std::vector<int> sms = share_out_sms(shares, widest_of(siblings), setting.sms(),
+                                             (*candidate.cluster)[0] * (*candidate.cluster)[1]);
+  std::vector<StepPlan> plans;
+  double estimate = 0;
+  for (std::size_t index = 0; index < siblings.size(); ++index) {
+    Work work = siblings[index];
+    work.left_share = shares[index];
+    StepPlan& plan =
+        plans.emplace_back(on_share(setting, sms[index], shares[index], [&](const Setting& share) {
+          return derive_product(work, overridden(candidate, pinned[index]), share);
+        }));
+    candidate.warps = plan.config.warps;
+    estimate = std::max(estimate, plan.estimate_ns);
+
+    const Launch& first = plans.front().launches.front();
+    Launch& launch = plan.launches.front();
+    require(plan.launches.size() == 1 && (siblings.size() == 1 || launch.fold_blocks == 0),
+            "a step of several kernels shares none");
+    require(launch.loop == first.loop && launch.threads == first.threads &&
+                launch.cluster_blocks() == first.cluster_blocks() &&
+                launch.shape.cluster_size() == first.shape.cluster_size() &&
+                (!launch.loop->uses_tma || (launch.promised_blocks == first.promised_blocks &&
+                                            launch.resident_blocks == first.resident_blocks)),
+            "the blocks of one kernel must be alike");
+    if (index == 0) continue;
+    launch.joint = lower::Joint::sibling;
+    plans[index - 1].scratch_bytes.clear();
+  }
+  for (StepPlan& plan : plans) plan.estimate_ns = estimate;
+  return plans;
+}
+
+/// An update is the only way for a call to write to an operand.
+bool is_left_alone(const lower::Problem& problem, const lower::Access& access) {
+  return access.buffer.kind == lower::Buffer::Kind::argument &&
+         std::ranges::count(problem.results, std::optional(access.buffer.index), &lower::Layout::updates) ==
+             0;
+}
+
+/// The larger operand, if the call leaves it alone.
+tile::Side early_side(const lower::Problem& problem, const Launch& launch) {
+  const lower::Segment& last = launch.work->segments().back();
+  const auto bytes = [](const lower::Operand& operand) {
+    return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front());
+  };
+  const bool is_left = bytes(last.left) > bytes(last.right);
+  bool is_safe = true;
+  for_each_access(*launch.work->step.product, [&](const lower::Access& access, bool is_on_left) {
+    is_safe &= is_on_left != is_left || is_left_alone(problem, access);
+  });
+  return !is_safe ? tile::Side::none : is_left ? tile::Side::left : tile::Side::right;
+}
+
+}  // namespace
+
+std::vector<Candidate> list_joined_candidates(std::span<const Work> siblings, std::span<const Config> pinned,
+                                              const Setting& setting) {
+  const std::size_t widest = widest_of(siblings);
+  const double share = shares_of(siblings, 1)[widest];
+  return on_share(
+      setting, std::max(static_cast<int>(share * setting.sms()), 1), share,
+      [&](const Setting& part) { return list_candidates(siblings[widest], pinned[widest], part); });
+}
+
+std::vector<StepPlan> derive_joined(const Work* prologue, std::span<const Work> siblings,
+                                    std::span<const Config> pinned, const Config& candidate,
+                                    const Setting& setting) {
+  if (prologue == nullptr) return derive_siblings(siblings, pinned, candidate, setting);
+  // For the prologue's totals, in each of two blocks.
+  constexpr int kReservedBytes = 1024;
+  Gpu smaller = setting.gpu;
+  smaller.block_shared_bytes -= kReservedBytes;
+  std::vector<StepPlan> plans = derive_siblings(
+      siblings, pinned, candidate,
+      {smaller, setting.memory, setting.precision, setting.max_sms, setting.is_batch_invariant});
+  int shared_bytes = 0;
+  for (const StepPlan& plan : plans)
+    shared_bytes = std::max(shared_bytes, plan.launches.front().shared_bytes);
+  Launch& host = plans.front().launches.front();
+  host.joint = lower::Joint::prologue;
+  StepPlan first = derive_prologue(*prologue, host, shared_bytes, setting);
+  // Blocks that do not persist run it for each tile.
+  int blocks = 0;
+  for (const StepPlan& plan : plans) blocks += plan.launches.front().blocks();
+  first.estimate_ns *= real(ceil_div(blocks, setting.sms() * host.resident_blocks));
+  plans.insert(plans.begin(), std::move(first));
+  return plans;
+}
+
+bool can_leave_sums(const lower::Pipeline& pipeline, const lower::Step& step) {
+  const auto can_leave = [&](const lower::Reduction& reduction) {
+    const lower::Access& target = reduction.target;
+    const auto is_it = [&](const lower::Access& access) { return access.buffer == target.buffer; };
+    std::ptrdiff_t writes = 0;
+    for (const lower::Step& other : pipeline.steps) {
+      writes += std::ranges::count_if(writes_of(other), is_it);
+      const auto can_fold = [&](const lower::Access& load) {
+        return !is_it(load) ||
+               (other.product && !reduces_in_program(other) && !load.lookup && is_broadcast(load.map.column));
+      };
+      if (std::ranges::any_of(other_reads_of(other), is_it) || !std::ranges::all_of(other.loads, can_fold))
+        return false;
+    }
+    return writes == 1 && (reduction.op == ir::Op::sum || reduction.op == ir::Op::mean) &&
+           !reduction.over_rows && target.buffer.kind == lower::Buffer::Kind::temporary &&
+           target.dtype == DType::f32 && lower::type_of(step.program[reduction.value]) == DType::f32 &&
+           distinct(target.map.batch) == step.batches;
+  };
+  return !step.reductions.empty() && std::ranges::all_of(step.reductions, can_leave);
+}
+
+void mark_early_loads(const lower::Problem& problem, GpuPlan& plan) {
+  int kernels = 0;
+  bool follows_prologue = false;
+  for (StepPlan& step : plan.steps) {
+    for (Launch& launch : step.launches) {
+      if (launch.joint != lower::Joint::sibling) follows_prologue = launch.joint == lower::Joint::prologue;
+      if (launch.joint == lower::Joint::none) ++kernels;
+      // Anything may come before a call's first kernel.
+      if (!launch.shape.prefetches || (kernels == 1 && !follows_prologue) || getenv("NOEARLY")) continue;
+      launch.shape.early = early_side(problem, launch);
+      launch.shape.early_waits = kernels == 1 && launch.shape.early != tile::Side::none;
+    }
+  }
+}
+
+std::vector<JoinedLaunches> kernels_of(const GpuPlan& plan, bool joins) {
+  std::vector<JoinedLaunches> kernels;
+  for (const StepPlan& step : plan.steps) {
+    for (const Launch& launch : step.launches) {
+      if (!joins || launch.joint == lower::Joint::none) kernels.emplace_back();
+      if (joins && launch.work->prologue_warps > 0) {
+        kernels.back().prologue = &launch;
+      } else {
+        kernels.back().siblings.push_back(&launch);
+      }
+    }
+  }
+  return kernels;
+}
+
+}  // namespace fusemm::gpu

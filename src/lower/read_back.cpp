@@ -1,0 +1,70 @@
+// A forward pass saves the operands that it stores, and a backward pass returns some. One copy can be both.
+#include <algorithm>
+
+#include "lower/passes.hpp"
+
+namespace fusemm::lower {
+namespace {
+
+bool writes_the_same(const Access& a, const Access& b) {
+  return a.dtype == b.dtype && a.map == b.map && !a.lookup && !b.lookup;
+}
+
+bool are_twins(const Store& a, const Store& b) {
+  return a.value == b.value && writes_the_same(a.target, b.target);
+}
+
+bool are_twins(const Reduction& a, const Reduction& b) {
+  return a.op == b.op && a.value == b.value && writes_the_same(a.target, b.target);
+}
+
+template <class Output>
+bool all_have_twins(const std::vector<Output>& outputs, Buffer temporary, Buffer result) {
+  return std::ranges::all_of(outputs, [&](const Output& own) {
+    // A scatter would change the result afterwards.
+    if (own.target.buffer == result) return !own.target.lookup;
+    return own.target.buffer != temporary || std::ranges::any_of(outputs, [&](const Output& other) {
+             return other.target.buffer == result && are_twins(own, other);
+           });
+  });
+}
+
+void replace(Step& step, Buffer temporary, Buffer result) {
+  const auto writes_it = [&](const auto& output) { return output.target.buffer == temporary; };
+  std::erase_if(step.stores, writes_it);
+  std::erase_if(step.reductions, writes_it);
+  const auto redirect = [&](Access& access, bool /*is_left*/ = false) {
+    if (access.buffer == temporary) access.buffer = result;
+  };
+  if (step.product) for_each_access(*step.product, redirect);
+  std::ranges::for_each(step.loads, redirect);
+}
+
+}  // namespace
+
+bool read_results_back(const Problem& problem, std::vector<Step>& steps) {
+  if (!problem.has_new_results) return false;
+  bool any = false;
+  for (const Step& writer : steps) {
+    const std::vector<Access> writes = writes_of(writer);
+    for (const Access& copy : writes) {
+      // Integers may be indices.
+      if (copy.buffer.kind != Buffer::Kind::temporary || !is_floating(copy.dtype)) continue;
+      const auto twin = std::ranges::find_if(writes, [&](const Access& other) {
+        return other.buffer.kind == Buffer::Kind::result && writes_the_same(copy, other) &&
+               !problem.results[other.buffer.index].updates &&
+               problem.results[other.buffer.index].alignment == kMaxAlignment &&
+               std::ranges::all_of(steps, [&](const Step& step) {
+                 return all_have_twins(step.stores, copy.buffer, other.buffer) &&
+                        all_have_twins(step.reductions, copy.buffer, other.buffer);
+               });
+      });
+      if (twin == writes.end()) continue;
+      for (Step& step : steps) replace(step, copy.buffer, twin->buffer);
+      any = true;
+    }
+  }
+  return any;
+}
+
+}  // namespace fusemm::lower
