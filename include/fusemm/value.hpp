@@ -151,6 +151,9 @@ Value silu(const Value& x);
 Value hardsigmoid(const Value& x);
 Value hardswish(const Value& x);
 Value softplus(const Value& x, const Value& beta = 1.0, const Value& threshold = 20.0);
+/// Multiplies each element by 0 with probability `p`, and else by 1 / (1 - p). `seed` is an int64 tensor of
+/// one element: give each call a new one. The dropouts of a function may share it, and are still independent.
+Value dropout(const Value& x, double p, const Value& seed);
 
 // Reductions. No axes means all of them.
 

@@ -14,6 +14,7 @@
 #include "ir/arguments.hpp"
 #include "ir/builder.hpp"
 #include "ir/clamps.hpp"
+#include "ir/dropout.hpp"
 #include "ir/indexing.hpp"
 #include "ir/roundings.hpp"
 #include "ir/shapes.hpp"
@@ -166,8 +167,15 @@ Outcome call_glu(Args a) {
 }
 
 Outcome call_dropout(Args a) {
-  const bool drops = (!a.has(2) || a.flag(2)) && (a.is<Value>(1) || a.real(1, 0.5) != 0);
-  if (drops) throw Unsupported("dropout is supported only with training=False or a constant p of 0");
+  const bool trains = !a.has(2) || a.flag(2);
+  if (a.is<Value>(1)) {
+    if (trains) throw Unsupported("dropout needs a constant p");
+    return a.value(0);
+  }
+  const double p = a.real(1, 0.5);
+  check_dropout_rate(p);
+  if (trains && a.has(3)) return dropout(a.value(0), p, a.value(3));
+  if (trains && p != 0) throw InvalidArgument("dropout needs seed=, an int64 tensor of one element");
   return a.value(0);
 }
 
@@ -467,7 +475,7 @@ constexpr Builtin kBuiltins[] = {
     {"hardswish", kOne, of_one<hardswish>},
     {"softplus", "input|x beta threshold", FUSEMM_BUILD(softplus(a.value(0), a.value(1, 1), a.value(2, 20)))},
     {"glu", "input|x dim|axis", call_glu},
-    {"dropout", "input p training|train", call_dropout},
+    {"dropout", "input p training|train * seed", call_dropout},
 
     // Reductions
     {"sum", kAxesAs, over_axes_as<sum>},
