@@ -64,18 +64,27 @@ class Function:
             return symbolic.call(self._body, self._options, arguments, out)
         trace, operands = self._trace_for(arguments)
         given = () if out is None else trace.outputs_in(out)
+        if trace.needs_seed:
+            from ._pytorch import seeds
+
+            operands = seeds.drawn(operands, trace.context.gpu)
         if needs_dispatch(operands):
             from ._pytorch import dispatch
 
             return trace.pack(dispatch.call(trace.program, operands, given, trace.types))
         call, compiled = trace.program.bind(operands)
-        if trace.obstacle is None and (key := shortcut_key(KINDS, form, leaves)) is not None:
+        can_repeat = trace.obstacle is None and not trace.needs_seed  # A shortcut would not draw.
+        if can_repeat and (key := shortcut_key(KINDS, form, leaves)) is not None:
             remember(self._shortcuts, key, Shortcut.to(compiled, trace.guards, trace.outputs_in, trace.pack))
         return trace.pack(compiled.run(call, given))
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """What such a call would do. Nothing runs."""
         trace, operands = self._trace_for(Arguments.of(args, kwargs), is_for_a_call=False)
+        if trace.needs_seed:
+            from ._pytorch import seeds
+
+            operands = seeds.placed(seeds.blank(trace.context.gpu), operands)
         call, compiled = trace.program.bind(operands, runs=False)
         given = () if out is None else call.with_updated(compiled.specialization, trace.outputs_in(out))
         return call.plan(compiled.specialization, compiled.labels, given)

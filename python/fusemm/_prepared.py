@@ -19,6 +19,12 @@ class Prepared:
         self._library, self._gpu, _ = trace.context
         if not self._library.is_mutable:
             raise Unsupported(f"prepare reuses its outputs, but {self._library.name}'s arrays are immutable")
+        self._seed = None
+        if trace.needs_seed:
+            from ._pytorch import seeds
+
+            self._seed = seeds.blank(self._gpu)
+            self._draw, operands = seeds.draw_into, seeds.placed(self._seed, operands)
         call, compiled = trace.program.bind(operands)
         given = compiled.allocate() if out is None else trace.outputs_in(out)
         self._outputs = call.with_updated(compiled.specialization, given)
@@ -27,7 +33,7 @@ class Prepared:
         self._arguments = trace.operands(leaves, ())
         self._labels = trace.program.labels(len(operands)) + compiled.labels
         self._placement = self._current_placement()
-        self._new_outputs = given if out is None else ()
+        self._allocated = (given if out is None else ()) + (() if self._seed is None else (self._seed,))
         self._streams = {self._library.stream(self._gpu)}
 
     def _current_placement(self) -> bytes:
@@ -44,12 +50,14 @@ class Prepared:
             raise InvalidArgument(
                 "a tensor has changed its memory, type or shape since prepare: prepare again"
             )
+        if self._seed is not None:
+            self._draw(self._seed)
         if gpu is None:
             self._launch.run_on_host()
         else:
             stream = library.stream(gpu)
             if stream not in self._streams:
-                library.lend_to_stream(self._new_outputs, gpu)
+                library.lend_to_stream(self._allocated, gpu)
                 self._streams.add(stream)
             self._launch.run_on_stream(stream)
         library.finish(gpu, self._outputs)

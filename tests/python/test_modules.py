@@ -125,8 +125,7 @@ def test_a_module_on_a_device(target):
         module.load_state_dict({name: torch.randn_like(t) / 4 for name, t in module.state_dict().items()})
     assert "`self.0.weight`" in fused.text(x) and fused.plan(x).launches >= 2
     module[2].train()
-    with pytest.raises(Unsupported, match="dropout"):
-        fused(x)
+    assert not torch.equal(fused(x), fused(x))
 
 
 class Block(nn.Module):

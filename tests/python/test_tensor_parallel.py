@@ -113,6 +113,18 @@ def main(store, rank):
 
     check(mlp, [x, columns, columns, rows, ((4,), None)], [None], wrap=compiled)
 
+    # The ranks draw one mask however it is split, although their generators differ.
+    masks, dropout = [], fusemm.jit(lambda x, w: F.dropout(x @ w))
+    for axis, fn in (None, dropout), (0, dropout), (1, dropout), (1, compiled(dropout)):
+        ones = distribute_tensor(torch.ones(8, 8), mesh, [Replicate()]).requires_grad_()
+        identity = distribute_tensor(torch.eye(8), mesh, [placed(axis)])
+        torch.manual_seed(rank)
+        result = fn(ones, identity)
+        result.sum().backward()
+        masks += [result.full_tensor(), ones.grad.full_tensor()]
+    of_first_rank = distribute_tensor(masks[0].detach().clone(), mesh, [Replicate()]).to_local()
+    assert of_first_rank.unique().tolist() == [0, 2] and all(map(of_first_rank.equal, masks))
+
     # The first rank's 257 would round in bf16, so the sums must travel wider.
     a = distribute_tensor(torch.tensor([[256, 1, -256, 2]], dtype=torch.bfloat16), mesh, [Shard(1)])
     ones = distribute_tensor(torch.ones(4, 1, dtype=torch.bfloat16), mesh, [Shard(0)])

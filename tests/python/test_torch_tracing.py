@@ -141,7 +141,7 @@ REFUSALS = [
     (lambda h, v, s: h % 2, Unsupported, "'%' takes integers"),
     (lambda h, v, s: h.real, Unsupported, "real"),
     (lambda h, v, s: torch.equal(h, h), Unsupported, "equal"),
-    (lambda h, v, s: F.dropout(h), Unsupported, "dropout"),
+    (lambda h, v, s: F.alpha_dropout(h), Unsupported, "alpha_dropout"),
     (lambda h, v, s: torch.div(h, 2, rounding_mode="floor"), Unsupported, "'//' takes integers"),
     (lambda h, v, s: h.sum(1, sideways=True), TypeError, "sideways"),
     (lambda h, v, s: torch.exp(h, out=h), Unsupported, "out="),

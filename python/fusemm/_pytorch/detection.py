@@ -13,6 +13,11 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def is_distributed(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
 def has_symbols(values: Sequence[Any]) -> bool:
     """Whether a number or a size is symbolic, as while a graph is exported."""
     torch = sys.modules.get("torch")

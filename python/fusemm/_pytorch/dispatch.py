@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from typing import Any
 
@@ -12,7 +11,7 @@ from .._kinds import KINDS
 from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
 from . import autograd, operator
-from .detection import needs_dispatch
+from .detection import is_distributed, needs_dispatch
 from .updates import check_apart, check_autograd_allows
 
 
@@ -53,12 +52,12 @@ def call(
         label = program.labels(len(operands))[wanted[0]]
         raise Unsupported(f"{label} requires a gradient, so out cannot be given outside torch.no_grad()")
 
-    is_distributed = any(map(_is_distributed, tensors.values()))
-    if program.updates and (wanted or is_distributed):
+    is_parallel = any(map(is_distributed, tensors.values()))
+    if program.updates and (wanted or is_parallel):
         return _update_by_copies(program, operands, out, types)
     if wanted:
         return autograd.call(program, operands, run, types)
-    if is_distributed:
+    if is_parallel:
         from . import parallel
 
         results = parallel.call(program, operands, run)
@@ -79,11 +78,6 @@ def _update_by_copies(
     results = call(program.without_updates(), old, (), types)
     count = len(results) - len(updated)
     return (copied(results[:count], out) if out else results[:count]) + copied(results[count:], updated)
-
-
-def _is_distributed(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def copied(results: tuple[Any, ...], out: tuple[Any, ...]) -> tuple[Any, ...]:

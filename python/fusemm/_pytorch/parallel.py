@@ -37,6 +37,11 @@ def call(program: Program, values: Sequence[Any], run: Run) -> tuple[Any, ...]:
     return schedule.run(mesh, local, run)
 
 
+def sum_over_ranks(local: Any, mesh: Any) -> Any:
+    parts = DTensor.from_local(local, mesh, [Partial()] * mesh.ndim, run_check=False)
+    return parts.redistribute(placements=[Replicate()] * mesh.ndim)
+
+
 def _mesh_of(program: Program, values: Sequence[Any]) -> Any:
     mesh = next(value.device_mesh for value in values if isinstance(value, DTensor))
     if mesh.ndim != 1:

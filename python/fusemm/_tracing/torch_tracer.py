@@ -113,10 +113,7 @@ class TorchTracer(TorchStandIns):
         name = _SYNONYMS.get(name, name.removeprefix("special_"))
         kwargs.pop("_stacklevel", None)
         self._drop_placement(name, kwargs)
-        # The only dropout in the language changes nothing.
-        if (kwargs.pop("inplace", False) and name != "dropout") or (
-            name.endswith("_") and not name.startswith("_")
-        ):
+        if kwargs.pop("inplace", False) or (name.endswith("_") and not name.startswith("_")):
             return self._in_place(name, args, kwargs)
         if name in _HANDLERS:
             return call_handler(name, _HANDLERS[name], self, *args, **kwargs)
@@ -132,7 +129,7 @@ class TorchTracer(TorchStandIns):
             new = self.call(plain, *args, **kwargs)
         else:
             raise Unsupported(f"the in-place operation {name} is not part of the language")
-        return args[0]._overwrite(plain, new)  # type: ignore[no-any-return]
+        return args[0] if new is args[0] else args[0]._overwrite(plain, new)  # type: ignore[no-any-return]
 
     def check_overwrite(self, name: str, proxy: Proxy) -> None:
         holders = (proxy, *proxy._memory.others(proxy))
@@ -226,6 +223,16 @@ def _new_filled(number: int) -> Callable[..., Any]:
     return make
 
 
+def _dropout(
+    tracer: TorchTracer, input: Proxy, p: Any = 0.5, train: bool = True, *, training: bool = True
+) -> Any:
+    """torch.dropout says `train`, and F.dropout `training`."""
+    if train and training and (isinstance(p, Proxy) or p != 0):
+        return tracer.apply("dropout", input, p, seed=tracer.seed())
+    tracer.apply("dropout", input, p, False)  # It checks p.
+    return input
+
+
 def _scaled_product(name: str) -> Callable[..., Any]:
     def product(tracer: TorchTracer, *args: Any, **kwargs: Any) -> Any:
         result = tracer.apply(name, *args, **kwargs)
@@ -249,6 +256,7 @@ _ASSIGNMENTS: dict[str, Callable[..., Any]] = {
 # What the language lacks, or means differently.
 _HANDLERS: dict[str, Callable[..., Any]] = {
     "to": _to,
+    "dropout": _dropout,
     "tensor": _tensor,
     "as_tensor": _as_tensor,
     "scalar_tensor": lambda tracer, s, dtype=None: _tensor(tracer, s, dtype or torch.get_default_dtype()),

@@ -41,6 +41,7 @@ class Trace:
     positions: tuple[int, ...]  # Of the leaves that are operands. The captured operands follow them.
     numbers: Numbers
     results: Results
+    needs_seed: bool  # Whether SEED is among the captured operands.
     pack: Callable[[tuple[Any, ...]], Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -156,7 +157,10 @@ class Tracing:
             program = Program(partial(_replay, graph, types), self.options, list(tracer.operands), updates)
         positions = tuple(at for at, leaf in enumerate(self.outline.leaves) if is_operand(leaf))
         obstacle, numbers = tracer.reads.obstacle, tracer.numbers
-        return Trace(context, guards, obstacle, program, text, types, positions, numbers, results), captured
+        trace = Trace(
+            context, guards, obstacle, program, text, types, positions, numbers, results, tracer.needs_seed
+        )
+        return trace, captured
 
     def _call(
         self, tracer: Tracer, names: list[str], as_they_are: set[int]

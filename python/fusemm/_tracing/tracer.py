@@ -21,7 +21,7 @@ from .reads import UNKNOWN, Follower, Observer, Reads
 
 # In eager code, these return their first operand itself if they have nothing to do.
 CONVERSIONS = frozenset(
-    "contiguous dropout pos positive cast type type_as float double half bfloat16 bool int long".split()  # noqa: SIM905
+    "contiguous pos positive cast type type_as float double half bfloat16 bool int long".split()  # noqa: SIM905
 )
 # These always return a view of it.
 _SURE_VIEWS = frozenset(
@@ -41,6 +41,9 @@ _TAKE_SCALARS = frozenset(
 Numbers = Sequence[tuple[str, float | None]]
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("fusemm's tracer", default=None)
+
+# Among a trace's captured operands, it keeps the place of the seed that each call draws.
+SEED = object()
 
 
 class Restart(BaseException):
@@ -66,6 +69,7 @@ class Tracer(Observer):
         self.operands: dict[str, TensorType | None] = {}
         self.memories: list[Memory] = []  # Of the operands.
         self.numbers: list[tuple[str, float | None]] = []
+        self.needs_seed = False
         self.wanted_as_they_are: set[int] = set()  # Positions of arguments.
         self.copied_containers: set[int] = set()  # The ids of the function's own copies of arguments.
         self._earlier = earlier
@@ -157,6 +161,15 @@ class Tracer(Observer):
             self._captured[id(array)] = self.operand(place.name, self.outline_of(place.name, array))
             self.reads.as_operand(place)
         return self._captured[id(array)]
+
+    def seed(self) -> Proxy:
+        """The operand that all the function's dropouts share."""
+        if not self.needs_seed:
+            self.needs_seed = True
+            outline = TensorOutline(self.library.array_class, "int64", (), requires_grad=False)
+            self._captured[id(SEED)] = self.operand("seed", outline)
+            self.reads.hold_operand(SEED)
+        return self._captured[id(SEED)]
 
     def keep_apart_from_updates(self) -> None:
         """What the function has read unseen must not be what it updates. Calls check that of operands."""

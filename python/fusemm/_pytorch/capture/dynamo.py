@@ -134,7 +134,7 @@ class _CompiledCall:
         self._any_size, self._guards, self._roots, self._options = any_size, guards, roots, options
         self._count, self._has_symbols = len(operands), any(map(is_symbolic, operands))
         self._held = {at: weakref.ref(operand) for at, operand in enumerate(operands) if is_held(operand)}
-        self._floats = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x) and not is_held(x)}
+        self._constants = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x) and not is_held(x)}
 
     def start_from(self, values: Sequence[Any]) -> None:
         self._chosen = tuple([option(values) for option in self._options])
@@ -161,10 +161,11 @@ class _CompiledCall:
         self._any_size.witness = lambda: tuple(root(alive()) for root in roots)
 
     def run(self, *given: Any) -> tuple[Any, ...]:
-        if self._held or self._floats:
-            others = self._floats | {at: held() for at, held in self._held.items()}
+        if self._held or self._constants:
+            others = self._constants | {at: held() for at, held in self._held.items()}
             given = tuple(with_constants(given, dict(sorted(others.items()))))
-        program, operands, out = self._any_size.program, given[: self._count], given[self._count :]
+        program = self._any_size.program
+        operands, out = self._any_size.seeded(given[: self._count]), given[self._count :]
         outputs = dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
         return self._any_size.results.returned(outputs)
 

@@ -17,7 +17,7 @@ from ..._native import Unsupported, Value
 from ..._program import Options, Program, remember
 from ..._tracing.outline import Outline, TensorOutline, is_operand, outline_of
 from ..._tracing.trace import Trace, Tracing
-from .. import dispatch
+from .. import dispatch, seeds
 from ..operands import hint_of
 
 _EXPORTED: dict[Any, AnySize] = {}  # Graphs hold them only by name.
@@ -31,7 +31,7 @@ def call(body: Callable[..., Any], options: Options, arguments: Arguments, out: 
     any_size = AnySize(trace, outline, sizes, is_guarded=False)
     any_size.witness = partial(tuple, (body, *example.leaves))
     remember(_EXPORTED, any_size, any_size)
-    operands = (*(leaves[position] for position in any_size.positions), *captured)
+    operands = any_size.seeded((*(leaves[position] for position in any_size.positions), *captured))
     return trace.pack(dispatch.call(any_size.program, operands, () if out is None else trace.outputs_in(out)))
 
 
@@ -83,6 +83,10 @@ class AnySize:
         updates = [names.index(example.names[place]) for place in example.program.updates]
         self.program = Program(self._build, example.program.options, names, updates)
         self._traces: dict[Any, Trace] = {outline: example}
+
+    def seeded(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The draw is a node of the graph, before the call's own."""
+        return seeds.drawn(operands, self._example.context.gpu) if self._example.needs_seed else operands
 
     def _build(self, values: list[Any]) -> Sequence[Value]:
         leaves = list(self._outline.leaves)
