@@ -114,12 +114,12 @@ def main(store, rank):
     check(mlp, [x, columns, columns, rows, ((4,), None)], [None], wrap=compiled)
 
     # The ranks draw one mask however it is split, although their generators differ.
-    masks, dropout = [], fusemm.jit(lambda x, w: F.dropout(x @ w))
-    for axis, fn in (None, dropout), (0, dropout), (1, dropout), (1, compiled(dropout)):
+    masks = []
+    for axis, wrap in (None, fusemm.jit), (0, fusemm.jit), (1, fusemm.jit), (1, compiled):
         ones = distribute_tensor(torch.ones(8, 8), mesh, [Replicate()]).requires_grad_()
         identity = distribute_tensor(torch.eye(8), mesh, [placed(axis)])
         torch.manual_seed(rank)
-        result = fn(ones, identity)
+        result = wrap(lambda x, w: F.dropout(x @ w))(ones, identity)
         result.sum().backward()
         masks += [result.full_tensor(), ones.grad.full_tensor()]
     of_first_rank = distribute_tensor(masks[0].detach().clone(), mesh, [Replicate()]).to_local()

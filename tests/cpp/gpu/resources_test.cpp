@@ -36,6 +36,8 @@ const Layer kGelu{"D = gelu(X @ mT(W) + B)", {kSquare, kSquare, {kSize}}};
 const Layer kGated{"D = silu(X @ mT(W)) * (X @ mT(V))", {kSquare, kSquare, kSquare}};
 const Layer kResidual{"H = X @ mT(W) + R; return H, H * G, sum(square(cast(H, f32)), axis=1)",
                       {kSquare, kSquare, kSquare, {kSize}}};
+const Layer kDropout{"D = dropout(X @ mT(W) + B, 0.1, seed=seed) + R",
+                     {kSquare, kSquare, {kSize}, {}, kSquare}};
 const Layer kMaxima{"H = relu(X @ W + R); return H, amax(H, axis=0), argmax(H, axis=1)",
                     {kSquare, kSquare, kSquare}};
 const Layer kLoss{"D = logsumexp(cast(X @ mT(W), f32), axis=1)", {kSquare, kSquare}};
@@ -84,6 +86,8 @@ const Case kCases[] = {
     {"CooperativeResidual", 90, "mainloop=wgmma tile=128x256x64", kResidual},
     {"CooperativeGatedStreamK", 90, "mainloop=wgmma tile=128x256x64 stream_k=yes", kGated},
     {"PingpongMaxima", 90, "mainloop=wgmma tile=128x128x64 pingpong=yes", kMaxima, DType::f16},
+    {"PingpongDropout", 90, "mainloop=wgmma tile=128x128x64 pingpong=yes", kDropout},
+    {"CooperativeDropout", 90, "mainloop=wgmma tile=128x256x64", kDropout},
     {"PingpongLoss", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kLoss},
     {"WgmmaSoftmax", 90, "mainloop=wgmma", kSoftmax},
     {"WgmmaPacked", 90, "mainloop=wgmma", kOdd},
@@ -94,6 +98,7 @@ const Case kCases[] = {
     {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
     {"MmaF64", 90, "mainloop=mma", kPlain, DType::f64},
     {"AmpereGelu", 80, "mainloop=mma", kGelu},
+    {"AmpereDropout", 80, "mainloop=mma", kDropout},
     {"AmperePacked", 80, "mainloop=mma pack_a=yes pack_b=yes", kOdd},
     {"AmpereTf32", 80, "mainloop=mma", kTransposed, DType::f32, Precision::tf32},
     {"AmpereInt4", 80, "mainloop=mma", kPlain, DType::f16, Precision::strict, CodeType::int4},

@@ -8,8 +8,8 @@
 
 namespace fusemm::test {
 
-/// From the text form. `shapes` are those of the free names, in order of first use. `places`, `targets` and
-/// `ends` are int64.
+/// From the text form. `shapes` are those of the free names, in order of first use. `places`, `targets`,
+/// `ends` and `seed` are int64.
 inline ir::Graph graph_of(std::string_view source, const std::vector<Dims>& shapes,
                           DType dtype = DType::f32) {
   const ir::ParsedProgram program(source);
@@ -18,8 +18,8 @@ inline ir::Graph graph_of(std::string_view source, const std::vector<Dims>& shap
   arguments.reserve(shapes.size());
   for (const Dims& shape : shapes) {
     const std::string& name = program.argument_names().at(arguments.size());
-    arguments.emplace_back(builder.tensor(
-        name, name == "places" || name == "targets" || name == "ends" ? DType::i64 : dtype, shape));
+    const bool is_int64 = name == "places" || name == "targets" || name == "ends" || name == "seed";
+    arguments.emplace_back(builder.tensor(name, is_int64 ? DType::i64 : dtype, shape));
   }
   return builder.finish(program.evaluate(arguments));
 }
