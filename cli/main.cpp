@@ -33,6 +33,9 @@ void add_options(CLI::App& command, ProgramRequest& request) {
   add_option(command, request, "--config", "config",
              "Pinned choices, as in tile=128x256x64,split_k=2, or @FILE for an NPU tiling");
   add_option(command, request, "--max-sms", "max_sms", "The most SMs that a kernel may occupy");
+  command.add_flag_callback(
+      "--batch-invariant", [&request] { request.options.emplace_back("batch_invariant", "yes"); },
+      "Give a row's results the same bits in any batch");
 }
 
 void add_strategy(CLI::App& command, ProgramRequest& request) {

@@ -128,8 +128,8 @@ nb::object config_of(const Plan& plan) {
 }
 
 Options make_options(const nb::dict& given) {
-  constexpr std::array<std::string_view, 7> kNames = {"precision", "strategy", "level",  "config",
-                                                      "backend",   "platform", "max_sms"};
+  constexpr std::array<std::string_view, 8> kNames = {"precision", "strategy", "level",   "config",
+                                                      "backend",   "platform", "max_sms", "batch_invariant"};
   Options options;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string>(key);
@@ -142,6 +142,7 @@ Options make_options(const nb::dict& given) {
     if (name == "backend") options.backend = parse_backend(read_name(name, value));
     if (name == "platform") read(name, value, options.platform);
     if (name == "max_sms") read(name, value, options.max_sms);
+    if (name == "batch_invariant") read(name, value, options.batch_invariant);
   }
   return api::resolve(options);
 }

@@ -17,6 +17,9 @@ void check_options(const Options& options, const Chip& chip) {
     throw Unsupported(text("{} has no strategy {}: it runs every product by a tiling", chip.name,
                            to_string(*options.strategy)));
   }
+  if (options.batch_invariant) {
+    throw Unsupported(text("{} cannot be batch_invariant: its tilings follow the number of rows", chip.name));
+  }
   Config foreign = options.config;
   foreign.tiling.reset();
   if (foreign != Config{}) {

@@ -112,6 +112,7 @@ std::string describe_problem(const lower::Problem& problem, const lower::Pipelin
 std::string describe_options(const Options& options) {
   std::string described = text("precision={}", to_string(options.precision));
   if (options.max_sms > 0) described += text(" max_sms={}", options.max_sms);
+  if (options.batch_invariant) described += " batch_invariant=yes";
   if (options.config != Config{}) described += text(" {}", to_string(options.config));
   return described;
 }
