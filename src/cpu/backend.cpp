@@ -6,6 +6,7 @@
 #include "cpu/memory.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/step_runner.hpp"
+#include "cpu/sum_order.hpp"
 #include "fusemm/error.hpp"
 
 namespace fusemm::cpu {
@@ -63,7 +64,8 @@ class CpuKernel final : public target::Kernel {
       : graph_(problem.graph), machine_(machine), pipeline_(std::move(pipeline)), guard_(pipeline_, graph_) {
     std::int64_t shared_bytes = 0;
     for (const lower::Step& step : pipeline_.steps) {
-      choices_.push_back(choose(step, machine, options.config, options.strategy == Strategy::naive));
+      choices_.push_back(
+          choose(step, machine, options.config, sum_order(options), options.strategy == Strategy::naive));
       const StepRunner& runner = runners_.emplace_back(step, machine, choices_.back().schedule);
       shared_bytes = std::max(shared_bytes, runner.shared_bytes());
       scratch_bytes_ = std::max(scratch_bytes_, round_up(runner.scratch_bytes(), lower::kWorkspaceAlignment));
@@ -128,18 +130,23 @@ class CpuKernel final : public target::Kernel {
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
                                             const Machine& machine) {
   check_options(options);
-  lower::Limits limits = limits_for(options.config);
+  lower::Limits limits = limits_for(options);
   try {
     return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
   } catch (const Unsupported&) {
-    limits.segments = 1;  // A config may suit each product, and not their sum.
+    if (options.batch_invariant) throw;  // Separate products are added in another order.
+    limits.segments = 1;                 // A config may suit each product, and not their sum.
     return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
   }
 }
 
-lower::Limits limits_for(const Config& config) {
-  return {.row_span = config.tile ? std::min<std::int64_t>((*config.tile)[1], kRowSpan) : kRowSpan,
-          .decodes = [](const lower::Operand&, const lower::Operand&) { return true; }};
+lower::Limits limits_for(const Options& options) {
+  const auto& tile = options.config.tile;
+  const std::int64_t fitting = tile ? std::min<std::int64_t>((*tile)[1], kRowSpan) : kRowSpan;
+  // A row of one span is reduced alike in the program and after it.
+  return {.row_span = options.batch_invariant ? kSpan : fitting,
+          .decodes = [](const lower::Operand&, const lower::Operand&) { return true; },
+          .is_batch_invariant = options.batch_invariant};
 }
 
 std::int64_t packing_width(DType dtype, std::int64_t lines) {

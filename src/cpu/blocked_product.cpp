@@ -7,6 +7,7 @@
 #include "cpu/operand.hpp"
 #include "cpu/product.hpp"
 #include "cpu/roles.hpp"
+#include "cpu/sum_order.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -190,24 +191,46 @@ class BlockedProduct::Run {
 
   void multiply(const simd::Lines& streamed, const Resident& resident, Target accumulators,
                 simd::Prefetches& prefetches) const {
-    const auto kernel = product_.kernel_.multiply;
     const std::int64_t pitch = accumulators.pitch;
     const bool accumulate = block_.first != k_range_.first;
     std::byte* const target =
         product_.is_integer_ ? scratch_ + product_.whole_numbers_at_ : accumulators.data;
-    simd::Multiplication job = {streamed, resident.body, block_.count,
-                                target,   pitch,         accumulate && !product_.is_integer_};
-    kernel(job, prefetches);
+    simd::Multiplication job = {streamed,
+                                resident.body,
+                                block_.count,
+                                target,
+                                pitch,
+                                accumulate && !product_.is_integer_,
+                                schedule_.order == SumOrder::fixed};
+    run_kernel(job, prefetches);
     if (resident.end.count > 0) {
       job.resident = resident.end;
       job.accumulators = target + resident.body.count * product_.roles_.bytes;
-      kernel(job, prefetches);
+      run_kernel(job, prefetches);
     }
     if (!product_.is_integer_) return;
     for (std::int64_t line = 0; line < streamed.count; ++line) {
       product_.routines_.add_integers(reinterpret_cast<const float*>(target) + line * pitch,
                                       reinterpret_cast<std::int32_t*>(accumulators.data) + line * pitch,
                                       resident_.count, accumulate);
+    }
+  }
+
+  /// In the fixed order, a span at a time.
+  void run_kernel(const simd::Multiplication& job, simd::Prefetches& prefetches) const {
+    const auto kernel = product_.kernel_.multiply;
+    if (!job.is_one_chain) return kernel(job, prefetches);
+    const auto skip_span = [&](simd::Lines& lines) {
+      lines.data = static_cast<const std::byte*>(lines.data) + kSpan * lines.step * product_.roles_.bytes;
+    };
+    simd::Multiplication span = job;
+    for (std::int64_t left = job.k;; left -= kSpan) {
+      span.k = std::min(left, kSpan);
+      kernel(span, prefetches);
+      if (left <= kSpan) return;
+      skip_span(span.streamed);
+      skip_span(span.resident);
+      span.accumulate = true;
     }
   }
 
@@ -333,7 +356,8 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
 /// As many lines as fill a quarter of L1 with their accumulators.
 std::int64_t BlockedProduct::choose_subtile_lines(const lower::Step& step, const Machine& machine) const {
   const std::int64_t all = round_up(schedule_.streamed_lines(), kPanelLines);
-  if (schedule_.swapped && lower::reduces_in_program(step)) return all;
+  const bool needs_whole_rows = lower::reduces_in_program(step) || ordered_axes(step, schedule_.order)[2];
+  if (schedule_.swapped && needs_whole_rows) return all;
   const std::int64_t fitting = machine.l1_bytes / 4 / (accumulator_pitch_ * roles_.bytes * panels_);
   const std::int64_t unit = schedule_.swapped ? 2 * kLineGroup : kPanelLines;
   return std::min(std::max(fitting / unit * unit, unit), all);

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/integers.hpp"
+#include "cpu/sum_order.hpp"
 
 namespace fusemm::cpu {
 namespace {
@@ -30,11 +31,13 @@ std::vector<std::int64_t> even_sizes(std::int64_t extent, std::int64_t limit, st
 
 }  // namespace
 
-Blocking::Blocking(const lower::Step& step, const Machine& machine, bool swapped, bool packs_resident)
+Blocking::Blocking(const lower::Step& step, const Machine& machine, bool swapped, bool packs_resident,
+                   SumOrder order)
     : step_(step),
       machine_(machine),
       roles_(step, machine, swapped),
       swapped_(swapped),
+      order_(order),
       limits_(find_limits(packs_resident)) {}
 
 Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
@@ -48,6 +51,9 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
   // Few long K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
   const std::int64_t usual_k = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
 
+  if (order_ == SumOrder::fixed) {
+    return {l2_elements / (streamed <= kFewStreamedLines ? 4 : 2), widest / 2, kSpan, longest_k};
+  }
   if (!packs_resident && roles_.has_panels()) {
     // Where it matters, L2 has room for the next block to arrive.
     return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, longest_k};
@@ -68,7 +74,8 @@ std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) con
   const std::int64_t widest = std::min(limits_.lines, limits_.elements / std::min(k, limits_.usual_k));
   std::vector<std::array<int, 3>> found;
   for (const std::int64_t resident : sizes(!swapped_, widest, roles_.kernels.panel_width, threads)) {
-    const std::int64_t granule = std::min(simd::kChunk, limits_.longest_k);
+    const std::int64_t granule =
+        order_ == SumOrder::fixed ? kSpan : std::min(simd::kChunk, limits_.longest_k);
     const std::int64_t longest_k =
         std::clamp(limits_.elements / resident / granule * granule, granule, limits_.longest_k);
     const std::int64_t block = std::min(round_up(ceil_div(k, ceil_div(k, longest_k)), granule), k);
@@ -87,6 +94,10 @@ std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) con
 std::vector<std::int64_t> Blocking::sizes(bool of_columns, std::int64_t limit, std::int64_t granule,
                                           int threads) const {
   if (of_columns && lower::reduces_in_program(step_)) return {step_.columns};
+  const std::array<bool, 3> ordered = ordered_axes(step_, order_);
+  if (ordered[of_columns ? 2 : 1]) return {kSpan};
+  // A reduction over rows then keeps a copy of the whole tile.
+  if (ordered[1]) limit = std::min(limit, kSpan);
   return even_sizes(of_columns ? step_.columns : step_.rows, limit, granule, threads);
 }
 

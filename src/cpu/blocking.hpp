@@ -14,7 +14,8 @@ namespace fusemm::cpu {
 /// For one choice of roles and packing. Keeps references to the step and the machine.
 class Blocking {
  public:
-  Blocking(const lower::Step& step, const Machine& machine, bool swapped, bool packs_resident);
+  Blocking(const lower::Step& step, const Machine& machine, bool swapped, bool packs_resident,
+           SumOrder order);
 
   /// Tiles for a K of `k`, from the largest to those that give each of `threads` the same number.
   [[nodiscard]] std::vector<std::array<int, 3>> tiles(std::int64_t k, int threads) const;
@@ -37,6 +38,7 @@ class Blocking {
   const Machine& machine_;
   Roles roles_;
   bool swapped_;
+  SumOrder order_;
   BlockLimits limits_;
 };
 

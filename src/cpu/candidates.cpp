@@ -15,10 +15,11 @@ namespace {
 constexpr std::array<std::size_t, 3> kCandidatesAtLevel = {5, 14, 40};
 
 /// The planner's candidates that can run, the cheapest first.
-std::vector<Config> rank_candidates(const lower::Step& step, const Machine& machine, const Config& pinned) {
+std::vector<Config> rank_candidates(const lower::Step& step, const Machine& machine, const Options& options) {
+  const SumOrder order = sum_order(options);
   std::multimap<double, Config> by_cost;
-  for (const Config& config : list_candidates(step, machine, pinned)) {
-    const auto derived = derive(step, machine, config);
+  for (const Config& config : list_candidates(step, machine, options.config, order)) {
+    const auto derived = derive(step, machine, config, order);
     if (const auto* schedule = std::get_if<Schedule>(&derived)) {
       by_cost.emplace(estimate(step, machine, *schedule), config);
     }
@@ -76,9 +77,10 @@ std::vector<Config> tuning_candidates(const lower::Problem& problem, const Optio
       found.push_back(config);
     }
   };
-  if (const auto coded = coded_schedule(*step, machine, options.config)) offer(coded->config);
+  if (const auto coded = coded_schedule(*step, machine, options.config, sum_order(options)))
+    offer(coded->config);
   // Each round adds three more of the ranked candidates, and the neighbours of one.
-  const std::vector<Config> ranked = rank_candidates(*step, machine, options.config);
+  const std::vector<Config> ranked = rank_candidates(*step, machine, options);
   for (std::size_t round = 0; round < ranked.size(); ++round) {
     for (std::size_t i = 3 * round; i < std::min(3 * round + 3, ranked.size()); ++i) offer(ranked[i]);
     if (options.config.tile) continue;

@@ -138,10 +138,10 @@ class CodedProduct final : public TileProduct {
 
 }  // namespace
 
-std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine,
-                                       const Config& pinned) {
+std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine, const Config& pinned,
+                                       SumOrder order) {
   const Config config{.mainloop = Mainloop::simd};
-  if (pinned != Config{} && pinned != config) return std::nullopt;
+  if (order == SumOrder::fixed || (pinned != Config{} && pinned != config)) return std::nullopt;
   const bool swapped = step.columns < step.rows;
   const lower::Segment& segment = step.product->segments.front();
   const auto& decoding = (swapped ? segment.left : segment.right).decoding;

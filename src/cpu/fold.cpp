@@ -4,6 +4,7 @@
 #include <new>
 
 #include "core/dtype.hpp"
+#include "cpu/sum_order.hpp"
 #include "cpu/threads.hpp"
 
 namespace fusemm::cpu {
@@ -12,6 +13,8 @@ namespace {
 /// Running sums in the operand's type take about this many rows, which bounds their rounding error.
 constexpr std::int64_t kRunningRows = 1024;
 constexpr std::int64_t kStatesPerTask = 2048;
+/// Longer than a span, so that lines start in different cache sets.
+constexpr std::int64_t kTurnedPitch = kSpan + simd::kChunk;
 
 }  // namespace
 
@@ -71,6 +74,14 @@ Fold::Fold(const lower::Step& step, const lower::Reduction& reduction, const sim
     slots_ *= schedule.shares[axis];
   }
   states_at_ = shared.reserve(slots_ * outputs_ * std::int64_t{sizeof(State)});
+
+  const DType type = lower::type_of(step.program[reduction.value]);
+  const bool order_matters =
+      is_floating(type) && reduction.op != ir::Op::argmax && reduction.op != ir::Op::argmin;
+  if (schedule.order == SumOrder::fixed && order_matters && !reduction.over_columns) {
+    turned_ = {Mover(routines, type, type), schedule.tile_columns, step.rows,
+               scratch.reserve(schedule.tile_columns * kTurnedPitch * bytes_of(type))};
+  }
 }
 
 template <class Visit>
@@ -124,7 +135,7 @@ void Fold::begin(const Call& call, const std::array<std::int64_t, 3>& share, std
 }
 
 void Fold::enter(const Block& block, std::byte* scratch) const {
-  if (reduction_->over_columns) return;
+  if (reduction_->over_columns || turned_) return;
   Block& open = progress(scratch).open;
   if (open.batch != block.batch || open.columns != block.columns || open.rows.end() != block.rows.first ||
       open.rows.count >= kRunningRows) {
@@ -137,6 +148,7 @@ void Fold::enter(const Block& block, std::byte* scratch) const {
 
 void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
                std::byte* scratch) const {
+  if (turned_) return add_turned(*turned_, strip, values, scratch);
   const FoldPosition& task = progress(scratch);
   if (!reduction_->over_columns) {
     const simd::Summaries running =
@@ -151,6 +163,25 @@ void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip&
     State& state = states[reduction_->over_rows ? 0 : strip.rows.first + row];
     state = summariser_.reducer().combine(state, summariser_.state(scratch, row, strip.columns.count));
   }
+}
+
+void Fold::add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
+                      std::byte* scratch) const {
+  const std::int64_t bytes = turned.mover.to_bytes();
+  const Target lines =
+      Target{scratch + turned.at, 1, kTurnedPitch}.from(0, strip.columns.first % turned.lines, bytes);
+  const std::int64_t gathered = strip.rows.first % kSpan;
+  turned.mover.move({static_cast<const std::byte*>(values.data), values.pitch, values.step},
+                    lines.from(gathered, 0, bytes), strip.extent());
+  const std::int64_t length = gathered + strip.rows.count;
+  if (length < kSpan && strip.rows.end() < turned.end) return;
+
+  summariser_.folders().along({lines.data, kTurnedPitch, 1}, {}, {strip.columns.count, length},
+                              summariser_.summaries(scratch));
+  State* const states = states_of(progress(scratch), strip.batch) + strip.columns.first;
+  for (std::int64_t column = 0; column < strip.columns.count; ++column)
+    states[column] =
+        summariser_.reducer().combine(states[column], summariser_.state(scratch, column, length));
 }
 
 void Fold::end(std::byte* scratch) const {

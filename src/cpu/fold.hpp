@@ -4,9 +4,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "cpu/call.hpp"
 #include "cpu/memory.hpp"
+#include "cpu/mover.hpp"
 #include "cpu/schedule.hpp"
 #include "lower/interpret.hpp"
 
@@ -66,6 +68,16 @@ class Fold {
     Block open;  ///< The rows and columns that the running summaries cover.
   };
 
+  /// In the fixed order, a tile's columns are gathered as rows, since the layout decides which a row is.
+  struct TurnedTile {
+    Mover mover;
+    std::int64_t lines;  ///< The columns of a tile.
+    std::int64_t end;    ///< Of the step's rows.
+    std::int64_t at;     ///< In scratch memory.
+  };
+
+  void add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
+                  std::byte* scratch) const;
   [[nodiscard]] FoldPosition& progress(std::byte* scratch) const;
   [[nodiscard]] State* states_of(const FoldPosition& progress, std::int64_t batch) const;
   template <class Visit>
@@ -82,6 +94,7 @@ class Fold {
   std::int64_t slots_ = 1;
   std::int64_t progress_at_;
   std::int64_t states_at_;
+  std::optional<TurnedTile> turned_;
 };
 
 }  // namespace fusemm::cpu

@@ -22,6 +22,14 @@ class NaiveProduct final : public TileProduct {
 
   void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
            Sink& sink) const override {
+    for (std::int64_t row = 0; row < tile.rows.count; ++row)
+      run_row(call, {tile.batch, tile.rows.part(row, 1), tile.columns}, k_range, scratch, sink);
+  }
+
+ private:
+  static constexpr std::int64_t kBlockK = 256;
+
+  void run_row(const Call& call, const Block& tile, Range k_range, std::byte* scratch, Sink& sink) const {
     AccumulatorView accumulators{.pitch = pitch_};
     for (int panel = 0; panel < std::ssize(panels_); ++panel) {
       Accumulator* const row = reinterpret_cast<Accumulator*>(scratch + accumulators_at_) + panel * pitch_;
@@ -33,9 +41,6 @@ class NaiveProduct final : public TileProduct {
     }
     sink.take(tile, accumulators);
   }
-
- private:
-  static constexpr std::int64_t kBlockK = 256;
 
   [[nodiscard]] Accumulator sum(const Call& call, const PanelReader& right, const Block& element,
                                 Range k_range) const {

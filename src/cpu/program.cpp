@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/roles.hpp"
+#include "cpu/sum_order.hpp"
 #include "fusemm/error.hpp"
 
 namespace fusemm::cpu {
@@ -16,14 +17,15 @@ namespace {
 using ir::Op;
 using simd::kChunk;
 
-Extent choose_strip(const lower::Step& step, const Machine& machine, std::int64_t tile_columns) {
+Extent choose_strip(const lower::Step& step, const Machine& machine, const Schedule& schedule) {
   const std::int64_t elements = machine.l1_bytes / 10;
   // Folding columns gains from tall strips, and everything else from wide ones.
   const bool tall = std::any_of(step.reductions.begin(), step.reductions.end(),
                                 [](const lower::Reduction& reduction) { return !reduction.over_columns; });
   const std::int64_t widest = tall ? elements / simd::kPanelLines : elements;
-  const std::int64_t strips = lower::reduces_in_program(step) ? 1 : ceil_div(tile_columns, widest);
-  const std::int64_t columns = round_up(ceil_div(tile_columns, strips), kChunk);
+  const bool spans_tile = lower::reduces_in_program(step) || ordered_axes(step, schedule.order)[2];
+  const std::int64_t strips = spans_tile ? 1 : ceil_div(schedule.tile_columns, widest);
+  const std::int64_t columns = round_up(ceil_div(schedule.tile_columns, strips), kChunk);
   return {std::clamp<std::int64_t>(elements / columns, 1, step.rows), columns};
 }
 
@@ -49,7 +51,8 @@ void find_variation(const lower::Step& step, std::span<const Operation> earlier,
     operation.by_column = operation.is_uniform = false;
 }
 
-void find_routine(const lower::Step& step, const simd::Routines& routines, Operation& operation) {
+void find_routine(const lower::Step& step, const simd::Routines& routines, SumOrder order,
+                  Operation& operation) {
   const lower::Instruction& instruction = *operation.instruction;
   if (instruction.op == Op::input) {
     const DType stored = step.loads[instruction.slot].dtype;
@@ -63,15 +66,17 @@ void find_routine(const lower::Step& step, const simd::Routines& routines, Opera
     operation.read = Mover(routines, operation.round ? instruction.dtype : operand, operation.type);
     return;
   }
-  operation.pointwise = routines.pointwise(instruction.op, operand);
+  // Which elements share a vector depends on the number of rows.
+  const auto find = order == SumOrder::fixed ? routines.lanewise : routines.pointwise;
+  operation.pointwise = find(instruction.op, operand);
   if (operation.pointwise == nullptr) {
     throw Unsupported(text("{} of {} values", ir::info(instruction.op).name, to_string(operand)));
   }
 }
 
 /// Lets an f32 operation also do the one before it, if nothing else reads that. It saves a pass over a strip.
-void absorb_operand(const lower::Step& step, const simd::Routines& routines, std::span<const int> uses,
-                    std::span<Operation> earlier, Operation& operation) {
+void absorb_operand(const lower::Step& step, const simd::Routines& routines, SumOrder order,
+                    std::span<const int> uses, std::span<Operation> earlier, Operation& operation) {
   const lower::Instruction& second = *operation.instruction;
   if (operation.type != DType::f32 || operation.operands.size() != 2) return;
   for (const int side : {0, 1}) {
@@ -79,7 +84,9 @@ void absorb_operand(const lower::Step& step, const simd::Routines& routines, std
     if (uses[second.operands[side]] != 1 || first.operands.size() != 2 || !first.by_row || !first.by_column)
       continue;
     const bool contracts = first.instruction->op == Op::mul && second.op != Op::mul;
-    if (contracts && lower::contracted_side(step, uses, second) != side) continue;
+    // With one row nothing varies by row, so only larger batches would contract.
+    if (contracts && (order == SumOrder::fixed || lower::contracted_side(step, uses, second) != side))
+      continue;
     const simd::Pointwise both = routines.chain(first.instruction->op, second.op, side);
     if (both == nullptr) continue;
     operation.pointwise = both;
@@ -154,9 +161,9 @@ void place_strips(const lower::Step& step, std::int64_t strip_bytes, std::vector
 
 DType strip_type(DType dtype) { return dtype == DType::boolean ? DType::i32 : register_type(dtype); }
 
-StripProgram::StripProgram(const lower::Step& step, const Machine& machine, std::int64_t tile_columns,
+StripProgram::StripProgram(const lower::Step& step, const Machine& machine, const Schedule& schedule,
                            MemoryPlan& scratch)
-    : strip(choose_strip(step, machine, tile_columns)),
+    : strip(choose_strip(step, machine, schedule)),
       streams(find_streams(step, machine)),
       only_copies(is_copy_of_product(step)),
       accumulator_bytes(step.product ? bytes_of(accumulator_type(*step.product)) : 0),
@@ -169,8 +176,8 @@ StripProgram::StripProgram(const lower::Step& step, const Machine& machine, std:
                         .operands = {operands.begin(), operands.end()},
                         .type = strip_type(instruction.dtype)};
     find_variation(step, operations, operation);
-    find_routine(step, routines, operation);
-    absorb_operand(step, routines, uses, operations, operation);
+    find_routine(step, routines, schedule.order, operation);
+    absorb_operand(step, routines, schedule.order, uses, operations, operation);
     if (ir::info(instruction.op).kind == ir::OpKind::reduction) {
       operation.summariser.emplace(routines, instruction.op, operation.type, strip.rows, scratch);
     }

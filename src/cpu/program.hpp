@@ -42,7 +42,7 @@ struct StripProgram {
   };
 
   /// Keeps references into the step.
-  StripProgram(const lower::Step& step, const Machine& machine, std::int64_t tile_columns,
+  StripProgram(const lower::Step& step, const Machine& machine, const Schedule& schedule,
                MemoryPlan& scratch);
 
   Extent strip;  ///< The largest, which is small enough for all live values to stay in L1.

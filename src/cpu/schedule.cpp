@@ -9,6 +9,7 @@
 #include "cpu/blocking.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/roles.hpp"
+#include "cpu/sum_order.hpp"
 #include "fusemm/error.hpp"
 
 namespace fusemm::cpu {
@@ -24,8 +25,8 @@ std::vector<bool> flag_choices(std::optional<bool> pinned) {
 }
 
 /// K is split only when there are too few outputs to go round.
-std::vector<int> split_choices(const Step& step, int threads, std::optional<int> pinned) {
-  if (pinned) return {*pinned};
+std::vector<int> split_choices(const Step& step, int threads, std::optional<int> pinned, SumOrder order) {
+  if (pinned || order == SumOrder::fixed) return {pinned.value_or(1)};
   const double outputs = static_cast<double>(step.batches) * static_cast<double>(step.rows * step.columns);
   const std::int64_t most = std::min<std::int64_t>(threads, longest_segment(*step.product).k / 128);
   if (most < 2 || outputs > 16384.0 * threads) return {1};
@@ -43,6 +44,7 @@ int threads_for(const Step& step, const Machine& machine) {
 /// Where tiles are few, cuts their streamed lines, so that a thread that is ahead can take over from another.
 void cut_tiles(const Step& step, Schedule& schedule) {
   if (schedule.swapped && lower::reduces_in_program(step)) return;
+  if (ordered_axes(step, schedule.order)[schedule.swapped ? 2 : 1]) return;
   // Unless the resident block is kept, each part packs it again.
   const std::int64_t for_each_thread = !schedule.keeps_resident ? 4 : (step.reductions.empty() ? 24 : 12);
   const std::int64_t shortest = schedule.keeps_resident ? kLineGroup : 12 * kLineGroup;
@@ -73,8 +75,10 @@ Schedule with_tasks(const Step& step, const Machine& machine, Schedule schedule)
   if (schedule.threads > 1 && schedule.splits == 1) wanted *= tasks_for_each_thread(step);
   const std::array<std::int64_t, 3> counts = {step.batches, ceil_div(step.rows, schedule.tile_rows),
                                               ceil_div(step.columns, schedule.tile_columns)};
+  const std::array<bool, 3> ordered = ordered_axes(step, schedule.order);
   for (int axis = 0; axis < 3; ++axis) {
-    schedule.shares[axis] = std::min(counts[axis], wanted);
+    schedule.shares[axis] =
+        ordered[axis] ? ordered_shares(axis, counts[axis]) : std::min(counts[axis], wanted);
     wanted = ceil_div(wanted, schedule.shares[axis]);
   }
   if (schedule.config.tile && schedule.threads > 1 && schedule.splits == 1) cut_tiles(step, schedule);
@@ -82,8 +86,8 @@ Schedule with_tasks(const Step& step, const Machine& machine, Schedule schedule)
   return schedule;
 }
 
-Schedule without_blocking(const Step& step, const Machine& machine) {
-  Schedule schedule;
+Schedule without_blocking(const Step& step, const Machine& machine, SumOrder order) {
+  Schedule schedule{.order = order};
   if (step.product) {
     schedule.loop = Schedule::Loop::naive;
     schedule.tile_columns = lower::reduces_in_program(step) ? step.columns : 1;
@@ -94,17 +98,24 @@ Schedule without_blocking(const Step& step, const Machine& machine) {
     schedule.tile_rows =
         std::min(step.rows, ceil_div(kTileElements, round_up(schedule.tile_columns, simd::kChunk)));
   }
+  const std::array<bool, 3> ordered = ordered_axes(step, order);
+  if (ordered[1]) {
+    schedule.tile_rows = std::min(step.rows, kSpan);
+    schedule.tile_columns = std::min(schedule.tile_columns, kSpan);
+  }
+  if (ordered[2]) schedule.tile_columns = std::min(step.columns, kSpan);
   return with_tasks(step, machine, schedule);
 }
 
 /// Plans for batches somewhat larger than the mean group. Tiles span several, so that few groups are cut.
-ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const Config& pinned) {
+ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const Config& pinned,
+                                 SumOrder order) {
   constexpr std::int64_t kGroupsInATile = 4;
   Step typical = step;
   typical.rows = std::min(step.rows, 2 * ceil_div(step.rows, groups_of(step)->count) + 2);
   typical.batches = ceil_div(step.rows, typical.rows);
   typical.product->groups->axis = lower::Groups::Axis::k;
-  ScheduleChoice choice = choose(typical, machine, pinned, false);
+  ScheduleChoice choice = choose(typical, machine, pinned, order, false);
   Schedule& schedule = choice.schedule;
   schedule.group_rows = schedule.tile_rows;
   schedule.tile_rows = std::min(step.rows, kGroupsInATile * schedule.tile_rows);
@@ -128,6 +139,8 @@ std::vector<Schedule::Loop> possible_loops(const Roles& roles, const Schedule& s
       (schedule.packs_resident || holds_panels || (holds_plain && lies_side_by_side(roles.resident)))) {
     loops.push_back(Schedule::Loop::outer);
   }
+  // The others keep a sum in several lanes.
+  if (schedule.order == SumOrder::fixed) return loops;
   if (streams_along_k && (streams_plain || roles.widening_dot() != nullptr) &&
       (schedule.packs_resident || (holds_plain && runs_along_k(roles.resident)))) {
     loops.push_back(Schedule::Loop::dot);
@@ -143,7 +156,14 @@ Rejection explain_packing(const Roles& roles, const Schedule& schedule) {
   const std::string_view swap = schedule.swapped ? "yes" : "no";
   Schedule packing = schedule;
   packing.packs_resident = true;
-  if (possible_loops(roles, packing).empty()) {
+  const bool is_streamed_at_fault = possible_loops(roles, packing).empty();
+  if (schedule.order == SumOrder::fixed) {
+    return {
+        text("{}=no needs an f32 or f64 operand that the outer micro-kernel reads in place with "
+             "swap_operands={}: batch_invariant allows no other",
+             is_streamed_at_fault ? streamed : resident, swap)};
+  }
+  if (is_streamed_at_fault) {
     return {
         text("{}=no needs an f32 or f64 operand with one stride along each axis, or with swap_operands={} an "
              "f16 or bf16 one whose elements are adjacent along K",
@@ -173,14 +193,15 @@ const Step* largest_product(const lower::Pipeline& pipeline) {
   return largest;
 }
 
-std::vector<Config> list_candidates(const Step& step, const Machine& machine, const Config& pinned) {
+std::vector<Config> list_candidates(const Step& step, const Machine& machine, const Config& pinned,
+                                    SumOrder order) {
   const int threads = threads_for(step, machine);
   std::vector<Config> candidates;
   Config config{.mainloop = Mainloop::simd};
   const auto add_tiles = [&] {
     const bool swapped = *config.swap_operands;
-    const Blocking blocking(step, machine, swapped, swapped ? *config.pack_a : *config.pack_b);
-    for (const int splits : split_choices(step, threads, pinned.split_k)) {
+    const Blocking blocking(step, machine, swapped, swapped ? *config.pack_a : *config.pack_b, order);
+    for (const int splits : split_choices(step, threads, pinned.split_k, order)) {
       config.split_k = splits;
       const auto tiles = pinned.tile ? std::vector{*pinned.tile}
                                      : blocking.tiles(ceil_div(longest_segment(*step.product).k, splits),
@@ -204,12 +225,14 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
   return candidates;
 }
 
-std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config) {
+std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config,
+                                         SumOrder order) {
   const lower::Product& product = *step.product;
   const std::int64_t k = longest_segment(product).k;
   const std::array<int, 3>& tile = *config.tile;
   const bool swapped = *config.swap_operands;
-  Schedule schedule{.config = config,
+  Schedule schedule{.order = order,
+                    .config = config,
                     .tile_rows = std::min<std::int64_t>(tile[0], step.rows),
                     .tile_columns = std::min<std::int64_t>(tile[1], step.columns),
                     .block_k = std::min<std::int64_t>(tile[2], ceil_div(k, *config.split_k)),
@@ -226,6 +249,7 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   if (lower::reduces_in_program(step) && schedule.tile_columns < step.columns) {
     return Rejection{text("the tile's n is {}, but a row of {} is reduced in place", tile[1], step.columns)};
   }
+  if (const auto rejection = find_reordering(step, schedule)) return *rejection;
 
   schedule.keeps_resident = schedule.block_k == k;
   schedule = with_tasks(step, machine, schedule);
@@ -242,16 +266,18 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   return schedule;
 }
 
-ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pinned, bool naive) {
-  if (!step.product || naive) return {.schedule = without_blocking(step, machine)};
+ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pinned, SumOrder order,
+                      bool naive) {
+  if (!step.product || naive) return {.schedule = without_blocking(step, machine, order)};
   if (const lower::Groups* groups = groups_of(step);
       groups != nullptr && groups->axis == lower::Groups::Axis::rows)
-    return choose_for_groups(step, machine, pinned);
-  if (const auto coded = coded_schedule(step, machine, pinned)) return {with_tasks(step, machine, *coded)};
+    return choose_for_groups(step, machine, pinned, order);
+  if (const auto coded = coded_schedule(step, machine, pinned, order))
+    return {with_tasks(step, machine, *coded)};
   ScheduleChoice choice;
   double least = std::numeric_limits<double>::infinity();
-  for (const Config& candidate : list_candidates(step, machine, pinned)) {
-    const auto derived = derive(step, machine, candidate);
+  for (const Config& candidate : list_candidates(step, machine, pinned, order)) {
+    const auto derived = derive(step, machine, candidate, order);
     if (const auto* rejection = std::get_if<Rejection>(&derived)) {
       auto& known = choice.rejections;
       if (std::find(known.begin(), known.end(), rejection->reason) == known.end())

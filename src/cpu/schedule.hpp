@@ -17,6 +17,13 @@ namespace fusemm::cpu {
 /// Whole panels of streamed lines, and whole chunks when they become columns.
 inline constexpr std::int64_t kLineGroup = 48;
 
+/// Whether the planner may sum in the order that is fastest, or only in that of sum_order.hpp.
+enum class SumOrder : std::uint8_t { any, fixed };
+
+inline SumOrder sum_order(const Options& options) {
+  return options.batch_invariant ? SumOrder::fixed : SumOrder::any;
+}
+
 /// A block of one operand is resident: it stays in the L2 cache while the other is streamed past it, a few
 /// lines at a time. The right operand is the resident one, unless the operands are swapped.
 struct Schedule {
@@ -30,6 +37,7 @@ struct Schedule {
   };
 
   Loop loop = Loop::none;
+  SumOrder order = SumOrder::any;
   Config config;  ///< The free choices, from which the rest follows.
   std::int64_t tile_rows = 1;
   std::int64_t tile_columns = 1;
@@ -56,10 +64,11 @@ using target::Rejection;
 const lower::Step* largest_product(const lower::Pipeline& pipeline);
 
 /// Complete configurations for a step with a product, all of which agree with `pinned`. Never empty.
-std::vector<Config> list_candidates(const lower::Step& step, const Machine& machine, const Config& pinned);
+std::vector<Config> list_candidates(const lower::Step& step, const Machine& machine, const Config& pinned,
+                                    SumOrder order);
 
 std::variant<Schedule, Rejection> derive(const lower::Step& step, const Machine& machine,
-                                         const Config& config);
+                                         const Config& config, SumOrder order);
 
 struct ScheduleChoice {
   Schedule schedule;
@@ -67,11 +76,13 @@ struct ScheduleChoice {
 };
 
 /// The cheapest schedule for any step. Throws Unsupported if the pinned fields leave none.
-ScheduleChoice choose(const lower::Step& step, const Machine& machine, const Config& pinned, bool naive);
+ScheduleChoice choose(const lower::Step& step, const Machine& machine, const Config& pinned, SumOrder order,
+                      bool naive);
 
 /// For Loop::coded: the tile, and the coded side, which is the left one if it is swapped. Nothing, if the
-/// step is not of this kind, or if any blocking is pinned.
-std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine, const Config& pinned);
+/// step is not of this kind, or if any blocking or the order is pinned.
+std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& machine, const Config& pinned,
+                                       SumOrder order);
 
 // The cost model counts cycles of a core that does one vector multiply-add in each.
 

@@ -23,13 +23,14 @@ class SegmentedProduct final : public TileProduct {
       alone.product->segments = {segment};
       // Another layout may need the other operand resident, and K in other blocks.
       const bool is_longest = &segment == &longest_segment(*step.product);
-      const Schedule best =
-          is_longest || is_naive ? schedule : choose(alone, machine, {.split_k = 1}, false).schedule;
+      const Schedule best = is_longest || is_naive
+                                ? schedule
+                                : choose(alone, machine, {.split_k = 1}, schedule.order, false).schedule;
       Config pinned = is_longest ? schedule.config : Config{};
       pinned.split_k = 1;
       pinned.tile = {static_cast<int>(schedule.tile_rows), static_cast<int>(schedule.tile_columns),
                      static_cast<int>(best.block_k)};
-      const Schedule own = choose(alone, machine, pinned, is_naive).schedule;
+      const Schedule own = choose(alone, machine, pinned, schedule.order, is_naive).schedule;
       products_.push_back(make_product(alone, machine, own, scratch));
     }
   }

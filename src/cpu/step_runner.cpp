@@ -21,7 +21,7 @@ void invert(const lower::Step& step, const Call& call) {
 StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Schedule& schedule)
     : step_(step),
       schedule_(schedule),
-      program_(step, machine, schedule.tile_columns, scratch_),
+      program_(step, machine, schedule, scratch_),
       tiles_down_(ceil_div(step.rows, schedule.tile_rows)),
       tiles_across_(ceil_div(step.columns, schedule.tile_columns)) {
   if (step.product) product_ = make_product(step, machine, schedule, scratch_);
@@ -66,7 +66,8 @@ StepRunner::Task StepRunner::task_at(std::int64_t index) const {
 }
 
 Block StepRunner::tile_at(const Task& task, std::int64_t index) const {
-  const bool down_first = !schedule_.swapped;
+  // The order of tiles is that of a reduction over both axes.
+  const bool down_first = !schedule_.swapped || (schedule_.order == SumOrder::fixed && !folds_.empty());
   const std::int64_t down = task.down.first + index / (down_first ? 1 : task.across.count) % task.down.count;
   const std::int64_t across =
       task.across.first + index / (down_first ? task.down.count : 1) % task.across.count;

@@ -24,4 +24,6 @@ target_link_libraries(fusemm_simd PRIVATE fusemm_internal xsimd)
 # Integers in a program wrap, and nobody reads errno or the floating-point flags.
 target_compile_options(fusemm_simd PRIVATE -O2 -fopenmp-simd -fwrapv -ffp-contract=fast -fno-math-errno
                                            -fno-trapping-math)
+# When GCC tunes for some processors, it leaves a lone chain of multiply-adds unfused, which gives other bits.
+target_compile_options(fusemm_simd PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
 target_sources(fusemm PRIVATE $<TARGET_OBJECTS:fusemm_simd>)

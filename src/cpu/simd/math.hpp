@@ -113,6 +113,11 @@ class Functions {
     }
   }
 
+  template <Op kOp>
+  [[gnu::flatten, gnu::noinline]] static T of_scalar(T x) {
+    return call<kOp>(x);
+  }
+
  private:
   struct Saturation {
     T lowest;
@@ -139,11 +144,6 @@ class Functions {
       case Op::cos: return {-60, 60};
       default: return {-kLargest, kLargest};
     }
-  }
-
-  template <Op kOp>
-  [[gnu::flatten, gnu::noinline]] static T of_scalar(T x) {
-    return call<kOp>(x);
   }
 
   /// The standard library's function for a scalar, and xsimd's for a batch.

@@ -37,11 +37,15 @@ class OuterKernel {
     if constexpr (kUnrolls && kLines == kPanelLines && kVectors == kPanelVectors<Isa>) {
       if (job.streamed.step == 1 && job.resident.step == kWidth) return &unrolled<kLines, kVectors>;
     }
-    return &outer<kLines, kVectors>;
+    if constexpr (kVectors == 1) {
+      // So few accumulators would each wait for their last multiply-add.
+      if (!job.is_one_chain) return &outer<kLines, 1, 2>;
+    }
+    return &outer<kLines, kVectors, 1>;
   }
 
   /// Each step broadcasts one element of every streamed line against vectors of resident lines.
-  template <int kLines, int kVectors>
+  template <int kLines, int kVectors, int kChains>
   [[gnu::flatten, gnu::noinline]] static void outer(const Multiplication& job, const T* resident,
                                                     T* accumulators, Prefetches& prefetches) {
     constexpr std::int64_t kStepsAhead = 4;
@@ -58,8 +62,7 @@ class OuterKernel {
       streamed += streamed_step;
       resident += resident_step;
     };
-    if constexpr (kVectors == 1) {
-      // So few accumulators would each wait for their last multiply-add.
+    if constexpr (kChains == 2) {
       Vector odd[kLines][1];
       for_block<kLines, 1>([&](int i, int j) { odd[i][j] = Vector{}; });
       for_steps<2>(job.k, prefetches, [&] {

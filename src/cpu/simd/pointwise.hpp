@@ -30,6 +30,18 @@ class PointwiseLoops {
     return side == 0 ? chunks<Chain<Op::mul, Op::sub>, T, T, T> : chunks<Chain<Op::mul, Op::sub, 1>, T, T, T>;
   }
 
+  /// By the C library.
+  template <Op kOp>
+  [[gnu::flatten]] static void one_by_one(const Strip* operands, Extent extent, void* result,
+                                          std::int64_t pitch) {
+    const StripOf<Isa, T> strip(operands[0]);
+    for (std::int64_t row = 0; row < extent.rows; ++row) {
+      T* const results = static_cast<T*>(result) + row * pitch;
+      for (std::int64_t column = 0; column < extent.columns; ++column)
+        results[column] = Functions<Isa, T>::template of_scalar<kOp>(*strip.at(row, column));
+    }
+  }
+
  private:
   template <Op kOp>
   struct Single {

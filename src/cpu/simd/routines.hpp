@@ -53,6 +53,7 @@ struct Multiplication {
   void* accumulators = nullptr;
   std::int64_t accumulator_pitch = 0;
   bool accumulate = false;
+  bool is_one_chain = false;  ///< Of `outer`: each sum takes its terms in turn, however few the lines are.
 };
 
 /// The micro-kernels for one element type. Each uses up what it can of the prefetches.
@@ -115,6 +116,8 @@ struct Routines {
   Multipliers::Multiply dot_bf16;
   /// For the register type of the last operand. Null where the language has no such operation.
   Pointwise (*pointwise)(ir::Op op, DType type);
+  /// The same, but no bit of a result depends on the elements beside it.
+  Pointwise (*lanewise)(ir::Op op, DType type);
   /// Of three f32 operands: `first` of two, then `second` with that on `side`. Null for most pairs.
   Pointwise (*chain)(ir::Op first, ir::Op second, int side);
   /// Null for the rare pairs of types.

@@ -29,6 +29,15 @@ auto find_for_type(ir::Op op, DType type) {
   }
 }
 
+/// Of xsimd's functions that we use, only these two choose a lane's method by the other lanes.
+template <class Isa>
+Pointwise find_lanewise(ir::Op op, DType type) {
+  using Loops = PointwiseLoops<Isa, float>;
+  if (type == DType::f32 && op == ir::Op::sin) return Loops::template one_by_one<ir::Op::sin>;
+  if (type == DType::f32 && op == ir::Op::cos) return Loops::template one_by_one<ir::Op::cos>;
+  return find_for_type<Isa, PointwiseLoops>(op, type);
+}
+
 template <class Isa, class T>
 constexpr Multipliers multipliers_for() {
   return {.outer = OuterKernel<Isa, T>::template multiply<>,
@@ -45,6 +54,7 @@ constexpr Routines routines_for() {
           .dot_f16 = DotKernel<Isa, float, typename Conversions<Isa>::F16>::multiply,
           .dot_bf16 = DotKernel<Isa, float, typename Conversions<Isa>::Bf16>::multiply,
           .pointwise = find_for_type<Isa, PointwiseLoops>,
+          .lanewise = find_lanewise<Isa>,
           .chain = PointwiseLoops<Isa, float>::find_chain,
           .convert = Conversions<Isa>::find,
           .transpose4 = Transposer<Isa, float>::transpose,
