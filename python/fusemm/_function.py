@@ -15,7 +15,7 @@ from ._kinds import KINDS
 from ._native import InvalidArgument, Plan, Unsupported, run_if_warm, shortcut_key
 from ._prepared import Prepared
 from ._program import Options, Shortcut, remember
-from ._pytorch.detection import has_symbols, is_compiling, needs_dispatch
+from ._pytorch.detection import has_symbols, is_compiling, needs_dispatch, records_gradients
 from ._tracing.outline import outline_of
 from ._tracing.proxy import Proxy
 from ._tracing.trace import Trace, Tracing, fits
@@ -74,8 +74,12 @@ class Function:
         return trace.pack(compiled.run(call, given))
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
-        """What such a call would do. Nothing runs."""
+        """What such a call would do, with its `backward` pass if it records gradients. Nothing runs."""
         trace, operands = self._trace_for(Arguments.of(args, kwargs), is_for_a_call=False)
+        if out is None and records_gradients(operands):
+            from ._pytorch.plans import ForwardPlan
+
+            return ForwardPlan(trace.program, operands, trace.types)
         call, compiled = trace.program.bind(operands, runs=False)
         given = () if out is None else call.with_updated(compiled.specialization, trace.outputs_in(out))
         return call.plan(compiled.specialization, compiled.labels, given)

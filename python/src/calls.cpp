@@ -102,6 +102,12 @@ class CallArguments {
     return without_gil([&] { return traced.plan(operands, cuda::partition_of(device_.index, stream)); });
   }
 
+  /// From now on the argument is a row-major tensor that is yet to be allocated. It can only be planned for.
+  void assume_new(std::size_t position) {
+    const TensorView& tensor = arguments_.at(position).tensor();
+    arguments_[position] = TensorView(nullptr, tensor.dtype, tensor.shape, tensor.device);
+  }
+
   /// The outputs, and after them the arguments that the remaining results update.
   [[nodiscard]] nb::tuple with_updated(const api::Specialization& traced, const nb::tuple& outputs) const {
     if (outputs.size() == traced.result_types().size()) return outputs;
@@ -383,6 +389,7 @@ void bind_calls(nb::module_& module) {
       .def("declare", &CallArguments::declare)
       .def("with_updated", &CallArguments::with_updated)
       .def("plan", &CallArguments::plan)
+      .def("assume_new", &CallArguments::assume_new)
       .def("run", &CallArguments::run)
       .def("prepare", &CallArguments::prepare);
   module.def("shortcut_key", &shortcut_key);

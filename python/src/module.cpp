@@ -149,10 +149,14 @@ Options make_options(const nb::dict& given) {
 
 void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan", "What a call would do. str() says what was chosen and rejected, and why.")
+      .def(nb::init<const Plan&>())
       .def_ro("launches", &Plan::launches)
       .def_ro("workspace_bytes", &Plan::workspace_bytes)
       .def_prop_ro("config", &config_of)
       .def_ro("source", &Plan::source)
+      // The package overrides these two for a call that records gradients.
+      .def_prop_ro("saved", [](const Plan&) { return nb::dict(); })
+      .def_prop_ro("backward", [](const Plan&) { return nb::none(); })
       .def("__str__", [](const Plan& self) { return self.report; })
       .def("__repr__", [](const Plan& self) {
         return text("Plan(launches={}, workspace_bytes={}, config={})", self.launches, self.workspace_bytes,

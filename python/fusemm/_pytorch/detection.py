@@ -29,6 +29,14 @@ def has_symbols(values: Sequence[Any]) -> bool:
     return False
 
 
+def records_gradients(values: Sequence[Any]) -> bool:
+    """Whether a call would be a node of autograd's graph."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
 def needs_dispatch(values: Sequence[Any]) -> bool:
     """Whether PyTorch must see a call: for gradients, for a tensor that is not memory, or to record it."""
     torch = sys.modules.get("torch")

@@ -80,6 +80,10 @@ TEST_F(Api, AGradientIsTwoFunctions) {
   passes.backward({b.view(), 0.5, product.view(), c.view()}, {out.view()});
   EXPECT_THAT(contents(out), ElementsAre(30, 40, 140, 200));
 
+  const TensorView nowhere(nullptr, DType::f32, {2, 2});
+  EXPECT_EQ(passes.forward.plan({nowhere, nowhere, 0.5}).launches, 1);
+  EXPECT_THAT(passes.backward.plan({nowhere, 0.5, nowhere, nowhere}).report, HasSubstr("product 2 x 2 x 2"));
+
   const auto wrong_shape = [&] { return passes.forward.result_types({row.view(), b.view(), 0.5}); };
   EXPECT_THAT(wrong_shape, ThrowsMessage<InvalidArgument>(HasSubstr("differentiated for f32 [2, 2]")));
   for (const int position : {-1, 2, 3}) {
