@@ -28,6 +28,7 @@ struct RunRequest {
 struct ExplainRequest {
   ProgramRequest call;
   bool shows_source = false;
+  std::vector<std::string> differentiated;  ///< The arguments whose backward pass is shown.
   std::string svg;
   bool force = false;
 };

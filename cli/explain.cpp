@@ -1,5 +1,7 @@
 #include "call.hpp"
+#include "core/dtype.hpp"
 #include "core/integers.hpp"
+#include "core/words.hpp"
 #include "devices.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/planner.hpp"
@@ -72,6 +74,43 @@ std::vector<TileMap> map_tiles(const ProgramCall& call, const api::Variant& vari
   return maps;
 }
 
+std::string describe_source(const Plan& plan) {
+  return plan.source.empty() ? "\nThere is no source: only GPUs run generated code.\n" : "\n" + plan.source;
+}
+
+/// The forward pass with what it saves, and the backward pass for a row-major gradient of each result.
+std::string describe_passes(const ProgramCall& call, const ExplainRequest& request) {
+  const api::Operands operands = call.operands();
+  const std::vector<Argument> arguments(operands.arguments.begin(), operands.arguments.end());
+  const std::vector<std::string_view> names(operands.argument_names.begin(), operands.argument_names.end());
+  std::vector<int> positions;
+  for (const std::string& name : request.differentiated)
+    positions.push_back(static_cast<int>(find_name("argument", name, names)));
+  const Gradient passes = api::differentiate(call.traced().graph(), arguments, positions, call.options());
+
+  std::vector<Argument> taken;
+  std::string saved;
+  for (const int position : passes.kept_arguments) {
+    taken.push_back(arguments[position]);
+    saved += text("saves {}, as arg{}\n", names[position], position);
+  }
+  const std::vector<TensorType> outputs = passes.forward.result_types(arguments);
+  for (const int index : passes.kept_results) {
+    const TensorView output(nullptr, outputs[index].dtype, outputs[index].shape, call.device());
+    taken.emplace_back(output);
+    saved += text("saves result {} ({})\n", index, describe_type(output));
+  }
+  for (const TensorView& result : operands.results) {
+    if (is_floating(result.dtype)) taken.emplace_back(result);
+  }
+  const auto describe_pass = [&](const Plan& plan) {
+    return request.shows_source ? plan.report + describe_source(plan) : plan.report;
+  };
+  return text("\nThe forward pass\n{}{}\nThe backward pass\n{}",
+              describe_pass(passes.forward.plan(arguments)), saved,
+              describe_pass(passes.backward.plan(taken)));
+}
+
 }  // namespace
 
 void explain(const ExplainRequest& request) {
@@ -82,13 +121,14 @@ void explain(const ExplainRequest& request) {
   });
   const std::shared_ptr<const api::Variant> variant = call.traced().variant(call.operands());
   const Plan plan = variant->describe();
+  const std::string passes = request.differentiated.empty() ? "" : describe_passes(call, request);
   if (!request.svg.empty()) picture.write(draw(call.traced().graph(), map_tiles(call, *variant)));
   if (request.svg == "-") return;
 
   print(text("results: {}\n{}{}", join(call.operands().results, ", ", describe_type), plan.report,
              describe(roofline_of(call))));
-  if (!request.shows_source) return;
-  print(plan.source.empty() ? "\nThere is no source: only GPUs run generated code.\n" : "\n" + plan.source);
+  if (request.shows_source) print(describe_source(plan));
+  print(passes);
 }
 
 }  // namespace fusemm::cli

@@ -77,6 +77,11 @@ void add_explain(CLI::App& app) {
   command.add_option("program", request.call.program, kProgramHelp)->required();
   command.add_option("arguments", request.call.arguments, kShapesHelp);
   command.add_flag("--source", request.shows_source, "Also print the generated CUDA");
+  command
+      .add_option("--backward", request.differentiated,
+                  "Also show the two passes that give the gradients of these arguments, as in X,W")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command.add_option("--svg", request.svg, "Draw the graph, and which core takes which tile, in this file");
   add_platform(command, request.call);
   add_strategy(command, request.call);

@@ -51,6 +51,21 @@ def test_explain_needs_no_gpu(command):
     assert "'-1' in" in command.refusal("explain", "A @ A", "A=64x-1:f32")
 
 
+def test_explain_shows_a_backward_pass(command):
+    words = ["gelu(X @ W)", "X=512x256:bf16", "W=256x1024:bf16", "--platform", "h100"]
+    forward, backward = command("explain", "--backward", "X,W", *words).split("The backward pass")
+    assert "saves result 1 (bf16 [512, 1024])" in forward
+    assert "product 512 x 256 x 1024" in backward and "product 256 x 1024 x 512" in backward
+    assert "product 512 x 256 x 1024" not in command("explain", *words, "--backward", "W")
+    assert "unknown argument 'V'" in command.refusal("explain", *words, "--backward", "V")
+
+
+def test_batch_invariance_is_a_flag(command):
+    words = ["explain", "X @ W.mT", "X=1x4096:f32", "W=64x4096:f32", "--device", "cpu"]
+    assert "dot micro-kernel" in command(*words)
+    assert "outer micro-kernel" in command(*words, "--batch-invariant")
+
+
 @pytest.mark.parametrize("config", ["cluster=2x1", "split_k=2", "stream_k=yes", "swap_operands=yes"])
 def test_the_picture_covers_each_tile_once(command, config):
     words = ["A @ B + 1", "A=1100x2048:f16", "B=2048x2560:f16", "--platform", "h100"]
