@@ -33,6 +33,9 @@ void add_options(CLI::App& command, ProgramRequest& request) {
   add_option(command, request, "--config", "config",
              "Pinned choices, as in tile=128x256x64,split_k=2, or @FILE for an NPU tiling");
   add_option(command, request, "--max-sms", "max_sms", "The most SMs that a kernel may occupy");
+  command.add_flag_callback(
+      "--batch-invariant", [&request] { request.options.emplace_back("batch_invariant", "yes"); },
+      "Give a row's results the same bits in any batch");
 }
 
 void add_strategy(CLI::App& command, ProgramRequest& request) {
@@ -74,6 +77,11 @@ void add_explain(CLI::App& app) {
   command.add_option("program", request.call.program, kProgramHelp)->required();
   command.add_option("arguments", request.call.arguments, kShapesHelp);
   command.add_flag("--source", request.shows_source, "Also print the generated CUDA");
+  command
+      .add_option("--backward", request.differentiated,
+                  "Also show the two passes that give the gradients of these arguments, as in X,W")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command.add_option("--svg", request.svg, "Draw the graph, and which core takes which tile, in this file");
   add_platform(command, request.call);
   add_strategy(command, request.call);

@@ -128,8 +128,8 @@ nb::object config_of(const Plan& plan) {
 }
 
 Options make_options(const nb::dict& given) {
-  constexpr std::array<std::string_view, 7> kNames = {"precision", "strategy", "level",  "config",
-                                                      "backend",   "platform", "max_sms"};
+  constexpr std::array<std::string_view, 8> kNames = {"precision", "strategy", "level",   "config",
+                                                      "backend",   "platform", "max_sms", "batch_invariant"};
   Options options;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string>(key);
@@ -142,16 +142,21 @@ Options make_options(const nb::dict& given) {
     if (name == "backend") options.backend = parse_backend(read_name(name, value));
     if (name == "platform") read(name, value, options.platform);
     if (name == "max_sms") read(name, value, options.max_sms);
+    if (name == "batch_invariant") read(name, value, options.batch_invariant);
   }
   return api::resolve(options);
 }
 
 void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan", "What a call would do. str() says what was chosen and rejected, and why.")
+      .def(nb::init<const Plan&>())
       .def_ro("launches", &Plan::launches)
       .def_ro("workspace_bytes", &Plan::workspace_bytes)
       .def_prop_ro("config", &config_of)
       .def_ro("source", &Plan::source)
+      // The package overrides these two for a call that records gradients.
+      .def_prop_ro("saved", [](const Plan&) { return nb::dict(); })
+      .def_prop_ro("backward", [](const Plan&) { return nb::none(); })
       .def("__str__", [](const Plan& self) { return self.report; })
       .def("__repr__", [](const Plan& self) {
         return text("Plan(launches={}, workspace_bytes={}, config={})", self.launches, self.workspace_bytes,

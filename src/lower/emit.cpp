@@ -21,7 +21,7 @@ class FreeAxes {
       : domain_(piece.domain),
         structure_(piece.structure),
         maps_{piece.target.offset},
-        columns_(!structure_.span && piece.folds_columns ? structure_.fold : structure_.span) {
+        keeps_order_(piece.keeps_order) {
     if (piece.target.lookup) maps_.push_back(piece.target.index);
     // Stores set the order, but a reduction writes little: there it is the largest load.
     AffineId guide = piece.target.offset;
@@ -45,7 +45,9 @@ class FreeAxes {
 
   Axes choose() {
     Axes axes;
-    axes.column = columns_ ? take_all_of(*columns_) : take_run();
+    const auto& reduced = structure_.span || !keeps_order_ ? structure_.span : structure_.fold;
+    axes.column = reduced ? take_all_of(*reduced) : take_run();
+    if (reduced && keeps_order_) axes.column = domain_.variables_of(*reduced);
     const bool must_fold_rows = structure_.fold && !axes.column.empty() && !is_folded(axes.column[0]);
     axes.row = must_fold_rows ? take_all_of(*structure_.fold) : take_run();
     axes.batch = left_;
@@ -84,8 +86,8 @@ class FreeAxes {
   const Domain& domain_;
   const Structure& structure_;
   std::vector<AffineId> maps_;
-  std::optional<AffineId> columns_;  ///< What they must number.
-  Variables left_;                   ///< Not yet on an axis, the most contiguous last.
+  bool keeps_order_;
+  Variables left_;  ///< Not yet on an axis, the most contiguous last.
 };
 
 Axes axes_of(Piece& piece) {

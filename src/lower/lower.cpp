@@ -129,7 +129,8 @@ Lowering lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
   if ((omitted & kPanels) != 0) limits.panels = 1;
   if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
-  if ((omitted & kSegments) != 0) limits.segments = 1;
+  // A product of one row joins a sum of one row, but not one that it is broadcast into.
+  if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;

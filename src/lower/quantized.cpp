@@ -119,7 +119,7 @@ class Rewriter {
   /// Both if they can be; otherwise the larger, which costs more to dequantize.
   [[nodiscard]] std::array<bool, 2> choose_coded(const Side& left, const Side& right) const {
     const auto size = [](const Side& side) { return side.can_stay_coded ? side.view.form->rows() : 0; };
-    const bool left_first = size(left) > size(right);
+    const bool left_first = !limits_.is_batch_invariant && size(left) > size(right);
     for (const auto& [a, b] :
          {std::array{true, true}, {left_first, !left_first}, {!left_first, left_first}}) {
       if (!limits_.decodes || (a && !left.can_stay_coded) || (b && !right.can_stay_coded)) continue;

@@ -374,6 +374,9 @@ class Sweep {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     piece.structure = std::move(structure);
+    // A reduction over the first axis mixes rows anyway.
+    if (kind == OpKind::reduction && limits_.is_batch_invariant)
+      piece.keeps_order |= node.attributes[0] > 0 || reduces_last_axis(node);
     if (kind == OpKind::reduction && is_folded_into_target(piece, id)) return fold_into_target(piece, id);
     for (const TermId term_id : resolve(piece, id)) {
       PieceTerm term = piece.terms[term_id];
@@ -426,7 +429,7 @@ class Sweep {
     piece.resolved.clear();
     piece.structure.fold = fold;
     piece.reducer = node.op;
-    piece.folds_columns = limits_.is_batch_invariant && reduces_last_axis(node);
+
     piece.value = demand(piece, node.operands[0], position);
   }
 

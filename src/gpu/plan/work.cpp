@@ -45,6 +45,17 @@ int weight_of(const lower::Instruction& instruction) {
   }
 }
 
+/// `is_uniform` says the same of the instructions before it.
+bool is_same_throughout(const lower::Step& step, const lower::Instruction& instruction,
+                        const std::vector<bool>& is_uniform) {
+  if (instruction.op == Op::input) {
+    const lower::Access& load = step.loads[instruction.slot];
+    return !load.lookup && is_broadcast(load.map.row) && is_broadcast(load.map.column);
+  }
+  return instruction.op != Op::matmul && instruction.op != Op::arange &&
+         std::ranges::all_of(operands_of(instruction), [&](int operand) { return is_uniform[operand]; });
+}
+
 /// A dense tensor of `lines` lines for each batch, each padded to whole cache lines or, if short, vectors.
 struct Padded {
   std::int64_t pitch;
@@ -80,8 +91,12 @@ Work work_of(lower::Step step) {
 
 int program_weight(const lower::Step& step) {
   int weight = static_cast<int>(step.stores.size());
+  // The compiler works out once what is the same for all elements, such as dropout's keys.
+  std::vector<bool> is_uniform;
   for (const lower::Instruction& instruction : step.program) {
-    weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1);
+    is_uniform.push_back(is_same_throughout(step, instruction, is_uniform));
+    if (is_floating(instruction.dtype) || !is_uniform.back())
+      weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1);
   }
   for (const lower::Reduction& reduction : step.reductions) {
     weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);
