@@ -34,7 +34,11 @@ class Chooser {
         after_reduction_(nodes_after(graph, {OpKind::reduction})),
         after_sum_(nodes_after(graph, {OpKind::reduction, OpKind::product})),
         must_be_exact_(graph.nodes.size()),
-        must_be_stored_(graph.nodes.size()) {
+        must_be_stored_(graph.nodes.size()),
+        is_normalised_(graph.nodes.size()) {
+    for (const ir::Node& node : graph.nodes) {
+      if (const auto rows = ir::summed_squares(graph, node)) is_normalised_[*rows] = true;
+    }
     for (std::size_t id = 0; id < graph.nodes.size(); ++id)
       is_at_hand_.push_back(sources.values[id].is_needed || follows_from_needed(graph.nodes[id]));
   }
@@ -124,6 +128,9 @@ class Chooser {
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
                             !is_integer(graph_.nodes[node.operands[0]].dtype);
     if (is_reduced(node)) return save(exact);
+    // The rows that a norm takes cost no more to keep than the product in them, and are one load.
+    if (is_normalised_[id] && after_sum_[id] && !follows_from_needed(node) && !is_product(node))
+      return save(enough);
     if (is_fragile || std::find(outputs_.begin(), outputs_.end(), enough) != outputs_.end())
       return save(enough);
 
@@ -158,6 +165,7 @@ class Chooser {
   std::vector<bool> after_sum_;
   std::vector<bool> must_be_exact_;
   std::vector<bool> must_be_stored_;
+  std::vector<bool> is_normalised_;
   std::vector<bool> is_at_hand_;
 };
 

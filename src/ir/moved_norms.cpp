@@ -72,7 +72,7 @@ class NormMover {
   [[nodiscard]] std::optional<Magnitude> magnitude_of(const Node& node) const {
     if (const auto source = summed_squares(graph_, node)) {
       if (row_length(nodes_[*source]) < kShortestMovedNorm) return std::nullopt;
-      return Magnitude{unconverted(graph_, *source), 1};
+      return Magnitude{*source, 1};
     }
     if (info(node.op).operands == 0) return std::nullopt;
     const bool is_binary = info(node.op).operands == 2;
@@ -190,7 +190,7 @@ std::optional<NodeId> summed_squares(const Graph& graph, const Node& node) {
     return std::nullopt;
   const Node& square = graph.nodes[unconverted(graph, node.operands[0])];
   if (square.op != Op::mul || square.operands[0] != square.operands[1]) return std::nullopt;
-  return square.operands[0];
+  return unconverted(graph, square.operands[0]);
 }
 
 std::optional<Graph> with_moved_norms(const Graph& graph, const MoveChoice& is_chosen) {

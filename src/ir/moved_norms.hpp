@@ -18,7 +18,7 @@ using MoveChoice = std::function<bool(NodeId normalised, NodeId product)>;
 /// norm. Nothing, if there is no such norm.
 std::optional<Graph> with_moved_norms(const Graph& graph, const MoveChoice& is_chosen);
 
-/// What the node sums the squares of, along the last axis.
+/// What the node sums the squares of, along the last axis, before any conversion.
 std::optional<NodeId> summed_squares(const Graph& graph, const Node& node);
 
 }  // namespace fusemm::ir

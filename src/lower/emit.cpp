@@ -110,8 +110,11 @@ class Emitter {
     if (const auto& fold = piece_.structure.fold) {
       const bool needs_position = piece_.reducer == Op::argmax || piece_.reducer == Op::argmin;
       const int position = needs_position ? add_index(*fold) : 0;
-      step_.reductions.push_back(
-          {.op = piece_.reducer, .value = value, .position = position, .target = access(piece_.target)});
+      step_.reductions.push_back({.op = piece_.reducer,
+                                  .value = value,
+                                  .position = position,
+                                  .target = access(piece_.target),
+                                  .may_approximate = piece_.may_approximate});
       classify_reductions(step_);
     } else {
       step_.stores.push_back({value, access(piece_.target)});

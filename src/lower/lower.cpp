@@ -59,7 +59,7 @@ bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, st
 void keep_repeated_values_equal(std::vector<Step>& steps) {
   const auto feeds_later_step = [](const Step& step) {
     return std::any_of(step.reductions.begin(), step.reductions.end(), [](const Reduction& reduction) {
-      return reduction.target.buffer.kind == Buffer::Kind::temporary;
+      return reduction.target.buffer.kind == Buffer::Kind::temporary && !reduction.may_approximate;
     });
   };
   if (std::none_of(steps.begin(), steps.end(), feeds_later_step)) return;
@@ -93,7 +93,8 @@ Lowering lower_rewritten(const Problem& problem, const Limits& limits) {
     const bool reads_back = limits.shares_accesses && read_results_back(problem, pipeline.steps);
     if (limits.joins_steps) mark_joints(problem, pipeline.steps);
     place_temporaries(problem, swept.temporary_bytes, pipeline);
-    return {std::move(pipeline), reads_back || grouping.shares_loads ? Fusions{kSharedAccesses} : 0};
+    return {std::move(pipeline),
+            reads_back || grouping.shares_loads || swept.spares_transposes ? Fusions{kSharedAccesses} : 0};
   }
 }
 

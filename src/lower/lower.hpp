@@ -32,7 +32,9 @@ struct Limits {
   std::int64_t long_row_span = 0;
   /// Whether an RMS norm between two products may become part of their epilogues.
   bool moves_norms = false;
-  /// Whether a value may be stored early, by an epilogue that loads the same, and results may be read back.
+  /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
+  /// results
+  /// may be read back.
   bool shares_accesses = true;
   /// Whether several steps may be one kernel.
   bool joins_steps = false;

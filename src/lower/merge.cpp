@@ -89,7 +89,8 @@ void mark_approximations(Step& step) {
   for (Instruction& instruction : program) instruction.may_approximate = true;
   for (const Store& store : step.stores)
     program[store.value].may_approximate &= is_narrow_float(store.target.dtype);
-  for (const Reduction& reduction : step.reductions) program[reduction.value].may_approximate = false;
+  for (const Reduction& reduction : step.reductions)
+    program[reduction.value].may_approximate &= reduction.may_approximate;
   for (auto user = program.rbegin(); user != program.rend(); ++user) {
     if (user->may_approximate && !needs_exact_operands(*user)) continue;
     for (int i = 0; i < operand_count(*user); ++i) program[user->operands[i]].may_approximate = false;

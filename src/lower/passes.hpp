@@ -41,6 +41,7 @@ struct Pieces {
   std::deque<Piece> pieces;
   std::vector<PlacedStep> inversions;
   std::vector<std::int64_t> temporary_bytes;
+  bool spares_transposes = false;  ///< Limits::shares_accesses has changed the layout of an operand.
 };
 
 /// What the sweep writes to a temporary, although it could do without.

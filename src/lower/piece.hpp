@@ -65,7 +65,8 @@ struct Piece {
 
   AffineAccess target;
   TermId value = 0;              ///< What is stored, or folded.
-  ir::Op reducer = ir::Op::sum;  ///< Used if the structure has a fold.
+  ir::Op reducer = ir::Op::sum;  ///< These two are used if the structure has a fold.
+  bool may_approximate = false;
   /// Without a product, what it reduces must be the step's columns, in order, whatever the strides.
   bool keeps_order = false;
 

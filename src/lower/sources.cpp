@@ -265,15 +265,19 @@ class SourceFinder {
 
 }  // namespace
 
-std::vector<bool> shared_operands(const ir::Graph& graph) {
+std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes) {
   std::vector<bool> as_it_is(graph.nodes.size());
   std::vector<bool> shared(graph.nodes.size());
   for (const ir::Node& node : graph.nodes) {
     if (!is_product(node)) continue;
     for (const SegmentNodes& segment : segments_of(graph, node)) {
-      for (const ir::NodeId operand : segment.operands) {
-        const auto [base, permutes] = rearranged_from(graph, operand);
+      for (const int side : {0, 1}) {
+        const auto [base, permutes] = rearranged_from(graph, segment.operands.at(side));
         (permutes ? shared : as_it_is)[base] = true;
+        const ir::Node& operand = graph.nodes[base];
+        if (spares_transposes && node.op == Op::matmul && permutes == (side == 0) &&
+            bytes_of(operand.dtype) == 2 && ir::info(operand.op).kind == ir::OpKind::pointwise)
+          shared[base] = as_it_is[base] = true;
       }
     }
   }

@@ -195,7 +195,7 @@ struct Instruction {
   std::array<int, 3> operands{};  ///< Positions of earlier instructions.
   int slot = 0;
   ir::Literal literal;
-  /// Only stores of 16 bits or fewer depend on it, and through no comparison, rounding or reduction.
+  /// Only stores of 16 bits or fewer depend on it, and through no comparison, rounding or exact reduction.
   bool may_approximate = false;
   bool is_as_stored = false;  ///< A `cast` that the numerical rules ask for, and not the program.
 };
@@ -225,6 +225,7 @@ struct Reduction {
   bool over_rows = false;     ///< Rows are folded together. This or over_columns holds.
   bool over_columns = false;  ///< Columns are folded together.
   Access target;
+  bool may_approximate = false;  ///< It is a sum that only 16-bit results of a backward pass depend on.
 };
 
 /// Turns an index round, so that a scatter needs no atomics. Each batch of the step is a list of places,

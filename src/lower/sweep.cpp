@@ -51,7 +51,7 @@ class Sweep {
         limits_(limits),
         short_rows_(limits),
         traits_(traits_of(graph_, limits)),
-        shared_(shared_operands(graph_)),
+        shared_(shared_operands(graph_, limits.shares_accesses && problem.has_new_results)),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         waiting_(graph_.nodes.size()),
         operand_stores_(graph_.nodes.size()) {
@@ -69,6 +69,7 @@ class Sweep {
       if (waiting_[id].empty()) continue;
       graph_.nodes[id].op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
     }
+    out_.spares_transposes = shared_ != shared_operands(graph_, false);
     return std::move(out_);
   }
 
@@ -429,6 +430,9 @@ class Sweep {
     piece.resolved.clear();
     piece.structure.fold = fold;
     piece.reducer = node.op;
+    // The sums within a backward pass have rounded terms anyway.
+    piece.may_approximate = problem_.has_new_results && node.op == Op::sum && !is_behind_wide_result_[id] &&
+                            piece.target.buffer.kind == Buffer::Kind::temporary;
 
     piece.value = demand(piece, node.operands[0], position);
   }

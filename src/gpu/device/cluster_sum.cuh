@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/device/hopper.cuh"
+#include "gpu/device/math.cuh"
 #include "gpu/device/port.cuh"
 #include "gpu/tile/shared.hpp"
 

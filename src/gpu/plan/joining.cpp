@@ -26,11 +26,6 @@ std::vector<double> shares_of(std::span<const Work> siblings, int width) {
   return shares;
 }
 
-std::size_t widest_of(std::span<const Work> siblings) {
-  const std::vector<double> shares = shares_of(siblings, 1);
-  return std::ranges::max_element(shares) - shares.begin();
-}
-
 /// Calls use(setting) for a part of the GPU, with `sms` SMs and that share of the memory's bandwidth.
 template <class Use>
 auto on_share(const Setting& whole, int sms, double share, Use use) {
@@ -69,18 +64,14 @@ std::vector<StepPlan> derive_siblings(std::span<const Work> siblings, std::span<
     candidate.warps = plan.config.warps;
     estimate = std::max(estimate, plan.estimate_ns);
 
-    const Launch& first = plans.front().launches.front();
-    Launch& launch = plan.launches.front();
-    require(plan.launches.size() == 1 && (siblings.size() == 1 || launch.fold_blocks == 0),
-            "a step of several kernels shares none");
-    require(launch.loop == first.loop && launch.threads == first.threads &&
-                launch.cluster_blocks() == first.cluster_blocks() &&
-                launch.shape.cluster_size() == first.shape.cluster_size() &&
-                (!launch.loop->uses_tma || (launch.promised_blocks == first.promised_blocks &&
-                                            launch.resident_blocks == first.resident_blocks)),
-            "the blocks of one kernel must be alike");
+    require(plan.launches.size() == 1, "a step of several kernels shares none");
+    if (siblings.size() == 1) break;
+    require_alike(plans.front(), plan);
+    // Over several rounds, any error in the shares would add up.
+    const tile::TileSchedule& schedule = plan.launches.front().grid.schedule;
+    require(schedule.tiles <= schedule.workers, "side by side, a block takes one tile");
     if (index == 0) continue;
-    launch.joint = lower::Joint::sibling;
+    plan.launches.front().joint = lower::Joint::sibling;
     plans[index - 1].scratch_bytes.clear();
   }
   for (StepPlan& plan : plans) plan.estimate_ns = estimate;
@@ -109,6 +100,30 @@ tile::Side early_side(const lower::Problem& problem, const Launch& launch) {
 }
 
 }  // namespace
+
+std::size_t widest_of(std::span<const Work> siblings) {
+  const std::vector<double> shares = shares_of(siblings, 1);
+  return std::ranges::max_element(shares) - shares.begin();
+}
+
+void require_alike(const StepPlan& a, const StepPlan& b) {
+  const auto outline = [](const StepPlan& plan) {
+    const Launch& launch = plan.launches.front();
+    require(plan.launches.size() == 1 && launch.fold_blocks == 0, "a step of several kernels shares none");
+    return std::tuple(launch.loop, launch.threads, launch.cluster_blocks(), launch.shape.cluster_size(),
+                      launch.promised_blocks, launch.loop->uses_tma ? launch.resident_blocks : 0);
+  };
+  require(outline(a) == outline(b), "the blocks of one kernel must be alike");
+}
+
+void queue_up(std::span<StepPlan> siblings, const Gpu& gpu) {
+  double estimate = siblings.front().estimate_ns;
+  for (StepPlan& plan : siblings.subspan(1)) {
+    plan.launches.front().joint = lower::Joint::sibling;
+    estimate += plan.estimate_ns - gpu.costs.early_start;
+  }
+  for (StepPlan& plan : siblings) plan.estimate_ns = estimate;
+}
 
 std::vector<Candidate> list_joined_candidates(std::span<const Work> siblings, std::span<const Config> pinned,
                                               const Setting& setting) {

@@ -6,7 +6,9 @@
 #include <optional>
 #include <utility>
 
+#include "core/config_text.hpp"
 #include "core/integers.hpp"
+#include "core/words.hpp"
 #include "fusemm/error.hpp"
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/derive.hpp"
@@ -14,6 +16,7 @@
 #include "gpu/plan/joining.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/work.hpp"
+#include "lower/axes.hpp"
 
 namespace fusemm::gpu {
 namespace {
@@ -135,6 +138,10 @@ class PipelinePlanner {
         const bool is_chosen = step.product && !choices.empty();
         pins.push_back(step.product ? pins_for(work, is_chosen ? choices.front() : Config{}) : Config{});
         if (is_chosen) choices = choices.subspan(1);
+        if (const char* PIN = getenv(products > 3 ? "PINB" : "PIN"); step.product && PIN) {
+          auto all = split(PIN, ";");
+          pins.back() = overridden(pins.back(), parse_config(all[std::min(ordinal_++, all.size() - 1)]));
+        }  // EXPERIMENT
       }
       adopt(plan_run(works, pins, 0));
     }
@@ -161,28 +168,46 @@ class PipelinePlanner {
   /// Steps that may be one kernel: as that, or with the first apart, whichever is faster.
   [[nodiscard]] Ranking plan_run(std::span<const Work> works, std::span<const Config> pins,
                                  std::size_t scratch) const {
-    Ranking apart = plan_step(works.front(), pins.front(), scratch);
-    if (works.size() == 1) return apart;
-    apart.append(
-        plan_run(works.subspan(1), pins.subspan(1), scratch + apart.steps.front().scratch_bytes.size()));
-    // Every cluster reads all of a prologue's rows.
-    constexpr std::int64_t kLargestPrologue = 1 << 19;
-    const lower::Step& first = works.front().step;
-    if (options_.strategy == Strategy::naive ||
-        (!first.product && first.batches * first.rows * first.columns > kLargestPrologue) ||
-        (getenv("NOPRO") && !first.product) || getenv("NOJOIN"))
-      return apart;
-    try {
-      Ranking joined = plan_kernel(works, pins, scratch);
-      return call_ns(joined.steps) < call_ns(apart.steps) || getenv("JOIN") ? joined : apart;
-    } catch (const Rejection&) {
-      return apart;
+    Ranking best = plan_step(works.front(), pins.front(), scratch);
+    if (works.size() == 1) return best;
+    best.append(
+        plan_run(works.subspan(1), pins.subspan(1), scratch + best.steps.front().scratch_bytes.size()));
+    if (options_.strategy == Strategy::naive || getenv("NOJOIN")) return best;
+    for (const auto plan_joined : {&PipelinePlanner::plan_side_by_side, &PipelinePlanner::plan_queued}) {
+      try {
+        Ranking joined = (this->*plan_joined)(works, pins, scratch);
+        if (call_ns(joined.steps) < call_ns(best.steps) || (getenv("JOIN") && !works.front().step.product))
+          best = std::move(joined);
+      } catch (const Rejection&) {
+        continue;
+      }
     }
+    return best;
   }
 
-  [[nodiscard]] Ranking plan_kernel(std::span<const Work> works, std::span<const Config> pins,
+  /// Each sibling's best plan for the whole GPU, of those that are like the widest one's.
+  [[nodiscard]] Ranking plan_queued(std::span<const Work> works, std::span<const Config> pins,
                                     std::size_t scratch) const {
+    require(works.front().step.product && options_.max_sms == 0,
+            "siblings would take more SMs than they may");
+    const std::size_t widest = widest_of(works);
+    const Ranking model = plan_step(works[widest], pins[widest], scratch);
+    Ranking queued;
+    for (std::size_t index = 0; index < works.size(); ++index) {
+      queued.append(plan_product(works[index], pins[index], scratch, &model.steps.front()));
+      scratch += queued.steps.back().scratch_bytes.size();
+    }
+    queue_up(queued.steps, plan_.gpu);
+    return queued;
+  }
+
+  [[nodiscard]] Ranking plan_side_by_side(std::span<const Work> works, std::span<const Config> pins,
+                                          std::size_t scratch) const {
     const Work* const prologue = works.front().step.product ? nullptr : works.data();
+    // Every cluster reads all of a prologue's rows.
+    constexpr std::int64_t kLargestPrologue = 1 << 19;
+    require(prologue == nullptr || (elements_of(prologue->step) <= kLargestPrologue && !getenv("NOPRO")),
+            "its prologue is too large");
     const std::span siblings = works.subspan(prologue != nullptr ? 1 : 0);
     pins = pins.last(siblings.size());
     return best_of(
@@ -203,11 +228,18 @@ class PipelinePlanner {
       require(options_.config == Config{}, "the naive strategy has no choices to pin");
       return {{afresh(scratch, [&](const Setting& setting) { return derive_naive(work, setting); })}, {{}}};
     }
+    return plan_product(work, pinned, scratch, nullptr);
+  }
+
+  [[nodiscard]] Ranking plan_product(const Work& work, const Config& pinned, std::size_t scratch,
+                                     const StepPlan* sibling) const {
     return best_of(
         afresh(scratch, [&](const Setting& setting) { return list_candidates(work, pinned, setting); }), 1,
         [&](const Config& config) {
-          return std::vector{
-              afresh(scratch, [&](const Setting& setting) { return derive_product(work, config, setting); })};
+          StepPlan plan =
+              afresh(scratch, [&](const Setting& setting) { return derive_product(work, config, setting); });
+          if (sibling != nullptr) require_alike(*sibling, plan);
+          return std::vector{std::move(plan)};
         });
   }
 
@@ -215,6 +247,7 @@ class PipelinePlanner {
   void adopt(Ranking ranking) {
     lower::Pipeline& pipeline = plan_.pipeline;
     bool is_kept = false;
+    std::int64_t offset = scratch_start_;
     for (StepPlan& step : ranking.steps) {
       for (const Launch& launch : step.launches) {
         for (std::size_t index = 0; index < launch.folds.size() && launch.work->leaves_sums; ++index) {
@@ -223,7 +256,7 @@ class PipelinePlanner {
           is_kept = true;
         }
       }
-      std::int64_t offset = scratch_start_;
+      if (step.launches.front().joint == lower::Joint::none) offset = scratch_start_;
       for (const std::int64_t bytes : step.scratch_bytes) {
         pipeline.temporary_offsets.push_back(offset);
         offset += round_up(bytes, lower::kWorkspaceAlignment);
@@ -239,6 +272,7 @@ class PipelinePlanner {
   const Options& options_;
   GpuPlan plan_;
   bool leaves_sums_;
+  std::size_t ordinal_ = 0;  // EXPERIMENT
   UnfoldedSums unfolded_;
   std::int64_t scratch_start_ = 0;
 };

@@ -145,7 +145,7 @@ struct BufferChoice {
 
 /// Operand stages come first, as long as the epilogue has two narrow buffers. It then takes what is left.
 BufferChoice share_memory(Launch& launch, const Config& config, const Routes& routes, int budget) {
-  constexpr int kUsualWidth = 32;
+  const int kUsualWidth = getenv("X") ? atoi(getenv("X")) : 32;
   constexpr int kFewestStages = 3;
   constexpr int kMostBuffers = 8;
   tile::Shape& shape = launch.shape;
@@ -200,6 +200,7 @@ void add_staged_ports(Launch& launch, const Routes& routes, BufferChoice buffers
     port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
                          distinct(access.map.batch) == step.batches &&
                          distinct(access.map.row) == step.rows && distinct(access.map.column) == step.columns;
+    if (getenv("Z")) port.ref.used_once = false;
     port.shared_offset = tile::TmaMemory{shape}.epilogue() + launch.epilogue_bytes;
     launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.count);
     return port;
