@@ -29,6 +29,7 @@ struct Arguments {
   void* workspace = nullptr;  ///< Null: the back end finds its own, for the time of the call.
   void* stream = nullptr;
   bool works_in_place = false;  ///< A result may lie in an argument, so steps must not overlap in time.
+  bool is_trial = false;        ///< The tuner times its kernels, so it is not worth recording.
 };
 
 /// The address from which the offsets of an access count.

@@ -46,6 +46,7 @@ class Search {
   Search(Rig& rig, const lower::Problem& problem, const target::Arguments& arguments)
       : rig_(rig), results_(rig, problem, arguments.tensors), arguments_(arguments) {
     arguments_.results = results_.addresses();
+    arguments_.is_trial = true;
   }
 
   void plan(const Planner& planner, const lower::Problem& problem, const Options& options) {

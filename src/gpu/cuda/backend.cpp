@@ -10,6 +10,7 @@
 #include "gpu/cuda/launcher.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "gpu/cuda/reclaim.hpp"
+#include "gpu/cuda/recordings.hpp"
 #include "gpu/plan/joining.hpp"
 
 namespace fusemm::cuda {
@@ -37,7 +38,10 @@ class StreamMemory {
 class CudaKernel final : public target::Kernel {
  public:
   CudaKernel(gpu::GpuPlan plan, ir::Graph graph, int device)
-      : plan_(std::move(plan)), graph_(std::move(graph)), device_(device) {}
+      : plan_(std::move(plan)),
+        graph_(std::move(graph)),
+        device_(device),
+        is_worth_recording_(gpu::is_bound_by_launches(plan_)) {}
 
   [[nodiscard]] const lower::Pipeline& pipeline() const override { return plan_.pipeline; }
   [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.pipeline.workspace_bytes; }
@@ -59,7 +63,12 @@ class CudaKernel final : public target::Kernel {
     const StreamMemory own(given.workspace == nullptr ? workspace_bytes() : 0, given.stream);
     target::Arguments arguments = given;
     if (given.workspace == nullptr) arguments.workspace = own.address();
-    for (const Launcher& launcher : kernels) launcher.run(arguments);
+    const auto enqueue = [&](const target::Arguments& on_stream) {
+      for (const Launcher& launcher : kernels) launcher.run(on_stream);
+    };
+    if (!is_worth_recording_ || given.is_trial || getenv("NOGRAPH") ||
+        !recordings_.launch(device_, arguments, enqueue))
+      enqueue(arguments);
     reclaim();
   }
 
@@ -95,6 +104,8 @@ class CudaKernel final : public target::Kernel {
   gpu::GpuPlan plan_;
   ir::Graph graph_;
   int device_;
+  bool is_worth_recording_;
+  mutable Recordings recordings_;
   mutable std::mutex mutex_;
   mutable std::array<Launchers, 2> launchers_;
 };

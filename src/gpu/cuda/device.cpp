@@ -32,16 +32,6 @@ std::atomic<Handle>& known_primary_context(int device) {
   return contexts[device];
 }
 
-Handle primary_context(int device) {
-  std::atomic<Handle>& known = known_primary_context(device);
-  Handle context = known.load();
-  if (context == nullptr) {
-    check(driver().retain_context(&context, device), "start the GPU");
-    known.store(context);
-  }
-  return context;
-}
-
 bool is_current(int device) {
   int current = 0;
   return driver().current_device(&current) == 0 && current == device;
@@ -113,6 +103,16 @@ gpu::Gpu gpu_of(int device, Partition partition) {
   gpu.sms = partition.sms;
   gpu.largest_cluster = partition.largest_cluster;
   return gpu;
+}
+
+Handle primary_context(int device) {
+  std::atomic<Handle>& known = known_primary_context(device);
+  Handle context = known.load();
+  if (context == nullptr) {
+    check(driver().retain_context(&context, device), "start the GPU");
+    known.store(context);
+  }
+  return context;
 }
 
 DeviceScope::DeviceScope(int device, Context context) {

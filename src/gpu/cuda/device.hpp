@@ -22,6 +22,9 @@ Partition partition_of(int device, Handle stream);
 /// Starts no context. Throws InvalidArgument if there is no such device.
 gpu::Gpu gpu_of(int device, Partition partition = {});
 
+/// Starts it at first use.
+Handle primary_context(int device);
+
 /// Makes a device current in this thread, for its lifetime.
 class DeviceScope {
  public:

@@ -83,6 +83,12 @@ struct Driver {
   Status (*capture_status)(Handle, int*) = library["cuStreamIsCapturing"];
   Status (*capture_info)(Handle, int* status, std::uint64_t* id, Handle* graph, const Handle**,
                          std::size_t*) = library["cuStreamGetCaptureInfo_v2"];
+  Status (*begin_capture)(Handle, int) = library["cuStreamBeginCapture_v2"];
+  Status (*end_capture)(Handle, Handle*) = library["cuStreamEndCapture"];
+  Status (*instantiate_graph)(Handle*, Handle, std::uint64_t) = library["cuGraphInstantiateWithFlags"];
+  Status (*launch_graph)(Handle, Handle) = library["cuGraphLaunch"];
+  Status (*destroy_graph)(Handle) = library["cuGraphDestroy"];
+  Status (*destroy_executable)(Handle) = library["cuGraphExecDestroy"];
   Status (*create_user_object)(Handle*, void*, void (*)(void*), unsigned,
                                unsigned) = library["cuUserObjectCreate"];
   Status (*retain_user_object)(Handle, Handle, unsigned, unsigned) = library["cuGraphRetainUserObject"];

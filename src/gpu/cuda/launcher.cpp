@@ -150,10 +150,14 @@ void Launcher::run(const target::Arguments& arguments) const {
 void Launcher::start(Handle function, LaunchConfig config, int cluster, void** parameters) const {
   constexpr int kMayStartEarly = 6;
   constexpr int kClusterShape = 4;
+  constexpr int kClusterPolicy = 5;
+  // By default, clusters of four double up on some SMs and leave others idle.
+  constexpr int kBalanceLoad = 2;
   // Every chip that has clusters overlaps its launches.
-  const LaunchAttribute attributes[] = {{kMayStartEarly, {1}}, {kClusterShape, {cluster, 1, 1}}};
+  const LaunchAttribute attributes[] = {
+      {kMayStartEarly, {1}}, {kClusterShape, {cluster, 1, 1}}, {kClusterPolicy, {kBalanceLoad}}};
   config.attributes = attributes;
-  config.attribute_count = cluster > 1 ? 2 : overlaps_ ? 1 : 0;
+  config.attribute_count = cluster > 1 ? 3 : overlaps_ ? 1 : 0;
   check(driver().launch(&config, function, parameters, nullptr), "launch a kernel");
 }
 

@@ -169,7 +169,9 @@ std::string target_for(int capability, const NvrtcInfo& compiler) {
                          join(compiler.capabilities, ", ", [](int known) { return text("sm_{}", known); })));
 }
 
-Compiled compile(const std::string& source, int capability) {
+namespace {
+
+Compiled compile_as_it_is(const std::string& source, int capability) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> headers;
@@ -201,6 +203,16 @@ Compiled compile(const std::string& source, int capability) {
   compiled.binary =
       is_ptx ? read_text(program, api.ptx_size, api.ptx) : read_text(program, api.binary_size, api.binary);
   return compiled;
+}
+
+}  // namespace
+
+Compiled compile(const std::string& source, int capability) {
+  Compiled compiled = compile_as_it_is(source, capability);
+  // To spill accumulators that are in flight, the assembler adds a wait of its own. That one misses some
+  // wgmmas, and sums come out wrong. So each is then waited for in the source.
+  if (compiled.log.find("C7517") == std::string::npos) return compiled;
+  return {compile_as_it_is("#define FUSEMM_SERIAL_WGMMA\n" + source, capability).binary, compiled.log};
 }
 
 std::string binary_key(const std::string& source, int capability) {

@@ -57,13 +57,7 @@ class Stages {
       } else {
         load_boxes<Segment>(params, item, range, step, rank, slot);
       }
-#ifdef LEAD
-      if (kShape.prefetches && range.end - step <= LEAD && Segment::kIndex == Spec::Segments::kLast)
-        let_next_kernel_start();
-#endif
     });
-    // Any sooner, and the next kernel's first loads would be over before the memory falls idle.
-    if constexpr (kShape.prefetches) let_next_kernel_start();
     outlive_signals(last);
   }
 
@@ -124,13 +118,10 @@ class Stages {
   /// Calls fill(segment, item, range, step, slot) for each of the block's steps, once its stage is free.
   template <class Fill>
   static FUSEMM_INLINE Position each_step(const Params& params, Fill fill) {
-    constexpr bool kReadsEnds = kShape.groups != tile::GroupAxis::none;
     Position stage;
     auto scheduler = make_scheduler<Spec>(params);
     Item<Spec> item;
-    if constexpr (kReadsEnds) wait_for_earlier_kernels();
-    bool has_item = scheduler.next(item);
-    if constexpr (!kReadsEnds) wait_for_earlier_kernels<!kShape.prefetches>();
+    bool has_item = first_item<Spec>(scheduler, item);
     for (; has_item; has_item = scheduler.next(item)) {
       Spec::Segments::each(params, item, [&](auto segment, tile::KRange<int> range) {
 #pragma unroll 1

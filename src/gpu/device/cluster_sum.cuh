@@ -1,5 +1,5 @@
 // Adds the parts of a tile that the blocks of one cluster share along K. Each warp sends its partial sums to
-// the block that finishes its rows, which adds them in the order of K. A block has just one item.
+// the block that finishes its rows, which adds them to its own in the order of K. A block has just one item.
 #pragma once
 
 #include "gpu/device/hopper.cuh"
@@ -12,44 +12,45 @@ namespace fusemm::device {
 template <class Spec>
 class ClusterSum {
  public:
-  FUSEMM_INLINE ClusterSum(const Item<Spec>& item, int warp)
-      : slots_(tile::TmaMemory{Spec::kShape, Spec::kEpilogueBytes}, item.parts),
-        part_(item.part),
-        warp_(warp) {}
+  /// Its divisions are done here, so that they do not lengthen the kernel's tail.
+  FUSEMM_INLINE void open(const Item<Spec>& item, int warp) {
+    const tile::ClusterSlots slots(tile::TmaMemory{Spec::kShape, Spec::kEpilogueBytes}, item.parts);
+    const int owner = slots.owner(warp);
+    receiver_ = opaque(owner == item.part ? -1 : owner);
+    place_ = opaque(slots.slot(warp, is_owner() ? 0 : item.part) + lane_index() * int{sizeof(Run)});
+    if (is_owner() && lane_index() == 0) arrived(warp).arrive_expecting((item.parts - 1) * kSlotBytes);
+  }
 
   static FUSEMM_INLINE Barrier arrived(int warp) {
     return {shared_base() + kFirstBarrier + warp * tile::TmaMemory::kBarrierBytes};
   }
 
-  FUSEMM_INLINE bool is_owner() const { return slots_.owner(warp_) == part_; }
+  FUSEMM_INLINE bool is_owner() const { return receiver_ < 0; }
 
   /// True in the owner, whose accumulators then hold the totals.
-  FUSEMM_INLINE bool gather(Accumulators<Spec>& accumulators) const {
+  FUSEMM_INLINE bool gather(const Item<Spec>& item, int warp, Accumulators<Spec>& accumulators) const {
+    const auto at = [&](int index) -> auto& { return accumulators[index / kColumns][index % kColumns]; };
     if (!is_owner()) {
 #pragma unroll
-      for (int first = 0; first < kCount; first += kVector)
-        store_in(slots_.owner(warp_), shared_base() + place(part_, first),
-                 bit_cast<Chunk>(run_at(accumulators, first)), arrived(warp_));
+      for (int first = 0; first < kCount; first += kVector) {
+        Run run;
+#pragma unroll
+        for (int v = 0; v < kVector; ++v) run.at[v] = at(first + v);
+        store_in(receiver_, shared_base() + place_ + first * kRowBytes, bit_cast<Chunk>(run), arrived(warp));
+      }
       return false;
     }
-    if (lane_index() == 0) arrived(warp_).arrive_expecting((slots_.parts - 1) * slots_.slot_bytes);
-    arrived(warp_).wait(0);
-    // Adding to -0 changes nothing, not even a zero's sign.
-    Accumulator totals[kCount];
-#pragma unroll
-    for (Accumulator& total : totals) total = static_cast<Accumulator>(-0.0);
+    arrived(warp).wait(0);
+    stamp(15);  // EXPERIMENT
 #pragma unroll 1
-    for (int part = 0; part < slots_.parts; ++part) {
+    for (int slot = 0; slot < item.parts - 1; ++slot) {
 #pragma unroll
       for (int first = 0; first < kCount; first += kVector) {
-        const Run run = part == part_ ? run_at(accumulators, first) : shared_at<Run>(place(part, first));
+        const Run run = shared_at<Run>(place_ + slot * kSlotBytes + first * kRowBytes);
 #pragma unroll
-        for (int v = 0; v < kVector; ++v) totals[first + v] = op::add(totals[first + v], run.at[v]);
+        for (int v = 0; v < kVector; ++v) at(first + v) = op::add(at(first + v), run.at[v]);
       }
     }
-#pragma unroll
-    for (int index = 0; index < kCount; ++index)
-      accumulators[index / kColumns][index % kColumns] = totals[index];
     return true;
   }
 
@@ -59,23 +60,12 @@ class ClusterSum {
   static constexpr int kCount = Spec::kShape.accumulators();
   static constexpr int kColumns = Spec::kShape.thread_columns();
   static constexpr int kVector = sizeof(Chunk) / sizeof(Accumulator);
+  static constexpr int kRowBytes = tile::kWarpSize * sizeof(Accumulator);  ///< One accumulator of each lane.
+  static constexpr int kSlotBytes = kCount * kRowBytes;
   using Run = Vector<Accumulator, kVector>;
 
-  static FUSEMM_INLINE Run run_at(const Accumulators<Spec>& accumulators, int first) {
-    Run run;
-#pragma unroll
-    for (int v = 0; v < kVector; ++v)
-      run.at[v] = accumulators[(first + v) / kColumns][(first + v) % kColumns];
-    return run;
-  }
-
-  FUSEMM_INLINE u32 place(int part, int first) const {
-    return slots_.slot(warp_, part) + (first / kVector * tile::kWarpSize + lane_index()) * sizeof(Run);
-  }
-
-  tile::ClusterSlots slots_;
-  int part_;
-  int warp_;
+  int receiver_;  ///< The rank that finishes the warp's rows, or -1 for its own block.
+  int place_;     ///< The lane's, in its slot or else in the owner's first.
 };
 
 }  // namespace fusemm::device

@@ -38,6 +38,16 @@ struct DirectLoad : PortBase<Spec> {
     }
   }
 
+  FUSEMM_INLINE void warm(typename Base::Here here) const {
+    const auto row = here.row(0, 0);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const auto column = here.column(0, v * kVector);
+      if (here.has_row(row) && here.has_column(column))
+        prefetch_line(Source::base(here.params) + Source::offset(here.params, here.batch, row, column));
+    }
+  }
+
   FUSEMM_INLINE void read(typename Base::Here, Subtile, u32) {
 #pragma unroll
     for (int index = 0; index < kRows * kVectors; ++index) {
@@ -119,19 +129,33 @@ struct RowLoad : PortBase<Spec> {
   using T = typename Source::Element;
   static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows* Base::kRowBlocks : 1;
 
-  T values[kRows];
+  /// A register each. To pack two into one, a thread would wait for them.
+  Either<(sizeof(T) < 4), u32, Words<T>> values[kRows];
+
+  FUSEMM_INLINE void warm(typename Base::Here here) const {
+    each_row(here, [](int, const T* address) { prefetch_line(address); });
+  }
 
   FUSEMM_INLINE void begin(typename Base::Here here) {
+#pragma unroll
+    for (auto& value : values) value = {};
+    each_row(here, [&](int i, const T* address) { values[i] = load_words<T>(address); });
+  }
+
+  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
+    return widen(bit_cast<T>(
+        static_cast<Words<T>>(values[(at.subtile.row_block * Base::kSubtileRows + at.row) % kRows])));
+  }
+
+ private:
+  template <class Visit>
+  static FUSEMM_INLINE void each_row(typename Base::Here here, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const auto row = here.row(i / Base::kSubtileRows, i % Base::kSubtileRows);
       const i64 offset = Source::offset(here.params, here.batch, row, decltype(row){});
-      values[i] = Source::kRef.rows.count == 0 || here.has_row(row) ? Source::base(here.params)[offset] : T{};
+      if (Source::kRef.rows.count == 0 || here.has_row(row)) visit(i, Source::base(here.params) + offset);
     }
-  }
-
-  FUSEMM_INLINE Register<T> get(typename Base::Here, ElementCoord at) const {
-    return widen(values[(at.subtile.row_block * Base::kSubtileRows + at.row) % kRows]);
   }
 };
 
@@ -152,17 +176,48 @@ struct DirectStore : SinkPort<Spec, Value> {
   static constexpr int kVector = Target::kRef.vector;
 
   FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
+    write_moved(here, subtile, [](int, auto, bool&) { return 0; });
+  }
+
+  /// As DirectLoad::fetch_moved, but moved() may also leave the element out.
+  template <class Moved>
+  FUSEMM_INLINE void write_moved(typename Base::Here here, Subtile subtile, Moved moved) {
 #pragma unroll
     for (int i = 0; i < Base::kSubtileRows; ++i) {
       const auto row = here.row(subtile.row_block, i);
 #pragma unroll
       for (int j = 0; j < Base::kSubtileColumns; j += kVector) {
-        const auto column = here.column(subtile.column_block, j);
-        const auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
-        T* const address = Target::base(here.params) + Target::offset(here.params, here.batch, row, column);
-        if (here.has_row(row) && here.has_column(column)) store_words(address, packed);
+        const auto column =
+            kTrades ? here.subtile_column(subtile.column_block) + 4 * j + kVector * here.coord.column.lane
+                    : here.column(subtile.column_block, j);
+        auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
+        if constexpr (kTrades) packed = bit_cast<decltype(packed)>(traded(bit_cast<Chunk>(packed)));
+        bool inside = here.has_row(row) && here.has_column(column);
+        T* const address = Target::base(here.params) + Target::offset(here.params, here.batch, row, column) +
+                           moved(i, column, inside);
+        if (inside) store_words(address, packed);
       }
     }
+  }
+
+ private:
+  /// Tensor cores leave a lane two neighbours in every eight columns, which would make half a sector of each
+  /// store.
+  static constexpr bool kTrades = kVector > Spec::kShape.map.columns.vector;
+
+  /// The four lanes of a row transpose their pairs, so that each has eight neighbours.
+  static FUSEMM_INLINE Chunk traded(Chunk pairs) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int mask = index / 2 + 1;
+      u32& low = pairs.at[index % 2 * (3 - mask)];
+      u32& high = pairs.at[index % 2 * (3 - mask) + mask];
+      const bool is_upper = (lane_index() & mask) != 0;
+      const u32 received = exchange(is_upper ? low : high, mask);
+      low = is_upper ? received : low;
+      high = is_upper ? high : received;
+    }
+    return pairs;
   }
 };
 

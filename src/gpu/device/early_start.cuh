@@ -12,18 +12,14 @@ class EarlyStart : Stages<Spec> {
 
   /// By one thread.
   static FUSEMM_INLINE void run(const Params& params, int rank) {
-    if constexpr (kFillsAtOnce) fill_stages(params, rank);
+    if constexpr (kFills) fill_stages(params, rank);
     prefetch(params, rank);
-    if constexpr (kShape.early_waits) {
-      wait_for_earlier_kernels<false>();
-      fill_stages(params, rank);
-    }
   }
 
  private:
   using Operands = Stages<Spec>;
   static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr bool kFillsAtOnce = kShape.early != tile::Side::none && !kShape.early_waits;
+  static constexpr bool kFills = kShape.early != tile::Side::none;
 
   /// With one operand. The producer adds the other.
   static FUSEMM_INLINE void fill_stages(const Params& params, int rank) {
@@ -46,15 +42,17 @@ class EarlyStart : Stages<Spec> {
     Item<Spec> item;
     if (!make_scheduler<Spec>(params).next(item)) return;
     const tile::TileSchedule& schedule = params.grid.schedule;
-    int filled = kFillsAtOnce ? kShape.stages : 0;
+    int filled = kFills ? kShape.stages : 0;
     Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
       // Blocks that need the same operand tiles share out the steps, and so can look further ahead.
       const auto fetch = [&]<class Operand>(Operand, tile::Side side, tile::Span<int> span, int place,
                                             int mates) {
         constexpr tile::BoxLoader kLoader = Operand::kLoader;
         const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
+        // A short range is fetched whole: its last steps would wait for the memory with nothing else to do.
+
         const int depth =
-            kShape.stages * tile::smaller(mates, 4) + static_cast<int>(params.grid.prefetch_steps);
+            kShape.stages * (range.end - range.begin <= 2 * kShape.stages ? 4 : tile::smaller(mates, 4));
         const int end = tile::smaller(range.end, range.begin + depth);
 #pragma unroll 1
         for (int step = range.begin + (side == kShape.early ? filled : 0) + place; step < end;

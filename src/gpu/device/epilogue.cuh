@@ -37,13 +37,17 @@ class Epilogue {
 
   FUSEMM_INLINE const tile::ThreadCoord& coord() const { return here_.coord; }
 
+  FUSEMM_INLINE void warm(const Item<Spec>& item) {
+    enter(item);
+    program_.each_port([&](auto& port) { port.warm(here_); });
+  }
+
   FUSEMM_INLINE void begin(const Item<Spec>& item) {
     if constexpr (kSumsInCluster) {
-      if (!ClusterSum<Spec>(item, here_.warp).is_owner()) return;
+      cluster_sum_.open(item, here_.warp);
+      if (!cluster_sum_.is_owner()) return;
     }
-    here_.batch = kShape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
-    here_.rows = item.rows;
-    here_.columns = item.columns;
+    enter(item);
     program_.each_port([&](auto& port) { port.begin(here_); });
     if (!inside()) return;
     if (needs_fix_up(item)) {
@@ -53,13 +57,19 @@ class Epilogue {
     }
   }
 
-  /// A main loop with staged side inputs calls this at each step.
-  FUSEMM_INLINE void step() { staging_.step(program_, here_); }
+  /// A main loop with TMA calls this at each step.
+  FUSEMM_INLINE void step() {
+    if constexpr (kSumsInCluster) {
+      if (!cluster_sum_.is_owner()) return;
+    }
+    staging_.step(program_, here_);
+    program_.each_port([&](auto& port) { port.step(here_); });
+  }
 
   FUSEMM_INLINE void end(const Item<Spec>& item, Accumulators<Spec>& accumulators) {
     if (!inside()) return;
     if constexpr (kSumsInCluster) {
-      if (!ClusterSum<Spec>(item, here_.warp).gather(accumulators)) return;
+      if (!cluster_sum_.gather(item, here_.warp, accumulators)) return;
     }
     if constexpr (kFixesUp) {
       if (needs_fix_up(item)) {
@@ -67,6 +77,7 @@ class Epilogue {
         staging_.open(0);
       }
     }
+    stamp(7);  // EXPERIMENT
     staging_.catch_up(program_, here_);
     run_passes<0>(accumulators);
   }
@@ -81,6 +92,12 @@ class Epilogue {
   static constexpr int kSubtileRows = kMap.rows.per_block();
   static constexpr int kSubtileColumns = kMap.columns.per_block();
   using Products = Accumulator[kSubtileRows][kSubtileColumns][kPanels];
+
+  FUSEMM_INLINE void enter(const Item<Spec>& item) {
+    here_.batch = kShape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
+    here_.rows = item.rows;
+    here_.columns = item.columns;
+  }
 
   /// A cluster may reach past the last tile.
   FUSEMM_INLINE bool inside() const {
@@ -186,6 +203,7 @@ class Epilogue {
 
   ThreadContext<Spec> here_;
   int rank_;
+  Either<kSumsInCluster, ClusterSum<Spec>, bool> cluster_sum_;
   Staging staging_;
   Program program_;
 };

@@ -12,32 +12,31 @@ struct FoldedLoad : PortBase<Spec> {
   using Here = typename PortBase<Spec>::Here;
 
   FUSEMM_INLINE void begin(Here here) {
-    const int own = (kByRow ? here.coord.column.lane : here.coord.row.lane) * kVector;
+    next_ = (kByRow ? here.coord.column.lane : here.coord.row.lane) * kVector;
+    left_ = slots(here);
+    idle_steps_ = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums_[i] = 0;
-      if constexpr (kHolds) held_[i] = load(here, i, own);
+    for (f32& sum : sums_) sum = 0;
+    if constexpr (kOverlaps) {
+      load(here, next_, held_);
+    } else {
+      add_the_rest(here);
     }
-#pragma unroll 1
-    for (int first = own + (kHolds ? kStride : 0); first < slots(here); first += kGroup * kStride) {
-      Run runs[kGroup][kCount];
-#pragma unroll
-      for (int index = 0; index < kGroup * kCount; ++index)
-        runs[index / kCount][index % kCount] = load(here, index % kCount, first + index / kCount * kStride);
-#pragma unroll
-      for (int index = 0; index < kGroup * kCount; ++index)
-        add(here, index % kCount, first + index / kCount * kStride, runs[index / kCount][index % kCount]);
+  }
+
+  FUSEMM_INLINE void step(Here here) {
+    if constexpr (kOverlaps) {
+      if (left_ <= kStride || ++idle_steps_ % kStepsForALoad != 0) return;
+      add(here, held_);
+      load(here, next_, held_);
     }
-    __syncwarp();
-    if constexpr (!kHolds) finish_sums(here);
   }
 
   /// The program has one pass.
   FUSEMM_INLINE void start(Here here) {
-    if constexpr (kHolds) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) add(here, i, here.coord.column.lane * kVector, held_[i]);
-      finish_sums(here);
+    if constexpr (kOverlaps) {
+      add(here, held_);
+      add_the_rest(here);
     }
   }
 
@@ -54,41 +53,60 @@ struct FoldedLoad : PortBase<Spec> {
   static constexpr int kCount = kVaries ? kAxis.per_thread() : 1;
   static constexpr int kVector = tile::kPartialSumVector;
   static constexpr int kStride = tile::kWarpSize / kAxis.lanes * kVector;
-  /// Where no other warp would multiply meanwhile, the first vectors arrive during the main loop.
-  static constexpr bool kHolds = kByRow && kVaries && kCount <= 2 && kShape.consumers == 1;
-  /// The vectors of each element that are in flight together.
-  static constexpr int kGroup = tile::larger(tile::smaller(16 / kCount, kByRow&& kVaries ? 2 : 8), 1);
+  /// Where no other warp would multiply meanwhile, the sums arrive during the main loop, a vector at a time.
+  static constexpr bool kOverlaps = kShape.consumers == 1 && kShape.accumulators() + kCount * kVector <= 136;
+  static constexpr int kStepsForALoad = 3;
+  /// The vectors of each element that are otherwise in flight together.
+  static constexpr int kGroup = kShape.accumulators() > 64 ? 1 : tile::larger(8 / kCount, 1);
   using Run = Vector<f32, kVector>;
 
   static FUSEMM_INLINE int slots(Here here) { return here.params.words[Source::kRef.slot + 1]; }
 
-  static FUSEMM_INLINE Run load(Here here, int i, int first) {
-    const auto row = here.row(i / kAxis.per_block(), i % kAxis.per_block());
-    const auto column = here.column(i / kAxis.per_block(), i % kAxis.per_block());
-    const bool exists =
-        first < slots(here) && (!kVaries || (kByRow ? here.has_row(row) : here.has_column(column)));
-    const f32* const address =
-        Source::base(here.params) + Source::offset(here.params, here.batch, row, column) + first;
-    return exists ? *reinterpret_cast<const Run*>(address) : Run{};
+  static FUSEMM_INLINE void load(Here here, int first, Run (&runs)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto row = here.row(i / kAxis.per_block(), i % kAxis.per_block());
+      const auto column = here.column(i / kAxis.per_block(), i % kAxis.per_block());
+      const bool exists =
+          first < slots(here) && (!kVaries || (kByRow ? here.has_row(row) : here.has_column(column)));
+      const f32* const address =
+          Source::base(here.params) + Source::offset(here.params, here.batch, row, column) + first;
+      runs[i] = exists ? *reinterpret_cast<const Run*>(address) : Run{};
+    }
   }
 
   /// The last vector ends in padding.
-  FUSEMM_INLINE void add(Here here, int i, int first, const Run& run) {
+  FUSEMM_INLINE void add(Here here, const Run (&runs)[kCount]) {
 #pragma unroll
-    for (int v = 0; v < kVector; ++v) sums_[i] += first + v < slots(here) ? run.at[v] : 0;
+    for (int index = 0; index < kCount * kVector; ++index)
+      sums_[index / kVector] +=
+          next_ + index % kVector < slots(here) ? runs[index / kVector].at[index % kVector] : 0;
+    next_ += kStride;
+    left_ -= kStride;
   }
 
-  FUSEMM_INLINE void finish_sums(Here here) {
+  FUSEMM_INLINE void add_the_rest(Here here) {
+#pragma unroll 1
+    while (left_ > 0) {
+      Run group[kGroup][kCount];
+#pragma unroll
+      for (int index = 0; index < kGroup; ++index) load(here, next_ + index * kStride, group[index]);
+#pragma unroll
+      for (const auto& runs : group) add(here, runs);
+    }
     constexpr int kLanes = kShape.map.columns.lanes;
-    const f32 share = scalar<f32>(here.params, Source::kRef.slot + 2);
+    const f32 factor = scalar<f32>(here.params, Source::kRef.slot + 2);
 #pragma unroll
     for (f32& sum : sums_)
       sum = across_lanes<reducer::sum<f32>>(sum, kByRow ? 1 : kLanes, kByRow ? kLanes : tile::kWarpSize) *
-            share;
+            factor;
   }
 
   f32 sums_[kCount];
   Run held_[kCount];
+  int next_;  ///< The lane's first slot that is not yet added.
+  int left_;  ///< Slots that the warp has yet to add.
+  int idle_steps_;
 };
 
 }  // namespace fusemm::device

@@ -14,7 +14,12 @@ struct IndexEntries {
   using Own = IndexReader<Spec, kLookup>;
   static constexpr int kRows = kLookup.by_column() ? 1 : Base::kSubtileRows * Base::kRowBlocks;
 
-  typename Own::Entry by_row[kRows];
+  Either<sizeof(Index) == 8, i64, typename Own::Entry> by_row[kRows];
+
+  FUSEMM_INLINE void warm(typename Base::Here here) const {
+    if (here.has_row(here.row(0, 0)) && here.has_column(here.column(0, 0)))
+      prefetch_line(Own::entry(here.params, here.batch, here.row(0, 0), here.column(0, 0)));
+  }
 
   FUSEMM_INLINE void load(typename Base::Here here) {
     if constexpr (!kLookup.by_column()) {
@@ -26,11 +31,18 @@ struct IndexEntries {
     }
   }
 
+  /// Turns them into places, after the main loop and only once: each check is a branch.
+  FUSEMM_INLINE void check(typename Base::Here here) {
+    if constexpr (!kLookup.by_column()) {
+#pragma unroll
+      for (auto& entry : by_row) entry = Own::place(here.params, entry);
+    }
+  }
+
   /// Of row `i` of a subtile. 0 for an element that is not inside.
   FUSEMM_INLINE Index place(typename Base::Here here, Subtile subtile, int i, Index column,
                             bool is_inside) const {
-    if constexpr (!kLookup.by_column())
-      return Own::place(here.params, by_row[subtile.row_block * Base::kSubtileRows + i]);
+    if constexpr (!kLookup.by_column()) return by_row[subtile.row_block * Base::kSubtileRows + i];
     return Own::place(
         here.params,
         is_inside ? *Own::entry(here.params, here.batch, here.row(subtile.row_block, i), column) : 0);
@@ -44,7 +56,9 @@ struct GatheredLoad
 
   IndexEntries<Spec, kLookup> entries;
 
+  FUSEMM_INLINE void warm(Here here) const { entries.warm(here); }
   FUSEMM_INLINE void begin(Here here) { entries.load(here); }
+  FUSEMM_INLINE void start(Here here) { entries.check(here); }
 
   FUSEMM_INLINE void fetch(Here here, Subtile subtile) {
     this->fetch_moved(here, subtile, [&](int i, auto column, bool is_inside) {
@@ -117,30 +131,21 @@ struct SummedLoad : PortBase<Spec> {
 };
 
 template <class Spec, class Target, class Value, tile::LookupRef kLookup>
-struct ScatteredStore : SinkPort<Spec, Value> {
-  using Base = PortBase<Spec>;
-  using T = typename Target::Element;
-  static constexpr int kVector = Target::kRef.vector;
+struct ScatteredStore : DirectStore<Spec, Target, Value> {
+  using Here = typename PortBase<Spec>::Here;
 
   IndexEntries<Spec, kLookup> entries;
 
-  FUSEMM_INLINE void begin(typename Base::Here here) { entries.load(here); }
+  FUSEMM_INLINE void warm(Here here) const { entries.warm(here); }
+  FUSEMM_INLINE void begin(Here here) { entries.load(here); }
+  FUSEMM_INLINE void start(Here here) { entries.check(here); }
 
-  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
-#pragma unroll
-    for (int i = 0; i < Base::kSubtileRows; ++i) {
-      const auto row = here.row(subtile.row_block, i);
-#pragma unroll
-      for (int j = 0; j < Base::kSubtileColumns; j += kVector) {
-        const auto column = here.column(subtile.column_block, j);
-        const bool is_inside = here.has_row(row) && here.has_column(column);
-        const auto place = entries.place(here, subtile, i, column, is_inside);
-        if (!is_inside || place < 0) continue;
-        store_words(Target::base(here.params) + Target::offset(here.params, here.batch, row, column) +
-                        IndexReader<Spec, kLookup>::offset(here.params, place),
-                    narrow_vector<T, kVector>(&this->values[i][j]));
-      }
-    }
+  FUSEMM_INLINE void write(Here here, Subtile subtile, u32) {
+    this->write_moved(here, subtile, [&](int i, auto column, bool& is_inside) {
+      const auto place = entries.place(here, subtile, i, column, is_inside);
+      is_inside &= place >= 0;
+      return IndexReader<Spec, kLookup>::offset(here.params, place);
+    });
   }
 };
 

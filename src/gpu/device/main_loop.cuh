@@ -23,6 +23,16 @@ FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
   }
 }
 
+/// Finds it, and waits for the kernel before. Only the ends of groups must be read after that.
+template <class Spec, class Scheduler>
+FUSEMM_INLINE bool first_item(Scheduler& scheduler, Item<Spec>& item) {
+  constexpr bool kReadsEnds = Spec::kShape.groups != tile::GroupAxis::none;
+  if constexpr (kReadsEnds) wait_for_earlier_kernels();
+  const bool exists = scheduler.next(item);
+  if constexpr (!kReadsEnds) wait_for_earlier_kernels();
+  return exists;
+}
+
 /// The generated `Left` and `Right` of a segment derive from this. Each adds its `kLoader`, and its tables.
 template <class T>
 struct LoadedOperand {

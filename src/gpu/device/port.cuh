@@ -108,8 +108,12 @@ struct PortBase {
   static constexpr int kSubtileColumns = Spec::kShape.map.columns.per_block();
   static constexpr int kRowBlocks = Spec::kShape.map.rows.blocks;
 
+  /// While the kernel before still runs: asks the L2 cache for what is needed first.
+  FUSEMM_INLINE void warm(Here) const {}
   /// Before the main loop, which hides the latency of what starts here.
   FUSEMM_INLINE void begin(Here) {}
+  /// At each step of a main loop with TMA.
+  FUSEMM_INLINE void step(Here) {}
   /// Before the first subtile of each pass that uses the port.
   FUSEMM_INLINE void start(Here) {}
   /// Issues a subtile's loads from global memory.

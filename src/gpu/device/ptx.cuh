@@ -18,6 +18,21 @@ FUSEMM_INLINE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
+// EXPERIMENT
+#ifdef TRACE
+FUSEMM_INLINE void stamp(int id) {
+  u64 t;
+  u32 sm;
+  asm volatile("mov.u64 %0, %globaltimer; mov.u32 %1, %smid;" : "=l"(t), "=r"(sm)::"memory");
+  u64 g;
+  asm volatile("mov.u64 %0, %gridid;" : "=l"(g));
+  if (threadIdx.x % 32 == 0)
+    reinterpret_cast<u64*>(TRACE)[((g % 64) * 512 + blockIdx.x % 512) * 16 + id] = t << 8 | sm;
+}
+#else
+FUSEMM_INLINE void stamp(int) {}
+#endif
+// END
 inline constexpr u32 kAllLanes = 0xffffffff;
 
 FUSEMM_INLINE int lane_index() { return threadIdx.x % tile::kWarpSize; }
@@ -58,6 +73,11 @@ FUSEMM_INLINE void publish_stores() {
 #else
   __syncthreads();
 #endif
+}
+
+/// Into the L2 cache. That is safe while an earlier kernel still writes, since it writes there.
+FUSEMM_INLINE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 /// Stores Words to global memory if `condition` holds. Given an `if`, the compiler would branch, and might

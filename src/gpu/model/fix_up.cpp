@@ -1,5 +1,6 @@
 #include "gpu/model/fix_up.hpp"
 
+#include <algorithm>
 #include "core/dtype.hpp"
 #include "target/model/dense.hpp"
 #include "target/model/fault.hpp"
@@ -70,10 +71,12 @@ bool ClusterSumReplay::gather(const HostItem& item, int warp, std::span<double> 
   require(filled_.try_emplace(place(item.part), accumulators.begin(), accumulators.end()).second,
           "two parts of a cluster's sum share a slot");
   if (item.part + 1 < item.parts) return false;
+  std::ranges::copy(filled_.extract(place(owner)).mapped(), accumulators.begin());
   for (int part = 0; part < item.parts; ++part) {
+    if (part == owner) continue;
     const std::vector<double> theirs = std::move(filled_.extract(place(part)).mapped());
     for (std::size_t i = 0; i < accumulators.size(); ++i)
-      accumulators[i] = part == 0 ? theirs[i] : accumulated(accumulators[i] + theirs[i], accumulator_);
+      accumulators[i] = accumulated(accumulators[i] + theirs[i], accumulator_);
   }
   return true;
 }

@@ -72,8 +72,10 @@ void TensorPort::check_kind(const Parameters& parameters) const {
   const gpu::Launch& launch = parameters.launch;
   const tile::TensorRef& ref = port_.ref;
   parameters.check_vector(ref.columns, vector_, element_bytes_);
-  require(shape_.map.columns.vector % vector_ == 0, "a vector of {} elements is not all one thread's",
-          vector_);
+  const bool trades =
+      port_.kind >= PortKind::direct_store && shape_.map.columns.can_trade(vector_, element_bytes_);
+  require(shape_.map.columns.vector % vector_ == 0 || trades,
+          "a vector of {} elements is not all one thread's", vector_);
   parameters.check_one_entry(port_.lookup.index.columns, vector_);
   const bool follows_index = port_.kind == PortKind::gathered_load || port_.kind == PortKind::summed_load ||
                              port_.kind == PortKind::scattered_store;

@@ -11,9 +11,12 @@
 namespace fusemm::gpu {
 namespace {
 
-// Cycles that were measured apart from the fit.
-constexpr double kPrologueCycles = 1200;   ///< From a prologue's last store to the main loop's first load.
+// These were measured on an H200, apart from the fit.
+constexpr double kPrologueCycles = 3500;  ///< From a prologue's last store to the main loop's first load.
+constexpr double kPrologueByteCycles =
+    0.2;  ///< For each byte that it stores, where every cluster stores the same.
 constexpr double kClusterSumCycles = 900;  ///< For the parts of a split to meet in shared memory.
+constexpr double kSpilling = 1.4;          ///< On the time of a kernel that spills registers.
 
 /// For one row and one k.
 double element_bytes(const tile::Loader& loader) {
@@ -40,9 +43,7 @@ class Estimate {
 
   [[nodiscard]] double nanoseconds() const {
     if (work_.step.inversion) return costs_.plain_launch + inversion_cycles() / gpu_.cycles_per_ns;
-    if (work_.prologue_warps > 0)
-      return (real(ceil_div(schedule_.tiles, schedule_.workers)) * row_latency() + kPrologueCycles) /
-             gpu_.cycles_per_ns;
+    if (work_.prologue_warps > 0) return prologue_cycles() / gpu_.cycles_per_ns;
     const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / costs_.memory_efficiency;
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
@@ -52,7 +53,8 @@ class Estimate {
     const double tail_ns = (epilogue_cycles() + fix_up_cycles()) / gpu_.cycles_per_ns;
     const double overlapped_ns = blend(sm_ns + (1 - costs_.bare_tail) * tail_ns, memory_ns) +
                                  costs_.imperfect_overlap * std::min(sm_ns, memory_ns);
-    return start_ns() + overlapped_ns + costs_.bare_tail * tail_ns + fold_ns();
+    return start_ns() + (launch_.is_short_of_registers ? kSpilling : 1) * overlapped_ns +
+           costs_.bare_tail * tail_ns + fold_ns();
   }
 
  private:
@@ -97,6 +99,14 @@ class Estimate {
   [[nodiscard]] double row_latency() const {
     const int passes = shape_.holds_loads ? 1 : std::ranges::max(lower::passes_of(work_.step)) + 1;
     return costs_.load_latency * (1 + (passes * shape_.map.subtiles() - 1) / 3.0);
+  }
+
+  [[nodiscard]] double prologue_cycles() const {
+    double bytes = 0;
+    for (const lower::Store& store : work_.step.stores) bytes += distinct_bytes(store.target);
+    const double busy_blocks = std::min(schedule_.tiles, schedule_.workers);
+    return real(ceil_div(schedule_.tiles, schedule_.workers)) * row_latency() + kPrologueCycles +
+           kPrologueByteCycles * bytes / busy_blocks;
   }
 
   /// Between the lines of a tensor that TMA moves.
@@ -191,7 +201,7 @@ class Estimate {
   /// Of the SM with the most work, up to the end of its last main loop.
   [[nodiscard]] double sm_cycles() const {
     // Blocks that fit beside each other make up for a group of SMs that its clusters do not fill.
-    const int cluster = launch_.resident_blocks > 1 ? shape_.cluster_size() : launch_.cluster_blocks();
+    const int cluster = shape_.prefetches ? shape_.cluster_size() : launch_.cluster_blocks();
     const std::int64_t places = usable_sms(sms_, cluster) / shape_.cluster_size();
     const std::int64_t turns = ceil_div(schedule_.shares + schedule_.tiles - schedule_.split_tiles, places);
     const std::int64_t shares = std::min(ceil_div(schedule_.shares, places), turns);

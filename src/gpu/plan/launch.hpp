@@ -213,6 +213,7 @@ struct Launch {
   int staged_load_bytes = 0;   ///< Of one subtile, over all staged loads.
   int producer_registers = 0;  ///< Both are 0 if the warps keep what they start with.
   int consumer_registers = 0;
+  bool is_short_of_registers = false;  ///< Even for its narrowest subtiles.
 
   /// One for each reduction. A second kernel of `fold_blocks` blocks follows on the same tables, unless that
   /// is 0.

@@ -36,14 +36,18 @@ double device_ns(std::span<const StepPlan> steps) {
   return total;
 }
 
+int kernels_in(std::span<const StepPlan> steps) {
+  int kernels = 0;
+  for (const StepPlan& step : steps) {
+    for (const Launch& launch : step.launches) kernels += launch.kernels();
+  }
+  return kernels;
+}
+
 /// With the host's time for each launch, which decides between kernels that are short.
 double call_ns(std::span<const StepPlan> steps) {
   constexpr double kHostLaunchNs = 3000;
-  double total = device_ns(steps);
-  for (const StepPlan& step : steps) {
-    for (const Launch& launch : step.launches) total += kHostLaunchNs * launch.kernels();
-  }
-  return total;
+  return device_ns(steps) + kHostLaunchNs * kernels_in(steps);
 }
 
 /// Each different reason once.
@@ -304,6 +308,12 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .is_batch_invariant = options.batch_invariant};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
+}
+
+bool is_bound_by_launches(const GpuPlan& plan) {
+  constexpr double kShortKernelNs = 20'000;
+  const int kernels = kernels_in(plan.steps);
+  return kernels > 1 && device_ns(plan.steps) < kShortKernelNs * kernels;
 }
 
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,

@@ -55,6 +55,9 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options);
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,
                   std::span<const Config> choices = {});
 
+/// Whether it has several kernels, which are so short that the host's time to launch them counts.
+bool is_bound_by_launches(const GpuPlan& plan);
+
 Choices choices_of(const GpuPlan& plan);
 
 /// What autotuning should time at `level`, starting with the plan's own choices. Some may not fit.

@@ -135,9 +135,13 @@ Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory
 }
 
 Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory) {
-  return {target.lookup ? PortKind::scattered_store : PortKind::direct_store,
-          add_side_tensor(launch, target, store_vector(*launch.work, target, memory)), 0,
-          add_lookup(launch.tables, target.lookup)};
+  const int vector = store_vector(*launch.work, target, memory);
+  Port port{target.lookup ? PortKind::scattered_store : PortKind::direct_store,
+            add_side_tensor(launch, target, vector), 0, add_lookup(launch.tables, target.lookup)};
+  if (port.ref.vector == 2 &&
+      launch.shape.map.columns.can_trade(vector, static_cast<int>(bytes_of(target.dtype))))
+    port.ref.vector = vector;
+  return port;
 }
 
 void add_direct_ports(Launch& launch, const Memory& memory) {

@@ -92,21 +92,13 @@ void add_groups(Launch& launch, int swizzle, int resident) {
       shape.groups == tile::GroupAxis::rows ? schedule.tile_columns : schedule.tiles / schedule.tile_columns;
   // At most, every group and the rest have one tile more than is expected.
   require(schedule.tiles + (groups.count + 1) * across <= kLargestCount, "it has too many tiles");
-  launch.grid.groups = {groups.count, across};
+  launch.grid.groups = {static_cast<int>(groups.count), across};
   const int height = std::clamp<int>(swizzle, 1, static_cast<int>(kLargestCount / across));
   schedule.group_height = tile::Divisor::of(height);
   schedule.tiles_per_group = tile::Divisor::of(std::int64_t{height} * across);
   // Only a block that persists reads each end just once.
   schedule.workers = std::min(resident, schedule.tiles + across);
   shape.persists = true;
-}
-
-/// With what the stages take, enough to keep the memory busy until the kernel runs at its full rate.
-std::int64_t prefetch_steps(const Launch& launch, const Gpu& gpu) {
-  const double kBridgedNs = getenv("BRIDGE") ? atof(getenv("BRIDGE")) : 5000;
-  const double steps =
-      kBridgedNs * gpu.memory_bytes_per_ns / launch.blocks() / tile::TmaMemory{launch.shape}.stage_bytes();
-  return std::max<std::int64_t>(std::llround(steps) - launch.shape.stages, 0);
 }
 
 void add_fix_up(Launch& launch, Memory& memory) {
@@ -189,7 +181,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
     schedule.workers = static_cast<int>(turns);
     launch.shape.persists = false;
   }
-  if (shape.prefetches) launch.grid.prefetch_steps = prefetch_steps(launch, setting.gpu);
+
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
   if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
 }

@@ -1,6 +1,7 @@
 // The shared memory and the ports of a kernel with TMA.
 #include "core/integers.hpp"
 #include "gpu/plan/gpu.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/tma.hpp"
@@ -113,12 +114,15 @@ class Routes {
   const Memory& memory_;
 };
 
-/// A subtile's values are all in registers at once, beside the accumulators.
-int widest_for_registers(const Launch& launch) {
-  const lower::Step& step = launch.work->step;
+/// What a thread has beside its accumulators and the epilogue's own state.
+int spare_registers(const Launch& launch) {
   const int registers =
       launch.consumer_registers > 0 ? launch.consumer_registers : 255 / launch.promised_blocks;
-  const int spare = registers - launch.shape.accumulators() - 32;
+  return registers - launch.shape.accumulators() - 32;
+}
+
+/// A subtile's values are all in registers at once.
+std::int64_t subtile_registers(const lower::Step& step, int width) {
   // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
   std::int64_t needed = 2 * std::ssize(step.reductions) + 2;
   for (const lower::Access& load : step.loads) {
@@ -128,14 +132,40 @@ int widest_for_registers(const Launch& launch) {
       needed += lower::is_broadcast(load.map.row) ? 2 : bytes_of(load.dtype);
     }
   }
+  return width / 8 * needed;
+}
+
+int widest_for_registers(const Launch& launch) {
+  const lower::Step& step = launch.work->step;
   int width = program_weight(step) > 64 ? kNarrowestSubtile : kWidestSubtile;
-  while (width > kNarrowestSubtile && width / 8 * needed > spare) width /= 2;
+  while (width > kNarrowestSubtile && subtile_registers(step, width) > spare_registers(launch)) width /= 2;
   return width;
+}
+
+bool is_short_of_registers(const Launch& launch) {
+  const lower::Step& step = launch.work->step;
+  const auto row_values = std::ranges::count_if(step.loads, [](const lower::Access& load) {
+    return lower::is_broadcast(load.map.column) && !lower::is_broadcast(load.map.row);
+  });
+  return subtile_registers(step, kNarrowestSubtile) + row_values * launch.shape.thread_rows() >
+         spare_registers(launch);
 }
 
 /// Two tiles' worth is all that a short K can use.
 int useful_stages(const Launch& launch) {
   return static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, launch.shape.tile_k), 4, 16));
+}
+
+/// Whether a few rows meet a long K. One block then draws all that an SM can, and the other half of the SM is
+/// for the next kernel. Two would finish at twice the time of those that are alone.
+bool streams_weights(const Launch& launch) {
+  constexpr std::int64_t kFewestSteps = 16;
+  const Work& work = *launch.work;
+  const tile::Shape& shape = launch.shape;
+  const bool has_one_tile =
+      work.step.rows <= shape.map.rows.extent() || work.step.columns <= shape.map.columns.extent();
+  return has_one_tile && work.step.batches == 1 && shape.groups == tile::GroupAxis::none &&
+         is_plain(work.first().left) && steps_of(work, shape.tile_k) >= kFewestSteps;
 }
 
 struct BufferChoice {
@@ -145,7 +175,7 @@ struct BufferChoice {
 
 /// Operand stages come first, as long as the epilogue has two narrow buffers. It then takes what is left.
 BufferChoice share_memory(Launch& launch, const Config& config, const Routes& routes, int budget) {
-  const int kUsualWidth = getenv("X") ? atoi(getenv("X")) : 32;
+  constexpr int kUsualWidth = 32;
   constexpr int kFewestStages = 3;
   constexpr int kMostBuffers = 8;
   tile::Shape& shape = launch.shape;
@@ -200,7 +230,10 @@ void add_staged_ports(Launch& launch, const Routes& routes, BufferChoice buffers
     port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
                          distinct(access.map.batch) == step.batches &&
                          distinct(access.map.row) == step.rows && distinct(access.map.column) == step.columns;
-    if (getenv("Z")) port.ref.used_once = false;
+    if (const char* z = getenv("Z");
+        z && (z[0] == '1' || (buffers.width * bytes_of(access.dtype) < 128 &&
+                              (z[0] == '3' || (z[0] == '2') == (kind == PortKind::staged_load)))))
+      port.ref.used_once = false;
     port.shared_offset = tile::TmaMemory{shape}.epilogue() + launch.epilogue_bytes;
     launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.count);
     return port;
@@ -265,8 +298,10 @@ void fit_staging(Launch& launch, Config& config, const Setting& setting) {
   add_staged_ports(launch, routes, buffers, setting);
   launch.shared_bytes = tile::TmaMemory{shape, launch.epilogue_bytes}.bytes() + slot_bytes();
   require_shared_memory(launch.shared_bytes, setting.gpu);
-  launch.resident_blocks = is_small && launch.shared_bytes <= half ? 2 : 1;
-  shape.prefetches = launch.resident_blocks > 1 && !shape.gathers && shape.groups == tile::GroupAxis::none;
+  const bool leaves_room = is_small && launch.shared_bytes <= half;
+  launch.resident_blocks = leaves_room && !streams_weights(launch) ? 2 : 1;
+  shape.prefetches = leaves_room && !shape.gathers && shape.groups == tile::GroupAxis::none;
+  launch.is_short_of_registers = is_short_of_registers(launch);
   launch.steps_in_flight = shape.stages - 1;
   config.stages = shape.stages;
   config.epilogue_stages = buffers.count;

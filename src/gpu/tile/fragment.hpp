@@ -33,6 +33,11 @@ struct AxisMap {
   [[nodiscard]] constexpr int within_span(int lane, int index) const {
     return index % vector + vector * (lane + lanes * (index / vector));
   }
+  /// Whether four lanes can trade their pairs of 16-bit elements for a run of 16 bytes each.
+  [[nodiscard]] constexpr bool can_trade(int run, int element_bytes) const {
+    return vector == 2 && lanes == 4 && repeats % 4 == 0 && run == 8 && element_bytes == 2;
+  }
+
   /// Indices past per_thread() go on into a second panel.
   [[nodiscard]] constexpr int position(AxisCoord coord, int index) const {
     return span_start(coord.warp, index / per_block()) + within_span(coord.lane, index % per_block());

@@ -43,7 +43,7 @@ struct TileSchedule {
 inline constexpr int kMostSegments = 8;
 
 struct GroupGrid {
-  i64 count = 0;
+  int count = 0;
   int tiles_across = 1;  ///< Along the axis that the groups do not split.
 };
 
@@ -53,8 +53,8 @@ struct Grid {
   /// With groups, its counts of tiles and steps are only what the planner expects.
   TileSchedule schedule;
   GroupGrid groups;
-  i64 first_block = 0;               ///< In a kernel that siblings share.
-  i64 prefetch_steps = 0;            ///< Of Shape::prefetches, beyond those that fill the stages.
+  i64 first_block = 0;  ///< In a kernel that siblings share.
+
   KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };
 

@@ -42,11 +42,9 @@ struct Shape {
 
   bool prefetches = false;  ///< A block that starts early brings its first operands into the L2 cache.
   Side early =
-      Side::none;  ///< It then fills its stages with this operand, which the kernel before leaves alone.
-  bool early_waits =
-      false;             ///< That is known only of its own prologue, so it first waits for the kernel before.
-  int load_stages = 0;   ///< Buffers for each side input that comes by TMA. 0: there is none.
-  int store_stages = 0;  ///< The same for outputs.
+      Side::none;       ///< It then fills its stages with this operand, which the kernel before leaves alone.
+  int load_stages = 0;  ///< Buffers for each side input that comes by TMA. 0: there is none.
+  int store_stages = 0;         ///< The same for outputs.
   bool look_ahead = false;      ///< Direct loads run one subtile ahead of their use.
   bool holds_loads = false;     ///< The one subtile's loads stay in registers through all passes.
   bool unrolled = true;         ///< False when the program is too long to repeat for each block of columns.

@@ -44,6 +44,18 @@ class Multiplier {
   static constexpr int kInstructions = 4;  // To a line of 128 bytes.
   static constexpr int kSlabBytes = tile::kSlabRows * tile::kLineBytes;
 
+  template <class... Arguments>
+  static FUSEMM_INLINE void multiply_block(Arguments... arguments) {
+#ifdef FUSEMM_SERIAL_WGMMA  // See cuda::compile.
+    wgmma::fence();
+    Segment::wgmma(arguments...);
+    wgmma::commit();
+    wgmma::wait<0>();
+#else
+    Segment::wgmma(arguments...);
+#endif
+  }
+
   /// A group's last tile is often short, so the loop also exists for each smaller number of blocks of 64
   /// rows.
   template <bool kOverwrites, int kUsed, class EachStep, class AfterIssue>
@@ -143,7 +155,7 @@ class Multiplier {
     for (int k = 0; k < kInstructions; ++k) {
 #pragma unroll
       for (int block = 0; block < kUsed; ++block) {
-        Segment::wgmma(accumulators[2 * block], accumulators[2 * block + 1],
+        multiply_block(accumulators[2 * block], accumulators[2 * block + 1],
                        left + ((block * kBlockBytes + k * kStep) >> 4), right_descriptor(k),
                        accumulate || k > 0);
       }
@@ -193,7 +205,7 @@ class Multiplier {
       for (int k = 0; k < 2; ++k) {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-          Segment::wgmma(target[2 * block], target[2 * block + 1], fragments[block][k],
+          multiply_block(target[2 * block], target[2 * block + 1], fragments[block][k],
                          right_descriptor(2 * quarter + k),
                          !kInChunks || quarter % kPartQuarters > 0 || k > 0);
         }
