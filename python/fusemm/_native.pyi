@@ -132,7 +132,13 @@ class Specialization:
     result_types: list[tuple[str, _Shape]]
     text: str
     def __init__(
-        self, builder: Builder, results: list[Value], options: ResolvedOptions, has_new_results: bool, spent: list[int], /
+        self,
+        builder: Builder,
+        results: list[Value],
+        options: ResolvedOptions,
+        has_new_results: bool,
+        spent: list[int],
+        /,
     ) -> None: ...
 
 class Derivative:

@@ -17,6 +17,13 @@ SCHEDULES = {
     "wgmma_pingpong": {"mainloop": "wgmma", "tile": (128, 128, 64), "pingpong": True, "cluster": (1, 2)},
     "wgmma_three_warpgroups": {"mainloop": "wgmma", "tile": (192, 96, 64), "cluster": (2, 2)},
     "wgmma_swapped_split": {"mainloop": "wgmma", "tile": (16, 128, 64), "swap_operands": True, "split_k": 3},
+    "wgmma_split_in_cluster": {"tile": (64, 64, 64), "split_k": 3, "split_in_cluster": True},
+    "wgmma_swapped_split_in_cluster": {
+        "tile": (32, 256, 64),
+        "swap_operands": True,
+        "split_k": 8,
+        "split_in_cluster": True,
+    },
     "wgmma_stream_k": {"mainloop": "wgmma", "tile": (128, 128, 64), "pingpong": True, "stream_k": True},
     "wgmma_separate_split": {"mainloop": "wgmma", "tile": (128, 256, 64), "split_k": 5},
     "wgmma_packed": {"mainloop": "wgmma", "pack_a": True, "pack_b": True},

@@ -47,7 +47,9 @@ class _Passes:
         self.dependencies = tuple(
             frozenset(self._places[index] for index in found) for found in self._derivative.dependencies
         )
-        self.forward = Program(self.build_forward, program.options, program.names(len(types)), has_new_results=True)
+        self.forward = Program(
+            self.build_forward, program.options, program.names(len(types)), has_new_results=True
+        )
 
     @property
     def outline(self) -> object:
@@ -74,7 +76,9 @@ class _Passes:
         def make() -> Program:
             kept = enumerate(self.kept_outputs, len(self.kept_arguments))
             spent = [place for place, output in kept if spends and output >= self.results]
-            return Program(partial(self.build_backward, seeded), self.forward.options, has_new_results=True, spent=spent)
+            return Program(
+                partial(self.build_backward, seeded), self.forward.options, has_new_results=True, spent=spent
+            )
 
         return self.forward.derived(("backward", seeded, spends), make)
 
@@ -153,7 +157,9 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 *(_in_memory(gradient) for gradient in gradients if gradient is not None),
             )
             # A graph that was kept once may have led to another, which reads the saved values too.
-            context.owns_saved &= not (torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled())
+            context.owns_saved &= not (
+                torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled()
+            )
             spends = context.owns_saved and not context.sizes and not needs_dispatch(operands)
             found = context.run(passes.backward(seeded, spends), operands)
             for position, gradient in zip(reached, found, strict=True):

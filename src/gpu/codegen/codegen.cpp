@@ -109,9 +109,8 @@ std::string includes_of(const JoinedLaunches& kernel) {
     if (std::ranges::count(launch->loads, PortKind::folded_load, &Port::kind) > 0)
       headers.insert("device/folded_load");
   }
-  return (getenv("DEFS") ? getenv("DEFS") : "") + join(headers, "", [](const std::string& header) {
-           return text("#include \"gpu/{}.cuh\"\n", header);
-         });
+  return join(headers, "",
+              [](const std::string& header) { return text("#include \"gpu/{}.cuh\"\n", header); });
 }
 
 std::string definitions_of(const Launch& launch, std::string_view block) {

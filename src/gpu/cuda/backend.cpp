@@ -66,8 +66,7 @@ class CudaKernel final : public target::Kernel {
     const auto enqueue = [&](const target::Arguments& on_stream) {
       for (const Launcher& launcher : kernels) launcher.run(on_stream);
     };
-    if (!is_worth_recording_ || given.is_trial || getenv("NOGRAPH") ||
-        !recordings_.launch(device_, arguments, enqueue))
+    if (!is_worth_recording_ || given.is_trial || !recordings_.launch(device_, arguments, enqueue))
       enqueue(arguments);
     reclaim();
   }

@@ -41,7 +41,6 @@ class ClusterSum {
       return false;
     }
     arrived(warp).wait(0);
-    stamp(15);  // EXPERIMENT
 #pragma unroll 1
     for (int slot = 0; slot < item.parts - 1; ++slot) {
 #pragma unroll

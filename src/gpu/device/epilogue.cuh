@@ -77,7 +77,6 @@ class Epilogue {
         staging_.open(0);
       }
     }
-    stamp(7);  // EXPERIMENT
     staging_.catch_up(program_, here_);
     run_passes<0>(accumulators);
   }

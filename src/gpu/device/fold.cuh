@@ -20,7 +20,7 @@ FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& f
     const State* const partials = Partials::base(params) + output;
     const int stride = tile::kFoldThreads >> width_bits;
     // Loads go out in groups, so that their latencies overlap.
-    constexpr int kGroup = 8;
+    constexpr int kGroup = sizeof(State) == 4 ? 16 : 8;
     for (i64 slot = thread >> width_bits; slot < fold.slots; slot += kGroup * stride) {
       State group[kGroup];
 #pragma unroll

@@ -18,21 +18,6 @@ FUSEMM_INLINE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
-// EXPERIMENT
-#ifdef TRACE
-FUSEMM_INLINE void stamp(int id) {
-  u64 t;
-  u32 sm;
-  asm volatile("mov.u64 %0, %globaltimer; mov.u32 %1, %smid;" : "=l"(t), "=r"(sm)::"memory");
-  u64 g;
-  asm volatile("mov.u64 %0, %gridid;" : "=l"(g));
-  if (threadIdx.x % 32 == 0)
-    reinterpret_cast<u64*>(TRACE)[((g % 64) * 512 + blockIdx.x % 512) * 16 + id] = t << 8 | sm;
-}
-#else
-FUSEMM_INLINE void stamp(int) {}
-#endif
-// END
 inline constexpr u32 kAllLanes = 0xffffffff;
 
 FUSEMM_INLINE int lane_index() { return threadIdx.x % tile::kWarpSize; }
@@ -49,21 +34,14 @@ FUSEMM_INLINE T exchange(T value, int mask) {
   return bit_cast<T>(words);
 }
 
-/// Once one thread of every block has said so, or ended.
-FUSEMM_INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 /// A kernel may start while the one before it still runs. Every thread calls this before it touches global
 /// memory. Only then may the next kernel start, so that no more than two overlap.
 template <bool kLetsNextStart = true>
 FUSEMM_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kLetsNextStart) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  if constexpr (kLetsNextStart) let_next_kernel_start();
 }
 
 /// Shows what the cluster's threads have stored to all of them, and to TMA.

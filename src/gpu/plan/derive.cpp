@@ -167,7 +167,7 @@ StepPlan derive_prologue(Work work, const Launch& host, int shared_bytes, const 
   work.prologue_warps = host.threads / tile::kWarpSize;
   Launch launch = plain_launch(std::move(work), kPointwiseLoop, setting);
   launch.grid.schedule.workers = host.cluster_blocks();
-  launch.shape.persists = launch.shape.prefetches = true;
+  launch.shape.persists = true;
   launch.totals_offset = static_cast<int>(round_up(shared_bytes, lower::kMaxAlignment));
   launch.shared_bytes += launch.totals_offset;
   require_shared_memory(launch.shared_bytes, setting.gpu);

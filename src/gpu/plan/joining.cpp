@@ -182,27 +182,13 @@ bool can_leave_sums(const lower::Pipeline& pipeline, const lower::Step& step) {
 }
 
 void mark_early_loads(const lower::Problem& problem, GpuPlan& plan) {
-  std::vector<Launch*> launches;
+  int kernels = 0;
   for (StepPlan& step : plan.steps) {
-    for (Launch& launch : step.launches) launches.push_back(&launch);
-  }
-  // Anything may come before a call. It has ended once one of our kernels has waited for it.
-  bool is_settled = false;
-  const Launch* first = nullptr;  // Of the kernel.
-  for (auto next = launches.begin(); next != launches.end();) {
-    Launch& launch = **next++;
-    if (launch.joint == lower::Joint::none) {
-      is_settled |= first != nullptr && !(first->loop == &kPointwiseLoop && first->shape.prefetches &&
-                                          first->work->prologue_warps == 0);
-      first = &launch;
-    }
-
-    if (launch.loop == &kPointwiseLoop) {
-      launch.shape.prefetches |= next != launches.end() && (*next)->shape.prefetches &&
-                                 launch.fold_blocks == 0 && launch.blocks() <= plan.gpu.sms &&
-                                 reduces_in_program(launch.work->step) && !getenv("NOEARLY");
-    } else if (launch.shape.prefetches && is_settled) {
-      launch.shape.early = early_side(problem, launch);
+    for (Launch& launch : step.launches) {
+      if (launch.joint == lower::Joint::none) ++kernels;
+      // Anything may come before a call's first kernel.
+      if (kernels > 1 && launch.shape.prefetches && launch.loop->uses_tma)
+        launch.shape.early = early_side(problem, launch);
     }
   }
 }

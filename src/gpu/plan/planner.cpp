@@ -6,9 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/config_text.hpp"
 #include "core/integers.hpp"
-#include "core/words.hpp"
 #include "fusemm/error.hpp"
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/derive.hpp"
@@ -142,10 +140,6 @@ class PipelinePlanner {
         const bool is_chosen = step.product && !choices.empty();
         pins.push_back(step.product ? pins_for(work, is_chosen ? choices.front() : Config{}) : Config{});
         if (is_chosen) choices = choices.subspan(1);
-        if (const char* PIN = getenv(products > 3 ? "PINB" : "PIN"); step.product && PIN) {
-          auto all = split(PIN, ";");
-          pins.back() = overridden(pins.back(), parse_config(all[std::min(ordinal_++, all.size() - 1)]));
-        }  // EXPERIMENT
       }
       adopt(plan_run(works, pins, 0));
     }
@@ -176,12 +170,11 @@ class PipelinePlanner {
     if (works.size() == 1) return best;
     best.append(
         plan_run(works.subspan(1), pins.subspan(1), scratch + best.steps.front().scratch_bytes.size()));
-    if (options_.strategy == Strategy::naive || getenv("NOJOIN")) return best;
+    if (options_.strategy == Strategy::naive) return best;
     for (const auto plan_joined : {&PipelinePlanner::plan_side_by_side, &PipelinePlanner::plan_queued}) {
       try {
         Ranking joined = (this->*plan_joined)(works, pins, scratch);
-        if (call_ns(joined.steps) < call_ns(best.steps) || (getenv("JOIN") && !works.front().step.product))
-          best = std::move(joined);
+        if (call_ns(joined.steps) < call_ns(best.steps)) best = std::move(joined);
       } catch (const Rejection&) {
         continue;
       }
@@ -210,7 +203,7 @@ class PipelinePlanner {
     const Work* const prologue = works.front().step.product ? nullptr : works.data();
     // Every cluster reads all of a prologue's rows.
     constexpr std::int64_t kLargestPrologue = 1 << 19;
-    require(prologue == nullptr || (elements_of(prologue->step) <= kLargestPrologue && !getenv("NOPRO")),
+    require(prologue == nullptr || elements_of(prologue->step) <= kLargestPrologue,
             "its prologue is too large");
     const std::span siblings = works.subspan(prologue != nullptr ? 1 : 0);
     pins = pins.last(siblings.size());
@@ -276,7 +269,6 @@ class PipelinePlanner {
   const Options& options_;
   GpuPlan plan_;
   bool leaves_sums_;
-  std::size_t ordinal_ = 0;  // EXPERIMENT
   UnfoldedSums unfolded_;
   std::int64_t scratch_start_ = 0;
 };
@@ -303,7 +295,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
   static_assert(lower::kMostSegments <= tile::kMostSegments);
   lower::Limits limits{.row_span = kWidestTile,
                        .long_row_span = kLongestRow,
-                       .moves_norms = !getenv("NOMOVE"),
+                       .moves_norms = true,
                        .joins_steps = true,
                        .is_batch_invariant = options.batch_invariant};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);

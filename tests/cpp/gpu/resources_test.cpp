@@ -51,6 +51,14 @@ const Layer kLongSum{"D = G @ mT(W) + H @ mT(V)",
                      {{kSize, 12'288}, {kSize, 12'288}, {kSize, 8192}, {kSize, 8192}}};
 const Layer kDecodeSum{"D = G @ mT(W) + 2 * (H @ mT(V))", {{2, kSize}, kSquare, {2, 16}, {kSize, 16}}};
 
+const Layer kNorm{"D = layer_norm(X, (2048,), G, B)", {kSquare, {kSize}, {kSize}}};
+const Layer kWideSoftmax{"D = softmax(X, axis=-1)", {{512, 50'264}}};
+const Layer kProjections{"H = rms_norm(X, (2048,), G); return H @ mT(Q), gelu(H @ mT(K))",
+                         {{2, kSize}, {kSize}, kSquare, {512, kSize}}};
+constexpr const char* kMovedNorm = "D = gelu(rms_norm(X + A @ mT(O), (2048,), G) @ mT(W))";
+const Layer kBlock{kMovedNorm, {kSquare, kSquare, kSquare, {kSize}, kSquare}};
+const Layer kDecodeBlock{kMovedNorm, {{16, kSize}, {16, kSize}, kSquare, {kSize}, kSquare}};
+
 const Dims kExperts{8, kSize, kSize};
 const Layer kGathered{"G, U = chunk(grouped_mm(X[places], mT(W), ends), 2, axis=-1); D = silu(G) * U",
                       {kSquare, {kSize}, kExperts, {8}}};
@@ -119,6 +127,12 @@ const Case kCases[] = {
     {"AmpereLoraSplit", 80, "mainloop=mma tile=64x128x32 split_k=2", kLora, DType::f16},
     {"SimtSum", 90, "mainloop=simt", kSum, DType::f32},
     {"GemvSum", 90, "mainloop=gemv", kDecodeSum},
+    {"LongRows", 90, "", kNorm},
+    {"LongestRows", 80, "", kWideSoftmax},
+    {"SiblingsWithPrologue", 90, "", kProjections},
+    {"AmpereSiblingsWithPrologue", 80, "", kProjections},
+    {"CooperativeMovedNorm", 90, "tile=128x256x64", kBlock},
+    {"ClusterSumMovedNorm", 90, "swap_operands=yes split_k=4 split_in_cluster=yes", kDecodeBlock},
     {"PingpongGathered", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kGathered},
     {"CooperativeGatheredK", 90, "mainloop=wgmma tile=256x128x64 cluster=1x2", kGatheredK},
     {"WgmmaScattered", 90, "mainloop=wgmma", kScattered},

@@ -77,7 +77,8 @@ void check_instruction(const Step& step, int position, const lower::Limits& limi
             "a load keeps its type");
   if (ir::info(op).kind == ir::OpKind::reduction) {
     const auto panels = step.product ? step.product->panels() : 1;
-    require(step.columns * panels <= limits.row_span, "a reduced row is within the span");
+    require(step.columns * panels <= std::max(limits.row_span, step.product ? 0 : limits.long_row_span),
+            "a reduced row is within the span");
   }
   const bool is_abrupt = op == Op::cast || op == Op::floor || op == Op::round ||
                          instruction.dtype == DType::boolean || ir::info(op).kind == ir::OpKind::reduction;
@@ -101,7 +102,8 @@ void check_reduction(const lower::Reduction& reduction, const Step& step) {
   check_folding(reduction.target.map.row, reduction.over_rows);
   check_folding(reduction.target.map.column, reduction.over_columns);
   require(reduction.over_rows || reduction.over_columns, "a reduction folds rows or columns");
-  require(!step.program.at(reduction.value).may_approximate, "reduced values are exact");
+  require(reduction.may_approximate || !step.program.at(reduction.value).may_approximate,
+          "reduced values are exact");
   if (reduction.op == Op::argmax || reduction.op == Op::argmin) {
     require(step.program.at(reduction.position).dtype == DType::i64, "positions are int64");
   }

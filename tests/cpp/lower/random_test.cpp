@@ -26,7 +26,10 @@ void check_random_graphs(int count, const GraphSize& size) {
     const lower::Limits limits{.row_span = random.pick({256, 256, 8, 0}),
                                .panels = random.pick({2, 2, 2, 1}),
                                .segments = random.pick({lower::kMostSegments, 2}),
-                               .gathers_operands = !random.one_in(4)};
+                               .gathers_operands = !random.one_in(4),
+                               .long_row_span = random.pick({0, 1024}),
+                               .joins_steps = true,
+                               .is_batch_invariant = random.one_in(5)};
     for (const lower::Pipeline& pipeline : lower::lowerings(call.problem(), limits)) {
       ASSERT_EQ(first_fault(pipeline, limits, call), "")
           << "seed " << seed << " without " << pipeline.omitted;

@@ -55,6 +55,7 @@ Options random_options(Random& random, int element_bytes) {
   if (random.one_in(8)) config.pack_b = true;
   if (random.one_in(3)) {
     config.split_k = random.pick({2, 3, 5, 9});
+    if (config.mainloop == Mainloop::wgmma && random.one_in(2)) config.split_in_cluster = true;
   } else if (random.one_in(3)) {
     config.stream_k = true;
   }
@@ -120,6 +121,28 @@ Call random_layer(Random& random, DType dtype) {
   return {graph_of(source, shapes, dtype), random, random.one_in(4) ? Strides::random : Strides::contiguous};
 }
 
+/// A norm and the products that take it, after a product or not.
+Call random_block(Random& random, DType dtype) {
+  const std::int64_t m = random.between(1, random.pick({4, 20, 80}));
+  const std::int64_t width =
+      round_up(random.between(200, random.pick({400, 400, 2400})), random.pick({1, 8, 8, 8}));
+  const std::int64_t n = 8 * random.between(1, 12);
+  std::vector<Dims> shapes{{m, width}};
+  std::string source = "Y = X";
+  if (random.one_in(2)) {
+    shapes.insert(shapes.end(), {{m, 24}, {width, 24}});
+    source += " + A @ mT(O)";
+    // The oracle rounds an operand after its norm, and a moved norm before.
+    if (dtype == DType::bf16) dtype = DType::f32;
+  }
+  shapes.insert(shapes.end(), {{width}, {2 * n, width}, {n, width}});
+  source += text("; H = {}(Y, ({},), G); Q = H @ mT(W); K = H @ mT(V); {}",
+                 random.pick({"rms_norm", "rms_norm", "layer_norm"}), width,
+                 random.pick({"return Q, K", "L, R = chunk(Q, 2, axis=-1); return L * R, K + 1",
+                              "return Y, Q, sum(K, axis=1)"}));
+  return {graph_of(source, shapes, dtype), random, random.one_in(4) ? Strides::random : Strides::contiguous};
+}
+
 /// Which parts of the plan's vocabulary the replays have met.
 struct Coverage {
   std::set<std::string_view> loops;
@@ -144,6 +167,11 @@ struct Coverage {
     }
     const tile::Shape& shape = launch.shape;
     if (shape.split == tile::Split::fix_up) features.insert("fix-up");
+    if (shape.split == tile::Split::cluster) features.insert("cluster sum");
+    if (launch.joint != lower::Joint::none)
+      features.insert(launch.joint == lower::Joint::sibling ? "sibling" : "prologue");
+    if (shape.early != tile::Side::none) features.insert("early loads");
+    if (shape.map.columns.warps > 1 && reduces_in_program(launch.work->step)) features.insert("long rows");
     if (launch.segments.size() > 1) features.insert(shape.empty_ranges ? "split segments" : "segments");
     if (shape.gathers) features.insert("gather");
     if (shape.groups != tile::GroupAxis::none) features.insert("groups");
@@ -204,12 +232,23 @@ TEST(RandomLayers, MatchTheOracleUnderEveryLoopPortAndSchedule) {
       coverage.add(*plan);
     }
   });
+  for_seeds(60, [&](Random& random) {
+    const DType dtype = random.pick({DType::f16, DType::bf16, DType::bf16, DType::f32});
+    const Call call = random_block(random, dtype);
+    Options options = random.one_in(2) ? random_options(random, 2) : Options{};
+    options.precision = Precision::strict;
+    if (const auto plan = try_to_plan(call, options)) {
+      EXPECT_EQ(outcome_of(*plan, call), "") << gpu::describe(*plan, call.graph).report;
+      coverage.add(*plan);
+    }
+  });
   EXPECT_EQ(join(coverage.loops, ", "),
             "gemv, lists, mma, naive, pointwise, simt, sum_of_parts, wgmma, winners");
   EXPECT_EQ(coverage.ports.size(), static_cast<int>(gpu::PortKind::tile_reduction) + 1);
   EXPECT_EQ(join(coverage.features, ", "),
-            "cluster, fix-up, gather, groups, left panels, pack, ping-pong, right panels, segments, split "
-            "segments, stream-K");
+            "cluster, cluster sum, early loads, fix-up, gather, groups, left panels, long rows, pack, "
+            "ping-pong, prologue, "
+            "right panels, segments, sibling, split segments, stream-K");
 }
 
 /// Too large to replay, but the schedules and the resources can still be checked.

@@ -11,12 +11,9 @@ FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
   const int warp = warp_index();
   Epilogue<Spec, Program> epilogue(params, warp);
   if constexpr (Spec::kShape.prefetches) {
-    // A short kernel lets the product after it fetch its weights even while the kernel before runs.
-    if constexpr (!Spec::kIsPrologue) let_next_kernel_start();
     if (Item<Spec> first; make_scheduler<Spec>(params).next(first)) epilogue.warm(first);
   }
-  wait_for_earlier_kernels<!Spec::kShape.prefetches>();
-  if (threadIdx.x == 0) stamp(12);  // EXPERIMENT
+  wait_for_earlier_kernels<!Spec::kIsPrologue>();
   auto scheduler = make_scheduler<Spec>(params);
   for (Item<Spec> item; scheduler.next(item);) {
     epilogue.begin(item);
@@ -27,7 +24,6 @@ FUSEMM_INLINE void run_alone(const typename Spec::Params& params, Fill fill) {
     if (here.has_row(row) && here.has_column(column)) fill(item, row, column, accumulators);
     epilogue.end(item, accumulators);
   }
-  if (threadIdx.x == 0) stamp(13);  // EXPERIMENT
 }
 
 template <class Spec, class Program>

@@ -90,6 +90,7 @@ void fit_long_rows(Launch& launch, const Setting& setting) {
   std::int64_t registers = 0;
   for (const lower::Access& load : step.loads)
     registers += lower::is_broadcast(load.map.column) ? 1 : columns.per_block() * bytes_of(load.dtype) / 4;
+  launch.shape.prefetches = setting.gpu.overlaps_launches() && step.batches * step.rows <= setting.sms();
   launch.shape.holds_loads = columns.blocks == 1 && registers <= kMostHeldRegisters;
   add_direct_ports(launch, setting.memory);
 }

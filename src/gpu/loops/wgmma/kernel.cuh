@@ -20,7 +20,6 @@ class WgmmaKernel {
   /// All that need not wait for the kernel before, or for a prologue.
   static FUSEMM_INLINE void start(const Params& params) {
     const int warp = warp_index();
-    if (warp == 0) stamp(0);  // EXPERIMENT
     if (warp == 0 && elected()) Stages<Spec>::init();
     if (warp == 1 && elected()) {
 #pragma unroll
@@ -38,11 +37,9 @@ class WgmmaKernel {
   static FUSEMM_INLINE void run(const Params& params) {
     const int warp = warp_index();
     const int rank = blockIdx.x % kShape.cluster_size();
-    if (warp == 0) stamp(1);  // EXPERIMENT
     if (warp < tile::kWarpgroupWarps) {
       if constexpr (Spec::kConsumerRegisters > 0) give_up_registers<Spec::kProducerRegisters>();
       produce(params, warp, rank);
-      if (warp == 0) stamp(5);  // EXPERIMENT
     } else {
       if constexpr (Spec::kConsumerRegisters > 0) claim_registers<Spec::kConsumerRegisters>();
       consume(params, warp - tile::kWarpgroupWarps, rank);
@@ -87,14 +84,12 @@ class WgmmaKernel {
     auto scheduler = make_scheduler<Spec>(params);
     Item<Spec> item;
     bool has_item = first_item<Spec>(scheduler, item);
-    if (warp == 0) stamp(3);  // EXPERIMENT
     for (; has_item; has_item = scheduler.next(item), turns.advance()) {
       if (kShape.consumers > 1 && turns.slot != consumer) {
         stage.skip(item.end_step - item.first_step);
         continue;
       }
       epilogue.begin(item);
-      if (warp == blockIdx.x % 4) stamp(4);  // EXPERIMENT
       if constexpr (kShape.consumers > 1) turn(consumer).wait(turns.phase ^ (consumer == 0));
       Accumulators<Spec> accumulators;
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
@@ -108,9 +103,7 @@ class WgmmaKernel {
                 [&] { epilogue.step(); }, pass_turn);
         rescale<Spec, Segment>(params, range, accumulators);
       });
-      if (warp == 0) stamp(6);  // EXPERIMENT
       epilogue.end(item, accumulators);
-      stamp(8 + warp % 4);  // EXPERIMENT
     }
     // Shared memory must outlive the stores that read it.
     if constexpr (kShape.store_stages > 0) tma::wait_for_stores<0>();
