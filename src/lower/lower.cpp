@@ -75,12 +75,12 @@ void keep_rows_alike(std::vector<Step>& steps) {
 }
 
 /// A pipeline, and the fusions that it uses.
-struct Lowering {
+struct FusedPipeline {
   Pipeline pipeline;
   Fusions used = 0;
 };
 
-Lowering lower_rewritten(const Problem& problem, const Limits& limits) {
+FusedPipeline lower_rewritten(const Problem& problem, const Limits& limits) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, detours);
@@ -125,7 +125,7 @@ Fusions fusions_in(const Pipeline& pipeline, const Limits& limits) {
   return used;
 }
 
-Lowering lower_without(Fusions omitted, Problem problem, Limits limits) {
+FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kRowReductions) != 0) limits.row_span = 0;
   if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
   if ((omitted & kPanels) != 0) limits.panels = 1;
@@ -141,7 +141,7 @@ Lowering lower_without(Fusions omitted, Problem problem, Limits limits) {
   spell_out_decoding(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
-  Lowering lowering = lower_rewritten(problem, limits);
+  FusedPipeline lowering = lower_rewritten(problem, limits);
   lowering.pipeline.omitted = omitted;
   lowering.used |= fusions_in(lowering.pipeline, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   return lowering;
@@ -160,7 +160,7 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
     const Fusions omitted = waiting.extract(waiting.begin()).value();
     Fusions used = 0;
     try {
-      Lowering lowering = lower_without(omitted, problem, limits);
+      FusedPipeline lowering = lower_without(omitted, problem, limits);
       pipelines.push_back(std::move(lowering.pipeline));
       used = lowering.used;
     } catch (const Unsupported&) {

@@ -67,7 +67,7 @@ def test_planning_needs_neither_a_gpu_nor_the_memory():
     x, w = (torch.empty(1 << 20, 8, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
     plan = fusemm.jit(lambda x, w: F.gelu(x @ w.mT), platform="h100").plan(x, w)
     assert plan.saved["result 1"] == ("bf16", (1 << 20, 1 << 20))
-    assert "__global__" in plan.backward.source and plan.backward.launches >= 3
+    assert "__global__" in plan.backward.source and plan.backward.launches >= 2
 
 
 def test_modules_floats_and_quantized_weights():

@@ -79,6 +79,7 @@ std::string kernel_of(const JoinedLaunches& kernel, std::string_view parameters,
               kernel_name(first), parameters, body);
 }
 
+/// With no bound on its blocks, the assembler would save registers by making one load at a time.
 std::string fold_kernel(const Launch& launch) {
   std::string branches;
   for (std::size_t index = launch.folds.size(); index-- > 0;) {
@@ -91,7 +92,7 @@ std::string fold_kernel(const Launch& launch) {
         tensor_type(element_type(target), launch.folds[index].target));
   }
   return text(
-      "\nextern \"C\" __global__ void __launch_bounds__(tile::kFoldThreads)\n"
+      "\nextern \"C\" __global__ void __launch_bounds__(tile::kFoldThreads, 4)\n"
       "{}(const __grid_constant__ Spec::Params params, const __grid_constant__ tile::Folds<{}> folds) {{\n"
       "  wait_for_earlier_kernels();\n{}}}\n",
       kFoldKernelName, launch.folds.size(), branches);

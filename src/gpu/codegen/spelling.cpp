@@ -54,7 +54,7 @@ std::string spell(const tile::Shape& shape) {
       "{},\n"
       "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .split = tile::Split::{},\n"
       "      .persists = {}, .interleaves = {}, .empty_ranges = {}, .prefetches = {},\n"
-      "      .early = tile::Side::{},\n"
+      "      .early = tile::OperandSide::{},\n"
       "      .load_stages = {}, .store_stages = {}, .look_ahead = {}, .holds_loads = {}, .unrolled = {},\n"
       "      .ragged_rows = {}, .ragged_columns = {}, .code = tile::Code::{}, .table_bytes = {},\n"
       "      .groups = tile::GroupAxis::{}, .gathers = {}}}",

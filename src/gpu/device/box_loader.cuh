@@ -48,12 +48,12 @@ class Stages {
 
   /// By one thread.
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
-    int early_steps = kShape.early == tile::Side::none ? 0 : kShape.stages;
+    int early_steps = kShape.early == tile::OperandSide::none ? 0 : kShape.stages;
     outlive_signals(each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
                                                          tile::KRange<int> range, int step, u32 slot) {
       if (early_steps > 0) {
         --early_steps;
-        load_side<Segment, kShape.early != tile::Side::left>(params, item, range, step, rank, slot);
+        load_side<Segment, kShape.early != tile::OperandSide::left>(params, item, range, step, rank, slot);
       } else {
         load_boxes<Segment>(params, item, range, step, rank, slot);
       }

@@ -19,7 +19,7 @@ class EarlyStart : Stages<Spec> {
  private:
   using Operands = Stages<Spec>;
   static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr bool kFills = kShape.early != tile::Side::none;
+  static constexpr bool kFills = kShape.early != tile::OperandSide::none;
 
   /// With one operand. The producer adds the other.
   static FUSEMM_INLINE void fill_stages(const Params& params, int rank) {
@@ -30,8 +30,8 @@ class EarlyStart : Stages<Spec> {
 #pragma unroll 1
         for (int step = range.begin; step < range.end && slot < kShape.stages; ++step, ++slot) {
           Operands::template expect_boxes<Segment>(item, slot);
-          Operands::template load_side<Segment, kShape.early == tile::Side::left>(params, item, range, step,
-                                                                                  rank, slot);
+          Operands::template load_side<Segment, kShape.early == tile::OperandSide::left>(params, item, range,
+                                                                                         step, rank, slot);
         }
       });
     }
@@ -45,7 +45,7 @@ class EarlyStart : Stages<Spec> {
     int filled = kFills ? kShape.stages : 0;
     Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
       // Blocks that need the same operand tiles share out the steps, and so can look further ahead.
-      const auto fetch = [&]<class Operand>(Operand, tile::Side side, tile::Span<int> span, int place,
+      const auto fetch = [&]<class Operand>(Operand, tile::OperandSide side, tile::Span<int> span, int place,
                                             int mates) {
         constexpr tile::BoxLoader kLoader = Operand::kLoader;
         const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
@@ -63,9 +63,9 @@ class EarlyStart : Stages<Spec> {
               });
         }
       };
-      fetch(typename Segment::Left{}, tile::Side::left, item.rows, item.columns.tile / kShape.cluster_columns,
-            schedule.tile_columns);
-      fetch(typename Segment::Right{}, tile::Side::right, item.columns,
+      fetch(typename Segment::Left{}, tile::OperandSide::left, item.rows,
+            item.columns.tile / kShape.cluster_columns, schedule.tile_columns);
+      fetch(typename Segment::Right{}, tile::OperandSide::right, item.columns,
             schedule.group_height.remainder(item.rows.tile / kShape.cluster_rows),
             schedule.group_height.value);
       filled = tile::larger(filled - (range.end - range.begin), 0);

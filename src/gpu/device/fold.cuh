@@ -20,16 +20,16 @@ FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& f
     const State* const partials = Partials::base(params) + output;
     const int stride = tile::kFoldThreads >> width_bits;
     // Loads go out in groups, so that their latencies overlap.
-    constexpr int kGroup = sizeof(State) == 4 ? 16 : 8;
+    constexpr int kGroup = 8;
     for (i64 slot = thread >> width_bits; slot < fold.slots; slot += kGroup * stride) {
       State group[kGroup];
 #pragma unroll
-      for (int index = 0; index < kGroup; ++index) {
-        const i64 at = slot + index * stride;
-        group[index] = at < fold.slots ? partials[at * fold.outputs] : Reducer::identity();
-      }
+      for (int index = 0; index < kGroup; ++index)
+        group[index] = partials[tile::smaller(slot + index * stride, fold.slots - 1) * fold.outputs];
 #pragma unroll
-      for (const State& partial : group) state = Reducer::combine(state, partial);
+      for (int index = 0; index < kGroup; ++index)
+        state =
+            Reducer::combine(state, slot + index * stride < fold.slots ? group[index] : Reducer::identity());
     }
   }
 

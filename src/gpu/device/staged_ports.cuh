@@ -89,8 +89,6 @@ struct SubtileBuffers {
                                here.subtile_column(subtile.column_block),
                                kBuffer.transposed ? here.columns.end : here.rows.end);
   }
-
-  static FUSEMM_INLINE u64 policy() { return tma::cache_policy(Tensor::kRef.used_once); }
 };
 
 template <class Spec, class Source, int kOffset>
@@ -109,8 +107,13 @@ struct StagedLoad : PortBase<Spec> {
   }
 
   FUSEMM_INLINE void request(typename Base::Here here, Subtile subtile, u32 slot, u32 barrier) {
+    // Subtiles share a line of the cache, and only the last may give it up.
+
+    const bool ends_line = !Buffers::kBuffer.transposed &&
+                           (subtile.column_block + 1) * Buffers::kBuffer.line_bytes() % tile::kLineBytes == 0;
     tma::load<kRank>(Buffers::map(here), Buffers::corner(here, subtile),
-                     shared_base() + Buffers::start(here, slot), Barrier{barrier}, Buffers::policy());
+                     shared_base() + Buffers::start(here, slot), Barrier{barrier},
+                     tma::cache_policy(Source::kRef.used_once && ends_line));
   }
 
   FUSEMM_INLINE void read(typename Base::Here here, Subtile, u32 slot) {
@@ -175,7 +178,8 @@ struct StagedStore : BufferedSink<Spec, Target, Value, kOffset, Spec::kShape.sto
 
   FUSEMM_INLINE void send(typename PortBase<Spec>::Here here, Subtile subtile, u32 slot) {
     tma::store<Target::kRef.tma_rank>(Buffers::map(here), Buffers::corner(here, subtile),
-                                      shared_base() + Buffers::start(here, slot), Buffers::policy());
+                                      shared_base() + Buffers::start(here, slot),
+                                      tma::cache_policy(Target::kRef.used_once));
   }
 };
 

@@ -86,7 +86,7 @@ bool is_left_alone(const lower::Problem& problem, const lower::Access& access) {
 }
 
 /// The larger operand, if the call leaves it alone.
-tile::Side early_side(const lower::Problem& problem, const Launch& launch) {
+tile::OperandSide early_side(const lower::Problem& problem, const Launch& launch) {
   const lower::Segment& last = launch.work->segments().back();
   const auto bytes = [](const lower::Operand& operand) {
     return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front());
@@ -96,7 +96,7 @@ tile::Side early_side(const lower::Problem& problem, const Launch& launch) {
   for_each_access(*launch.work->step.product, [&](const lower::Access& access, bool is_on_left) {
     is_safe &= is_on_left != is_left || is_left_alone(problem, access);
   });
-  return !is_safe ? tile::Side::none : is_left ? tile::Side::left : tile::Side::right;
+  return !is_safe ? tile::OperandSide::none : is_left ? tile::OperandSide::left : tile::OperandSide::right;
 }
 
 }  // namespace

@@ -230,9 +230,6 @@ void add_staged_ports(Launch& launch, const Routes& routes, BufferChoice buffers
     port.ref.used_once = Routes::is_staged(kind) && bytes > static_cast<double>(setting.gpu.l2_bytes) / 2 &&
                          distinct(access.map.batch) == step.batches &&
                          distinct(access.map.row) == step.rows && distinct(access.map.column) == step.columns;
-    // The next subtile needs the other half of a cache line, which would be gone by then.
-    if (kind == PortKind::staged_load && buffers.width * bytes_of(access.dtype) < tile::kLineBytes)
-      port.ref.used_once = false;
     port.shared_offset = tile::TmaMemory{shape}.epilogue() + launch.epilogue_bytes;
     launch.epilogue_bytes += routes.bytes(kind, access.dtype, buffers.width, buffers.count);
     return port;

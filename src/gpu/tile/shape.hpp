@@ -22,7 +22,7 @@ constexpr int bits_of(Code code) { return code == Code::int4 || code == Code::e2
 enum class GroupAxis : int { none, rows, columns, k };
 
 /// One of a product's operands.
-enum class Side : int { none, left, right };
+enum class OperandSide : int { none, left, right };
 
 struct Shape {
   FragmentMap map;  ///< Of one panel.
@@ -41,9 +41,9 @@ struct Shape {
   bool empty_ranges = false;  ///< An item may have no step in a segment, or none at all.
 
   bool prefetches = false;  ///< A block that starts early brings its first operands into the L2 cache.
-  Side early =
-      Side::none;       ///< It then fills its stages with this operand, which the kernel before leaves alone.
-  int load_stages = 0;  ///< Buffers for each side input that comes by TMA. 0: there is none.
+  OperandSide early = OperandSide::none;  ///< It then fills its stages with this operand, which the kernel
+                                          ///< before leaves alone.
+  int load_stages = 0;          ///< Buffers for each side input that comes by TMA. 0: there is none.
   int store_stages = 0;         ///< The same for outputs.
   bool look_ahead = false;      ///< Direct loads run one subtile ahead of their use.
   bool holds_loads = false;     ///< The one subtile's loads stay in registers through all passes.

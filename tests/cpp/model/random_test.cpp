@@ -170,7 +170,7 @@ struct Coverage {
     if (shape.split == tile::Split::cluster) features.insert("cluster sum");
     if (launch.joint != lower::Joint::none)
       features.insert(launch.joint == lower::Joint::sibling ? "sibling" : "prologue");
-    if (shape.early != tile::Side::none) features.insert("early loads");
+    if (shape.early != tile::OperandSide::none) features.insert("early loads");
     if (shape.map.columns.warps > 1 && reduces_in_program(launch.work->step)) features.insert("long rows");
     if (launch.segments.size() > 1) features.insert(shape.empty_ranges ? "split segments" : "segments");
     if (shape.gathers) features.insert("gather");
