@@ -6,14 +6,12 @@ It prints a Markdown table. docs/performance.md has the method.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import fusemm
 import torch
 import torch.nn.functional as F
-from timing import ON_GPU, Run, captured, machine, race
+from comparison import compare, print_header
 
 
 class Mixture(NamedTuple):
@@ -58,54 +56,18 @@ def random_arguments(mixture: Mixture) -> list[Any]:
     return [value.bfloat16().requires_grad_(trains) for value in values] + indices
 
 
-def step(function: Callable[..., Any], arguments: list[Any]) -> list[Any]:
-    """The result, and the gradients that are wanted."""
-    arguments = [a.detach().requires_grad_() if getattr(a, "requires_grad", False) else a for a in arguments]
-    result = function(*arguments)
-    gradients = torch.autograd.grad(result, arguments[:4], result.detach()) if result.requires_grad else ()
-    return [result.detach(), *gradients]
-
-
-def peak_megabytes(run: Run) -> float:
-    run()
-    held = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return float(torch.cuda.max_memory_allocated() - held) / 1e6
-
-
 def measure(mixture: Mixture) -> bool:
-    """Prints a row, and says whether fusemm's results are eager's."""
     with torch.device("cuda"):
         plain = random_arguments(mixture)
     ours = list(plain)
     if mixture.is_int4:
         ours[1:3] = (fusemm.quantize(weight, "int4", 128) for weight in plain[1:3])
         plain[1:3] = (fusemm.dequantize(weight).bfloat16() for weight in ours[1:3])
-    torch.compiler.reset()
-    calls = {
-        "eager": partial(step, layer, plain),
-        "compiled": partial(step, torch.compile(layer, dynamic=False), plain),
-        "fusemm": partial(step, fusemm.jit(layer), ours),
-    }
-    peaks = {name: peak_megabytes(call) for name, call in calls.items()}
-    runs = {name: captured(call) for name, call in calls.items()}
-    times = race(runs)
-    pairs = zip(runs["fusemm"](), runs["eager"](), strict=True)
-    is_right = all((found - wanted).norm() < 0.02 * wanted.norm() for found, wanted in pairs)
-    verdict = f"{min(times['eager'], times['compiled']) / times['fusemm']:.2f}x" if is_right else "WRONG"
-    cells = [f"{time:,.0f}" for time in times.values()] + [verdict]
-    cells += [f"{peaks[name]:,.0f}" for name in ("compiled", "fusemm")]
-    print(f"| {mixture.name} | {' | '.join(cells)} |", flush=True)
-    return is_right
+    return compare(mixture.name, layer, [plain], [ours])
 
 
 def main() -> int:
-    if not ON_GPU:
-        sys.exit("This benchmark needs a GPU.")
-    print(f"{machine()}. Times are in microseconds.\n")
-    print("| Case | Eager | Compiled | fusemm | Speedup | Compiled's MB | fusemm's MB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print_header()
     verdicts = [measure(mixture) for mixture in MIXTURES]
     return 0 if all(verdicts) else 1
 

@@ -346,6 +346,39 @@ def test_what_a_hook_has_seen_is_not_overwritten(target):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def chain(x, w):
+    return F.gelu(F.gelu(x @ w) @ w) @ w
+
+
+def test_a_saved_value_that_the_caller_holds_is_not_overwritten(target):
+    x, w = normal(target, 16, 64, dtype=torch.float32), weight(target, 64, 64, dtype=torch.float32)
+    result = target.jit(chain)(x.requires_grad_(), w.requires_grad_())
+    held = result.grad_fn.saved_tensors
+    before = [value.clone() for value in held]
+    result.sum().backward()
+    assert all(map(torch.equal, held, before))
+
+
+def test_a_backward_pass_that_failed_does_not_run_on_overwritten_values(target):
+    x, w = normal(target, 16, 64), weight(target, 64, 64)
+    result = target.jit(chain)(x.requires_grad_(), w.requires_grad_())
+    with result.grad_fn.register_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        result.sum().backward()
+    with pytest.raises(RuntimeError, match="has overwritten the saved values"):
+        result.sum().backward()
+
+
+def test_a_long_row_wraps_the_indices_that_its_last_pass_reads(gpu):
+    index = torch.tensor([0, -1, 2, 3, 4, -2, 0, 1], device=gpu.device)
+
+    def scaled(x, table, index):
+        return F.rms_norm(x, x.shape[-1:], eps=1e-6) * table[index]
+
+    x, table = normal(gpu, 8, 1024), normal(gpu, 5, 1024)
+    assert_near(gpu.jit(scaled)(x, table, index), scaled(widen(x), widen(table), index.cpu()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_tuning_a_backward_pass_leaves_its_saved_values(device):
     def mlp(x, up, down):
         return F.gelu(x @ up) @ down

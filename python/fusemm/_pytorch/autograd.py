@@ -44,6 +44,9 @@ class _Passes:
         self.types, self.wanted, self.results = types, wanted, len(graph.result_types)
         self.kept_arguments = tuple(self._places[index] for index in self._derivative.kept_arguments)
         self.kept_outputs = tuple(self._derivative.kept_outputs)
+        # The places, among the kept values, of those that only the backward pass reads.
+        kept = enumerate(self.kept_outputs, len(self.kept_arguments))
+        self.spendable = [place for place, output in kept if output >= self.results]
         self.dependencies = tuple(
             frozenset(self._places[index] for index in found) for found in self._derivative.dependencies
         )
@@ -74,8 +77,7 @@ class _Passes:
         """With `spends`, it may overwrite the values that were saved for it alone."""
 
         def make() -> Program:
-            kept = enumerate(self.kept_outputs, len(self.kept_arguments))
-            spent = [place for place, output in kept if spends and output >= self.results]
+            spent = self.spendable if spends else []
             return Program(
                 partial(self.build_backward, seeded), self.forward.options, has_new_results=True, spent=spent
             )
@@ -137,6 +139,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         context.run, context.passes, context.sizes = run, passes, passes.sizes(values)
         # A hook may keep a saved value for someone else.
         context.owns_saved = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        context.has_spent = False
         context.placements = [getattr(value, "placements", None) for value in values]
         context.set_materialize_grads(False)
         context.mark_non_differentiable(
@@ -150,7 +153,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         seeded = tuple(gradient is not None for gradient in gradients)
         results: list[Any] = [None] * len(passes.wanted)
         if reached := passes.reached(seeded):
-            kept = zip(context.saved_tensors, context.others, strict=True)
+            saved = context.saved_tensors
+            if context.has_spent:
+                raise RuntimeError("a backward pass that failed has overwritten the saved values: call again")
+            kept = zip(saved, context.others, strict=True)
             operands = (
                 *context.sizes,
                 *(other if tensor is None else tensor for tensor, other in kept),
@@ -160,8 +166,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             context.owns_saved &= not (
                 torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled()
             )
-            spends = context.owns_saved and not context.sizes and not needs_dispatch(operands)
-            found = context.run(passes.backward(seeded, spends), operands)
+            may_spend = context.owns_saved and not context.sizes and not needs_dispatch(operands)
+            if may_spend and passes.spendable:
+                context.has_spent = not any(_is_shared(saved[place]) for place in passes.spendable)
+            found = context.run(passes.backward(seeded, context.has_spent), operands)
             for position, gradient in zip(reached, found, strict=True):
                 results[position] = _placed(gradient, context.placements[position])
         return None, None, *results
@@ -169,6 +177,12 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:
         raise Unsupported("an argument carries a forward-mode gradient, which fusemm does not compute")
+
+
+def _is_shared(saved: Any) -> bool:
+    """Its storage is always held by the graph, by the unpacked tensor and by the object that is asked."""
+    storage = saved.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 3)
 
 
 def _in_memory(gradient: Any) -> Any:

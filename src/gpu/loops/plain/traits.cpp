@@ -91,7 +91,10 @@ void fit_long_rows(Launch& launch, const Setting& setting) {
   for (const lower::Access& load : step.loads)
     registers += lower::is_broadcast(load.map.column) ? 1 : columns.per_block() * bytes_of(load.dtype) / 4;
   launch.shape.prefetches = setting.gpu.overlaps_launches() && step.batches * step.rows <= setting.sms();
-  launch.shape.holds_loads = columns.blocks == 1 && registers <= kMostHeldRegisters;
+  // An index is wrapped and checked only when the pass that reads it starts.
+  const bool gathers =
+      std::ranges::any_of(step.loads, [](const lower::Access& load) { return load.lookup.has_value(); });
+  launch.shape.holds_loads = columns.blocks == 1 && registers <= kMostHeldRegisters && !gathers;
   add_direct_ports(launch, setting.memory);
 }
 
