@@ -25,6 +25,7 @@ def own_bytes(unit: Path) -> int:
 
 def passes(build: Path, unit: Path) -> bool:
     command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", f"-p={build}", str(unit)]
+    command.append("--extra-arg=-Qunused-arguments")  # The build may have options that only GCC knows.
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode != 0:
         print(run.stdout, run.stderr, flush=True)

@@ -3,6 +3,7 @@
 
 #include "gpu/device/direct_ports.cuh"
 #include "gpu/device/lookup.cuh"
+#include "gpu/device/math.cuh"
 
 namespace fusemm::device {
 
