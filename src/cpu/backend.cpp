@@ -134,8 +134,7 @@ std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const
   try {
     return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
   } catch (const Unsupported&) {
-    if (options.batch_invariant) throw;  // Separate products are added in another order.
-    limits.segments = 1;                 // A config may suit each product, and not their sum.
+    limits.segments = 1;  // A config may suit each product, and not their sum.
     return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
   }
 }

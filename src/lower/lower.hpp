@@ -33,8 +33,7 @@ struct Limits {
   /// Whether an RMS norm between two products may become part of their epilogues.
   bool moves_norms = false;
   /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
-  /// results
-  /// may be read back.
+  /// results may be read back.
   bool shares_accesses = true;
   /// Whether several steps may be one kernel.
   bool joins_steps = false;

@@ -51,7 +51,7 @@ class Sweep {
         limits_(limits),
         short_rows_(limits),
         traits_(traits_of(graph_, limits)),
-        shared_(shared_operands(graph_, limits.shares_accesses && problem.has_new_results)),
+        shared_(shared_operands(graph_, may_spare_transposes())),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         waiting_(graph_.nodes.size()),
         operand_stores_(graph_.nodes.size()) {
@@ -69,7 +69,7 @@ class Sweep {
       if (waiting_[id].empty()) continue;
       graph_.nodes[id].op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
     }
-    out_.spares_transposes = shared_ != shared_operands(graph_, false);
+    out_.spares_transposes = may_spare_transposes() && shared_ != shared_operands(graph_, false);
     return std::move(out_);
   }
 
@@ -252,6 +252,10 @@ class Sweep {
     }
     waiting_[id].clear();
     return users;
+  }
+
+  [[nodiscard]] bool may_spare_transposes() const {
+    return limits_.shares_accesses && problem_.has_new_results;
   }
 
   /// A piece with long rows cannot take a product. So it loads a value that an epilogue makes for others too.

@@ -345,7 +345,6 @@ def test_what_a_hook_has_seen_is_not_overwritten(target):
     assert all(torch.equal(kept, copy) for kept, copy in seen)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def chain(x, w):
     return F.gelu(F.gelu(x @ w) @ w) @ w
 

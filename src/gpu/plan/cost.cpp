@@ -12,11 +12,10 @@ namespace fusemm::gpu {
 namespace {
 
 // These were measured on an H200, apart from the fit.
-constexpr double kPrologueCycles = 3500;  ///< From a prologue's last store to the main loop's first load.
-constexpr double kPrologueByteCycles =
-    0.2;  ///< For each byte that it stores, where every cluster stores the same.
-constexpr double kClusterSumCycles = 900;  ///< For the parts of a split to meet in shared memory.
-constexpr double kSpilling = 1.4;          ///< On the time of a kernel that spills registers.
+constexpr double kPrologueCycles = 3500;     ///< From a prologue's last store to the main loop's first load.
+constexpr double kPrologueByteCycles = 0.2;  ///< For each byte that it stores. Every cluster stores the same.
+constexpr double kClusterSumCycles = 900;    ///< For the parts of a split to meet in shared memory.
+constexpr double kSpilling = 1.4;            ///< On the time of a kernel that spills registers.
 
 /// For one row and one k.
 double element_bytes(const tile::Loader& loader) {
