@@ -50,7 +50,6 @@ class EarlyStart : Stages<Spec> {
         constexpr tile::BoxLoader kLoader = Operand::kLoader;
         const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
         // A short range is fetched whole: its last steps would wait for the memory with nothing else to do.
-
         const int depth =
             kShape.stages * (range.end - range.begin <= 2 * kShape.stages ? 4 : tile::smaller(mates, 4));
         const int end = tile::smaller(range.end, range.begin + depth);

@@ -108,7 +108,6 @@ struct StagedLoad : PortBase<Spec> {
 
   FUSEMM_INLINE void request(typename Base::Here here, Subtile subtile, u32 slot, u32 barrier) {
     // Subtiles share a line of the cache, and only the last may give it up.
-
     const bool ends_line = !Buffers::kBuffer.transposed &&
                            (subtile.column_block + 1) * Buffers::kBuffer.line_bytes() % tile::kLineBytes == 0;
     tma::load<kRank>(Buffers::map(here), Buffers::corner(here, subtile),

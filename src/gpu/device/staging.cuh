@@ -27,7 +27,6 @@ class Staging {
       if (opened_ == kSubtiles || --idle_steps_ > 0) return;
       if (opened_ < kLoadStages) {
         request_first(program, here);
-
       } else if (exists(here, opened_) && elected()) {
         program.each_port([&](auto& port) { port.prefetch(here, subtile_at<Spec>(opened_)); });
       }
