@@ -172,6 +172,26 @@ Value log_softmax(const Value& x, std::int64_t axis);
 Value rms_norm(const Value& x, const Dims& axes, const Value& epsilon);
 Value layer_norm(const Value& x, const Dims& axes, const Value& epsilon);
 
+// Losses and search
+
+enum class LossReduction { mean, sum, none };
+
+struct ClassLossOptions {
+  std::optional<Value> weight;  ///< A vector with a factor for each class.
+  std::int64_t ignore_index = -100;
+  LossReduction reduction = LossReduction::mean;
+};
+
+/// The classes lie along axis 1, or along a vector's only axis. `labels` has the other axes.
+Value nll_loss(const Value& log_probabilities, const Value& labels, const ClassLossOptions& options = {});
+/// `target` holds labels, or else probabilities in the shape of `logits`.
+Value cross_entropy(const Value& logits, const Value& target, const ClassLossOptions& options = {},
+                    const Value& label_smoothing = 0.0);
+
+/// The `k` largest or smallest along an axis, best first, and their positions. `k` is at most 32. NaN counts
+/// as the largest, and of a tie the lowest position comes first.
+std::pair<Value, Value> topk(const Value& x, std::int64_t k, std::int64_t axis = -1, bool largest = true);
+
 // Layout
 
 /// The same value, through which no gradient flows.

@@ -343,6 +343,24 @@ Outcome call_grouped_mm(Args a) {
   return a.has(4) ? cast(product, a.dtype(4)) : product;
 }
 
+/// From `reduction`, unless PyTorch's older `size_average` or `reduce` is given.
+LossReduction loss_reduction(Args a, int size_average, int reduce, int reduction) {
+  constexpr std::string_view kReductions[] = {"mean", "sum", "none"};
+  if (a.has(reduce) && !a.flag(reduce)) return LossReduction::none;
+  if (a.has(size_average) && !a.flag(size_average)) return LossReduction::sum;
+  if (a.has(size_average) || a.has(reduce) || !a.has(reduction)) return LossReduction::mean;
+  return static_cast<LossReduction>(find_name("reduction", a.word(reduction), kReductions));
+}
+
+ClassLossOptions class_loss_options(Args a) {
+  return {a.optional_value(2), a.integer(4, -100), loss_reduction(a, 3, 5, 6)};
+}
+
+Outcome call_topk(Args a) {
+  const auto [values, positions] = topk(a.value(0), a.integer(1), a.integer(2, -1), !a.has(3) || a.flag(3));
+  return Values{values, positions};
+}
+
 struct Builtin {
   std::string_view names;
   std::string_view parameters;  ///< See BoundArguments.
@@ -496,6 +514,13 @@ constexpr Builtin kBuiltins[] = {
     {"log_softmax", kSoftmax, FUSEMM_BUILD(log_softmax(operand_as(a, 2), a.integer(1)))},
     {"rms_norm", "input|x normalized_shape weight eps", call_rms_norm},
     {"layer_norm", "input|x normalized_shape weight bias eps", call_layer_norm},
+
+    // Losses and search
+    {"nll_loss", "input target weight size_average ignore_index reduce reduction",
+     FUSEMM_BUILD(nll_loss(a.value(0), a.value(1), class_loss_options(a)))},
+    {"cross_entropy", "input target weight size_average ignore_index reduce reduction label_smoothing",
+     FUSEMM_BUILD(cross_entropy(a.value(0), a.value(1), class_loss_options(a), a.value(7, 0.0)))},
+    {"topk", "input|x k dim|axis largest sorted", call_topk},
 
     // Indexing
     {"index", "input indices * axes position", FUSEMM_BUILD(index(a.value(0), subscript_of(a, 2)))},

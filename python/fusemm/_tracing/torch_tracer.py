@@ -118,7 +118,7 @@ class TorchTracer(TorchStandIns):
         if name in _HANDLERS:
             return call_handler(name, _HANDLERS[name], self, *args, **kwargs)
         result = self.apply(name, *args, **kwargs)
-        has_indices = name in ("max", "min") and isinstance(result, tuple)
+        has_indices = name in ("max", "min", "topk") and isinstance(result, tuple)
         return getattr(torch.return_types, name)(result) if has_indices else result
 
     def _in_place(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
