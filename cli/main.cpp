@@ -33,6 +33,8 @@ void add_options(CLI::App& command, ProgramRequest& request) {
   add_option(command, request, "--config", "config",
              "Pinned choices, as in tile=128x256x64,split_k=2, or @FILE for an NPU tiling");
   add_option(command, request, "--max-sms", "max_sms", "The most SMs that a kernel may occupy");
+  add_option(command, request, "--chunk-rows", "chunk_rows",
+             "The rows of a wide product to work on at a time");
   command.add_flag_callback(
       "--batch-invariant", [&request] { request.options.emplace_back("batch_invariant", "yes"); },
       "Give a row's results the same bits in any batch");

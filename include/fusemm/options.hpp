@@ -68,6 +68,8 @@ struct Options {
   std::string platform;  ///< Empty: the machine at hand, or "h100" under the model back end.
   int max_sms = 0;  ///< The most SMs that a kernel may occupy, to leave some for others. 0: all. GPUs only.
   bool batch_invariant = false;  ///< A row's results have the same bits in any batch.
+  /// The rows of a wide product that are worked on at a time: a multiple of 16. 0: the planner chooses.
+  int chunk_rows = 0;
 };
 
 /// The catalogue of the `mma` loop for f16, bf16 or f32, up to an autotuning level.

@@ -128,8 +128,9 @@ nb::object config_of(const Plan& plan) {
 }
 
 Options make_options(const nb::dict& given) {
-  constexpr std::array<std::string_view, 8> kNames = {"precision", "strategy", "level",   "config",
-                                                      "backend",   "platform", "max_sms", "batch_invariant"};
+  constexpr std::array<std::string_view, 9> kNames = {"precision", "strategy",        "level",
+                                                      "config",    "backend",         "platform",
+                                                      "max_sms",   "batch_invariant", "chunk_rows"};
   Options options;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string>(key);
@@ -142,6 +143,7 @@ Options make_options(const nb::dict& given) {
     if (name == "backend") options.backend = parse_backend(read_name(name, value));
     if (name == "platform") read(name, value, options.platform);
     if (name == "max_sms") read(name, value, options.max_sms);
+    if (name == "chunk_rows") read(name, value, options.chunk_rows);
     if (name == "batch_invariant") read(name, value, options.batch_invariant);
   }
   return api::resolve(options);

@@ -83,6 +83,11 @@ Options resolve(Options options) {
   if (options.max_sms < 0) {
     throw InvalidArgument(text("max_sms is {}: it must be positive, or 0 for all", options.max_sms));
   }
+  if (options.chunk_rows < 0 || options.chunk_rows % lower::kChunkGranule != 0) {
+    throw InvalidArgument(
+        text("chunk_rows is {}: it must be a multiple of {}, or 0 to let the planner choose",
+             options.chunk_rows, lower::kChunkGranule));
+  }
   check_config(options.config);
   if (options.backend == Backend::model && options.platform.empty()) options.platform = "h100";
   check_platform(options);

@@ -86,8 +86,8 @@ class CpuKernel final : public target::Kernel {
     plan.report += text("workspace {} bytes, scratch {} bytes\n", workspace_bytes_, scratch_bytes_);
     for (std::size_t i = 0; i < choices_.size(); ++i) {
       const lower::Step& step = pipeline_.steps[i];
-      plan.report += text("step {}: {}", i + 1, lower::describe(step, graph_));
-      if (!plan.report.ends_with('\n')) plan.report += '\n';
+      plan.report += lower::describe(pipeline_, i, graph_);
+      if (step.original) continue;
       plan.report += text("  chosen: {}\n", describe_schedule(choices_[i].schedule));
       for (const std::string& reason : choices_[i].rejections)
         plan.report += text("  rejected: {}\n", reason);
@@ -145,7 +145,8 @@ lower::Limits limits_for(const Options& options) {
   // A row of one span is reduced alike in the program and after it.
   return {.row_span = options.batch_invariant ? kSpan : fitting,
           .decodes = [](const lower::Operand&, const lower::Operand&) { return true; },
-          .is_batch_invariant = options.batch_invariant};
+          .is_batch_invariant = options.batch_invariant,
+          .chunk_rows = options.chunk_rows};
 }
 
 std::int64_t packing_width(DType dtype, std::int64_t lines) {

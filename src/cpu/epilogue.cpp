@@ -50,9 +50,8 @@ void combine(DType type, Target totals, Target terms, Extent extent, Formula for
 
 }  // namespace
 
-StripEpilogue::StripEpilogue(const lower::Step& step, const StripProgram& program,
-                             std::span<const Fold> folds, const Call& call,
-                             const std::array<std::int64_t, 3>& share, std::byte* scratch)
+StripEpilogue::StripEpilogue(const lower::Step& step, const StripProgram& program, const StepFolds& folds,
+                             const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch)
     : step_(step),
       program_(program),
       folds_(folds),
@@ -63,11 +62,11 @@ StripEpilogue::StripEpilogue(const lower::Step& step, const StripProgram& progra
     const Operation& operation = program.operations[position];
     if (operation.is_uniform) strips_[position] = evaluate(operation, {}, {});
   }
-  for (const Fold& fold : folds) fold.begin(call, share, scratch);
+  for (const auto& fold : folds) fold->begin(call, share, scratch);
 }
 
 StripEpilogue::~StripEpilogue() {
-  for (const Fold& fold : folds_) fold.end(scratch_);
+  for (const auto& fold : folds_) fold->end(scratch_);
 }
 
 void StripEpilogue::expect(const Block& block, PrefetchQueue& queue) const {
@@ -86,7 +85,7 @@ Target StripEpilogue::destination(const Block& block) const {
 }
 
 void StripEpilogue::take(const Block& block, const AccumulatorView& accumulators) {
-  for (const Fold& fold : folds_) fold.enter(block, scratch_);
+  for (const auto& fold : folds_) fold->enter(block, scratch_);
   const Extent largest = program_.strip;
   for (std::int64_t row = 0; row < block.rows.count; row += largest.rows) {
     for (std::int64_t column = 0; column < block.columns.count; column += largest.columns) {
@@ -108,7 +107,7 @@ void StripEpilogue::run_strip(const Block& strip, const AccumulatorView& accumul
   // Stores come last, since they may overwrite a tensor whose memory a strip has borrowed.
   for (std::size_t i = 0; i < folds_.size(); ++i) {
     const lower::Reduction& reduction = step_.reductions[i];
-    folds_[i].add(strip, strips_[reduction.value], strips_[reduction.position], scratch_);
+    folds_[i]->add(strip, strips_[reduction.value], strips_[reduction.position], scratch_);
   }
   for (std::size_t i = 0; i < step_.stores.size(); ++i) {
     const lower::Store& store = step_.stores[i];

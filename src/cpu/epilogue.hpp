@@ -16,7 +16,7 @@ namespace fusemm::cpu {
 class StripEpilogue final : public Sink {
  public:
   /// `share` names the task, as in Schedule::shares.
-  StripEpilogue(const lower::Step& step, const StripProgram& program, std::span<const Fold> folds,
+  StripEpilogue(const lower::Step& step, const StripProgram& program, const StepFolds& folds,
                 const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch);
   StripEpilogue(const StripEpilogue&) = delete;
   StripEpilogue& operator=(const StripEpilogue&) = delete;
@@ -38,7 +38,7 @@ class StripEpilogue final : public Sink {
 
   const lower::Step& step_;
   const StripProgram& program_;
-  std::span<const Fold> folds_;
+  const StepFolds& folds_;
   const Call& call_;
   std::byte* scratch_;
   simd::Strip* strips_;  ///< For each operation.

@@ -44,8 +44,9 @@ Summariser::State Summariser::state(std::byte* scratch, std::int64_t index, std:
           .exponentials = has_exponentials_ ? load_element(summary.exponentials, type_).real : 0};
 }
 
-Fold::Fold(const lower::Step& step, const lower::Reduction& reduction, const simd::Routines& routines,
-           const Schedule& schedule, std::int64_t strip_rows, MemoryPlan& scratch, MemoryPlan& shared)
+SummaryFold::SummaryFold(const lower::Step& step, const lower::Reduction& reduction,
+                         const simd::Routines& routines, const Schedule& schedule, std::int64_t strip_rows,
+                         MemoryPlan& scratch, MemoryPlan& shared)
     : reduction_(&reduction),
       summariser_(routines, reduction.op, lower::type_of(step.program[reduction.value]),
                   reduction.over_columns ? strip_rows : schedule.tile_columns, scratch),
@@ -85,14 +86,14 @@ Fold::Fold(const lower::Step& step, const lower::Reduction& reduction, const sim
 }
 
 template <class Visit>
-void Fold::for_each_output_range(const Visit& visit) const {
+void SummaryFold::for_each_output_range(const Visit& visit) const {
   const std::int64_t each = round_up(ceil_div(kStatesPerTask, slots_), simd::kChunk);
   for_each_task(threads_, ceil_div(outputs_, each), [&](std::int64_t task, int /*thread*/) {
     visit(Range{0, outputs_}.part(task * each, each));
   });
 }
 
-void Fold::clear(const Call& call) const {
+void SummaryFold::clear(const Call& call) const {
   auto* const states = reinterpret_cast<State*>(call.shared + states_at_);
   for_each_output_range([&](Range outputs) {
     for (std::int64_t slot = 0; slot < slots_; ++slot) {
@@ -101,7 +102,7 @@ void Fold::clear(const Call& call) const {
   });
 }
 
-void Fold::finish(const Call& call) const {
+void SummaryFold::finish(const Call& call) const {
   const auto* const states = reinterpret_cast<const State*>(call.shared + states_at_);
   const lower::Reducer& reducer = summariser_.reducer();
   const lower::Access& target = reduction_->target;
@@ -119,22 +120,23 @@ void Fold::finish(const Call& call) const {
   });
 }
 
-Fold::FoldPosition& Fold::progress(std::byte* scratch) const {
+SummaryFold::FoldPosition& SummaryFold::progress(std::byte* scratch) const {
   return *std::launder(reinterpret_cast<FoldPosition*>(scratch + progress_at_));
 }
 
-Fold::State* Fold::states_of(const FoldPosition& progress, std::int64_t batch) const {
+SummaryFold::State* SummaryFold::states_of(const FoldPosition& progress, std::int64_t batch) const {
   return progress.states + offset_at(batch_numbers_, batch) * batch_outputs_;
 }
 
-void Fold::begin(const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch) const {
+void SummaryFold::begin(const Call& call, const std::array<std::int64_t, 3>& share,
+                        std::byte* scratch) const {
   std::int64_t slot = 0;
   for (int axis = 0; axis < 3; ++axis) slot += share[axis] * slot_strides_[axis];
   new (scratch + progress_at_)
       FoldPosition{reinterpret_cast<State*>(call.shared + states_at_) + slot * outputs_};
 }
 
-void Fold::enter(const Block& block, std::byte* scratch) const {
+void SummaryFold::enter(const Block& block, std::byte* scratch) const {
   if (reduction_->over_columns || turned_) return;
   Block& open = progress(scratch).open;
   if (open.batch != block.batch || open.columns != block.columns || open.rows.end() != block.rows.first ||
@@ -146,8 +148,8 @@ void Fold::enter(const Block& block, std::byte* scratch) const {
   }
 }
 
-void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
-               std::byte* scratch) const {
+void SummaryFold::add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
+                      std::byte* scratch) const {
   if (turned_) return add_turned(*turned_, strip, values, scratch);
   const FoldPosition& task = progress(scratch);
   if (!reduction_->over_columns) {
@@ -165,8 +167,8 @@ void Fold::add(const Block& strip, const simd::Strip& values, const simd::Strip&
   }
 }
 
-void Fold::add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
-                      std::byte* scratch) const {
+void SummaryFold::add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
+                             std::byte* scratch) const {
   const std::int64_t bytes = turned.mover.to_bytes();
   const Target lines =
       Target{scratch + turned.at, 1, kTurnedPitch}.from(0, strip.columns.first % turned.lines, bytes);
@@ -184,7 +186,7 @@ void Fold::add_turned(const TurnedTile& turned, const Block& strip, const simd::
         summariser_.reducer().combine(states[column], summariser_.state(scratch, column, length));
 }
 
-void Fold::end(std::byte* scratch) const {
+void SummaryFold::end(std::byte* scratch) const {
   const FoldPosition& task = progress(scratch);
   State* const states = states_of(task, task.open.batch) + task.open.columns.first;
   for (std::int64_t column = 0; column < task.open.columns.count; ++column) {

@@ -4,7 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "cpu/call.hpp"
 #include "cpu/memory.hpp"
@@ -44,20 +46,37 @@ class Summariser {
 /// slots, so the result does not depend on which thread ran what, or when.
 class Fold {
  public:
-  /// Keeps a reference to the reduction.
-  Fold(const lower::Step& step, const lower::Reduction& reduction, const simd::Routines& routines,
-       const Schedule& schedule, std::int64_t strip_rows, MemoryPlan& scratch, MemoryPlan& shared);
+  virtual ~Fold() = default;
 
   /// Before the tasks, and after them.
-  void clear(const Call& call) const;
-  void finish(const Call& call) const;
+  virtual void clear(const Call& call) const = 0;
+  virtual void finish(const Call& call) const = 0;
 
   /// A task's calls come in this order: begin, then for each block enter and add for its strips, then end.
-  void begin(const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch) const;
-  void enter(const Block& block, std::byte* scratch) const;
+  virtual void begin(const Call& call, const std::array<std::int64_t, 3>& share,
+                     std::byte* scratch) const = 0;
+  virtual void enter(const Block& /*block*/, std::byte* /*scratch*/) const {}
+  virtual void add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
+                   std::byte* scratch) const = 0;
+  virtual void end(std::byte* /*scratch*/) const {}
+};
+
+using StepFolds = std::vector<std::unique_ptr<const Fold>>;
+
+/// A reduction to one value for each output.
+class SummaryFold final : public Fold {
+ public:
+  /// Keeps a reference to the reduction.
+  SummaryFold(const lower::Step& step, const lower::Reduction& reduction, const simd::Routines& routines,
+              const Schedule& schedule, std::int64_t strip_rows, MemoryPlan& scratch, MemoryPlan& shared);
+
+  void clear(const Call& call) const override;
+  void finish(const Call& call) const override;
+  void begin(const Call& call, const std::array<std::int64_t, 3>& share, std::byte* scratch) const override;
+  void enter(const Block& block, std::byte* scratch) const override;
   void add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
-           std::byte* scratch) const;
-  void end(std::byte* scratch) const;
+           std::byte* scratch) const override;
+  void end(std::byte* scratch) const override;
 
  private:
   using State = Summariser::State;

@@ -61,8 +61,9 @@ std::int64_t tasks_for_each_thread(const Step& step) {
   constexpr std::int64_t kStatesForEachThread = 1 << 15;
   std::int64_t tasks = 64;
   for (const lower::Reduction& reduction : step.reductions) {
-    const std::int64_t outputs =
-        (reduction.over_rows ? 1 : step.rows) * (reduction.over_columns ? 1 : step.columns);
+    const std::int64_t outputs = (reduction.over_rows ? 1 : step.rows) *
+                                 (reduction.over_columns ? 1 : step.columns) *
+                                 (reduction.top ? reduction.top->count : 1);
     tasks = std::min(tasks, std::clamp<std::int64_t>(kStatesForEachThread / outputs, 4, 16));
   }
   return tasks;

@@ -3,6 +3,7 @@
 #include "cpu/epilogue.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/threads.hpp"
+#include "cpu/top_k.hpp"
 
 namespace fusemm::cpu {
 
@@ -26,8 +27,12 @@ StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Sc
       tiles_across_(ceil_div(step.columns, schedule.tile_columns)) {
   if (step.product) product_ = make_product(step, machine, schedule, scratch_);
   for (const lower::Reduction& reduction : step.reductions) {
-    folds_.emplace_back(step, reduction, *machine.simd.routines, schedule, program_.strip.rows, scratch_,
-                        shared_);
+    if (reduction.top) {
+      folds_.push_back(std::make_unique<TopKFold>(step, reduction, schedule, scratch_, shared_));
+    } else {
+      folds_.push_back(std::make_unique<SummaryFold>(step, reduction, *machine.simd.routines, schedule,
+                                                     program_.strip.rows, scratch_, shared_));
+    }
   }
   if (schedule.splits > 1) {
     partials_.emplace(*step.product, machine, schedule);
@@ -39,7 +44,7 @@ StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Sc
 
 void StepRunner::run(const Call& call, std::byte* scratch) const {
   if (step_.inversion) return cpu::invert(step_, call);
-  for (const Fold& fold : folds_) fold.clear(call);
+  for (const auto& fold : folds_) fold->clear(call);
   for (int thread = 0; product_ && thread < schedule_.threads; ++thread) {
     product_->forget(scratch + thread * scratch_.bytes());
   }
@@ -50,7 +55,7 @@ void StepRunner::run(const Call& call, std::byte* scratch) const {
       run_task(call, task_at(task), scratch + thread * scratch_.bytes());
     });
   }
-  for (const Fold& fold : folds_) fold.finish(call);
+  for (const auto& fold : folds_) fold->finish(call);
 }
 
 StepRunner::Task StepRunner::task_at(std::int64_t index) const {

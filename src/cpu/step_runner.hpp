@@ -51,7 +51,7 @@ class StepRunner {
   MemoryPlan shared_;
   StripProgram program_;
   std::unique_ptr<TileProduct> product_;
-  std::vector<Fold> folds_;
+  StepFolds folds_;
   std::int64_t tiles_down_;
   std::int64_t tiles_across_;
 

@@ -108,13 +108,14 @@ class Propagation {
     for (const NodeId result : graph.results) ++uses_[result];
   }
 
-  NodeValues run(const std::vector<Seed>& seeds) {
+  NodeValues run(const std::vector<Seed>& seeds, const std::vector<bool>& region) {
     for (const Seed& seed : seeds) {
       if (active_[seed.node]) add(seed.node, seed.gradient);
     }
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
       add_parts(id);
-      if (const std::optional<Value> gradient = gradients_[id]) pass_on(id, *gradient);
+      const std::optional<Value> gradient = gradients_[id];
+      if (gradient && (region.empty() || region[id])) pass_on(id, *gradient);
     }
     return std::move(gradients_);
   }
@@ -372,8 +373,8 @@ class Propagation {
 }  // namespace
 
 NodeValues propagate(const ir::Graph& graph, const std::vector<bool>& active, const std::vector<Seed>& seeds,
-                     const Primal& primal) {
-  return Propagation(graph, active, primal).run(seeds);
+                     const Primal& primal, const std::vector<bool>& region) {
+  return Propagation(graph, active, primal).run(seeds, region);
 }
 
 }  // namespace fusemm::grad

@@ -33,8 +33,9 @@ inline bool is_flat(const ir::Node& node, int side) {
   return node.op == ir::Op::floor || node.op == ir::Op::round;
 }
 
-/// The gradient of each node that is `active` and that a seed reaches.
+/// The gradient of each node that is `active` and that a seed reaches. With a `region`, only its nodes
+/// pass theirs on.
 NodeValues propagate(const ir::Graph& graph, const std::vector<bool>& active, const std::vector<Seed>& seeds,
-                     const Primal& primal);
+                     const Primal& primal, const std::vector<bool>& region = {});
 
 }  // namespace fusemm::grad

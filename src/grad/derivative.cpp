@@ -7,6 +7,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "grad/early.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/moved_norms.hpp"
@@ -84,17 +85,25 @@ NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments) {
 
 Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions,
                        bool is_batch_invariant)
-    : graph_(std::move(graph)), arguments_(std::move(arguments)), positions_(std::move(positions)) {
+    : graph_(std::move(graph)),
+      results_(graph_.results.size()),
+      arguments_(std::move(arguments)),
+      positions_(std::move(positions)) {
   check_positions(positions_, arguments_);
   if (std::ranges::count(graph_.nodes, Op::update, &Node::op) > 0)
     throw Unsupported(
         "a function that updates an argument cannot be differentiated: return the new value instead");
 
+  if (std::optional<EarlyGradients> early = with_early_gradients(graph_, active_nodes(graph_, positions_))) {
+    graph_ = std::move(early->graph);
+    early_ = early->count;
+    loss_ = early->loss;
+  }
   NodeValues reached = choose_sources();
   // Past its products, a norm's scale gets its gradient from their saved values, a step before it is needed.
   const auto is_worth_moving = [&](NodeId normalised, NodeId product) {
     return !is_batch_invariant && active_[normalised] &&
-           sources_.values[product].output >= std::ssize(graph_.results);
+           std::cmp_greater_equal(sources_.values[product].output, results_ + early_);
   };
   if (std::optional<ir::Graph> moved = ir::with_moved_norms(graph_, is_worth_moving)) {
     graph_ = std::move(*moved);
@@ -106,16 +115,19 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
   for (std::size_t id = 0; id < graph_.nodes.size(); ++id) {
     for (const ValueSource& source : {sources_.values[id], sources_.stored[id]}) {
       if (source.output >= 0) read_outputs.insert(source.output);
-      if (source.is_needed && is_argument(graph_.nodes[id]))
+      // The derivative of an early gradient starts again from the arguments.
+      if ((source.is_needed || loss_) && is_argument(graph_.nodes[id]))
         read_arguments.insert(position_of(graph_.nodes[id]));
     }
   }
+  for (std::size_t early = 0; early < early_; ++early)
+    read_outputs.insert(static_cast<int>(results_ + early));
   kept_arguments_.assign(read_arguments.begin(), read_arguments.end());
   kept_outputs_.assign(read_outputs.begin(), read_outputs.end());
 
   // A saved value gets a gradient of its own in a second derivative, but only if it had one in the first.
   for (const Output& output : outputs_) {
-    const bool counts = dependencies_.size() < graph_.results.size() || reached[output.node].has_value();
+    const bool counts = dependencies_.size() < results_ + early_ || reached[output.node].has_value();
     dependencies_.push_back(counts ? positions_behind(output.node) : std::vector<int>());
   }
 }
@@ -133,9 +145,11 @@ NodeValues Derivative::choose_sources() {
   };
   std::vector<Seed> seeds;
   outputs_.clear();
-  for (const NodeId result : graph_.results) {
+  for (const NodeId result : std::span(graph_.results).first(results_ + early_)) {
+    const std::size_t index = outputs_.size();
     outputs_.push_back({result, graph_.nodes[result].dtype});
-    seeds.push_back({result, zeros(result)});
+    const NodeId seeded = index < results_ ? result : owner_of(index - results_);
+    if (index != loss_) seeds.push_back({seeded, zeros(seeded)});
   }
   NodeValues reached = propagate(graph_, active_, seeds, {noting(sources_.values), noting(sources_.stored)});
   choose_saved(graph_, sources_, outputs_);
@@ -168,10 +182,19 @@ std::vector<Value> Derivative::forward(std::span<const Value> arguments) const {
     const Value value = ir::promote(nodes[output.node].value(), output.dtype);
     // A saved value is no result, so it must not make comparisons round that otherwise would not.
     const bool is_saved_rounded =
-        outputs.size() >= graph_.results.size() && is_floating(output.dtype) && bits_of(output.dtype) == 16;
+        outputs.size() >= results_ && is_floating(output.dtype) && bits_of(output.dtype) == 16;
     outputs.push_back(is_saved_rounded ? ir::as_stored(value, output.dtype) : value);
   }
   return outputs;
+}
+
+void Derivative::add_seeds(std::size_t output, const Value& gradient, const NodeValues& outputs,
+                           std::vector<Seed>& seeds) const {
+  if (output != loss_) return seeds.push_back({outputs_[output].node, gradient});
+  for (std::size_t early = 0; early < early_; ++early) {
+    const Value& saved = outputs[results_ + early].value();
+    seeds.push_back({owner_of(early), ir::promote(reshape(gradient, {}), saved.dtype()) * saved});
+  }
 }
 
 std::vector<Value> Derivative::backward(std::span<const Value> kept,
@@ -204,7 +227,16 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
   for (std::size_t index = 0; index < gradients.size(); ++index) {
     const std::optional<Value>& gradient = gradients[index];
     if (!gradient || dependencies_.at(index).empty()) continue;
-    seeds.push_back({outputs_[index].node, as_output(*gradient, "the gradient of result", index)});
+    add_seeds(index, as_output(*gradient, "the gradient of result", index), outputs, seeds);
+  }
+  if (loss_) {
+    NodeValues again;
+    for (const Node& node : graph_.nodes) {
+      const std::size_t id = again.size();
+      again.emplace_back(rebuilt(node, again, arguments));
+      if (!values[id]) values[id] = again.back();
+      if (!stored[id]) stored[id] = again.back();
+    }
   }
   const NodeValues found = propagate(
       graph_, active_, seeds,

@@ -43,7 +43,18 @@ class Derivative {
   NodeValues choose_sources();
   [[nodiscard]] std::vector<int> positions_behind(ir::NodeId id) const;
 
-  ir::Graph graph_;
+  /// The node to which an early gradient belongs.
+  [[nodiscard]] ir::NodeId owner_of(std::size_t early) const {
+    return graph_.results[results_ + early_ + early];
+  }
+  /// Those of the gradient of one output. `outputs` are the kept ones.
+  void add_seeds(std::size_t output, const Value& gradient, const NodeValues& outputs,
+                 std::vector<Seed>& seeds) const;
+
+  ir::Graph graph_;  ///< With the further results of early.hpp, if there are early gradients.
+  std::size_t results_;
+  std::size_t early_ = 0;
+  std::optional<std::size_t> loss_;  ///< The result whose gradients those are.
   std::vector<Value> arguments_;
   std::vector<int> positions_;
   std::vector<bool> active_;  ///< By node: it has a derivative, not always 0, with respect to some position.

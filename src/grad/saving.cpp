@@ -127,7 +127,7 @@ class Chooser {
     // A comparison with a reduced value may come out differently a second time, unless it is of integers.
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
                             !is_integer(graph_.nodes[node.operands[0]].dtype);
-    if (is_reduced(node)) return save(exact);
+    if (is_reduced(node) || node.op == Op::topk_positions) return save(exact);
     // The rows that a norm takes cost no more to keep than the product in them, and are one load.
     if (is_normalised_[id] && after_sum_[id] && !follows_from_needed(node) && !is_product(node))
       return save(enough);

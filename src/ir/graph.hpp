@@ -20,6 +20,9 @@ using NodeId = int;
 /// Constants, their broadcasts and `as_stored` do not count.
 inline constexpr int kMaxNodes = 4096;
 
+/// A warp keeps the best few of a row, one in each lane.
+inline constexpr int kMaxTopK = 32;
+
 /// A number in the program. A node with floating-point registers reads `real`; any other reads `integer`.
 struct Literal {
   double real = 0;
@@ -60,6 +63,8 @@ inline constexpr std::string_view kTieNames[] = {"shared", "flat",         "clos
 ///   Each of its other sizes is the node's, or 1.
 /// - A reduction keeps its axes, at size 1, and its operand is neither empty nor bool. It has its operand's
 ///   register type, except that `argmax` and `argmin` give an i64 row-major position among the reduced axes.
+/// - `topk_positions` takes at least two elements along the last axis, and no bools. It gives i64. NaN ranks
+///   above every number, and of a tie the lowest position comes first.
 struct Node {
   Op op = Op::constant;
   DType dtype = DType::f32;
@@ -79,11 +84,20 @@ struct Node {
   /// | cast             | none; or 1 for `as_stored`                                |
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
+  /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |
   Dims attributes;
   Literal literal;  ///< Of a constant, which has rank 0.
 
   friend bool operator==(const Node&, const Node&) = default;
 };
+
+/// Whether values of the type can go without a scale that would have brought them near 1.
+inline bool has_full_range(DType dtype) {
+  return dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;
+}
+
+/// As a vocabulary is than a model's width, and its feed-forward layer is not.
+inline bool is_much_wider(std::int64_t columns, std::int64_t width) { return columns / 4 > width; }
 
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
 inline bool is_product(const Node& node) { return info(node.op).kind == OpKind::product; }
@@ -108,6 +122,14 @@ struct Graph {
 
   friend bool operator==(const Graph&, const Graph&) = default;
 };
+
+/// Whether the node gathers the elements whose positions `topk_positions` has found.
+inline bool is_topk_values(const Graph& graph, const Node& node) {
+  if (node.op != Op::gather_along) return false;
+  const Node& index = graph.nodes[node.operands[1]];
+  return index.op == Op::topk_positions && index.operands[0] == node.operands[0] &&
+         node.attributes[0] == node.shape.size() - 1;
+}
 
 /// The position of the argument that a result overwrites, if there is one.
 inline std::optional<int> updated_argument(const Graph& graph, std::size_t result) {

@@ -8,6 +8,7 @@
 #include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/picking.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
 
@@ -229,8 +230,19 @@ Value ir::assignable(const Value& values, DType dtype, const Dims& shape) {
 
 Value ir::gather_along(const Value& x, const AxisIndex& at) {
   const AxisIndex found = checked(Op::gather_along, x.shape(), at);
-  const Value source = before_widening(x);
   const Dims shape = resized(x.shape(), found.axis, found.index.size(found.axis));
+  const bool is_along_rows = found.axis == x.rank() - 1;
+  const Expression& index = inside(found.index);
+  if (is_along_rows && index.node.op == Op::topk_positions && index.operands[0] == Expression::of(x))
+    return make(node_of(Op::gather_along, x.dtype(), shape, found), {x, found.index});
+  if (is_along_rows && x.size(-1) > 1 && shape[found.axis] == 1 && is_floating(x.dtype()) &&
+      follows_product(x)) {
+    // As 32-bit numbers, columns take half the instructions to compare.
+    const DType type = x.size(-1) <= std::numeric_limits<std::int32_t>::max() ? DType::i32 : DType::i64;
+    const Value column = cast(checked_place(found.index, x.size(-1), found.wraps), type);
+    return picked(x, cast(arange(x.size(-1)), type) == expand(column, shape));
+  }
+  const Value source = before_widening(x);
   return promote(make(node_of(Op::gather_along, source.dtype(), shape, found), {source, found.index}),
                  x.dtype());
 }

@@ -22,11 +22,6 @@ std::int64_t row_length(const Node& node) {
 
 Dims column_shape(const Node& node) { return spliced(node.shape, node.shape.size() - 1, 1, {1}); }
 
-/// A row that is not yet normalised needs the range of its squares.
-bool has_full_range(DType dtype) {
-  return dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;
-}
-
 class NormMover {
  public:
   NormMover(const Graph& graph, const MoveChoice& is_chosen) : graph_(graph), nodes_(graph.nodes) {

@@ -6,7 +6,16 @@
 
 namespace fusemm::ir {
 
-enum class OpKind : std::uint8_t { source, product, layout, indexing, pointwise, reduction, annotation };
+enum class OpKind : std::uint8_t {
+  source,
+  product,
+  layout,
+  indexing,
+  pointwise,
+  reduction,
+  selection,
+  annotation
+};
 
 // name, kind, operands. NaN passes through every one that gives a floating-point value.
 #define FUSEMM_OPS(OP)                                                                                    \
@@ -70,6 +79,7 @@ enum class OpKind : std::uint8_t { source, product, layout, indexing, pointwise,
   OP(argmin, reduction, 1)                                                                                \
   OP(logsumexp, reduction, 1)                                                                             \
   OP(sumexp, reduction, 1)         /* sum(exp(x - amax(x))) in one pass: the denominator of softmax */    \
+  OP(topk_positions, selection, 1) /* of the best few along the last axis, best first */                  \
   OP(update, annotation, 2)        /* operand 0, as a result that overwrites the argument in operand 1 */ \
   OP(with_gradient, annotation, 2) /* operand 0, differentiated as operand 1 */                           \
   OP(with_zero_gradient, annotation, 2) /* operand 0; operand 1, of any shape, gets a gradient of 0 */

@@ -169,6 +169,9 @@ class Printer {
         return text("slice({}, {}, {}, {}, {})", operands, attributes[0], attributes[1],
                     stop < 0 ? "None" : text("{}", stop), attributes[2]);
       }
+      case Op::topk_positions:
+        return text("topk({}, {}, largest={})[1]", operands, defined.shape[defined.shape.size() - 1],
+                    attributes[0] != 0 ? "True" : "False");
       case Op::update: return text("update({}, {})", words[1], words[0]);
       case Op::concat: return text("cat([{}], {})", operands, attributes[0]);
       case Op::promote:

@@ -29,7 +29,7 @@ bool change_operands(Step& step, const MapChange& change) {
 
 std::optional<Step> remapped(const Step& original, std::int64_t rows, std::int64_t columns,
                              const MapChange& change) {
-  if (columns != original.columns && reduces_in_program(original)) return std::nullopt;
+  if (columns != original.columns && (reduces_in_program(original) || selects(original))) return std::nullopt;
   if (groups_of(original) != nullptr)
     return rows == original.rows && columns == original.columns ? std::optional(original) : std::nullopt;
   Step step = original;

@@ -72,16 +72,36 @@ std::string describe(const Step& step, const ir::Graph& graph) {
                   name_of(groups->ends.buffer, graph));
   }
   if (step.product) lines += ": " + operands_of(*step.product, graph);
+  if (step.condition) lines += text("\n  runs only if {} is not 0", name_of(*step.condition, graph));
   if (!step.loads.empty()) lines += "\n  reads " + join(step.loads, ", ", name);
   if (reduces_in_program(step)) lines += "\n  reduces each row and uses the result in place";
   if (!step.stores.empty()) {
     lines += "\n  writes " + join(step.stores, ", ", [&](const Store& store) { return name(store.target); });
   }
   for (const Reduction& reduction : step.reductions) {
+    if (const auto& top = reduction.top) {
+      lines += text("\n  writes {} and {}: the {} {} of each row, and their positions",
+                    name_of(top->values, graph), name(reduction.target), top->count,
+                    top->largest ? "largest" : "smallest");
+      continue;
+    }
     lines += text("\n  writes {}: {} over {}", name(reduction.target), ir::info(reduction.op).name,
                   folded_axes(reduction));
   }
   return lines;
+}
+
+std::string describe(const Pipeline& pipeline, std::size_t index, const ir::Graph& graph) {
+  const std::span steps(pipeline.steps);
+  const std::optional<std::size_t> original = steps[index].original;
+  if (!original) return text("step {}: {}\n", index + 1, describe(steps[index], graph));
+  if (steps[index - 1].original) return "";
+  const auto count = static_cast<std::size_t>(
+      std::ranges::find_if(steps.subspan(index), [](const Step& step) { return !step.original; }) -
+      steps.subspan(index).begin());
+  const std::size_t chunks = count / (index - *original);
+  return text("steps {} to {}: as steps {} to {}, for {} more chunk{} of rows\n", index + 1, index + count,
+              *original + 1, index, chunks, chunks == 1 ? "" : "s");
 }
 
 }  // namespace fusemm::lower

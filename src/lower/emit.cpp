@@ -21,7 +21,7 @@ class FreeAxes {
       : domain_(piece.domain),
         structure_(piece.structure),
         maps_{piece.target.offset},
-        keeps_order_(piece.keeps_order) {
+        keeps_order_(piece.keeps_order || piece.structure.top) {
     if (piece.target.lookup) maps_.push_back(piece.target.index);
     // Stores set the order, but a reduction writes little: there it is the largest load.
     AffineId guide = piece.target.offset;
@@ -39,6 +39,7 @@ class FreeAxes {
       }
     }
     piece.domain.make_rising(guide);
+    if (structure_.top) piece.domain.make_rising(structure_.fold.value());
     left_ = domain_.variables_outside(guide);
     for (const int variable : domain_.variables_of(guide)) left_.push_back(variable);
   }
@@ -47,7 +48,8 @@ class FreeAxes {
     Axes axes;
     const auto& reduced = structure_.span || !keeps_order_ ? structure_.span : structure_.fold;
     axes.column = reduced ? take_all_of(*reduced) : take_run();
-    if (reduced && keeps_order_) axes.column = domain_.variables_of(*reduced);
+    if (reduced && keeps_order_)
+      axes.column = domain_.variables_of(structure_.top ? *structure_.fold : *reduced);
     const bool must_fold_rows = structure_.fold && !axes.column.empty() && !is_folded(axes.column[0]);
     axes.row = must_fold_rows ? take_all_of(*structure_.fold) : take_run();
     axes.batch = left_;
@@ -114,7 +116,8 @@ class Emitter {
                                   .value = value,
                                   .position = position,
                                   .target = access(piece_.target),
-                                  .may_approximate = piece_.may_approximate});
+                                  .may_approximate = piece_.may_approximate,
+                                  .top = piece_.structure.top});
       classify_reductions(step_);
     } else {
       step_.stores.push_back({value, access(piece_.target)});

@@ -163,12 +163,13 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
     if (!kept || !folded) return std::nullopt;
     term.source.offset = domain.sum(*kept, *folded);
   }
+  if (structure.top && domain.range(structure.fold.value()).most + 1 != views.count) return std::nullopt;
   if (structure.fold) {
     const Variables columns = domain.variables_of(structure.span.value());
     const auto folded = std::count_if(columns.begin(), columns.end(), [&](int variable) {
       return domain.depends(*structure.fold, variable);
     });
-    if ((is_long || folded != 0) && folded != std::ssize(columns)) return std::nullopt;
+    if ((is_long || structure.top || folded != 0) && folded != std::ssize(columns)) return std::nullopt;
   }
   if (!fits_one_step(domain, structure, limits)) return std::nullopt;
   return structure;

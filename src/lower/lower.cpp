@@ -6,6 +6,7 @@
 
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
+#include "lower/chunks.hpp"
 #include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
 
@@ -26,7 +27,8 @@ std::vector<bool> nodes_of_many_sources(const ir::Graph& graph) {
     const ir::Node& node = graph.nodes[id];
     const ir::OpInfo& op = ir::info(node.op);
     // A step loads all but its own product.
-    const bool is_loaded = is_product(node) || op.kind == ir::OpKind::indexing;
+    const bool is_loaded =
+        is_product(node) || op.kind == ir::OpKind::indexing || op.kind == ir::OpKind::selection;
     if (is_loaded) sources[id] = {id};
     if (node.op == ir::Op::constant || is_loaded) continue;
     for (int i = 0; i < op.operands; ++i) {
@@ -80,20 +82,19 @@ struct FusedPipeline {
   Fusions used = 0;
 };
 
-FusedPipeline lower_rewritten(const Problem& problem, const Limits& limits) {
+Draft draft_rewritten(const Problem& problem, const Limits& limits) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, detours);
     Grouping grouping = group_pieces(swept, limits);
     if (sweeps < kMostSweeps && mark_repeated_products(problem.graph, grouping, detours.stored)) continue;
     if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
-    Pipeline pipeline{std::move(grouping.steps)};
-    keep_repeated_values_equal(pipeline.steps);
-    if (limits.is_batch_invariant) keep_rows_alike(pipeline.steps);
-    const bool reads_back = limits.shares_accesses && read_results_back(problem, pipeline.steps);
-    if (limits.joins_steps) mark_joints(problem, pipeline.steps);
-    place_temporaries(problem, swept.temporary_bytes, pipeline);
-    return {std::move(pipeline),
+    std::vector<Step>& steps = grouping.steps;
+    keep_repeated_values_equal(steps);
+    if (limits.is_batch_invariant) keep_rows_alike(steps);
+    const bool reads_back = limits.shares_accesses && read_results_back(problem, steps);
+    if (limits.joins_steps) mark_joints(problem, steps);
+    return {std::move(steps), std::move(swept.temporary_bytes),
             reads_back || grouping.shares_loads || swept.spares_transposes ? Fusions{kSharedAccesses} : 0};
   }
 }
@@ -109,9 +110,9 @@ bool move_norms(Problem& problem, const Limits& limits) {
   return moved.has_value();
 }
 
-Fusions fusions_in(const Pipeline& pipeline, const Limits& limits) {
+Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   Fusions used = 0;
-  for (const Step& step : pipeline.steps) {
+  for (const Step& step : steps) {
     if (reduces_in_program(step)) used |= step.columns > limits.row_span ? kLongRows : kRowReductions;
     if (!step.product) continue;
     const Segment& first = step.product->segments.front();
@@ -123,6 +124,17 @@ Fusions fusions_in(const Pipeline& pipeline, const Limits& limits) {
     if (repeats_left && has_reductions(step)) used |= kColumnBlocks;
   }
   return used;
+}
+
+/// The graph is a bare one.
+Draft draft_whole(Problem problem, const Limits& limits) {
+  const bool has_moved_norms = move_norms(problem, limits);
+  spell_out_decoding(problem, limits);
+  unroll_gathered_sums(problem);
+  share_accumulators(problem, limits.segments);
+  Draft draft = draft_rewritten(problem, limits);
+  draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
+  return draft;
 }
 
 FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
@@ -137,13 +149,15 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
 
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
-  const bool has_moved_norms = move_norms(problem, limits);
-  spell_out_decoding(problem, limits);
-  unroll_gathered_sums(problem);
-  share_accumulators(problem, limits.segments);
-  FusedPipeline lowering = lower_rewritten(problem, limits);
-  lowering.pipeline.omitted = omitted;
-  lowering.used |= fusions_in(lowering.pipeline, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
+  const Drafter whole = [&](const Problem& part) { return draft_whole(part, limits); };
+  Draft draft = whole(problem);
+  if (auto chunked =
+          (omitted & kChunks) != 0 ? std::nullopt : draft_in_chunks(problem, limits, draft, whole)) {
+    draft = std::move(*chunked);
+    keep_repeated_values_equal(draft.steps);
+  }
+  FusedPipeline lowering{{.steps = std::move(draft.steps), .omitted = omitted}, draft.used};
+  place_temporaries(problem, draft.temporary_bytes, lowering.pipeline);
   return lowering;
 }
 

@@ -13,6 +13,9 @@ namespace fusemm::lower {
 
 inline constexpr int kMostSegments = 8;
 
+/// Chunks of a multiple of so many rows are all aligned alike.
+inline constexpr int kChunkGranule = kMaxAlignment;
+
 /// What a back end can do within one step.
 struct Limits {
   /// The most columns times panels of a step whose program reduces a row and then uses the result.
@@ -39,6 +42,8 @@ struct Limits {
   bool joins_steps = false;
   /// No choice may depend on the number of rows, if it changes the bits of a row's results.
   bool is_batch_invariant = false;
+  /// As Options::chunk_rows.
+  std::int64_t chunk_rows = 0;
 };
 
 /// The problem with all the fusions that the limits allow, and then without each set of those that it uses.
@@ -50,5 +55,8 @@ Pipeline lower(const Problem& problem, const Limits& limits);
 
 /// A few lines for the plan's report: the sizes, and what the step reads and writes.
 std::string describe(const Step& step, const ir::Graph& graph);
+
+/// The same under the step's number, in whole lines. Steps that repeat others have one line between them.
+std::string describe(const Pipeline& pipeline, std::size_t index, const ir::Graph& graph);
 
 }  // namespace fusemm::lower

@@ -73,6 +73,9 @@ bool read_results_back(const Problem& problem, std::vector<Step>& steps);
 /// Sets each step's joint.
 void mark_joints(const Problem& problem, std::vector<Step>& steps);
 
+/// Throws Unsupported if it is too large.
+Buffer add_temporary_to(std::vector<std::int64_t>& sizes, const Dims& shape, DType dtype);
+
 /// Gives each temporary, of these sizes, the first gap that is free from the first step that uses it to the
 /// last.
 void place_temporaries(const Problem& problem, const std::vector<std::int64_t>& sizes, Pipeline& pipeline);

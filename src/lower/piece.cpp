@@ -45,6 +45,12 @@ std::optional<Axes> product_axes(const Domain& domain, const Structure& structur
   const auto is_folded = [&](const Variables& axis) {
     return axis.empty() || domain.depends(*fold, axis[0]);
   };
+  if (structure.top) {
+    const Digits in_order{{domain.range(fold.value()).most + 1, 1}};
+    const auto rises = [&](int variable) { return domain[product.position].slopes[variable] > 0; };
+    if (domain.digits(*fold, axes.column) != in_order || !std::ranges::all_of(axes.column, rises))
+      return std::nullopt;
+  }
   if (fold && !is_folded(axes.row) && !is_folded(axes.column)) return std::nullopt;
   return axes;
 }

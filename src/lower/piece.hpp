@@ -54,6 +54,7 @@ struct Structure {
   std::optional<PieceProduct> product;
   std::optional<AffineId> span;  ///< Numbers the elements that the program's own reductions fold.
   std::optional<AffineId> fold;  ///< Numbers the elements that are folded into one of the target.
+  std::optional<TopK> top;       ///< With it, those elements must be the step's columns, in order.
 };
 
 struct Piece {

@@ -26,7 +26,7 @@ struct Layout {
 
 /// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it
 /// saves.
-enum Fusion : std::uint8_t {
+enum Fusion : std::uint16_t {
   kRowReductions = 1,
   kPanels = 2,
   kDecoding = 4,
@@ -35,6 +35,7 @@ enum Fusion : std::uint8_t {
   kLongRows = 32,
   kMovedNorms = 64,
   kSharedAccesses = 128,
+  kChunks = 256,
 };
 using Fusions = unsigned;
 

@@ -53,6 +53,7 @@ std::vector<Access> other_reads_of(const Step& step) {
     note(lookup->index);
     if (lookup->kind == Lookup::Kind::list) note({lookup->members, DType::i32});
   }
+  if (step.condition) reads.push_back({*step.condition, DType::i32});
   return reads;
 }
 
@@ -60,9 +61,47 @@ std::vector<Access> writes_of(const Step& step) {
   std::vector<Access> writes;
   for (const Store& store : step.stores) writes.push_back(store.target);
   for (const Reduction& reduction : step.reductions) writes.push_back(reduction.target);
+  for (const Reduction& reduction : step.reductions) {
+    if (reduction.top) writes.push_back({reduction.top->values, step.program[reduction.value].dtype});
+  }
   if (step.inversion) writes.push_back({step.inversion->table, DType::i32});
   if (step.inversion && step.inversion->members) writes.push_back({*step.inversion->members, DType::i32});
   return writes;
+}
+
+void for_each_buffer(Step& step, const std::function<void(Buffer&, std::int64_t&)>& visit) {
+  const auto whole = [&](Buffer& buffer) {
+    std::int64_t offset = 0;
+    visit(buffer, offset);
+  };
+  const auto indexed = [&](Lookup& lookup) {
+    visit(lookup.index.buffer, lookup.index.map.offset);
+    if (lookup.kind == Lookup::Kind::list) whole(lookup.members);
+  };
+  const auto accessed = [&](Access& access, bool /*is_left*/ = false) {
+    visit(access.buffer, access.map.offset);
+    if (access.lookup) indexed(*access.lookup);
+  };
+  if (step.product) for_each_access(*step.product, accessed);
+  if (step.product && step.product->groups) {
+    IndexTensor& ends = step.product->groups->ends;
+    visit(ends.buffer, ends.map.offset);
+  }
+  std::ranges::for_each(step.loads, accessed);
+  for (Store& store : step.stores) accessed(store.target);
+  for (Reduction& reduction : step.reductions) {
+    accessed(reduction.target);
+    if (reduction.top) whole(reduction.top->values);
+  }
+  if (step.condition) whole(*step.condition);
+  if (!step.inversion) return;
+  indexed(step.inversion->lookup);
+  whole(step.inversion->table);
+  if (step.inversion->members) whole(*step.inversion->members);
+}
+
+bool selects(const Step& step) {
+  return std::ranges::any_of(step.reductions, [](const Reduction& each) { return each.top.has_value(); });
 }
 
 std::span<const Step> leading_joined(std::span<const Step> steps) {

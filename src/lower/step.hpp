@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -216,6 +217,13 @@ struct Store {
   Access target;
 };
 
+/// What a `topk_positions` keeps of each row: its best columns and their values, best first.
+struct TopK {
+  int count = 1;
+  bool largest = true;
+  Buffer values;  ///< In the type of their registers, laid out as the target is.
+};
+
 /// Folds all the elements that `target` maps to one address, then stores as Store does. The row digits of the
 /// target are all broadcasts or none is, and so are the column digits; batch digits may be mixed.
 struct Reduction {
@@ -226,6 +234,8 @@ struct Reduction {
   bool over_columns = false;  ///< Columns are folded together.
   Access target;
   bool may_approximate = false;  ///< It is a sum that only 16-bit results of a backward pass depend on.
+  /// It then folds columns alone, and the target gives the first of each row's neighbouring positions.
+  std::optional<TopK> top;
 };
 
 /// Turns an index round, so that a scatter needs no atomics. Each batch of the step is a list of places,
@@ -260,6 +270,10 @@ struct Step {
   bool may_contract = true;            ///< See contracted_side().
   std::optional<Inversion> inversion;  ///< In place of all but the extents.
   Joint joint = Joint::none;
+  std::optional<Buffer> condition;  ///< One i32. If it is 0, the step does nothing.
+  bool overwrites = false;          ///< Earlier steps have written its targets, which it may load in place.
+  /// An earlier step that differs only in its addresses, by whole multiples of kMaxAlignment.
+  std::optional<std::size_t> original;
 };
 
 inline const Groups* groups_of(const Step& step) {
@@ -272,17 +286,25 @@ std::int64_t grouped_extent(const Step& step);
 /// The lookups of its operands, loads, stores and inversion.
 std::vector<const Lookup*> lookups_of(const Step& step);
 
-/// The tensors that it reads but for its loads: operands, their tables, indices and the ends of groups.
+/// The tensors that it reads but for its loads: operands, their tables, indices, the ends of groups and its
+/// condition.
 std::vector<Access> other_reads_of(const Step& step);
 
 /// The targets of its stores and reductions, and the first elements of what an inversion writes.
 std::vector<Access> writes_of(const Step& step);
+
+/// Calls visit(buffer, offset) for all that the step reads and writes. Where it takes the whole of a buffer,
+/// the offset is a scratch variable.
+void for_each_buffer(Step& step, const std::function<void(Buffer&, std::int64_t&)>& visit);
 
 /// Those steps from the first on that may be one kernel.
 std::span<const Step> leading_joined(std::span<const Step> steps);
 
 /// Whether the program has a reduction instruction, so that a tile must span the step's columns.
 bool reduces_in_program(const Step& step);
+
+/// Whether it keeps the best few of each row, which must then be its columns, in order.
+bool selects(const Step& step);
 
 inline bool has_reductions(const Step& step) { return !step.reductions.empty() || reduces_in_program(step); }
 

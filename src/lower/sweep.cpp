@@ -29,7 +29,6 @@ constexpr int kMostPiecesPerRoot = 32;
 constexpr std::size_t kMostGenerationsPerNode = 3;
 
 constexpr std::int64_t kMostInvertedIndices = std::int64_t{1} << 30;
-constexpr std::int64_t kMostTemporaryBytes = std::int64_t{1} << 48;
 
 /// The type that a `promote` or a `cast` converts to.
 DType converted_type(const ir::Node& node) {
@@ -66,8 +65,16 @@ class Sweep {
     for (auto id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       for (const auto& [form, store] : operand_stores_[id])
         add_root(id, store.place, form.second, store.generation);
-      if (waiting_[id].empty()) continue;
-      graph_.nodes[id].op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
+      const ir::Node& node = graph_.nodes[id];
+      if (node.op == Op::topk_positions) {
+        visit_topk(id);
+      } else if (waiting_[id].empty()) {
+        continue;
+      } else if (ir::is_topk_values(graph_, node)) {
+        topk_values_[node.operands[1]].push_back(id);
+      } else {
+        node.op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
+      }
     }
     out_.spares_transposes = may_spare_transposes() && shared_ != shared_operands(graph_, false);
     return std::move(out_);
@@ -150,6 +157,42 @@ class Sweep {
     }
     for (User& user : users) compute(*user.piece, id, std::move(user.structure.value()));
     requests.meet_before(generation);
+  }
+
+  /// One reduction writes both the positions and the values, and all who need either load them.
+  void visit_topk(NodeId id) {
+    const ir::Node& node = graph_.nodes[id];
+    std::vector<NodeId> outputs = topk_values_[id];
+    outputs.push_back(id);
+    int generation = 0;
+    for (const NodeId output : outputs) {
+      for (const Piece* reader : waiting_[output]) generation = std::max(generation, reader->generation + 1);
+    }
+    if (outputs.size() == 1 && waiting_[id].empty()) return;
+    const ir::Node& scores = graph_.nodes[node.operands[0]];
+    const DType registers = register_type(scores.dtype);
+    const Buffer positions = add_temporary(node.shape, node.dtype);
+    const Buffer values = add_temporary(node.shape, registers);
+    for (const NodeId output : outputs) {
+      for (Piece* reader : std::exchange(waiting_[output], {}))
+        load(*reader, output, output == id ? positions : values, output == id ? node.dtype : registers,
+             generation);
+    }
+
+    const std::int64_t count = node.shape[node.shape.size() - 1];
+    const std::int64_t columns = scores.shape[scores.shape.size() - 1];
+    const std::int64_t rows = element_count(node.shape) / count;
+    Piece& piece = add_piece(generation);
+    Domain& domain = piece.domain;
+    const AffineId row = domain.add_variable(rows);
+    const AffineId column = domain.add_variable(columns);
+    const auto start_of_row = [&](std::int64_t pitch) {
+      return domain.through(row, view_of({rows}, {pitch})).value();
+    };
+    piece.target = {positions, node.dtype, start_of_row(count)};
+    piece.structure = {.fold = column, .top = TopK{static_cast<int>(count), node.attributes[0] != 0, values}};
+    piece.reducer = node.op;
+    piece.value = demand(piece, node.operands[0], domain.sum(start_of_row(columns), column));
   }
 
   /// A scatter is always in memory: its first operand is written there, and then its values over that.
@@ -457,10 +500,15 @@ class Sweep {
   }
 
   Piece& add_root(NodeId id, Buffer buffer, const View& place, DType dtype, int generation) {
-    Piece& piece = out_.pieces.emplace_back();
+    Piece& piece = add_piece(generation);
     const AffineId position = piece.domain.add_variable(element_count(graph_.nodes[id].shape));
     piece.target = {buffer, dtype, piece.domain.through(position, place).value()};
     piece.value = demand(piece, id, position);
+    return piece;
+  }
+
+  Piece& add_piece(int generation) {
+    Piece& piece = out_.pieces.emplace_back();
     piece.root = static_cast<int>(pieces_per_root_.size());
     piece.generation = generation;
     pieces_per_root_.push_back(1);
@@ -484,12 +532,7 @@ class Sweep {
   }
 
   Buffer add_temporary(const Dims& shape, DType dtype) {
-    if (element_count(shape) > kMostTemporaryBytes / bytes_of(dtype)) {
-      throw Unsupported(text("a temporary of shape {} and type {} would be past the limit of {} bytes",
-                             to_string(shape), to_string(dtype), kMostTemporaryBytes));
-    }
-    out_.temporary_bytes.push_back(element_count(shape) * bytes_of(dtype));
-    return {Buffer::Kind::temporary, static_cast<int>(out_.temporary_bytes.size()) - 1};
+    return add_temporary_to(out_.temporary_bytes, shape, dtype);
   }
 
   const Problem& problem_;
@@ -501,9 +544,10 @@ class Sweep {
   std::vector<bool> is_behind_wide_result_;   ///< By node.
   std::vector<std::vector<Piece*>> waiting_;  ///< By node.
   std::vector<std::map<std::pair<int, DType>, OperandStore>>
-      operand_stores_;                 ///< By node, contiguous axis and type.
-  std::vector<SegmentView> segments_;  ///< Of the product being visited.
-  OperandView source_;                 ///< Of the indexing node being visited.
+      operand_stores_;                                 ///< By node, contiguous axis and type.
+  std::vector<SegmentView> segments_;                  ///< Of the product being visited.
+  OperandView source_;                                 ///< Of the indexing node being visited.
+  std::map<NodeId, std::vector<NodeId>> topk_values_;  ///< By the node of their positions.
   std::vector<int> pieces_per_root_;
   Pieces out_;
 };

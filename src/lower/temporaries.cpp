@@ -4,6 +4,8 @@
 #include <map>
 
 #include "core/integers.hpp"
+#include "core/text.hpp"
+#include "fusemm/error.hpp"
 #include "lower/passes.hpp"
 #include "lower/views.hpp"
 
@@ -86,6 +88,16 @@ std::vector<Arena> arenas_of(const Problem& problem, const std::vector<std::vect
 }
 
 }  // namespace
+
+Buffer add_temporary_to(std::vector<std::int64_t>& sizes, const Dims& shape, DType dtype) {
+  constexpr std::int64_t kMostBytes = std::int64_t{1} << 48;
+  if (element_count(shape) > kMostBytes / bytes_of(dtype)) {
+    throw Unsupported(text("a temporary of shape {} and type {} would be past the limit of {} bytes",
+                           to_string(shape), to_string(dtype), kMostBytes));
+  }
+  sizes.push_back(element_count(shape) * bytes_of(dtype));
+  return {Buffer::Kind::temporary, static_cast<int>(sizes.size()) - 1};
+}
 
 void place_temporaries(const Problem& problem, const std::vector<std::int64_t>& sizes, Pipeline& pipeline) {
   std::vector<Joined> kernels;

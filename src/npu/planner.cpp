@@ -114,8 +114,11 @@ std::string describe_buffers(const CubeBuffers& bytes) {
 
 NpuPlan make_plan(const lower::Problem& problem, const Options& options, const Chip& chip) {
   check_options(options, chip);
-  NpuPlan plan{chip,
-               lower::lower(problem, {.row_span = 0, .panels = 1, .segments = 1, .gathers_operands = false})};
+  NpuPlan plan{chip, lower::lower(problem, {.row_span = 0,
+                                            .panels = 1,
+                                            .segments = 1,
+                                            .gathers_operands = false,
+                                            .chunk_rows = options.chunk_rows})};
   const std::optional<Tiling>& pinned = options.config.tiling;
   const std::vector<Mnk> written = written_sizes(problem.graph);
   if (pinned) check_sizes(*pinned, written, plan.pipeline);
@@ -142,7 +145,8 @@ Plan describe(const NpuPlan& plan, const ir::Graph& graph) {
   double most_work = 0;
   for (std::size_t i = 0; i < plan.steps.size(); ++i) {
     const lower::Step& step = plan.pipeline.steps[i];
-    report += text("step {}: {}\n", i + 1, lower::describe(step, graph));
+    report += lower::describe(plan.pipeline, i, graph);
+    if (step.original) continue;
     if (!plan.steps[i]) continue;
     const auto& [operands, choice] = *plan.steps[i];
     report += text("  chosen: {}\n  takes {}\n", to_string(choice.tiling),

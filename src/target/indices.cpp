@@ -1,7 +1,9 @@
 #include "target/indices.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -41,9 +43,23 @@ void mark_winners(std::span<const std::int64_t> places, std::int64_t* winners) {
 
 }  // namespace
 
-std::string name_of_index(lower::Buffer buffer, const ir::Graph& graph) {
-  if (buffer.kind != lower::Buffer::Kind::argument) return "a tensor that the function computes";
-  return text("argument '{}'", graph.argument_names[buffer.index]);
+std::string name_of_index(lower::Buffer buffer, const lower::Pipeline& pipeline, const ir::Graph& graph) {
+  const auto name_of = [&](lower::Buffer argument) {
+    return text("argument '{}'", graph.argument_names[argument.index]);
+  };
+  if (buffer.kind == lower::Buffer::Kind::argument) return name_of(buffer);
+  const auto writer = std::ranges::find_if(pipeline.steps, [&](const lower::Step& step) {
+    return std::ranges::any_of(step.stores,
+                               [&](const lower::Store& store) { return store.target.buffer == buffer; });
+  });
+  std::set<std::string> sources;
+  if (writer != pipeline.steps.end()) {
+    for (const lower::Access& load : writer->loads) {
+      if (load.buffer.kind == lower::Buffer::Kind::argument && is_integer(load.dtype))
+        sources.insert(name_of(load.buffer));
+    }
+  }
+  return "a tensor that the function computes" + (sources.empty() ? "" : " from " + join(sources, " and "));
 }
 
 std::string describe_bad_index(std::string_view name, std::int64_t index, std::int64_t extent) {
@@ -82,12 +98,13 @@ void invert(const lower::Step& step, const std::function<std::int64_t(std::int64
 
 IndexGuard::IndexGuard(const lower::Pipeline& pipeline, const ir::Graph& graph)
     : pipeline_(pipeline), graph_(graph) {
+  std::map<std::pair<lower::Buffer::Kind, int>, std::size_t> complete_from;
+  for (std::size_t step = 0; step < pipeline.steps.size(); ++step) {
+    for (const lower::Access& write : writes_of(pipeline.steps[step]))
+      complete_from[{write.buffer.kind, write.buffer.index}] = step + 1;
+  }
   const auto first_step_with = [&](lower::Buffer buffer) {
-    std::size_t step = pipeline.steps.size();
-    while (step > 0 &&
-           std::ranges::count(writes_of(pipeline.steps[step - 1]), buffer, &lower::Access::buffer) == 0)
-      --step;
-    return step;
+    return complete_from[{buffer.kind, buffer.index}];
   };
   for (const lower::Step& step : pipeline.steps) {
     if (const lower::Groups* groups = groups_of(step))
@@ -110,7 +127,11 @@ void IndexGuard::prepare(std::size_t step, const Arguments& arguments, Backup& b
   }
   if (std::ranges::max(checks_, {}, &IndexCheck::before).before <= step) return;
   for (const lower::Access& write : writes_of(pipeline_.steps[step])) {
-    if (write.buffer.kind == lower::Buffer::Kind::result) save(write, arguments, backup);
+    // A total has been saved by the chunk that started it.
+    const bool is_saved =
+        pipeline_.steps[step].overwrites &&
+        std::ranges::count(pipeline_.steps[step].loads, write.buffer, &lower::Access::buffer) > 0;
+    if (write.buffer.kind == lower::Buffer::Kind::result && !is_saved) save(write, arguments, backup);
   }
 }
 
@@ -139,9 +160,9 @@ std::string IndexGuard::fault_of(const IndexCheck& check, const Arguments& argum
     const std::int64_t value = read_index(base, dtype, map.offset + offset_of(digits, at));
     if (check.lookup != nullptr) {
       if (place_of(*check.lookup, value) < 0)
-        return describe_bad_index(name_of_index(buffer, graph_), value, check.lookup->extent);
+        return describe_bad_index(name_of_index(buffer, pipeline_, graph_), value, check.lookup->extent);
     } else if (value < std::exchange(previous, value) || value > grouped_extent(*check.step)) {
-      return describe_bad_end(name_of_index(buffer, graph_), value, grouped_extent(*check.step));
+      return describe_bad_end(name_of_index(buffer, pipeline_, graph_), value, grouped_extent(*check.step));
     }
   }
   return "";

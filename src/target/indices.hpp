@@ -22,7 +22,7 @@ inline std::int64_t place_of(const lower::Lookup& lookup, std::int64_t index) {
 }
 
 /// What messages call an index tensor.
-std::string name_of_index(lower::Buffer buffer, const ir::Graph& graph);
+std::string name_of_index(lower::Buffer buffer, const lower::Pipeline& pipeline, const ir::Graph& graph);
 std::string describe_bad_index(std::string_view name, std::int64_t index, std::int64_t extent);
 std::string describe_bad_end(std::string_view name, std::int64_t end, std::int64_t extent);
 
@@ -40,13 +40,16 @@ class IndexGuard {
   /// Keeps references to both.
   IndexGuard(const lower::Pipeline& pipeline, const ir::Graph& graph);
 
-  /// Calls run_step(position) for each step. The arguments have a workspace. Throws InvalidArgument.
+  /// Calls run_step(position) for each step whose condition holds. The arguments have a workspace. Throws
+  /// InvalidArgument.
   template <class RunStep>
   void run(const Arguments& arguments, RunStep run_step) const {
     Backup backup;
     for (std::size_t step = 0; step < pipeline_.steps.size(); ++step) {
       if (!checks_.empty()) prepare(step, arguments, backup);
-      run_step(step);
+      const std::optional<lower::Buffer>& condition = pipeline_.steps[step].condition;
+      if (!condition || read_index(address_of(*condition, pipeline_, arguments), DType::i32, 0) != 0)
+        run_step(step);
     }
   }
 

@@ -88,6 +88,7 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
   for (const lower::Instruction& instruction : step.program) add_operations(instruction, operations);
   for (const lower::Store& store : step.stores) stores.insert(describe_access(store.target, "mn", problem));
   for (const lower::Reduction& reduction : step.reductions) {
+    if (reduction.top) stores.insert(text("top{}", reduction.top->count));
     stores.insert(text("{}({}{})", ir::info(reduction.op).name, reduction.over_rows ? "m" : "",
                        reduction.over_columns ? "n" : ""));
   }
@@ -104,14 +105,18 @@ std::int64_t bucket_of(std::int64_t size) {
 }
 
 std::string describe_problem(const lower::Problem& problem, const lower::Pipeline& pipeline, Sizes sizes) {
-  const std::string steps = join(
-      pipeline.steps, "; ", [&](const lower::Step& step) { return describe_step(problem, step, sizes); });
+  std::vector<std::string> described;
+  for (const lower::Step& step : pipeline.steps) {
+    if (!step.original) described.push_back(describe_step(problem, step, sizes));
+  }
+  const std::string steps = join(described, "; ");
   return sizes == Sizes::exact ? "exactly " + steps : steps;
 }
 
 std::string describe_options(const Options& options) {
   std::string described = text("precision={}", to_string(options.precision));
   if (options.max_sms > 0) described += text(" max_sms={}", options.max_sms);
+  if (options.chunk_rows > 0) described += text(" chunk_rows={}", options.chunk_rows);
   if (options.batch_invariant) described += " batch_invariant=yes";
   if (options.config != Config{}) described += text(" {}", to_string(options.config));
   return described;

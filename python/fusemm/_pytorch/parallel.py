@@ -77,6 +77,11 @@ def _source_of(value: Local) -> Local:
     return value.operands[0] if value.op in _COLLECTIVES else value
 
 
+def _applied(op: str, terms: list[Any]) -> Any:
+    found: Any = _native.apply(op, terms, {})
+    return found[1] if op == "topk" else found  # Its values are gathered by a node of their own.
+
+
 def _promoted(value: _native.Value, dtype: str) -> Any:
     return _native.apply("promote", [value, _native.DType(dtype)], {})
 
@@ -113,7 +118,7 @@ class _Stage:
         for value in self.body:
             is_argument = value.op == "argument"
             terms = term(list(value.terms))
-            built[value] = given[terms[0]] if is_argument else _native.apply(value.op, terms, {})
+            built[value] = given[terms[0]] if is_argument else _applied(value.op, terms)
         self._types.update({value: built[value].dtype for value in self.passed_on})
         passed_on = [_unrounded(built[value], value) for value in self.passed_on]
         return [built[value] for value in self.results] + passed_on

@@ -103,6 +103,8 @@ class Sharding:
             return self._reduction(node)
         if node.op == "reshape":
             return self._reshape(node)
+        if node.op == "topk_positions":
+            return self._topk_positions(node)
         if node.op in _INDEXED:
             size = [node.shape[node.attributes[0]]] if node.op == "sum_along" else []
             along = [node.attributes[0], bool(node.attributes[1])] if node.attributes else []
@@ -175,6 +177,12 @@ class Sharding:
         if right == rows:
             return Part(self._emit("all_reduce", product), None)
         return Part(product, left if right is None else right)
+
+    def _topk_positions(self, node: Primitive) -> Part:
+        value, axis = self._parts[node.operands[0]]
+        if axis == len(node.shape) - 1:
+            value, axis = self._whole(node.operands[0]), None
+        return Part(self._emit("topk", value, node.shape[-1], -1, bool(node.attributes[0])), axis)
 
     def _reduction(self, node: Primitive) -> Part:
         """Across ranks, each reduces its part, and then all reduce the results in rank order."""

@@ -79,23 +79,32 @@ std::string kernel_of(const JoinedLaunches& kernel, std::string_view parameters,
               kernel_name(first), parameters, body);
 }
 
+/// All blocks leave at once, before any has set up its barriers or its loads.
+std::string condition_of(const Launch& launch) {
+  if (!launch.work->step.condition) return "";
+  return text("  wait_for_earlier_kernels();\n  if (*global_at<volatile i32>(params, {}) == 0) return;\n",
+              launch.condition_slot);
+}
+
 /// With no bound on its blocks, the assembler would save registers by making one load at a time.
 std::string fold_kernel(const Launch& launch) {
   std::string branches;
   for (std::size_t index = launch.folds.size(); index-- > 0;) {
     const std::string reducer = reducer_of(launch, index);
-    const DType target = launch.work->step.reductions[index].target.dtype;
+    const lower::Reduction& reduction = launch.work->step.reductions[index];
     branches += text(
         "  if (blockIdx.x >= folds.at[{0}].first_block) {{\n"
-        "    return fold_partials<{1},\n        {2},\n        {3}>(params, folds.at[{0}]);\n  }}\n",
+        "    return {4}<{1},\n        {2},\n        {3}>(params, folds.at[{0}]);\n  }}\n",
         index, reducer, tensor_type(reducer + "::State", launch.reductions[index].ref),
-        tensor_type(element_type(target), launch.folds[index].target));
+        tensor_type(element_type(reduction.target.dtype), launch.folds[index].target),
+        reduction.top ? "merge_lists" : "fold_partials");
   }
   return text(
       "\nextern \"C\" __global__ void __launch_bounds__(tile::kFoldThreads, 4)\n"
       "{}(const __grid_constant__ Spec::Params params, const __grid_constant__ tile::Folds<{}> folds) {{\n"
-      "  wait_for_earlier_kernels();\n{}}}\n",
-      kFoldKernelName, launch.folds.size(), branches);
+      "{}{}}}\n",
+      kFoldKernelName, launch.folds.size(),
+      launch.work->step.condition ? condition_of(launch) : "  wait_for_earlier_kernels();\n", branches);
 }
 
 std::string includes_of(const JoinedLaunches& kernel) {
@@ -107,6 +116,7 @@ std::string includes_of(const JoinedLaunches& kernel) {
     if (!lookups_of(launch->work->step).empty()) headers.insert("device/indexed_ports");
     if (launch->fold_blocks > 0) headers.insert("device/fold");
     if (has_reductions(launch->work->step)) headers.insert("device/reduction_ports");
+    if (lower::selects(launch->work->step)) headers.insert("device/top_k");
     if (std::ranges::count(launch->loads, PortKind::folded_load, &Port::kind) > 0)
       headers.insert("device/folded_load");
   }
@@ -126,7 +136,7 @@ std::string lone_kernel(const JoinedLaunches& kernel) {
   };
   return definitions_of(launch, "blockIdx.x") +
          kernel_of(kernel, "const __grid_constant__ Spec::Params params",
-                   (launch.loop->uses_tma ? call("start") : "") + call("run"));
+                   condition_of(launch) + (launch.loop->uses_tma ? call("start") : "") + call("run"));
 }
 
 /// Each launch has a namespace and a parameter. The prologue's is the last.

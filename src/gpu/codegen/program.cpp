@@ -43,7 +43,7 @@ std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
       "DirectLoad",     "GatheredLoad", "SummedLoad",      "RealignedLoad", "RowLoad",        "FoldedLoad",
       "ColumnLoad",     "StagedLoad",   "Indices",         "DirectStore",   "ScatteredStore", "StagedStore",
-      "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction"};
+      "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction", "TopKSelection"};
   return kClasses[static_cast<int>(kind)];
 }
 
@@ -298,6 +298,10 @@ std::string program_of(const Launch& launch) { return ProgramWriter(launch).writ
 std::string reducer_of(const Launch& launch, std::size_t index) {
   const lower::Step& step = launch.work->step;
   const lower::Reduction& reduction = step.reductions[index];
+  if (const auto& top = reduction.top) {
+    return text("TopOrder<{}, {}, {}, {}>", register_name(step.program[reduction.value].dtype),
+                element_type(launch.folds[index].position), top->count, top->largest);
+  }
   return text("reducer::{}<{}{}>", ir::info(reduction.op).name,
               register_name(step.program[reduction.value].dtype),
               is_positional(reduction.op) ? text(", {}", element_type(launch.folds[index].position)) : "");

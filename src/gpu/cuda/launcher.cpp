@@ -26,10 +26,11 @@ int tensor_map_type(const gpu::TensorMapPlan& map) {
 }
 
 /// Of a word that no call changes.
-tile::u64 lasting_value(const gpu::Word& word, const ir::Graph& graph, int device) {
+tile::u64 lasting_value(const gpu::Word& word, const lower::Pipeline& pipeline, const ir::Graph& graph,
+                        int device) {
   using enum gpu::Word::Kind;
   if (word.kind == bad_index || word.kind == bad_end)
-    return fault_tag(target::name_of_index(word.buffer, graph), word.kind == bad_end, word.value);
+    return fault_tag(target::name_of_index(word.buffer, pipeline, graph), word.kind == bad_end, word.value);
   if (word.kind != fault) return word.value;
   const DeviceScope scope(device, DeviceScope::Context::primary);
   return fault_address();
@@ -87,7 +88,7 @@ void Launcher::add_parameter(const gpu::Launch& launch, const ir::Graph& graph, 
   std::copy(launch.tables.digits.begin(), launch.tables.digits.end(),
             reinterpret_cast<tile::FastDigit*>(bytes + layout.digits));
   auto* slot = reinterpret_cast<tile::u64*>(bytes + layout.words);
-  for (const gpu::Word& word : launch.tables.words) *slot++ = lasting_value(word, graph, device);
+  for (const gpu::Word& word : launch.tables.words) *slot++ = lasting_value(word, *pipeline_, graph, device);
 }
 
 tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& arguments) const {

@@ -34,6 +34,15 @@ FUSEMM_INLINE T exchange(T value, int mask) {
   return bit_cast<T>(words);
 }
 
+/// The value of that lane.
+template <class T>
+FUSEMM_INLINE T from_lane(T value, int lane) {
+  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (u32& word : words.at) word = __shfl_sync(kAllLanes, word, lane);
+  return bit_cast<T>(words);
+}
+
 /// A kernel may start while the one before it still runs. Every thread calls this before it touches global
 /// memory. Only then may the next kernel start, so that no more than two overlap.
 template <bool kLetsNextStart = true>

@@ -19,7 +19,7 @@ void check_ports(const gpu::Launch& launch) {
   check_ports("loads", launch.loads, step.loads.size(), direct_load, staged_load);
   check_ports("indices", launch.indices, step.indices.size(), indices, indices);
   check_ports("stores", launch.stores, step.stores.size(), direct_store, coalesced_store);
-  check_ports("reductions", launch.reductions, step.reductions.size(), row_reduction, tile_reduction);
+  check_ports("reductions", launch.reductions, step.reductions.size(), row_reduction, top_k);
   require(launch.folds.size() == step.reductions.size(), "it has {} folds for {} reductions",
           launch.folds.size(), step.reductions.size());
   if (!lower::reduces_in_program(step)) return;
@@ -53,16 +53,23 @@ EpilogueReplay::EpilogueReplay(const Parameters& parameters)
   for (const gpu::Port& port : launch.indices) parameters.check_digits(port.ref);
   for (std::size_t i = 0; i < step_.stores.size(); ++i)
     stores_.emplace_back(parameters, launch.stores[i], step_.stores[i].target.dtype);
-  for (std::size_t i = 0; i < step_.reductions.size(); ++i) reductions_.emplace_back(parameters, program_, i);
+  for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
+    if (step_.reductions[i].top) {
+      selections_.emplace_back(parameters, program_, i);
+    } else {
+      reductions_.emplace_back(parameters, program_, i);
+    }
+  }
 }
 
-void EpilogueReplay::run(ThreadBlock& block, int rank, int consumer) {
+void EpilogueReplay::run(ThreadBlock& block, int cluster, int rank, int consumer) {
   const tile::Shape& shape = parameters_.launch.shape;
   const HostItem& item = block.item;
   // A cluster may reach past the last tile.
   if (shape.cluster_size() > 1 && !block.is_inside()) return;
   warp_.block = &block;
   warp_.rank = rank;
+  warp_.cluster = cluster;
   warp_.batch = shape.split == tile::Split::separate ? item.batch * item.parts + item.part : item.batch;
   // Warps that reduce a row together are replayed as one.
   tile::AxisMap columns = shape.map.columns;
@@ -119,10 +126,12 @@ void EpilogueReplay::run_warp() {
     stores_[slot].store(warp_, planes.stores[slot], program_.type_of(step_.stores[slot].value));
   }
   for (ReductionPort& reduction : reductions_) reduction.write_partials(warp_);
+  for (TopKPort& selection : selections_) selection.update_lists(warp_);
 }
 
 void EpilogueReplay::fold() const {
   for (const ReductionPort& reduction : reductions_) reduction.fold();
+  for (const TopKPort& selection : selections_) selection.merge_lists();
 }
 
 }  // namespace fusemm::model

@@ -7,6 +7,7 @@
 #include "gpu/model/fix_up.hpp"
 #include "gpu/model/ports.hpp"
 #include "gpu/model/reduction.hpp"
+#include "gpu/model/top_k.hpp"
 
 namespace fusemm::model {
 
@@ -18,7 +19,7 @@ class EpilogueReplay {
   EpilogueReplay& operator=(const EpilogueReplay&) = delete;
 
   /// Runs the warps of one consumer on the block's accumulators.
-  void run(ThreadBlock& block, int rank, int consumer);
+  void run(ThreadBlock& block, int cluster, int rank, int consumer);
   /// The second kernel.
   void fold() const;
 
@@ -35,6 +36,7 @@ class EpilogueReplay {
   std::vector<TensorPort> loads_;
   std::vector<TensorPort> stores_;
   std::vector<ReductionPort> reductions_;
+  std::vector<TopKPort> selections_;
   Warp warp_;
   std::vector<double> accumulators_;
 };

@@ -62,7 +62,8 @@ void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu, bool ends_
         for (Matrix& panel : block.accumulators) panel.reset(block.rows, block.columns);
       }
       accumulation.run(cluster);
-      for (int rank = 0; rank < shape.cluster_size(); ++rank) epilogue.run(cluster[rank], rank, consumer);
+      for (int rank = 0; rank < shape.cluster_size(); ++rank)
+        epilogue.run(cluster[rank], first / shape.cluster_size(), rank, consumer);
     }
   }
   // A sibling that follows runs at the same time, so the race checks take in both.

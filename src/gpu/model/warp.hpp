@@ -42,6 +42,7 @@ class WarpAxis {
 /// A Plane holds one value for each crossing of its rows and columns.
 struct Warp {
   ThreadBlock* block = nullptr;
+  int cluster = 0;
   int rank = 0;
   int index = 0;   ///< Among all the block's warps that run epilogues.
   int across = 1;  ///< It stands for so many, side by side.

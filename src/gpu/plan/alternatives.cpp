@@ -48,7 +48,7 @@ std::vector<Config> step_alternatives(const StepPlan& step, const std::vector<Ve
 Choices choices_of(const GpuPlan& plan) {
   Choices choices;
   for (std::size_t step = 0; step < plan.steps.size(); ++step) {
-    if (plan.pipeline.steps[step].product) choices.push_back(plan.steps[step].config);
+    if (has_own_choice(plan.pipeline.steps[step])) choices.push_back(plan.steps[step].config);
   }
   return choices;
 }
@@ -59,7 +59,7 @@ std::vector<Choices> alternatives(const GpuPlan& plan, const Options& options, i
   std::size_t product = 0;
   for (std::size_t index = 0; index < plan.steps.size(); ++index) {
     const StepPlan& step = plan.steps[index];
-    if (!step.config.mainloop) continue;
+    if (!step.config.mainloop || plan.pipeline.steps[index].original) continue;
     const auto main = std::find_if(step.launches.begin(), step.launches.end(),
                                    [](const Launch& launch) { return !launch.work->is_pack; });
     // The steps change together, so that a function of several products costs no more to tune than one.

@@ -15,6 +15,7 @@ namespace {
 constexpr double kPrologueCycles = 3500;     ///< From a prologue's last store to the main loop's first load.
 constexpr double kPrologueByteCycles = 0.2;  ///< For each byte that it stores. Every cluster stores the same.
 constexpr double kClusterSumCycles = 900;    ///< For the parts of a split to meet in shared memory.
+constexpr double kListEntryCycles = 130;     ///< For a warp to put an element into a list of the best.
 constexpr double kSpilling = 1.4;            ///< On the time of a kernel that spills registers.
 
 /// For one row and one k.
@@ -88,7 +89,7 @@ class Estimate {
     }
     const double tile_cycles = real(shape_.tile_rows()) * shape_.tile_columns() * instructions / kLanes;
     if (shape_.map.columns.warps == 1 || !reduces_in_program(work_.step))
-      return real(schedule_.tiles) * tile_cycles / sms_;
+      return real(schedule_.tiles) * launch_.sweep_length * tile_cycles / sms_;
     // A few long rows leave most SMs idle.
     return std::max(real(ceil_div(schedule_.tiles, sms_)) * tile_cycles, row_latency() - costs_.load_latency);
   }
@@ -152,6 +153,22 @@ class Estimate {
     return std::max(bytes, costs_.direct_access / port.ref.vector);
   }
 
+  /// Of one tile. The n-th element of a list's columns enters it with a chance of count / n, and each that
+  /// does keeps a warp waiting.
+  [[nodiscard]] double selection_cycles() const {
+    const tile::FragmentMap& map = shape_.map;
+    const double tiles = std::max(1.0 * launch_.sweep_length / shape_.consumers, 1.0);
+    const double columns = tiles * map.columns.extent() / map.columns.warps;
+    double entries = 0;
+    for (const lower::Reduction& reduction : work_.step.reductions) {
+      if (!reduction.top) continue;
+      // Rows share their waits while entries are frequent.
+      const double count = reduction.top->count * std::sqrt(map.rows.lanes);
+      entries += map.columns.span() + count * std::log1p(columns / count);
+    }
+    return kListEntryCycles * map.rows.per_thread() * entries / tiles;
+  }
+
   [[nodiscard]] double epilogue_cycles() const {
     const lower::Step& step = work_.step;
     const tile::FragmentMap& map = shape_.map;
@@ -169,7 +186,7 @@ class Estimate {
     const double each = blend(program_weight(step) / (kLanes * issue), traffic);
     const int stages = shape_.load_stages;
     const double waits = stages > 0 ? costs_.subtile_latency * (map.subtiles() - stages) / stages : 0;
-    return waits +
+    return waits + selection_cycles() +
            (costs_.subtile + costs_.port * real(std::ssize(step.loads) + std::ssize(step.reductions))) *
                map.subtiles() +
            each * map.rows.extent() * map.columns.extent();
@@ -202,7 +219,8 @@ class Estimate {
     // Blocks that fit beside each other make up for a group of SMs that its clusters do not fill.
     const int cluster = shape_.prefetches ? shape_.cluster_size() : launch_.cluster_blocks();
     const std::int64_t places = usable_sms(sms_, cluster) / shape_.cluster_size();
-    const std::int64_t turns = ceil_div(schedule_.shares + schedule_.tiles - schedule_.split_tiles, places);
+    const std::int64_t turns =
+        launch_.sweep_length * ceil_div(schedule_.shares + schedule_.tiles - schedule_.split_tiles, places);
     const std::int64_t shares = std::min(ceil_div(schedule_.shares, places), turns);
     const double tiles = real(turns - shares) + real(shares * ceil_div(schedule_.share_numerator.value,
                                                                        schedule_.share_denominator.value)) /
@@ -224,7 +242,7 @@ class Estimate {
   /// What the SMs draw from the L2 cache for the operands.
   [[nodiscard]] double operand_traffic() const {
     const tile::Grid& grid = launch_.grid;
-    const double rows = real(grid.rows * shape_.left_panels) * schedule_.tile_columns;
+    const double rows = real(grid.rows * shape_.left_panels) * schedule_.tile_columns * launch_.sweep_length;
     const std::int64_t tiles_down = shape_.groups == tile::GroupAxis::rows
                                         ? schedule_.tiles / schedule_.tile_columns
                                         : ceil_div(grid.rows, shape_.map.rows.extent() * shape_.cluster_rows);

@@ -24,8 +24,9 @@ Launch make_launch(Work work, const MainLoop& loop, Config& config, tile::Split 
   const int elements = shape.map.rows.per_thread() * shape.map.columns.per_thread();
   shape.unrolled = shape.map.columns.blocks == 1 ||
                    elements * program_weight(launch.work->step) <= kLongestUnrolledProgram;
-  add_common_ports(launch, setting);
+  add_common_ports(launch);
   add_schedule(launch, config, setting);
+  add_reduction_ports(launch, setting);
   require(
       launch.tables.layout().bytes + launch.folds.size() * sizeof(tile::FoldParams) <= kMostParameterBytes,
       "one kernel cannot be given that many tensors");
@@ -39,7 +40,7 @@ Launch plain_launch(Work work, const MainLoop& loop, const Setting& setting) {
 
 /// Lanes run along the columns, so the first full tensor should too.
 bool runs_down_rows(const lower::Step& step) {
-  if (lower::reduces_in_program(step)) return false;
+  if (lower::reduces_in_program(step) || lower::selects(step)) return false;
   if (!step.stores.empty()) return is_transposed(step.stores.front().target.map);
   const auto largest =
       std::max_element(step.loads.begin(), step.loads.end(),
@@ -121,7 +122,7 @@ bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Sett
 StepPlan derive_product(const Work& work, const Config& config, const Setting& setting) {
   const lower::Step& step = work.step;
   const bool swaps = *config.swap_operands;
-  require(!swaps || !lower::reduces_in_program(step),
+  require(!swaps || !(lower::reduces_in_program(step) || lower::selects(step)),
           "a program that reduces rows keeps its operands' order");
   require(!step.product->groups || (*config.split_k == 1 && !*config.stream_k),
           "the tiles of groups keep their K whole");

@@ -147,6 +147,7 @@ enum class PortKind : std::uint8_t {
   row_reduction,
   column_reduction,
   tile_reduction,
+  top_k,
 };
 
 struct Port {
@@ -161,7 +162,7 @@ struct FoldPlan {
   tile::FoldParams fold;
   tile::TensorRef target;           ///< Its columns number the outputs.
   int state_bytes = 0;              ///< Of one partial result.
-  DType position = DType::i32;      ///< Of `argmax` and `argmin`.
+  DType position = DType::i32;      ///< Of `argmax`, `argmin` and `topk`.
   std::optional<PartialSums> left;  ///< In place of that kernel.
 };
 
@@ -197,6 +198,8 @@ struct Launch {
 
   /// The words that the program's `scalar` instructions read start here, in the order of the program.
   int first_scalar_slot = 0;
+  int condition_slot = 0;  ///< Of a step that has one.
+  int sweep_length = 1;    ///< The most tiles that a block takes for each one of its schedule.
   /// Of Split::fix_up.
   int counters_slot = 0;
   int partial_sums_slot = 0;

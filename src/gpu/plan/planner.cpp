@@ -124,8 +124,7 @@ class PipelinePlanner {
 
   GpuPlan plan(std::span<const Config> choices) && {
     const lower::Pipeline& pipeline = plan_.pipeline;
-    const auto products = std::ranges::count_if(
-        pipeline.steps, [](const lower::Step& step) { return step.product.has_value(); });
+    const auto products = std::ranges::count_if(pipeline.steps, has_own_choice);
     require(choices.empty() || std::ssize(choices) == products, "{} configs were given for {} products",
             choices.size(), products);
 
@@ -137,6 +136,10 @@ class PipelinePlanner {
            lower::leading_joined(std::span(pipeline.steps).subspan(plan_.steps.size()))) {
         Work& work = works.emplace_back(work_of(step));
         work.leaves_sums = leaves_sums_ && can_leave_sums(pipeline, step);
+        if (step.original) {
+          pins.push_back(plan_.steps[*step.original].config);
+          continue;
+        }
         const bool is_chosen = step.product && !choices.empty();
         pins.push_back(step.product ? pins_for(work, is_chosen ? choices.front() : Config{}) : Config{});
         if (is_chosen) choices = choices.subspan(1);
@@ -297,7 +300,8 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
                        .joins_steps = true,
-                       .is_batch_invariant = options.batch_invariant};
+                       .is_batch_invariant = options.batch_invariant,
+                       .chunk_rows = options.chunk_rows};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
 }
@@ -320,6 +324,8 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
   std::size_t chosen = 0;
   std::string reason;
   for (const lower::Pipeline& pipeline : lower::lowerings(problem, limits_for(gpu, options))) {
+    // A loop is there to save memory, whatever the time.
+    if (best && (pipeline.omitted & lower::kChunks) != 0) continue;
     LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
       GpuPlan plan = plan_pipeline(problem, options, gpu, pipeline, choices);

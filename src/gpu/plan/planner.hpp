@@ -45,7 +45,10 @@ struct GpuPlan {
   std::vector<LoweringVerdict> other_lowerings;
 };
 
-/// One Config for each step that has a product, in order.
+/// A step that repeats another takes that one's config.
+inline bool has_own_choice(const lower::Step& step) { return step.product && !step.original; }
+
+/// One Config for each such step, in order.
 using target::Choices;
 
 lower::Limits limits_for(const Gpu& gpu, const Options& options);

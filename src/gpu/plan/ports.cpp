@@ -25,7 +25,7 @@ tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, int
 int state_bytes(const lower::Reduction& reduction, DType value, DType position) {
   const auto bytes = static_cast<int>(bytes_of(value));
   if (reduction.op == Op::logsumexp || reduction.op == Op::sumexp) return 2 * bytes;
-  if (reduction.op != Op::argmax && reduction.op != Op::argmin) return bytes;
+  if (reduction.op != Op::argmax && reduction.op != Op::argmin && !reduction.top) return bytes;
   return 2 * std::max(bytes, static_cast<int>(bytes_of(position)));
 }
 
@@ -50,10 +50,7 @@ lower::IndexMap leave_partial_sums(const lower::Reduction& reduction, FoldPlan& 
   return map;
 }
 
-void add_fold(Launch& launch, const lower::Access& finished, FoldPlan& plan, const Setting& setting) {
-  tile::FoldParams& fold = plan.fold;
-  plan.target = add_tensor(launch.tables, only(finished), 1);
-  fold.width = fold_width(fold, setting.is_batch_invariant);
+void add_fold_blocks(Launch& launch, tile::FoldParams& fold) {
   fold.first_block = launch.fold_blocks;
   const std::int64_t blocks = launch.fold_blocks + ceil_div(fold.outputs, fold.width);
   require(blocks <= std::numeric_limits<int>::max(), "its reductions have too many results");
@@ -97,7 +94,9 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, const Sett
   if (launch.work->leaves_sums) {
     partials = leave_partial_sums(reduction, plan, setting.memory);
   } else {
-    add_fold(launch, finished, plan, setting);
+    plan.target = add_tensor(launch.tables, only(finished), 1);
+    fold.width = fold_width(fold, setting.is_batch_invariant);
+    add_fold_blocks(launch, fold);
   }
   launch.folds.push_back(plan);
 
@@ -112,6 +111,50 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, const Sett
           ? add_address(launch.tables, plan.left->buffer, partials.offset * plan.state_bytes)
           : add_address(launch.tables, setting.memory.allocate(fold.slots * fold.outputs * plan.state_bytes));
   launch.reductions.push_back(port);
+}
+
+/// Lists lie as [batches][rows][slots][count]. The word after their address is the period: tiles that lie so
+/// many apart share their slots.
+void add_top_k(Launch& launch, const lower::Reduction& reduction, const Setting& setting) {
+  const lower::Step& step = launch.work->step;
+  const tile::Shape& shape = launch.shape;
+  const lower::TopK& top = reduction.top.value();
+  const DType value = lower::type_of(step.program[reduction.value]);
+  const std::int64_t tiles = ceil_div(step.columns, shape.map.columns.extent());
+  const std::int64_t period =
+      shape.sweeps ? std::int64_t{launch.grid.schedule.tile_columns} * shape.cluster_columns * shape.consumers
+                   : tiles;
+
+  FoldPlan plan{.fold = {.outputs = step.batches * step.rows,
+                         .slots = std::min(period, tiles) * shape.map.columns.warps,
+                         .count = step.columns,
+                         .width = tile::kFoldThreads / tile::kWarpSize},
+                .position = step.columns >= std::numeric_limits<int>::max() ? DType::i64 : DType::i32};
+  plan.state_bytes = state_bytes(reduction, value, plan.position);
+  const lower::IndexMap& map = reduction.target.map;
+  const lower::Digits outputs = lower::joined(map.batch, map.row);
+  const lower::IndexMap firsts{.offset = map.offset,
+                               .column = outputs.empty() ? lower::Digits{{1, 1}} : outputs};
+  const lower::Access targets[] = {{reduction.target.buffer, DType::i64, firsts},
+                                   {top.values, value, firsts}};
+  plan.target = add_tensor(launch.tables, targets, 1);
+  add_fold_blocks(launch, plan.fold);
+  launch.folds.push_back(plan);
+
+  const std::int64_t pitch = plan.fold.slots * top.count;
+  Port port{PortKind::top_k, add_digits(launch.tables, {.batch = {{step.batches, step.rows * pitch}},
+                                                        .row = {{step.rows, pitch}},
+                                                        .column = {{plan.fold.slots, top.count}}})};
+  port.ref.batch.contiguous = port.ref.rows.contiguous = port.ref.columns.contiguous = false;
+  port.ref.slot =
+      add_address(launch.tables, setting.memory.allocate(plan.fold.outputs * pitch * plan.state_bytes));
+  add_word(launch.tables, {Word::Kind::number, period});
+  launch.reductions.push_back(port);
+
+  constexpr int kRegistersOfAThread = 192;
+  const std::int64_t held =
+      shape.map.rows.per_thread() * ceil_div(top.count, shape.map.columns.lanes) * plan.state_bytes / 4;
+  launch.is_short_of_registers |= held + shape.accumulators() > kRegistersOfAThread;
 }
 
 }  // namespace
@@ -158,7 +201,7 @@ bool has_direct_loads(const Launch& launch) {
   });
 }
 
-void add_common_ports(Launch& launch, const Setting& setting) {
+void add_common_ports(Launch& launch) {
   const lower::Step& step = launch.work->step;
   tile::Shape& shape = launch.shape;
   for (const lower::IndexMap& map : step.indices) {
@@ -190,12 +233,17 @@ void add_common_ports(Launch& launch, const Setting& setting) {
   constexpr int kLongestChain = 8;
   require(!folds_columns || std::ranges::max(lower::passes_of(step)) <= kLongestChain,
           "over {} of its reductions follow one another", kLongestChain);
+  if (step.condition) launch.condition_slot = add_address(launch.tables, *step.condition);
   for (const lower::Reduction& reduction : step.reductions) {
-    add_reduction(launch, reduction, setting);
     folds_columns |= reduction.over_columns;
     shape.ragged_rows |= !reduction.over_columns && step.rows % shape.map.rows.extent() != 0;
   }
   shape.ragged_columns = folds_columns && step.columns % shape.map.columns.extent() != 0;
+}
+
+void add_reduction_ports(Launch& launch, const Setting& setting) {
+  for (const lower::Reduction& reduction : launch.work->step.reductions)
+    reduction.top ? add_top_k(launch, reduction, setting) : add_reduction(launch, reduction, setting);
 }
 
 }  // namespace fusemm::gpu

@@ -16,7 +16,10 @@ Port direct_store(Launch& launch, const lower::Access& target, const Memory& mem
 void add_direct_ports(Launch& launch, const Memory& memory);
 bool has_direct_loads(const Launch& launch);
 
-/// What every loop connects alike: indices, scalars, and reductions with their partial results and folds.
-void add_common_ports(Launch& launch, const Setting& setting);
+/// What every loop connects alike: indices, scalars and the condition.
+void add_common_ports(Launch& launch);
+
+/// With their partial results and folds, which follow the schedule.
+void add_reduction_ports(Launch& launch, const Setting& setting);
 
 }  // namespace fusemm::gpu

@@ -67,7 +67,9 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
   for (std::size_t index = 0; index < plan.steps.size(); ++index) {
     const lower::Step& step = plan.pipeline.steps[index];
     const StepPlan& chosen = plan.steps[index];
-    described.report += text("step {}: {}\n", index + 1, lower::describe(step, graph));
+    for (const Launch& launch : chosen.launches) described.launches += launch.kernels();
+    described.report += lower::describe(plan.pipeline, index, graph);
+    if (step.original) continue;
     if (chosen.config.mainloop) {
       described.report +=
           text("  chosen: {}, about {:.1f} us\n", to_string(chosen.config), chosen.estimate_ns / 1000);
@@ -76,10 +78,7 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
       if (size > largest) described.config = chosen.config;
       largest = std::max(largest, size);
     }
-    for (const Launch& launch : chosen.launches) {
-      described.launches += launch.kernels();
-      described.report += describe_launch(launch);
-    }
+    for (const Launch& launch : chosen.launches) described.report += describe_launch(launch);
     described.report += describe_others(plan.others[index]);
   }
   for (const LoweringVerdict& other : plan.other_lowerings) {

@@ -35,6 +35,28 @@ int resident_workers(const Launch& launch, const Setting& setting) {
   return sms / cluster * (setting.max_sms > 0 ? 1 : launch.resident_blocks);
 }
 
+/// A sweep keeps one list of the best of its tiles, and the longer that has run, the fewer elements enter it.
+/// But there must be enough sweeps for all workers, whose rows of the left operand must stay in the cache.
+std::int64_t sweeps_in_a_row(const Launch& launch, const Gpu& gpu, std::int64_t rows, std::int64_t columns,
+                             int workers) {
+  constexpr std::int64_t kTilesToFillAList = 2;
+  constexpr std::int64_t kMostForTheCache = 8;
+  const Work& work = *launch.work;
+  const tile::Shape& shape = launch.shape;
+  const std::int64_t row_bytes = work.step.product ? work.k() * bytes_of(work.dtype()) : 0;
+  const std::int64_t held =
+      std::min<std::int64_t>(rows, workers) * shape.tile_rows() * shape.cluster_rows * row_bytes;
+  const auto time = [&](std::int64_t sweeps) {
+    return ceil_div(rows * sweeps, workers) * (ceil_div(columns, sweeps) + kTilesToFillAList);
+  };
+  std::int64_t best =
+      std::clamp<std::int64_t>(ceil_div(4 * held, gpu.l2_bytes), 1, std::min(columns, kMostForTheCache));
+  for (std::int64_t sweeps = best + 1; sweeps <= std::min<std::int64_t>(columns, workers); ++sweeps) {
+    if (time(sweeps) < time(best)) best = sweeps;
+  }
+  return best;
+}
+
 void share_out_k(tile::TileSchedule& schedule, const Config& config, int workers) {
   constexpr std::int64_t kMostStreamedParts = 4;
   constexpr int kMostParts = 4096;
@@ -128,8 +150,8 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const std::int64_t rows =
       work.classes * tiles_along(work, tile::GroupAxis::rows, step.rows,
                                  std::int64_t{shape.map.rows.extent()} * shape.cluster_rows);
-  const std::int64_t columns = tiles_along(work, tile::GroupAxis::columns, step.columns,
-                                           std::int64_t{shape.map.columns.extent()} * shape.cluster_columns);
+  std::int64_t columns = tiles_along(work, tile::GroupAxis::columns, step.columns,
+                                     std::int64_t{shape.map.columns.extent()} * shape.cluster_columns);
   const std::int64_t steps = step.product ? steps_of(work, shape.tile_k) : 1;
   require(rows <= kLargestCount / columns / batches && steps <= kLargestCount, "it has too many tiles");
   launch.wide_indices =
@@ -139,6 +161,14 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   require(!launch.wide_indices || !launch.loop->uses_tma, "TMA counts rows and columns in 32 bits");
 
   const int resident = resident_workers(launch, setting);
+  launch.shape.sweeps = lower::selects(step) && shape.split == tile::Split::none &&
+                        shape.groups == tile::GroupAxis::none && !lower::reduces_in_program(step);
+  if (shape.sweeps) {
+    const std::int64_t sweeps = sweeps_in_a_row(launch, setting.gpu, batches * rows, columns, resident);
+    launch.sweep_length = static_cast<int>(ceil_div(std::exchange(columns, sweeps), sweeps));
+    if (!config.swizzle)
+      config.swizzle = static_cast<int>(std::max<std::int64_t>(resident / sweeps, 1)) * shape.cluster_rows;
+  }
   if (!config.swizzle)
     config.swizzle =
         launch.loop->choice ? default_raster_group(launch, setting.gpu, resident * shape.cluster_size()) : 1;
@@ -172,7 +202,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   const std::int64_t workers =
       is_even ? ceil_div(turns, ceil_div(turns, resident)) : std::min<std::int64_t>(turns, resident);
   schedule.workers = static_cast<int>(persists ? workers : turns);
-  launch.shape.persists = persists || *config.stream_k;
+  launch.shape.persists = persists || *config.stream_k || shape.sweeps;
   if (shape.split == tile::Split::cluster) {
     const int parts = *config.split_k;
     require(parts <= setting.gpu.largest_cluster, "the context's SMs may lie too far apart for this cluster");

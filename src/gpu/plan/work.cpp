@@ -37,6 +37,7 @@ int weight_of(const lower::Instruction& instruction) {
     case Op::sin:
     case Op::cos:
     case Op::pow: return 100;
+    case Op::topk_positions: return 2;
     case Op::argmax:
     case Op::argmin:
     case Op::logsumexp:
@@ -157,8 +158,11 @@ SeparateSplit split_separately(const Work& work, int parts, Memory& memory) {
   SeparateSplit split{work, {.step = step, .accumulator = work.accumulator, .parts = parts}};
   split.total.step.product.reset();
   split.total.leaves_sums = std::exchange(split.parts.leaves_sums, false);
-  split.parts.step = {
-      .batches = step.batches, .rows = step.rows, .columns = step.columns, .product = step.product};
+  split.parts.step = {.batches = step.batches,
+                      .rows = step.rows,
+                      .columns = step.columns,
+                      .product = step.product,
+                      .condition = step.condition};
   for (int panel = 0; panel < step.product->panels(); ++panel) {
     const std::int64_t bytes = step.batches * parts * padded.batch_stride * bytes_of(work.accumulator);
     const lower::Access partials{memory.allocate(bytes), work.accumulator, map};

@@ -83,9 +83,10 @@ class Scheduler {
       item.tile = splits ? turn_ - schedule_.shares + schedule_.split_tiles : turn_;
       if (item.tile >= schedule_.tiles) return false;
       item.end_step = static_cast<int>(schedule_.k_steps.value);
-      turn_ += schedule_.workers;
+      if (!shape_.sweeps) turn_ += schedule_.workers;
     }
     locate(item);
+    if (shape_.sweeps) sweep_on(item);
     return true;
   }
 
@@ -105,6 +106,17 @@ class Scheduler {
     item.parts = schedule_.share_of(tile_start + steps - 1) - first_share + 1;
     item.first_slot = first_share + item.tile;
     if (step_ == share_end) turn_ += schedule_.workers;
+  }
+
+  /// Moves the item from the first tile of its sweep to the one that is due.
+  constexpr void sweep_on(WorkItem<Index>& item) {
+    const int stride = schedule_.tile_columns * shape_.cluster_columns;
+    const int tile = item.columns.tile + step_++ * stride;
+    item.columns = {tile, Index{tile} * shape_.map.columns.extent(), columns_};
+    const int next_of_cluster = tile - rank_ / shape_.cluster_rows + stride;
+    if (i64{next_of_cluster} * shape_.map.columns.extent() < columns_) return;
+    step_ = 0;
+    turn_ += schedule_.workers;
   }
 
   constexpr void locate(WorkItem<Index>& item) const {

@@ -53,6 +53,8 @@ struct Shape {
   Code code = Code::none;
   int table_bytes = 0;  ///< Of the scales and zero points of one step.
   GroupAxis groups = GroupAxis::none;
+  /// A block goes along the rows of each of its tiles, in strides of TileSchedule::tile_columns.
+  bool sweeps = false;
   bool gathers = false;  ///< Beside TMA, the whole producer warpgroup copies an operand.
 
   /// Of the tile and of a thread's accumulators, over all panels.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/dtype.hpp"
+#include "lower/ranking.hpp"
 #include "npu/model/cube.hpp"
 #include "npu/rules.hpp"
 #include "target/indices.hpp"
@@ -71,7 +72,8 @@ class VectorCores {
       : step_(step),
         memory_(memory),
         program_(step, step.product ? 1 : 0, scalars_of(step, memory)),
-        folds_(step.reductions.size()) {}
+        folds_(step.reductions.size()),
+        best_(step.reductions.size()) {}
 
   void run(const OutputBlock& block, const Matrix& accumulators, DType accumulator) {
     program_.resize(block.extent(0), block.extent(1));
@@ -96,11 +98,13 @@ class VectorCores {
           write(store.target, *offset, values[at], program_.type_of(store.value));
       });
     }
-    for (std::size_t i = 0; i < folds_.size(); ++i) fold(i, block);
+    for (std::size_t i = 0; i < folds_.size(); ++i)
+      step_.reductions[i].top ? select(i, block) : fold(i, block);
   }
 
   void finish_reductions() {
     for (std::size_t i = 0; i < folds_.size(); ++i) {
+      if (step_.reductions[i].top) write_best(i);
       const lower::Reducer reducer = program_.reducer(i);
       const std::int64_t elements = step_.batches * step_.rows * step_.columns;
       for (const auto& [offset, state] : folds_[i]) {
@@ -140,6 +144,28 @@ class VectorCores {
     }
   }
 
+  void select(std::size_t reduction, const OutputBlock& block) {
+    const lower::Reduction& selection = step_.reductions[reduction];
+    for_each_offset(selection.target.map, block, [&](std::int64_t at, std::int64_t offset) {
+      std::vector<lower::RankedElement>& list = best_[reduction][offset];
+      list.resize(selection.top->count);
+      lower::insert_ranked(
+          list, {program_.planes().reduced[reduction][at], block.ranges[1].begin + at % block.extent(1)},
+          selection.top->largest);
+    });
+  }
+
+  void write_best(std::size_t reduction) {
+    const lower::Reduction& selection = step_.reductions[reduction];
+    const DType type = program_.type_of(selection.value);
+    for (const auto& [first, list] : best_[reduction]) {
+      for (std::int64_t offset = first; const lower::RankedElement& entry : list) {
+        write({selection.top.value().values, type}, offset, entry.value, type);
+        write(selection.target, offset++, {.integer = entry.position}, DType::i64);
+      }
+    }
+  }
+
   void write(const lower::Access& target, std::int64_t offset, Element value, DType type) {
     const std::int64_t size = bytes_of(target.dtype);
     store_element(memory_.region(target.buffer).write(offset * size, size, size), value, type, target.dtype);
@@ -149,6 +175,7 @@ class VectorCores {
   GlobalMemory& memory_;
   Interpreter program_;
   std::vector<std::map<std::int64_t, lower::Reducer::State>> folds_;  ///< By reduction, then by offset.
+  std::vector<std::map<std::int64_t, std::vector<lower::RankedElement>>> best_;  ///< The same.
 };
 
 /// What a core takes of the rows and columns that a tiling is laid over. It is empty for a surplus core.

@@ -46,7 +46,8 @@ Element load_at(GlobalMemory& memory, const lower::Access& access, Coordinates a
 
 void reopen_outputs(const lower::Step& step, GlobalMemory& memory, bool all) {
   for (const lower::Access& write : writes_of(step)) {
-    if (!all && !memory.overwrites(write)) continue;
+    if (!all && !step.overwrites && !memory.overwrites(write)) continue;
+    if (step.overwrites) memory.allow_exchange(memory.region(write.buffer));
     const std::int64_t size = bytes_of(write.dtype);
     for (std::int64_t line = 0; line < step.batches * step.rows; ++line) {
       for (std::int64_t column = 0; column < step.columns; ++column) {

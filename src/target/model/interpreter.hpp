@@ -29,6 +29,7 @@ class Interpreter {
   /// Gives every plane this size. Their contents are then arbitrary.
   void resize(std::int64_t rows, std::int64_t columns);
   Planes& planes() { return planes_; }
+  [[nodiscard]] const Planes& planes() const { return planes_; }
   /// Fills the planes of the stores and reductions from the others. Rows that it reduces must be whole.
   void run();
 

@@ -42,7 +42,8 @@ class Region {
   [[nodiscard]] const std::string& name() const { return name_; }
 
   const std::byte* read(std::int64_t offset, std::int64_t bytes, std::int64_t alignment) {
-    if (!admits(offset, bytes, alignment, State::filled))
+    if (!admits(offset, bytes, alignment, State::filled) &&
+        !admits_reopened(offset, bytes, alignment, State::filled))
       refuse("read", offset, bytes, alignment, State::filled);
     was_read_.include({offset, offset + bytes});
     return origin_ + offset;
@@ -50,7 +51,8 @@ class Region {
 
   /// The caller fills the bytes.
   std::byte* write(std::int64_t offset, std::int64_t bytes, std::int64_t alignment) {
-    if (!admits(offset, bytes, alignment, State::vacant))
+    if (!admits(offset, bytes, alignment, State::vacant) &&
+        !admits_reopened(offset, bytes, alignment, State::vacant))
       refuse("write", offset, bytes, alignment, State::vacant);
     std::memset(states_at(offset), code_of(State::filled), bytes);
     was_written_.include({offset, offset + bytes});
@@ -61,7 +63,8 @@ class Region {
   void vacate(IndexRange range);
   /// Lets an element be written once more, if it has been written.
   void reopen(std::int64_t offset, std::int64_t bytes) {
-    if (admits(offset, bytes, 1, State::filled)) vacate({offset, offset + bytes});
+    if (admits(offset, bytes, 1, State::filled))
+      std::memset(states_at(offset), code_of(State::reopened), bytes);
   }
   [[nodiscard]] bool is_aligned(std::int64_t offset, std::int64_t alignment) const {
     return ((reinterpret_cast<std::uintptr_t>(origin_) + offset) & (alignment - 1)) == 0;
@@ -75,7 +78,7 @@ class Region {
   void forget_accesses() { was_read_ = was_written_ = {}; }
 
  private:
-  enum class State : std::uint8_t { outside, vacant, filled };
+  enum class State : std::uint8_t { outside, vacant, filled, reopened };
   struct Free {
     void operator()(void* address) const { std::free(address); }
   };
@@ -102,6 +105,15 @@ class Region {
     }
     for (; at < bytes; ++at) differences |= states[at] ^ wanted;
     return differences == 0;
+  }
+
+  /// The same, where bytes that are reopened count as in either state.
+  [[nodiscard]] bool admits_reopened(std::int64_t offset, std::int64_t bytes, std::int64_t alignment,
+                                     State state) const {
+    bool found = is_aligned(offset, alignment);
+    for (std::int64_t at = offset; at < offset + bytes; ++at)
+      found = found && (admits(at, 1, 1, state) || admits(at, 1, 1, State::reopened));
+    return found;
   }
 
   [[noreturn]] void refuse(std::string_view access, std::int64_t offset, std::int64_t bytes,

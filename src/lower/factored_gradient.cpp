@@ -1,0 +1,222 @@
+// The product's epilogue stores exp(scores - shift), where a sample of each row has given the shift. The row
+// scales then go to the other operand of the products that follow, or to their epilogues. Where a sample
+// has misled, or any number is out of range, a conditional step writes the gradient itself.
+
+#include <algorithm>
+#include <map>
+
+#include "core/dtype.hpp"
+#include "ir/builder.hpp"
+#include "ir/expression.hpp"
+#include "ir/indexing.hpp"
+#include "ir/picking.hpp"
+#include "ir/shapes.hpp"
+#include "lower/chunks.hpp"
+#include "lower/factors.hpp"
+
+namespace fusemm::lower {
+namespace {
+
+constexpr std::int64_t kSampledColumns = 256;
+/// The shift lies so far above the sample's largest, and the row's largest at most so far above the shift.
+constexpr double kShiftAboveSample = 12;
+constexpr double kLargestExponent = 30;
+/// An operand times a scale within these bounds keeps its digits.
+constexpr double kLeastScale = 0x1p-90;
+constexpr double kGreatestScale = 0x1p60;
+
+bool is_rearranged(const ir::Node& node) { return node.op == ir::Op::reshape || node.op == ir::Op::permute; }
+
+/// The largest operand that is computed, if it has the range to go without its scales.
+std::optional<ir::NodeId> largest_operand(const ir::Graph& graph) {
+  std::optional<ir::NodeId> largest;
+  for (const ir::Node& product : graph.nodes) {
+    if (product.op != ir::Op::matmul) continue;
+    for (ir::NodeId id : operands_of(product)) {
+      while (is_rearranged(graph.nodes[id])) id = graph.nodes[id].operands[0];
+      const ir::Node& node = graph.nodes[id];
+      if (ir::info(node.op).kind == ir::OpKind::pointwise && ir::has_full_range(node.dtype) &&
+          !node.shape.empty() &&
+          (!largest || element_count(node.shape) > element_count(graph.nodes[*largest].shape)))
+        largest = id;
+    }
+  }
+  return largest;
+}
+
+/// A matrix, and a view of its scales that has size 1 along its columns.
+struct ScaledMatrix {
+  Value unscaled;
+  Value scale;
+};
+
+/// The graph's results, with that in place of the node.
+std::vector<Value> with_scales_moved(const ir::Graph& graph, ir::NodeId gradient, const ScaledMatrix& whole) {
+  std::map<ir::NodeId, ScaledMatrix> views;
+  const auto view = [&](ir::NodeId id, const ScaledMatrix& matrix) {
+    views.emplace(id, matrix);
+    return ir::promote(matrix.unscaled * matrix.scale, matrix.unscaled.dtype());
+  };
+  const auto reshaped = [&](ir::NodeId id, const ScaledMatrix& matrix) {
+    const Dims& shape = graph.nodes[id].shape;
+    return view(id, {reshape(matrix.unscaled, shape),
+                     reshape(matrix.scale, ir::spliced(shape, shape.size() - 1, 1, {1}))});
+  };
+  return ir::rewritten(graph, [&](ir::NodeId id, std::vector<Value> operands) {
+    const ir::Node& node = graph.nodes[id];
+    if (id == gradient) return reshaped(id, whole);
+    for (int side = 0; side < std::ssize(operands); ++side) {
+      const auto found = views.find(node.operands.at(side));
+      if (found == views.end()) continue;
+      const auto& [unscaled, scale] = found->second;
+      if (node.op == ir::Op::permute)
+        return view(id, {permute(unscaled, node.attributes), permute(scale, node.attributes)});
+      if (node.op == ir::Op::reshape && !node.shape.empty() && scale.size(-1) == 1 &&
+          element_count(node.shape) / node.shape[node.shape.size() - 1] == element_count(scale.shape()) &&
+          unscaled.size(-1) == whole.unscaled.size(-1) &&
+          unscaled.size(-1) == node.shape[node.shape.size() - 1])
+        return reshaped(id, found->second);
+      if (node.op != ir::Op::matmul) break;
+      operands[side] = unscaled;
+      const bool runs_along_k = unscaled.size(side == 0 ? -1 : -2) != whole.unscaled.size(-1) ||
+                                scale.size(side == 0 ? -1 : -2) > 1;
+      if (!runs_along_k) return ir::promote(ir::make(node, operands) * scale, node.dtype);
+      operands[1 - side] = ir::promote(operands[1 - side] * transpose(scale), unscaled.dtype());
+      break;
+    }
+    return ir::make(node, operands);
+  });
+}
+
+/// By node: whether it is as large as the gradient, and comes from a product with no reduction between.
+std::vector<bool> scores_of(const ir::Graph& graph, std::int64_t elements, ir::NodeId last) {
+  std::vector<bool> found(graph.nodes.size());
+  for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const ir::Node& node = graph.nodes[id];
+    const bool takes_scores =
+        std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return found[operand]; });
+    found[id] = element_count(node.shape) == elements && (is_product(node) ? id <= last : takes_scores);
+  }
+  return found;
+}
+
+/// The reductions of the scores, which the first product's epilogue makes. Nothing, if the results need the
+/// scores in any other way, or the first product needs a step before it, since that would run three times.
+/// The graph's first result is the gradient, and its second what is stored for that.
+std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
+  const std::vector<bool> is_score =
+      scores_of(graph, element_count(graph.nodes[graph.results[0]].shape), graph.results[0]);
+  std::vector<ir::NodeId> statistics;
+  std::vector<bool> is_late;
+  std::vector<bool> is_in_memory;
+  for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const ir::Node& node = graph.nodes[id];
+    const ir::OpKind kind = ir::info(node.op).kind;
+    const auto any_operand = [&](const std::vector<bool>& flags) {
+      return std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return flags[operand]; });
+    };
+    const bool reads_memory =
+        std::ranges::all_of(operands_of(node), [&](ir::NodeId operand) { return is_in_memory[operand]; });
+    is_in_memory.push_back(reads_memory && (node.op == ir::Op::input || kind == ir::OpKind::layout));
+    if (is_score[id] && is_product(node) && !reads_memory) return std::nullopt;
+    const bool leaves_scores = !is_score[id] && any_operand(is_score);
+    if (leaves_scores && (any_operand(is_late) || kind != ir::OpKind::reduction)) return std::nullopt;
+    if (leaves_scores) statistics.push_back(id);
+    is_late.push_back(leaves_scores || any_operand(is_late));
+  }
+  const bool returns_scores = std::any_of(graph.results.begin() + 2, graph.results.end(),
+                                          [&](ir::NodeId id) { return is_score[id]; });
+  return returns_scores || is_late[graph.results[1]] ? std::nullopt : std::optional(statistics);
+}
+
+/// The order of the values that come before the problem's own results.
+enum Made : std::uint8_t { kGradient, kUnscaled, kScale, kIsUnsafe, kException, kColumn, kResults };
+
+/// In the order of Made.
+std::vector<Value> factored_values(const Value& gradient, const RowFactors& factors, const Value& shift) {
+  const Dims matrix{shift.size(0), gradient.size(-1)};
+  const Value exponent = ir::promote(reshape(factors.exponent, matrix), shift.dtype());
+  const Value& scale = factors.scale;
+  Value is_safe = (reshape(amax(factors.exponent, {-1}, true), shift.shape()) - shift <= kLargestExponent) &
+                  (abs(scale) <= kGreatestScale) & ((abs(scale) >= kLeastScale) | (scale == 0));
+  Value exception = scale;
+  Value column = scale;
+  if (factors.exception) {
+    const auto& [mask, label] = *factors.exception;
+    const Value element = ir::promote(reshape(ir::picked(gradient, mask), shift.shape()), shift.dtype());
+    exception = where(element == 0, 0, element / scale);
+    column = clamp(label, 0, matrix[1] - 1);
+    is_safe = is_safe & (abs(exception) <= kGreatestScale) & (column == label);
+  }
+  return {reshape(gradient, matrix),
+          exp(exponent - shift) * factors.rest,
+          scale,
+          amax(cast(~is_safe, DType::i32)),
+          exception,
+          column};
+}
+
+}  // namespace
+
+std::optional<Draft> draft_factored(const Problem& problem, const Drafter& drafter) {
+  const ir::Graph& graph = problem.graph;
+  const std::optional<ir::NodeId> gradient = largest_operand(graph);
+  if (!gradient) return std::nullopt;
+  std::vector<Value> values;
+  ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
+    return values.emplace_back(ir::make(graph.nodes[id], operands));
+  });
+  const DType dtype = values[*gradient].dtype();
+  const std::int64_t columns = values[*gradient].size(-1);
+  const Dims column{element_count(values[*gradient].shape()) / columns, 1};
+
+  Assembly assembly(problem);
+  const Window shift = assembly.add_temporary(register_type(dtype), column);
+  const Value shifts = assembly.read(shift) + kShiftAboveSample;
+  const std::optional<RowFactors> factors = factor_rows(graph, values, *gradient, shifts);
+  if (!factors) return std::nullopt;
+
+  const Window unscaled = assembly.add_temporary(dtype, {column[0], columns}, true);
+  const Window scale = assembly.add_temporary(shift.dtype, column);
+  const Window is_unsafe = assembly.add_temporary(DType::i32, {});
+  std::vector<Value> made = factored_values(values[*gradient], *factors, shifts);
+  const Value final_scale = where(assembly.read(is_unsafe) != 0, 1, assembly.read(scale));
+  std::ranges::copy(with_scales_moved(graph, *gradient, {assembly.read(unscaled), final_scale}),
+                    std::back_inserter(made));
+  const ir::Graph factored = ir::flattened(made);
+  const std::optional<std::vector<ir::NodeId>> statistics = statistics_of(factored);
+  if (!statistics) return std::nullopt;
+
+  std::vector<PhaseOutput> first{{unscaled, made[kUnscaled]}};
+  made = ir::rewritten(factored, [&](ir::NodeId id, const std::vector<Value>& operands) {
+    Value value = ir::make(factored.nodes[id], operands);
+    if (!std::ranges::binary_search(*statistics, id)) return value;
+    first.push_back({assembly.add_temporary(register_type(value.dtype()), value.shape()), value});
+    return ir::promote(assembly.read(first.back().window), value.dtype());
+  });
+
+  const std::int64_t spacing = std::max<std::int64_t>(columns / kSampledColumns, 1);
+  const Value sample = slice(factors->exponent, -1, 0, kSampledColumns * spacing, spacing);
+  assembly.run({{shift, reshape(amax(sample, {-1}), column)}}, drafter);
+  assembly.run(first, drafter);
+  std::vector<PhaseOutput> by_row{{scale, made[kScale]}, {is_unsafe, made[kIsUnsafe]}};
+  if (factors->exception) {
+    const Window exception = assembly.add_temporary(dtype, column);
+    const Window place = assembly.add_temporary(made[kColumn].dtype(), column);
+    by_row.insert(by_row.end(), {{exception, made[kException]}, {place, made[kColumn]}});
+    assembly.run(by_row, drafter);
+    const Value mended =
+        ir::scatter_along(assembly.read(unscaled), {1, assembly.read(place)}, assembly.read(exception));
+    assembly.run({{unscaled, mended, true}}, drafter);
+  } else {
+    assembly.run(by_row, drafter);
+  }
+  assembly.run({{unscaled, made[kGradient], true}}, drafter, is_unsafe.buffer);
+  std::vector<PhaseOutput> results;
+  for (int index = 0; index < std::ssize(graph.results); ++index)
+    results.push_back({assembly.result(index), made[kResults + index]});
+  assembly.run(results, drafter);
+  return std::move(assembly).finish();
+}
+
+}  // namespace fusemm::lower

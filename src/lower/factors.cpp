@@ -1,0 +1,197 @@
+#include "lower/factors.hpp"
+
+#include <algorithm>
+
+#include "core/dtype.hpp"
+#include "ir/builder.hpp"
+#include "ir/expression.hpp"
+#include "ir/shapes.hpp"
+
+namespace fusemm::lower {
+namespace {
+
+/// A column of scales, times nodes that need no reduction.
+struct Monomial {
+  Value scale;
+  /// Sorted. Each is under `mul`, or under `exp` for exp(node - shift).
+  std::vector<std::pair<ir::Op, ir::NodeId>> factors;
+  bool is_zero = false;
+};
+
+/// A node that needs no reduction, plus a column.
+struct Shifted {
+  ir::NodeId node;
+  Value offset;
+};
+
+class RowFactorer {
+ public:
+  RowFactorer(const ir::Graph& graph, const std::vector<Value>& values, ir::NodeId matrix, const Value& shift)
+      : nodes_(graph.nodes),
+        values_(values),
+        shift_(shift),
+        rows_(shift.size(0)),
+        columns_(values[matrix].size(-1)),
+        is_needed_(matrix + 1) {
+    is_needed_[matrix] = true;
+    for (ir::NodeId id = matrix; id >= 0; --id) {
+      if (!is_needed_[id] || ir::info(nodes_[id].op).kind == ir::OpKind::reduction) continue;
+      for (const ir::NodeId operand : operands_of(nodes_[id])) is_needed_[operand] = true;
+    }
+    for (ir::NodeId id = 0; id <= matrix; ++id) visit(id);
+  }
+
+  [[nodiscard]] std::optional<RowFactors> factors() const {
+    const std::optional<Monomial>& whole = monomials_.back();
+    if (!whole || !is_late_.back() || has_other_mask_) return std::nullopt;
+    std::optional<Value> exponent;
+    Value rest = 1;
+    for (const auto& [op, id] : whole->factors) {
+      if (op == ir::Op::exp && std::exchange(exponent, values_[id])) return std::nullopt;
+      const Value factor = ir::promote(reshape(values_[id], {rows_, columns_}), shift_.dtype());
+      if (op == ir::Op::mul) rest = rest * factor;
+    }
+    if (!exponent) return std::nullopt;
+    RowFactors found{*exponent, rest, whole->scale};
+    if (mask_) found.exception = {values_[*mask_], column_of(label_of(*mask_).value())};
+    return found;
+  }
+
+ private:
+  [[nodiscard]] bool is_matrix(ir::NodeId id) const {
+    const Dims& shape = nodes_[id].shape;
+    return element_count(shape) == rows_ * columns_ && shape[shape.size() - 1] == columns_;
+  }
+
+  [[nodiscard]] bool repeats_column(ir::NodeId id) const {
+    return nodes_[id].op == ir::Op::expand && values_[nodes_[id].operands[0]].size(-1) == 1;
+  }
+
+  /// Of a node that repeats it.
+  [[nodiscard]] Value column_of(ir::NodeId id) const {
+    return reshape(slice(values_[id], -1, 0, 1), {rows_, 1});
+  }
+
+  /// Whether it is its operand, in another shape or under another name for the same registers.
+  [[nodiscard]] bool is_alias(ir::NodeId id) const {
+    const ir::Node& node = nodes_[id];
+    return (node.op == ir::Op::reshape || node.op == ir::Op::promote) && is_matrix(node.operands[0]) &&
+           register_type(nodes_[node.operands[0]].dtype) == register_type(node.dtype);
+  }
+
+  [[nodiscard]] ir::NodeId unaliased(ir::NodeId id) const {
+    while (is_alias(id)) id = nodes_[id].operands[0];
+    return id;
+  }
+
+  [[nodiscard]] bool numbers_columns(ir::NodeId id) const {
+    const auto keeps_numbers = [](const ir::Node& node) {
+      return node.op == ir::Op::expand || node.op == ir::Op::reshape ||
+             (node.op == ir::Op::cast && node.dtype == DType::i32);
+    };
+    for (; keeps_numbers(nodes_[id]); id = nodes_[id].operands[0]) {
+      if (values_[nodes_[id].operands[0]].rank() == 0 || values_[nodes_[id].operands[0]].size(-1) != columns_)
+        return false;
+    }
+    return nodes_[id].op == ir::Op::arange && nodes_[id].attributes == Dims{0, 1};
+  }
+
+  /// If the node holds in one column of each row: the node that repeats that column's number.
+  [[nodiscard]] std::optional<ir::NodeId> label_of(ir::NodeId mask) const {
+    const ir::Node& node = nodes_[mask];
+    for (int side = 0; side < 2 && node.op == ir::Op::equal; ++side) {
+      if (numbers_columns(node.operands.at(side)) && repeats_column(node.operands.at(1 - side)))
+        return node.operands.at(1 - side);
+    }
+    return std::nullopt;
+  }
+
+  void visit(ir::NodeId id) {
+    const ir::Node& node = nodes_[id];
+    const ir::OpKind kind = ir::info(node.op).kind;
+    is_late_.push_back(
+        kind == ir::OpKind::reduction || kind == ir::OpKind::selection ||
+        std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return is_late_[operand]; }));
+    const bool counts = is_needed_[id] && is_matrix(id) && register_type(node.dtype) == shift_.dtype();
+    std::optional<Monomial> monomial = counts ? monomial_of(id) : std::nullopt;
+    if (counts && !monomial && !is_late_[id]) monomial = {ones(), {{ir::Op::mul, id}}};
+    monomials_.push_back(std::move(monomial));
+    shifted_.push_back(counts ? shifted_of(id) : std::nullopt);
+  }
+
+  [[nodiscard]] Value ones() const { return full({rows_, 1}, 1, shift_.dtype()); }
+
+  [[nodiscard]] std::optional<Shifted> shifted_of(ir::NodeId id) const {
+    const ir::Node& node = nodes_[id];
+    if (!is_late_[id]) return Shifted{unaliased(id), full({rows_, 1}, 0, shift_.dtype())};
+    if (is_alias(id)) return shifted_[node.operands[0]];
+    for (int side = 0; side < (node.op == ir::Op::add ? 2 : node.op == ir::Op::sub ? 1 : 0); ++side) {
+      const std::optional<Shifted>& inner = shifted_[node.operands.at(side)];
+      const std::optional<Monomial>& column = monomials_[node.operands.at(1 - side)];
+      if (!inner || !column || !column->factors.empty()) continue;
+      return Shifted{inner->node,
+                     node.op == ir::Op::add ? inner->offset + column->scale : inner->offset - column->scale};
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Monomial> monomial_of(ir::NodeId id) {
+    const ir::Node& node = nodes_[id];
+    if (repeats_column(id)) {
+      const std::optional<ir::Literal> literal = ir::literal_of(values_[id]);
+      return Monomial{ir::promote(column_of(id), shift_.dtype()), {}, literal && literal->real == 0};
+    }
+    if (is_alias(id)) return monomials_[node.operands[0]];
+    if (node.op == ir::Op::where) {
+      const ir::NodeId mask = unaliased(node.operands[0]);
+      if (!label_of(mask)) return std::nullopt;
+      has_other_mask_ |= std::exchange(mask_, mask).value_or(mask) != mask;
+      return monomials_[node.operands[2]];
+    }
+    if (node.op == ir::Op::exp) {
+      const std::optional<Shifted>& power = shifted_[node.operands[0]];
+      if (!power || !is_late_[id]) return std::nullopt;
+      return Monomial{exp(shift_ + power->offset), {{ir::Op::exp, power->node}}};
+    }
+    if (ir::info(node.op).kind != ir::OpKind::pointwise || !monomials_[node.operands[0]]) return std::nullopt;
+    const Monomial& a = monomials_[node.operands[0]].value();
+    if (node.op == ir::Op::neg) return Monomial{-a.scale, a.factors, a.is_zero};
+    if (ir::info(node.op).operands != 2 || !monomials_[node.operands[1]]) return std::nullopt;
+    return combined(node.op, a, monomials_[node.operands[1]].value());
+  }
+
+  static std::optional<Monomial> combined(ir::Op op, Monomial a, const Monomial& b) {
+    if (op == ir::Op::add || op == ir::Op::sub) {
+      if (!a.is_zero && !b.is_zero && a.factors != b.factors) return std::nullopt;
+      return Monomial{op == ir::Op::add ? a.scale + b.scale : a.scale - b.scale, (a.is_zero ? b : a).factors};
+    }
+    if (op != ir::Op::mul && (op != ir::Op::div || !b.factors.empty())) return std::nullopt;
+    std::ranges::copy(b.factors, std::back_inserter(a.factors));
+    std::ranges::sort(a.factors);
+    constexpr std::size_t kMostFactors = 8;
+    if (a.factors.size() > kMostFactors) return std::nullopt;
+    return Monomial{op == ir::Op::mul ? a.scale * b.scale : a.scale / b.scale, a.factors};
+  }
+
+  const std::vector<ir::Node>& nodes_;
+  const std::vector<Value>& values_;
+  Value shift_;
+  std::int64_t rows_;
+  std::int64_t columns_;
+  /// These four are by node, up to the matrix.
+  std::vector<bool> is_needed_;
+  std::vector<bool> is_late_;  ///< It needs a reduction.
+  std::vector<std::optional<Monomial>> monomials_;
+  std::vector<std::optional<Shifted>> shifted_;
+  std::optional<ir::NodeId> mask_;
+  bool has_other_mask_ = false;
+};
+
+}  // namespace
+
+std::optional<RowFactors> factor_rows(const ir::Graph& graph, const std::vector<Value>& values,
+                                      ir::NodeId matrix, const Value& shift) {
+  return RowFactorer(graph, values, matrix, shift).factors();
+}
+
+}  // namespace fusemm::lower
