@@ -1,5 +1,8 @@
 // Losses over classes: the negative log-likelihood, and cross entropy.
 
+#include <functional>
+
+#include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
@@ -43,9 +46,16 @@ bool is_zero(const Value& x) {
   return literal && literal->real == 0 && literal->integer == 0;
 }
 
+/// The mean loss over all classes. It takes no log-probabilities, which would need a second pass.
+Value uniform_loss(const Value& scores, const ClassLossOptions& options) {
+  const Value mean_weight = options.weight ? mean(*options.weight) : 1;
+  return logsumexp(scores, {-1}) * mean_weight - mean(weighted(scores, options), {-1});
+}
+
 /// The classes lie along the last axis.
+/// `smoothed` gives each sample's loss from that of its label.
 Value loss_of_labels(std::string_view function, const Value& log_probabilities, const Value& target,
-                     const ClassLossOptions& options, const Value& smoothing) {
+                     const ClassLossOptions& options, const std::function<Value(const Value&)>& smoothed) {
   const Dims samples = ir::spliced(log_probabilities.shape(), log_probabilities.rank() - 1, 1);
   if (target.shape() != samples && !(samples.empty() && target.shape() == Dims{1})) {
     throw InvalidArgument(text("{}: the labels have shape {}, and must have that of the samples, {}",
@@ -63,20 +73,16 @@ Value loss_of_labels(std::string_view function, const Value& log_probabilities, 
     shares = reshape(index_select(*options.weight, 0, flatten(places)), samples);
     losses = losses * shares;
   }
-  if (!is_zero(smoothing)) {
-    const Value uniform = -mean(weighted(log_probabilities, options), {-1});
-    // With a run-time smoothing of 0, a class of probability 0 must not count.
-    losses = (1 - smoothing) * losses + where(smoothing > 0, smoothing * uniform, 0);
-  }
   // The choice comes last, so that a sample that is ignored has a gradient of 0 even if all are.
   const Value count = sum(where(is_ignored, 0, shares));
-  return ir::promote(reduced(where(is_ignored, 0, losses), count, options.reduction), dtype);
+  return ir::promote(reduced(where(is_ignored, 0, smoothed(losses)), count, options.reduction), dtype);
 }
 
 }  // namespace
 
 Value nll_loss(const Value& log_probabilities, const Value& labels, const ClassLossOptions& options) {
-  return loss_of_labels("nll_loss", classes_last("nll_loss", log_probabilities, options), labels, options, 0);
+  return loss_of_labels("nll_loss", classes_last("nll_loss", log_probabilities, options), labels, options,
+                        std::identity());
 }
 
 Value cross_entropy(const Value& logits, const Value& target, const ClassLossOptions& options,
@@ -86,9 +92,16 @@ Value cross_entropy(const Value& logits, const Value& target, const ClassLossOpt
     throw InvalidArgument(
         text("cross_entropy: label_smoothing is {}, and must be from 0 to 1", literal->real));
   }
-  const Value log_probabilities = log_softmax(classes_last("cross_entropy", logits, options), -1);
-  if (!is_floating(target.dtype()))
-    return loss_of_labels("cross_entropy", log_probabilities, target, options, label_smoothing);
+  const Value scores = classes_last("cross_entropy", logits, options);
+  const Value log_probabilities = log_softmax(scores, -1);
+  if (!is_floating(target.dtype())) {
+    return loss_of_labels("cross_entropy", log_probabilities, target, options, [&](const Value& losses) {
+      if (is_zero(label_smoothing)) return losses;
+      // With a run-time smoothing of 0, a class of probability 0 must not count.
+      return (1 - label_smoothing) * losses +
+             where(label_smoothing > 0, label_smoothing * uniform_loss(scores, options), 0);
+    });
+  }
   if (target.shape() != logits.shape() || options.ignore_index >= 0) {
     throw InvalidArgument(
         text("cross_entropy: probabilities of shape {} must have the input's shape, {}, and no ignore_index",

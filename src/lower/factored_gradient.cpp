@@ -137,7 +137,7 @@ std::vector<Value> factored_values(const Value& gradient, const RowFactors& fact
   const Dims matrix{shift.size(0), gradient.size(-1)};
   const Value exponent = ir::promote(reshape(factors.exponent, matrix), shift.dtype());
   const Value& scale = factors.scale;
-  Value is_safe = (reshape(amax(factors.exponent, {-1}, true), shift.shape()) - shift <= kLargestExponent) &
+  Value is_safe = (ir::promote(factors.largest, shift.dtype()) - shift <= kLargestExponent) &
                   (abs(scale) <= kGreatestScale) & ((abs(scale) >= kLeastScale) | (scale == 0));
   Value exception = scale;
   Value column = scale;

@@ -44,15 +44,15 @@ class RowFactorer {
   [[nodiscard]] std::optional<RowFactors> factors() const {
     const std::optional<Monomial>& whole = monomials_.back();
     if (!whole || !is_late_.back() || has_other_mask_) return std::nullopt;
-    std::optional<Value> exponent;
+    std::optional<ir::NodeId> exponent;
     Value rest = 1;
     for (const auto& [op, id] : whole->factors) {
-      if (op == ir::Op::exp && std::exchange(exponent, values_[id])) return std::nullopt;
+      if (op == ir::Op::exp && std::exchange(exponent, id)) return std::nullopt;
       const Value factor = ir::promote(reshape(values_[id], {rows_, columns_}), shift_.dtype());
       if (op == ir::Op::mul) rest = rest * factor;
     }
     if (!exponent) return std::nullopt;
-    RowFactors found{*exponent, rest, whole->scale};
+    RowFactors found{values_[*exponent], reshape(largest_of(*exponent), {rows_, 1}), rest, whole->scale};
     if (mask_) found.exception = {values_[*mask_], column_of(label_of(*mask_).value())};
     return found;
   }
@@ -82,6 +82,15 @@ class RowFactorer {
   [[nodiscard]] ir::NodeId unaliased(ir::NodeId id) const {
     while (is_alias(id)) id = nodes_[id].operands[0];
     return id;
+  }
+
+  /// A softmax has it already.
+  [[nodiscard]] Value largest_of(ir::NodeId matrix) const {
+    const auto found = std::ranges::find_if(nodes_, [&](const ir::Node& node) {
+      return node.op == ir::Op::amax && node.attributes == Dims{node.shape.size() - 1} &&
+             unaliased(node.operands[0]) == matrix && is_matrix(node.operands[0]);
+    });
+    return found != nodes_.end() ? values_[found - nodes_.begin()] : amax(values_[matrix], {-1}, true);
   }
 
   [[nodiscard]] bool numbers_columns(ir::NodeId id) const {

@@ -12,6 +12,7 @@ namespace fusemm::lower {
 /// The matrix is scale * exp(exponent - shift) * rest, but for at most one element of each row.
 struct RowFactors {
   Value exponent;  ///< In the shape that it has in the graph. All else has two axes.
+  Value largest;   ///< Of each row of that.
   Value rest;
   Value scale;
   /// The mask of those elements, and the column that it compares with.

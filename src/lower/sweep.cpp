@@ -375,6 +375,14 @@ class Sweep {
     } else if (kind == OpKind::layout) {
       possible = locate_terms(piece, id, operand_view(graph_, node));
     } else if (kind == OpKind::indexing) {
+      // An index that is only being checked is checked once, and not for each element that it is held
+      // against.
+      const auto is_repeated = [&](TermId term) {
+        return !piece.domain.variables_outside(piece.terms[term].position).empty();
+      };
+      if (node.op == Op::gather_along && graph_.nodes[node.operands[0]].op == Op::arange &&
+          std::ranges::any_of(piece.pending.at(id), is_repeated))
+        return std::nullopt;
       possible = locate_terms(piece, id, source_.start) &&
                  locate_terms(piece, id, source_.lookup.value().start, &AffineAccess::index);
     } else if (node.op == Op::input || node.op == Op::arange) {

@@ -82,7 +82,7 @@ std::string kernel_of(const JoinedLaunches& kernel, std::string_view parameters,
 /// All blocks leave at once, before any has set up its barriers or its loads.
 std::string condition_of(const Launch& launch) {
   if (!launch.work->step.condition) return "";
-  return text("  wait_for_earlier_kernels();\n  if (*global_at<volatile i32>(params, {}) == 0) return;\n",
+  return text("  wait_for_earlier_kernels();\n  if (__ldcg(global_at<i32>(params, {})) == 0) return;\n",
               launch.condition_slot);
 }
 

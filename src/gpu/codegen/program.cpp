@@ -260,6 +260,8 @@ class ProgramWriter {
     if (const auto fused = multiply_add(instruction)) return *fused;
     const bool is_fast =
         instruction.may_approximate && instruction.dtype == DType::f32 && has_fast_form(instruction.op);
+    if (!is_fast && divides_by_constant(step_, instruction))
+      return text("op::div_by_constant(v{0}, v{1}, 1 / v{1})", first, instruction.operands[1]);
     const std::string_view prefix = is_fast                                 ? "fast::"
                                     : is_called_ && is_long(instruction.op) ? "call_"
                                                                             : "op::";

@@ -133,6 +133,14 @@ FUSEMM_INLINE f32 minimum(f32 a, f32 b) {
 }
 #endif
 
+/// For a divisor above 1 whose rounded reciprocal is known. One correction gives the rounded quotient, with
+/// no branch. Only for an `x` under 1e-34 may the last bit differ. The excess of an infinity is NaN.
+FUSEMM_INLINE f32 div_by_constant(f32 x, f32 divisor, f32 reciprocal) {
+  const f32 estimate = x * reciprocal;
+  const f32 excess = fma(estimate, divisor, -x);
+  return excess == excess ? fma(-excess, reciprocal, estimate) : estimate;
+}
+
 /// In terms of exp(-|x|), which cannot overflow and keeps the smallest results.
 template <class T>
 FUSEMM_INLINE T sigmoid(T x) {

@@ -84,6 +84,15 @@ struct ThreadContext {
     return subtile_column(block) + kColumns.within_span(coord.column.lane, index);
   }
 
+  /// Of the warp's partial results, among those of its rows.
+  FUSEMM_INLINE Index column_slot() const {
+    return Index{sweep_slot().index} * kColumns.warps + coord.column.warp;
+  }
+  FUSEMM_INLINE tile::SweepSlot sweep_slot() const {
+    constexpr tile::Shape kShape = Spec::kShape;
+    return {kShape, params.grid.schedule, columns.tile};
+  }
+
   FUSEMM_INLINE bool has_row(Index row) const { return row < rows.end; }
   FUSEMM_INLINE bool has_column(Index column) const { return column < columns.end; }
 };

@@ -88,11 +88,11 @@ struct PartialWriter {
   static FUSEMM_INLINE Index row_slot(Here here) {
     return Index{here.rows.tile} * Spec::kShape.map.rows.warps + here.coord.row.warp;
   }
-  static FUSEMM_INLINE Index column_slot(Here here) {
-    return Index{here.columns.tile} * Spec::kShape.map.columns.warps + here.coord.column.warp;
+  static FUSEMM_INLINE typename Partials::Element& at(Here here, Index row, Index column) {
+    return Partials::base(here.params)[Partials::offset(here.params, here.batch, row, column)];
   }
   static FUSEMM_INLINE void write(Here here, Index row, Index column, typename Partials::Element state) {
-    Partials::base(here.params)[Partials::offset(here.params, here.batch, row, column)] = state;
+    at(here, row, column) = state;
   }
 };
 
@@ -102,13 +102,30 @@ struct RowReduction : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
   using Writer = PartialWriter<Spec, Partials>;
 
+  /// In a sweep, the lane that has left a row's state takes it up again.
+  FUSEMM_INLINE void begin(typename PortBase<Spec>::Here here) {
+    if constexpr (Spec::kShape.sweeps) {
+      Fold::start(here);
+      if (here.coord.column.lane != 0 || !here.sweep_slot().goes_on) return;
+#pragma unroll
+      for (int i = 0; i < Fold::kRows; ++i) {
+        const auto row = here.row(i / Fold::kSubtileRows, i % Fold::kSubtileRows);
+        if (here.has_row(row)) this->states[i] = Writer::at(here, row, here.column_slot());
+      }
+    }
+  }
+
+  FUSEMM_INLINE void start(typename PortBase<Spec>::Here here) {
+    if constexpr (!Spec::kShape.sweeps) Fold::start(here);
+  }
+
   FUSEMM_INLINE void finish(typename PortBase<Spec>::Here here) {
     Fold::finish(here);
 #pragma unroll
     for (int i = 0; i < Fold::kRows; ++i) {
       const auto row = here.row(i / Fold::kSubtileRows, i % Fold::kSubtileRows);
       if (here.coord.column.lane == 0 && here.has_row(row)) {
-        Writer::write(here, row, Writer::column_slot(here), this->states[i]);
+        Writer::write(here, row, here.column_slot(), this->states[i]);
       }
     }
   }
@@ -128,7 +145,7 @@ struct TileReduction : RowFold<Spec, Reducer> {
       state = Reducer::combine(state, inside ? this->states[i] : Reducer::identity());
     }
     state = across_lanes<Reducer>(state, 1, tile::kWarpSize);
-    if (lane_index() == 0) Writer::write(here, Writer::row_slot(here), Writer::column_slot(here), state);
+    if (lane_index() == 0) Writer::write(here, Writer::row_slot(here), here.column_slot(), state);
   }
 };
 

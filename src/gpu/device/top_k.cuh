@@ -100,7 +100,7 @@ struct TopKSelection : SinkPort<Spec, typename Order::Value> {
   using Here = typename Base::Here;
 
   FUSEMM_INLINE void begin(Here here) {
-    const bool goes_on = Spec::kShape.sweeps && here.columns.tile >= period(here);
+    const bool goes_on = here.sweep_slot().goes_on;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       lists_[i].clear();
@@ -142,14 +142,12 @@ struct TopKSelection : SinkPort<Spec, typename Order::Value> {
   static constexpr bool kTestsAgain = kColumns.span() > 64;
   static_assert(Base::kSubtileColumns <= 32);
 
-  static FUSEMM_INLINE int period(Here here) { return here.params.words[Lists::kRef.slot + 1]; }
   static FUSEMM_INLINE auto row(Here here, int i) {
     return here.row(i / Base::kSubtileRows, i % Base::kSubtileRows);
   }
   static FUSEMM_INLINE Entry* in_memory(Here here, int i) {
-    const int tile = Spec::kShape.sweeps ? here.columns.tile % period(here) : here.columns.tile;
-    const typename Spec::Index slot = typename Spec::Index{tile} * kColumns.warps + here.coord.column.warp;
-    return Lists::base(here.params) + Lists::offset(here.params, here.batch, row(here, i), slot);
+    return Lists::base(here.params) +
+           Lists::offset(here.params, here.batch, row(here, i), here.column_slot());
   }
 
   /// A bit for each of the thread's elements of the row that passes.

@@ -48,9 +48,21 @@ ReductionPort::State ReductionPort::fold_run(std::int64_t first, std::int64_t co
                           fold_run(first + half * stride, count - half, stride));
 }
 
-void ReductionPort::write(int batch, std::int64_t row, std::int64_t column, const State& state) {
-  std::byte* const slot = partials_.write(partials_.offset(batch, row, column));
-  states_[slot] = state;
+tile::SweepSlot ReductionPort::sweep_slot(const Warp& warp) const {
+  return {parameters_.launch.shape, parameters_.launch.grid.schedule, warp.block->item.columns.tile};
+}
+
+void ReductionPort::write(const Warp& warp, std::int64_t row, std::int64_t column, const State& state) {
+  const std::int64_t offset = partials_.offset(warp.batch, row, column);
+  if (sweep_slot(warp).goes_on) {
+    const auto kept = states_.find(offset);
+    require(kept != states_.end() && kept->second.warp == warp.name(),
+            "a warp reads back a state that it has not written");
+    kept->second.state = reducer_.combine(kept->second.state, state);
+    return;
+  }
+  std::byte* const slot = partials_.write(offset);
+  states_[offset] = {state, warp.name()};
   if (plan_.left) store_element(slot, state.value, DType::f32, DType::f32);
 }
 
@@ -58,22 +70,22 @@ void ReductionPort::write_partials(const Warp& warp) {
   const tile::FragmentMap& map = parameters_.launch.shape.map;
   const HostItem& item = warp.block->item;
   const int row_slot = item.rows.tile * map.rows.warps + warp.coord.row.warp;
-  const int column_slot = item.columns.tile * map.columns.warps + warp.coord.column.warp;
+  const int column_slot = sweep_slot(warp).index * map.columns.warps + warp.coord.column.warp;
   const std::int64_t height = warp.rows.size();
   const std::int64_t width = warp.columns.size();
   for (int other = 1; other < warp.across; ++other) {
     for (std::int64_t i = 0; i < (port_.kind == gpu::PortKind::row_reduction ? height : 1); ++i)
-      write(warp.batch, port_.kind == gpu::PortKind::row_reduction ? warp.rows[i] : row_slot,
-            column_slot + other, {});
+      write(warp, port_.kind == gpu::PortKind::row_reduction ? warp.rows[i] : row_slot, column_slot + other,
+            {});
   }
   if (port_.kind == gpu::PortKind::row_reduction) {
     for (std::int64_t i = 0; i < height; ++i)
-      write(warp.batch, warp.rows[i], column_slot, fold_run(i * width, width, 1));
+      write(warp, warp.rows[i], column_slot, fold_run(i * width, width, 1));
   } else if (port_.kind == gpu::PortKind::column_reduction) {
     for (std::int64_t j = 0; j < width; ++j)
-      write(warp.batch, row_slot, warp.columns[j], fold_run(j, height, width));
+      write(warp, row_slot, warp.columns[j], fold_run(j, height, width));
   } else {
-    write(warp.batch, row_slot, column_slot, fold_run(0, height * width, 1));
+    write(warp, row_slot, column_slot, fold_run(0, height * width, 1));
   }
 }
 
@@ -81,10 +93,11 @@ ReductionPort::State ReductionPort::fold_output(std::int64_t output) const {
   const tile::FoldParams& fold = plan_.fold;
   std::vector<State> threads(tile::kFoldThreads / fold.width);
   for (std::int64_t slot = 0; slot < fold.slots; ++slot) {
-    const auto found = states_.find(partials_.read(slot * fold.outputs + output));
+    std::ignore = partials_.read(slot * fold.outputs + output);
+    const auto found = states_.find(slot * fold.outputs + output);
     require(found != states_.end(), "a fold reads bytes that its reduction did not write");
     State& state = threads[slot % threads.size()];
-    state = reducer_.combine(state, found->second);
+    state = reducer_.combine(state, found->second.state);
   }
   for (std::size_t half = threads.size() / 2; half > 0; half /= 2) {
     for (std::size_t i = 0; i < half; ++i) threads[i] = reducer_.combine(threads[i], threads[i + half]);

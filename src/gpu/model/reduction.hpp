@@ -20,10 +20,16 @@ class ReductionPort {
  private:
   using State = lower::Reducer::State;
 
+  struct KeptState {
+    State state;
+    WarpName warp;  ///< The only one that may add to it.
+  };
+
   void check_plan() const;
   /// Of `count` of the program's values, `stride` apart.
   [[nodiscard]] State fold_run(std::int64_t first, std::int64_t count, std::int64_t stride) const;
-  void write(int batch, std::int64_t row, std::int64_t column, const State& state);
+  [[nodiscard]] tile::SweepSlot sweep_slot(const Warp& warp) const;
+  void write(const Warp& warp, std::int64_t row, std::int64_t column, const State& state);
   [[nodiscard]] State fold_output(std::int64_t output) const;
 
   Parameters parameters_;
@@ -33,8 +39,8 @@ class ReductionPort {
   const gpu::FoldPlan& plan_;
   lower::Reducer reducer_;
   CheckedTensor partials_;
-  /// The model's states are larger than the GPU's, so they are kept here, by their addresses on the GPU.
-  std::unordered_map<const std::byte*, State> states_;
+  /// The model's states are larger than the GPU's, so they are kept here, by their offsets on the GPU.
+  std::unordered_map<std::int64_t, KeptState> states_;
 };
 
 }  // namespace fusemm::model

@@ -11,9 +11,7 @@ TopKPort::TopKPort(const Parameters& parameters, const Interpreter& program, std
       index_(index),
       top_(parameters.launch.work->step.reductions[index].top.value()),
       plan_(parameters.launch.folds[index]),
-      memory_(parameters.tensor(parameters.launch.reductions[index].ref, plan_.state_bytes)),
-      period_(
-          parameters.word(parameters.launch.reductions[index].ref.slot + 1, gpu::Word::Kind::number).value) {
+      memory_(parameters.tensor(parameters.launch.reductions[index].ref, plan_.state_bytes)) {
   const gpu::Launch& launch = parameters.launch;
   require(launch.shape.ragged_columns || launch.grid.columns % launch.shape.map.columns.extent() == 0,
           "padding enters a list of the best");
@@ -23,17 +21,17 @@ TopKPort::TopKPort(const Parameters& parameters, const Interpreter& program, std
 
 TopKPort::KeptList& TopKPort::list_for(const Warp& warp, std::int64_t row, int column_warp) {
   const tile::Shape& shape = parameters_.launch.shape;
-  const int tile = warp.block->item.columns.tile;
-  const std::int64_t slot = (shape.sweeps ? tile % period_ : tile) * shape.map.columns.warps + column_warp;
-  const std::int64_t offset = memory_.offset(warp.batch, row, slot);
-  const std::tuple own(warp.cluster, warp.rank, warp.index);
+  const tile::SweepSlot slot(shape, parameters_.launch.grid.schedule, warp.block->item.columns.tile);
+  const std::int64_t offset =
+      memory_.offset(warp.batch, row, slot.index * shape.map.columns.warps + column_warp);
   KeptList& list = lists_[offset];
-  if (shape.sweeps && tile >= period_) {
-    require(!list.entries.empty() && list.warp == own, "a warp reads back a list that it has not written");
+  if (slot.goes_on) {
+    require(!list.entries.empty() && list.warp == warp.name(),
+            "a warp reads back a list that it has not written");
     return list;
   }
   for (int rank = 0; rank < top_.count; ++rank) std::ignore = memory_.write(offset + rank);
-  return list = {std::vector<lower::RankedElement>(top_.count), own};
+  return list = {std::vector<lower::RankedElement>(top_.count), warp.name()};
 }
 
 void TopKPort::update_lists(const Warp& warp) {

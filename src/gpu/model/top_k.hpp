@@ -1,7 +1,6 @@
 // The best few of each row: the port that keeps each warp's lists, and the kernel that merges them.
 #pragma once
 
-#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -23,8 +22,8 @@ class TopKPort {
  private:
   struct KeptList {
     std::vector<lower::RankedElement> entries;
-    std::tuple<int, int, int> warp;  ///< The only one that may touch it: its cluster, rank and index.
-    std::int64_t seen = 0;           ///< Elements.
+    WarpName warp;          ///< The only one that may touch it.
+    std::int64_t seen = 0;  ///< Elements.
     std::int64_t last_column = -1;
   };
 
@@ -36,7 +35,6 @@ class TopKPort {
   lower::TopK top_;
   const gpu::FoldPlan& plan_;
   CheckedTensor memory_;
-  std::int64_t period_;
   std::unordered_map<std::int64_t, KeptList> lists_;  ///< By their offsets on the GPU.
 };
 

@@ -1,6 +1,7 @@
 // The elements of a tile that one warp owns, which are the unit of the epilogue.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "gpu/model/parameters.hpp"
@@ -39,6 +40,9 @@ class WarpAxis {
   std::vector<int> positions_;
 };
 
+/// Its cluster, its block's rank and its index.
+using WarpName = std::array<int, 3>;
+
 /// A Plane holds one value for each crossing of its rows and columns.
 struct Warp {
   ThreadBlock* block = nullptr;
@@ -50,6 +54,8 @@ struct Warp {
   int batch = 0;
   WarpAxis rows;
   WarpAxis columns;
+
+  [[nodiscard]] WarpName name() const { return {cluster, rank, index}; }
 };
 
 }  // namespace fusemm::model

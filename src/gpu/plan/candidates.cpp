@@ -46,7 +46,8 @@ void add_splits(TileList& list, Candidate candidate) {
   const std::int64_t area = std::int64_t{(*config.tile)[0]} * (*config.tile)[1];
   const bool shares_sms = !list.loop->uses_tma || area <= 64 * 64;
   const auto twice = static_cast<std::int64_t>(shares_sms ? 2 * sms / blocks : 0);
-  const std::int64_t accurate = list.loop->uses_tensor_cores ? ceil_div(list.work.k(), kLongestTensorSum) : 1;
+  const std::int64_t accurate =
+      list.loop->uses_tensor_cores ? ceil_div(list.work.k(), longest_tensor_sum(list.work, list.setting)) : 1;
   for (const std::int64_t parts : {filling, filling / 2, twice, blocks < kFewWaves * sms ? accurate : 1}) {
     config.split_k = static_cast<int>(std::min({parts, most, std::int64_t{1024}}));
     if (config.split_k > 1) add(list, candidate);

@@ -31,7 +31,8 @@ struct Work {
   int classes = 1;          ///< Of skew.hpp. So many batches in a row have nearly the same right operand.
   bool is_pack = false;     ///< It copies an operand into rows that are padded to whole vectors.
   bool is_swapped = false;  ///< It is the transpose of a step.
-  bool overwrites = false;  ///< An earlier kernel has written some of its elements.
+  bool has_rounded_terms = false;  ///< An earlier step has rounded its left operand to bf16.
+  bool overwrites = false;         ///< An earlier kernel has written some of its elements.
   /// In place of a product: for each panel, the accumulators of a K split's parts, each as a batch of its
   /// own.
   std::vector<lower::Access> partials;

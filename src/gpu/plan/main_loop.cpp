@@ -28,15 +28,20 @@ std::array<int, 2> start_shape(Launch& launch, const Config& config) {
   return panel;
 }
 
+std::int64_t longest_tensor_sum(const Work& work, const Setting& setting) {
+  // Eight times as long still drifts by less than a rounding to bf16. That serves where one group may have
+  // all of K, which is far from likely, and where the terms have just had such a rounding.
+  const auto is_bf16 = [](const lower::Access& access) { return access.dtype == DType::bf16; };
+  const bool has_reason =
+      work.group_axis() == tile::GroupAxis::k || (work.has_rounded_terms && !setting.is_batch_invariant);
+  return kLongestTensorSum * (has_reason && std::ranges::all_of(writes_of(work.step), is_bf16) ? 8 : 1);
+}
+
 int chunk_steps_for(const Work& work, const Config& config, const Setting& setting) {
   if (work.accumulator != DType::f32) return 0;
   if (bytes_of(work.dtype()) == 1) return 1;
-  // One group may have all of K. Far from likely, that still drifts by less than a rounding to bf16.
-  const auto is_bf16 = [](const lower::Access& write) { return write.dtype == DType::bf16; };
-  const bool has_slack =
-      work.group_axis() == tile::GroupAxis::k && std::ranges::all_of(writes_of(work.step), is_bf16);
   const int parts = setting.is_batch_invariant ? 1 : *config.split_k;
-  const bool is_long = ceil_div(work.k(), parts) > kLongestTensorSum * (has_slack ? 8 : 1);
+  const bool is_long = ceil_div(work.k(), parts) > longest_tensor_sum(work, setting);
   return is_long ? kChunkK / (*config.tile)[2] : 0;
 }
 

@@ -50,6 +50,14 @@ lower::IndexMap leave_partial_sums(const lower::Reduction& reduction, FoldPlan& 
   return map;
 }
 
+std::int64_t slots_in_a_row(const Launch& launch) {
+  const tile::Shape& shape = launch.shape;
+  std::int64_t tiles = ceil_div(launch.work->step.columns, shape.map.columns.extent());
+  if (shape.sweeps)
+    tiles = std::min<std::int64_t>(tiles, tile::SweepSlot::period(shape, launch.grid.schedule));
+  return tiles * shape.map.columns.warps;
+}
+
 void add_fold_blocks(Launch& launch, tile::FoldParams& fold) {
   fold.first_block = launch.fold_blocks;
   const std::int64_t blocks = launch.fold_blocks + ceil_div(fold.outputs, fold.width);
@@ -76,13 +84,10 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, const Sett
     outputs = lower::joined(kept, outputs);
     return digit;
   };
-  const auto warps = [](std::int64_t extent, const tile::AxisMap& axis) {
-    return ceil_div(extent, axis.extent()) * axis.warps;
-  };
+  const std::int64_t slots_in_a_column = ceil_div(step.rows, fragments.rows.extent()) * fragments.rows.warps;
   lower::IndexMap partials{.batch = target.batch};
-  partials.column = {
-      place(warps(step.columns, fragments.columns), step.columns, target.column, reduction.over_columns)};
-  partials.row = {place(warps(step.rows, fragments.rows), step.rows, target.row, reduction.over_rows)};
+  partials.column = {place(slots_in_a_row(launch), step.columns, target.column, reduction.over_columns)};
+  partials.row = {place(slots_in_a_column, step.rows, target.row, reduction.over_rows)};
   for (auto digit = partials.batch.rbegin(); digit != partials.batch.rend(); ++digit) {
     *digit = place(digit->extent, digit->extent, {*digit}, digit->stride == 0);
   }
@@ -113,20 +118,15 @@ void add_reduction(Launch& launch, const lower::Reduction& reduction, const Sett
   launch.reductions.push_back(port);
 }
 
-/// Lists lie as [batches][rows][slots][count]. The word after their address is the period: tiles that lie so
-/// many apart share their slots.
+/// Lists lie as [batches][rows][slots][count].
 void add_top_k(Launch& launch, const lower::Reduction& reduction, const Setting& setting) {
   const lower::Step& step = launch.work->step;
   const tile::Shape& shape = launch.shape;
   const lower::TopK& top = reduction.top.value();
   const DType value = lower::type_of(step.program[reduction.value]);
-  const std::int64_t tiles = ceil_div(step.columns, shape.map.columns.extent());
-  const std::int64_t period =
-      shape.sweeps ? std::int64_t{launch.grid.schedule.tile_columns} * shape.cluster_columns * shape.consumers
-                   : tiles;
 
   FoldPlan plan{.fold = {.outputs = step.batches * step.rows,
-                         .slots = std::min(period, tiles) * shape.map.columns.warps,
+                         .slots = slots_in_a_row(launch),
                          .count = step.columns,
                          .width = tile::kFoldThreads / tile::kWarpSize},
                 .position = step.columns >= std::numeric_limits<int>::max() ? DType::i64 : DType::i32};
@@ -148,7 +148,6 @@ void add_top_k(Launch& launch, const lower::Reduction& reduction, const Setting&
   port.ref.batch.contiguous = port.ref.rows.contiguous = port.ref.columns.contiguous = false;
   port.ref.slot =
       add_address(launch.tables, setting.memory.allocate(plan.fold.outputs * pitch * plan.state_bytes));
-  add_word(launch.tables, {Word::Kind::number, period});
   launch.reductions.push_back(port);
 
   constexpr int kRegistersOfAThread = 192;

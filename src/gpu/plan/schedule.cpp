@@ -35,8 +35,27 @@ int resident_workers(const Launch& launch, const Setting& setting) {
   return sms / cluster * (setting.max_sms > 0 ? 1 : launch.resident_blocks);
 }
 
-/// A sweep keeps one list of the best of its tiles, and the longer that has run, the fewer elements enter it.
-/// But there must be enough sweeps for all workers, whose rows of the left operand must stay in the cache.
+/// A sweep keeps one partial result for all its tiles. That saves memory in very long rows, and the longer a
+/// list of the best has run, the fewer elements enter it.
+bool wants_sweeps(const Launch& launch, const Setting& setting) {
+  constexpr std::int64_t kLongRow = 1 << 15;
+  const lower::Step& step = launch.work->step;
+  const auto keeps_rows = [](const lower::Reduction& reduction) {
+    return reduction.over_columns && !reduction.over_rows;
+  };
+  if (step.reductions.empty() || !std::ranges::all_of(step.reductions, keeps_rows) ||
+      lower::reduces_in_program(step) || launch.shape.split != tile::Split::none ||
+      launch.shape.groups != tile::GroupAxis::none || launch.work->leaves_sums)
+    return false;
+  // The order of a sum would follow the number of rows.
+  if (setting.is_batch_invariant)
+    return std::ranges::all_of(step.reductions,
+                               [](const lower::Reduction& each) { return each.top.has_value(); });
+  return lower::selects(step) || (launch.loop->uses_tma && step.columns >= kLongRow);
+}
+
+/// Few and long ones are best, but there must be enough sweeps for all workers, whose rows of the left
+/// operand must stay in the cache.
 std::int64_t sweeps_in_a_row(const Launch& launch, const Gpu& gpu, std::int64_t rows, std::int64_t columns,
                              int workers) {
   constexpr std::int64_t kTilesToFillAList = 2;
@@ -161,8 +180,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   require(!launch.wide_indices || !launch.loop->uses_tma, "TMA counts rows and columns in 32 bits");
 
   const int resident = resident_workers(launch, setting);
-  launch.shape.sweeps = lower::selects(step) && shape.split == tile::Split::none &&
-                        shape.groups == tile::GroupAxis::none && !lower::reduces_in_program(step);
+  launch.shape.sweeps = wants_sweeps(launch, setting);
   if (shape.sweeps) {
     const std::int64_t sweeps = sweeps_in_a_row(launch, setting.gpu, batches * rows, columns, resident);
     launch.sweep_length = static_cast<int>(ceil_div(std::exchange(columns, sweeps), sweeps));

@@ -87,7 +87,16 @@ Work work_of(lower::Step step) {
     }
   }
   work.accumulator = register_type(work.dtype());
+  const lower::Access& left = work.first().left.panels.front();
+  work.has_rounded_terms = left.buffer.kind == lower::Buffer::Kind::temporary && left.dtype == DType::bf16;
   return work;
+}
+
+bool divides_by_constant(const lower::Step& step, const lower::Instruction& instruction) {
+  constexpr double kLargestDivisor = 1 << 24;
+  if (instruction.op != Op::div || instruction.dtype != DType::f32) return false;
+  const lower::Instruction& divisor = step.program[instruction.operands[1]];
+  return divisor.op == Op::constant && divisor.literal.real > 1 && divisor.literal.real <= kLargestDivisor;
 }
 
 int program_weight(const lower::Step& step) {
@@ -96,8 +105,11 @@ int program_weight(const lower::Step& step) {
   std::vector<bool> is_uniform;
   for (const lower::Instruction& instruction : step.program) {
     is_uniform.push_back(is_same_throughout(step, instruction, is_uniform));
-    if (is_floating(instruction.dtype) || !is_uniform.back())
+    if (divides_by_constant(step, instruction)) {
+      weight += 5;
+    } else if (is_floating(instruction.dtype) || !is_uniform.back()) {
       weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1);
+    }
   }
   for (const lower::Reduction& reduction : step.reductions) {
     weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);

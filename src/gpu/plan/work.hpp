@@ -11,6 +11,9 @@ namespace fusemm::gpu {
 /// Throws a Rejection if the step's two panels are not laid out alike.
 Work work_of(lower::Step step);
 
+/// Whether the kernel does so with a reciprocal and one correction.
+bool divides_by_constant(const lower::Step& step, const lower::Instruction& instruction);
+
 /// About how many instructions the program takes for one element.
 int program_weight(const lower::Step& step);
 

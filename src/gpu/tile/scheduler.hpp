@@ -40,6 +40,20 @@ struct TileSchedule {
   [[nodiscard]] constexpr int slots() const { return shares + split_tiles; }
 };
 
+/// Where a tile leaves what it has reduced of its rows. The tiles of a sweep that one consumer takes share a
+/// slot, so each but the first goes on from what lies there.
+struct SweepSlot {
+  int index = 0;
+  bool goes_on = false;
+
+  constexpr SweepSlot(const Shape& shape, const TileSchedule& schedule, int tile)
+      : index(shape.sweeps ? tile % period(shape, schedule) : tile), goes_on(index != tile) {}
+
+  static constexpr int period(const Shape& shape, const TileSchedule& schedule) {
+    return schedule.tile_columns * shape.cluster_columns * shape.consumers;
+  }
+};
+
 inline constexpr int kMostSegments = 8;
 
 struct GroupGrid {

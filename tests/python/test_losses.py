@@ -1,0 +1,286 @@
+"""Losses over a wide product: their values and gradients, in chunks and whole, and what their plans hold."""
+
+import fusemm
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import HOST, listed, needs_gpu, on_tensors, widen
+
+BF16 = torch.bfloat16
+TOKENS, WIDTH, CLASSES = 72, 16, 301
+
+LOSSES = {
+    "mean": lambda h, y, c: F.cross_entropy(h, y),
+    "none": lambda h, y, c: F.cross_entropy(h, y, reduction="none"),
+    "weighted": lambda h, y, c: F.cross_entropy(h, y, weight=c, reduction="sum"),
+    "smoothed": lambda h, y, c: F.cross_entropy(h, y, weight=c, label_smoothing=0.2),
+    "capped": lambda h, y, c: F.cross_entropy(3 * torch.tanh(h / 3), y),
+    "z-loss": lambda h, y, c: F.cross_entropy(h, y) + 0.1 * h.logsumexp(-1).square().mean(),
+    "nll": lambda h, y, c: F.nll_loss(h.log_softmax(-1), y),
+    "gathered": lambda h, y, c: h.log_softmax(-1).gather(-1, y.clamp(min=0)[:, None]),
+    "by a mask": lambda h, y, c: (
+        h.logsumexp(-1) - torch.where(y[:, None] == torch.arange(CLASSES, device=h.device), h, 0).sum(-1)
+    ).mean(),
+    "of the total": lambda h, y, c: F.cross_entropy(h, y).exp(),
+    "entropy": lambda h, y, c: -(h.softmax(-1) * h.log_softmax(-1)).sum(-1).mean(),
+    "soft labels": lambda h, y, c: F.cross_entropy(h, c.softmax(0).expand_as(h)),
+    "both ways": lambda h, y, c: h.logsumexp(0).mean() + h.logsumexp(1).mean(),
+    "sigmoid": lambda h, y, c: F.softplus(h).mean(),
+    "over all rows": lambda h, y, c: h.softmax(-1).amax(0).sum() + (h.softmax(-1).mean(0) * c).sum(),
+}
+
+
+def problem(target, dtype=torch.float32, tokens=TOKENS):
+    x, w = torch.randn(tokens, WIDTH), torch.randn(CLASSES, WIDTH) * 0.4
+    labels = torch.randint(CLASSES, (tokens,)).masked_fill(torch.arange(tokens) % 5 == 0, -100)
+    x, w = (t.to(target.device, dtype) for t in (x, w))
+    return x, w, labels.to(target.device), torch.rand(CLASSES).to(target.device)
+
+
+def with_gradients(fn, args, leaves, upstream=1.7):
+    args = [a.detach().requires_grad_() if at in leaves else a for at, a in enumerate(args)]
+    result = listed(fn(*args))[0]
+    weights = upstream + torch.arange(result.numel()).view(result.shape) % 3
+    return [result, *torch.autograd.grad(result, [args[at] for at in leaves], weights.to(result))]
+
+
+def check(target, fn, args, leaves=(0, 1), **options):
+    """The oracle runs in float64 throughout, so its `float()` is `double()`."""
+    found = with_gradients(target.jit(fn, **options), args, leaves)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        wanted = with_gradients(fn, on_tensors(widen, args), leaves)
+    error = {BF16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}[args[0].dtype]
+    for result, want in zip(found, wanted, strict=True):
+        assert (widen(result) - want).norm() <= error * want.norm()
+    return found
+
+
+def of_logits(name):
+    return lambda x, w, y, c: LOSSES[name]((x @ w.mT).float(), y, c)
+
+
+def cross_entropy(x, w, y, *_):
+    return F.cross_entropy(F.linear(x, w).float(), y)
+
+
+@pytest.mark.parametrize("chunk_rows", [0, 32])
+@pytest.mark.parametrize("name", LOSSES)
+def test_values_and_gradients(target, name, chunk_rows):
+    check(target, of_logits(name), problem(target), chunk_rows=chunk_rows)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["mean", "none", "capped"])
+def test_narrow_types_in_chunks(target, name, dtype):
+    check(target, of_logits(name), problem(target, dtype), chunk_rows=16)
+
+
+def test_f64_in_chunks(target):
+    check(target, lambda x, w, y, c: F.cross_entropy(x @ w.mT, y), problem(target, torch.float64), chunk_rows=48)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_chunks_with_no_gradient_and_on_an_npu(name):
+    args = problem(HOST, torch.float16)
+    found = fusemm.jit(of_logits(name), backend="model", platform="ascend910b1", chunk_rows=32)(*args)
+    torch.testing.assert_close(found, fusemm.jit(of_logits(name))(*args), rtol=1e-5, atol=1e-5)
+
+
+LAYOUTS = {
+    "batched": lambda x, w, y, c: F.cross_entropy(F.linear(x.view(3, 24, -1), w).flatten(0, 1), y),
+    "classes second": lambda x, w, y, c: F.cross_entropy((x.view(3, 24, -1) @ w.mT).mT, y.view(3, 24)),
+    "shifted": lambda x, w, y, c: F.cross_entropy(
+        (x.view(3, 24, -1) @ w.mT)[:, :-1].reshape(-1, CLASSES), y.view(3, 24)[:, 1:].reshape(-1)
+    ),
+    "with a bias": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c), y),
+    "with a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT * c[0].exp(), y),
+    "after a norm": lambda x, w, y, c: F.cross_entropy(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
+    "tied": lambda x, w, y, c: F.cross_entropy((x + w[y.clamp(min=0)]) @ w.mT + c, y),
+    "with the accuracy": lambda x, w, y, c: (F.cross_entropy(h := x @ w.mT + c, y), (h.argmax(-1) == y).sum()),
+    "with the logits": lambda x, w, y, c: (F.cross_entropy(h := x @ w.mT + c, y), h),
+    "distilled": lambda x, w, y, c: (
+        (t := (x.flip(1) @ w.mT + c).log_softmax(-1)).exp() * (t - (x @ w.mT).log_softmax(-1))
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_work_around_a_loss(target, name):
+    leaves = (0, 1) if name in ("batched", "classes second", "shifted") else (0, 1, 3)
+    check(target, LAYOUTS[name], problem(target), leaves, chunk_rows=32)
+
+
+@pytest.mark.parametrize("leaves", [(0,), (1,)])
+def test_one_gradient_alone(target, leaves):
+    check(target, cross_entropy, problem(target), leaves, chunk_rows=32)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_a_logit_far_above_its_sample(target, dtype):
+    """The sample takes the first 256 classes here. Only the second chunk falls back."""
+    x, w, y, _ = problem(target, dtype)
+    x[:, 0], w[:, 0] = 0, 0
+    x[40, 0], w[300, 0] = 16, 16
+    check(target, cross_entropy, (x, w, y), chunk_rows=32)
+
+
+def test_logits_far_from_zero(target):
+    x, w, y, _ = problem(target, BF16)
+    x[:, 0], w[:, 0] = 16, -8
+    found = with_gradients(target.jit(cross_entropy, chunk_rows=32), (x, w, y), (1,))
+    x[:, 0] = 0
+    wanted = with_gradients(cross_entropy, on_tensors(widen, (x, w, y)), (1,))
+    assert found[0].item() == pytest.approx(wanted[0].item(), rel=1e-4)
+    assert (widen(found[1]) - wanted[1])[:, 1:].norm() < 6e-3 * wanted[1].norm()
+
+
+def test_a_well_fitted_model_keeps_the_digits_of_its_gradients(target):
+    w = F.normalize(torch.randn(CLASSES, 64), dim=-1).to(target.device, BF16)
+    y = torch.arange(TOKENS, device=target.device)
+    loss, *_ = check(target, lambda x, w, y: cross_entropy(x, w, y) + 1, (14 * w[y], w, y), chunk_rows=32)
+    assert loss < 1.005
+
+
+def test_masked_classes(target):
+    x, w, y, _ = problem(target)
+    mask = torch.zeros(CLASSES, device=target.device).index_fill(0, torch.arange(280).to(target.device), -torch.inf)
+    labels = torch.where(y < 0, y, 280 + y % 21)
+    check(target, lambda x, w, y, mask: F.cross_entropy(x @ w.mT + mask, y), (x, w, labels, mask), chunk_rows=32)
+
+
+def test_a_nan_stays_in_its_row(target):
+    x, w, y, _ = problem(target)
+    x[33, 2] = torch.nan
+    loss, dx, dw = with_gradients(target.jit(cross_entropy, chunk_rows=32), (x, w, y), (0, 1))
+    assert loss.isnan() and dw.isnan().all()
+    assert torch.equal(dx.isnan().any(-1).cpu(), torch.arange(TOKENS) == 33)
+
+
+@pytest.mark.parametrize("chunk_rows", [0, 32])
+def test_every_label_ignored(target, chunk_rows):
+    x, w, y, _ = problem(target)
+    fn = target.jit(cross_entropy, chunk_rows=chunk_rows)
+    loss, dx, dw = with_gradients(fn, (x, w, y.fill_(-100)), (0, 1))
+    assert loss.isnan() and not dx.any() and not dw.any()
+
+
+def test_a_loss_scale_saves_small_f16_gradients(target):
+    x, w, y, _ = problem(target, torch.float16)
+
+    def tiny(x, w, y):
+        return cross_entropy(x, w, y) * 2.0**-20
+
+    found = with_gradients(target.jit(tiny), (x, w, y), (0, 1), upstream=2.0**24)
+    wanted = with_gradients(tiny, (x.float(), w.float(), y), (0, 1), upstream=2.0**24)
+    for result, want in zip(found, wanted, strict=True):
+        assert (result - want).norm() <= 1e-3 * want.norm()
+
+
+def test_backward_twice_with_other_upstream_values(target):
+    x, w, y, _ = problem(target)
+    leaves = x.requires_grad_(), w.requires_grad_()
+    found, wanted = target.jit(cross_entropy, chunk_rows=32)(x, w, y), cross_entropy(x, w, y)
+    for upstream in (3.0, -0.25, 0.0):
+        gradients = (torch.autograd.grad(loss * upstream, leaves, retain_graph=True) for loss in (found, wanted))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("chunk_rows", [0, 32])
+def test_a_second_derivative(target, chunk_rows):
+    x, w, y, c = problem(target, torch.float64)
+    leaves = x.requires_grad_(), w.requires_grad_()
+
+    def loss(x, w, y):
+        return F.cross_entropy(x.tanh() @ w.mT, y)
+
+    def second(fn):
+        first = torch.autograd.grad(fn(x, w, y).square(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(part.square().sum() for part in first), leaves)
+
+    torch.testing.assert_close(second(target.jit(loss, chunk_rows=chunk_rows)), second(loss))
+
+
+def test_a_bad_label_in_a_late_chunk_writes_nothing():
+    x, w, y, _ = problem(HOST)
+    y[-1], out = CLASSES, torch.full((TOKENS,), 7.0)
+    fn = fusemm.jit(lambda x, w, labels: F.cross_entropy(x @ w.mT, labels, reduction="none"), chunk_rows=16)
+    with pytest.raises(fusemm.InvalidArgument, match=f"argument 'labels' holds the index {CLASSES}"):
+        fn(x, w, y, out=out)
+    assert (out == 7).all()
+
+
+@pytest.mark.parametrize("pingpong", [False, True])
+def test_a_block_carries_its_reductions_along_a_long_row(gpu, pingpong):
+    x, w = gpu.grid(130, 8, dtype=BF16, step=0.25), gpu.grid(33_001, 8, dtype=BF16)
+    config = fusemm.Config(tile=(64, 128, 64), pingpong=pingpong, cluster=(1, 2))
+
+    def statistics(x, w):
+        h = (x @ w.mT).to(torch.promote_types(x.dtype, torch.float32))
+        return h.logsumexp(-1), h.argmin(-1), h.sum(-1)
+
+    gpu.check(statistics, x, w, config=config, max_sms=12)
+
+
+def test_the_text_form_round_trips():
+    x, w, y, c = problem(HOST)
+    text = fusemm.parse("cross_entropy(x @ w.mT, y, weight=c, label_smoothing=0.1)").text(x=x, w=w, y=y, c=c)
+    assert fusemm.parse(text).text(x=x, w=w, y=y, c=c) == text
+    wanted = F.cross_entropy(x @ w.mT, y, weight=c, label_smoothing=0.1)
+    torch.testing.assert_close(fusemm.parse(text)(x=x, w=w, y=y, c=c), wanted)
+
+
+def test_chunk_rows_is_a_multiple_of_16():
+    with pytest.raises(fusemm.InvalidArgument, match="chunk_rows is 20: it must be a multiple of 16"):
+        fusemm.jit(cross_entropy, chunk_rows=20)
+
+
+def plan_of(fn, tokens, width=1024, classes=65_536, trains=True):
+    x, w = (torch.empty(rows, width, dtype=BF16, requires_grad=trains) for rows in (tokens, classes))
+    labels, weights = torch.empty(tokens, dtype=torch.int64), torch.empty(classes)
+    return fusemm.jit(fn, platform="h100").plan(x, w, labels, weights)
+
+
+@pytest.mark.parametrize("name", ["mean", "none", "smoothed", "capped", "z-loss", "entropy"])
+def test_the_workspace_does_not_grow_with_the_logits(name):
+    small, large = (plan_of(of_logits(name), tokens) for tokens in (8192, 81_920))
+    for few, many in (small, large), (small.backward, large.backward):
+        assert few.workspace_bytes < 620e6
+        assert many.workspace_bytes < few.workspace_bytes + 81_920 * 512
+
+
+@pytest.mark.parametrize("name", ["mean", "weighted", "capped", "z-loss", "nll"])
+def test_training_takes_three_products_and_no_pass_over_the_logits(name):
+    plan = plan_of(of_logits(name), 2048)
+    steps = [step for step in str(plan).split("\nstep ")[1:] if "65536" in step.split("\n")[0]]
+    whole = [step for step in steps if "2048" in step.split("\n")[0] and "runs only if" not in step]
+    assert [step.split()[1] for step in whole if "inverts" not in step] == ["product"] * 3
+    assert "product" not in str(plan.backward)
+
+
+@pytest.mark.parametrize("name", ["mean", "smoothed", "gathered"])
+def test_with_no_gradient_there_is_one_product_and_no_logits(name):
+    plan = plan_of(of_logits(name), 8192, trains=False)
+    assert str(plan).count(": product") == 1 and plan.workspace_bytes < 20e6
+
+
+@pytest.mark.parametrize("strategy", ["auto", "autotune"])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_a_real_vocabulary_in_a_cuda_graph(device, strategy):
+    x, w = torch.randn(5000, 128, device=device).to(BF16), torch.randn(50_257, 128, device=device).to(BF16) / 4
+    y = torch.randint(50_257, (5000,), device=device)
+    fn = fusemm.jit(cross_entropy, strategy=strategy)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    leaves = x.requires_grad_(), w.requires_grad_()
+    with torch.cuda.stream(stream):
+        torch.autograd.grad(fn(x, w, y), leaves)
+    with torch.cuda.graph(graph, stream=stream):
+        found = torch.autograd.grad(fn(x, w, y), leaves)
+    for outlier in (1, 400, 1):
+        with torch.no_grad():
+            x[4500] = w[7] * outlier / 8
+        graph.replay()
+        wanted = torch.autograd.grad(cross_entropy(x.float(), w.float(), y), leaves)
+        for result, want in zip(found, wanted, strict=True):
+            assert (result - want).float().norm() < 6e-3 * want.float().norm()
