@@ -14,11 +14,17 @@ Window Assembly::result(int index) const {
   return {{Buffer::Kind::result, index}, node.dtype, node.shape, problem_.results[index].strides};
 }
 
-Window Assembly::add_temporary(DType dtype, const Dims& shape, bool pads_rows) {
+Window Assembly::add_temporary(DType dtype, const Dims& shape, bool is_padded) {
+  constexpr std::int64_t kCacheLineBytes = 128;
   Dims padded = shape;
-  if (pads_rows)
-    padded[shape.size() - 1] = round_up(shape[shape.size() - 1], kMaxAlignment / bytes_of(dtype));
-  return {add_temporary_to(whole_.temporary_bytes, padded, dtype), dtype, shape, contiguous_strides(padded)};
+  if (is_padded)
+    padded[shape.size() - 1] = round_up(shape[shape.size() - 1], kCacheLineBytes / bytes_of(dtype));
+  return {add_temporary_to(whole_.temporary_bytes, padded, dtype),
+          dtype,
+          shape,
+          contiguous_strides(padded),
+          0,
+          is_padded};
 }
 
 int Assembly::position_of(const Window& window) {
@@ -62,6 +68,14 @@ Phase Assembly::draft(const std::vector<PhaseOutput>& outputs, const Drafter& dr
   part.graph.argument_names = problem_.graph.argument_names;
   part.graph.argument_names.resize(part.arguments.size());
   phase.draft = drafter(part);
+  for (Step& step : phase.draft.steps) {
+    for (Store& store : step.stores) {
+      const auto& [buffer, dtype, map, lookup] = store.target;
+      if (buffer.kind != Buffer::Kind::result || !phase.results[buffer.index].is_padded) continue;
+      const Dims& shape = phase.results[buffer.index].shape;
+      store.ends_in_padding = map.column == Digits{{shape[shape.size() - 1], 1}};
+    }
+  }
   return phase;
 }
 

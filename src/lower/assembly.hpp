@@ -27,6 +27,7 @@ struct Window {
   Dims shape;
   Dims strides;
   std::int64_t row_stride = 0;  ///< How far it moves for each row that its phase is moved by.
+  bool is_padded = false;       ///< Each run of its last axis has whole cache lines to itself.
 
   friend bool operator==(const Window&, const Window&) = default;
 };
@@ -50,8 +51,7 @@ class Assembly {
   explicit Assembly(const Problem& problem) : problem_(problem) {}
 
   [[nodiscard]] Window result(int index) const;
-  /// With `pads_rows`, its rows start at aligned addresses.
-  Window add_temporary(DType dtype, const Dims& shape, bool pads_rows = false);
+  Window add_temporary(DType dtype, const Dims& shape, bool is_padded = false);
   /// What the window holds when a phase runs.
   Value read(const Window& window);
 

@@ -215,6 +215,7 @@ inline std::span<const int> operands_of(const Instruction& instruction) {
 struct Store {
   int value = 0;
   Access target;
+  bool ends_in_padding = false;  ///< Nobody needs what follows each row, up to a multiple of kMaxAlignment.
 };
 
 /// What a `topk_positions` keeps of each row: its best columns and their values, best first.

@@ -237,12 +237,13 @@ class Sweep {
   /// Says where a scatter of this generation finds the places that it writes. Lists of one have no repeats.
   void name_winners(const ir::Node& node, LookupView& target, int generation) {
     Requests requests(*this);
-    const ir::Node& index = graph_.nodes[node.operands[1]];
-    if (element_count(index.shape) > 1) {
+    const Lookup only = listed_index(problem_, node, std::ref(requests));
+    const IndexMap& map = only.index.map;
+    const bool lies_as_a_table = map.batch.empty() || map.batch == Digits{{extent_of(map.batch), 1}};
+    if (!map.column.empty() || !lies_as_a_table) {
       target.lookup.index.buffer = invert(node, generation + 1).table;
       return;
     }
-    const Lookup only = listed_index(problem_, node, std::ref(requests));
     target.lookup.kind = only.kind;
     target.lookup.index = {only.index.buffer, only.index.dtype};
     target.start.offset = only.index.map.offset;

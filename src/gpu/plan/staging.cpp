@@ -1,4 +1,6 @@
 // The shared memory and the ports of a kernel with TMA.
+#include <set>
+
 #include "core/integers.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/operands.hpp"
@@ -24,7 +26,7 @@ class Routes {
     widest = std::min(columns & -columns, kWidestSubtile);
     const lower::Step& step = launch.work->step;
     for (const lower::Access& load : step.loads) loads.push_back(route_load(load));
-    for (const lower::Store& store : step.stores) stores.push_back(route_store(store.target));
+    for (const lower::Store& store : step.stores) stores.push_back(route_store(store));
   }
 
   /// The shared memory of one port, over all warps.
@@ -94,9 +96,11 @@ class Routes {
     return is_staged ? PortKind::staged_load : PortKind::direct_load;
   }
 
-  PortKind route_store(const lower::Access& target) {
+  PortKind route_store(const lower::Store& store) {
+    const lower::Access& target = store.target;
     if (target.lookup) return PortKind::direct_store;
-    if (has_room(stores, PortKind::staged_store) && ends_on_a_chunk(target) && admits(target)) {
+    if (has_room(stores, PortKind::staged_store) && (store.ends_in_padding || ends_on_a_chunk(target)) &&
+        admits(target)) {
       return PortKind::staged_store;
     }
     const bool fills_sectors =
@@ -124,7 +128,9 @@ int spare_registers(const Launch& launch) {
 /// A subtile's values are all in registers at once.
 std::int64_t subtile_registers(const lower::Step& step, int width) {
   // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
-  std::int64_t needed = 2 * std::ssize(step.reductions) + 2;
+  std::set<int> reduced;
+  for (const lower::Reduction& reduction : step.reductions) reduced.insert(reduction.value);
+  std::int64_t needed = 2 * std::ssize(reduced) + 2;
   for (const lower::Access& load : step.loads) {
     if (load.lookup) {
       needed += 2 * bytes_of(load.dtype);
