@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -53,7 +54,10 @@ class Value {
 /// start, start + step and so on, short of stop, as int64.
 Value arange(std::int64_t start, std::int64_t stop, std::int64_t step = 1);
 Value arange(std::int64_t stop);
+/// The same in a floating type, where the ends and the step need not be whole.
+Value arange(double start, double stop, double step, DType dtype);
 Value full(const Dims& shape, const Value& number, DType dtype);
+Value eye(std::int64_t rows, std::int64_t columns, DType dtype);
 
 // Products
 
@@ -63,6 +67,10 @@ Value matmul(const Value& a, const Value& b);
 Value linear(const Value& x, const Value& weight, const std::optional<Value>& bias = {});
 /// beta * c + alpha * (a @ b). Where beta is 0, nothing in c reaches the result, not even NaN.
 Value addmm(const Value& c, const Value& a, const Value& b, const Value& alpha = 1, const Value& beta = 1);
+/// As in einsum("bsd,hkd->bhsk", {x, w}). Operands are paired in the order with the fewest multiplications.
+Value einsum(std::string_view equation, const std::vector<Value>& operands);
+/// Sums over pairs of axes. The result has the other axes of `a`, and then those of `b`.
+Value tensordot(const Value& a, const Value& b, const Dims& axes_of_a, const Dims& axes_of_b);
 
 /// `offsets` holds each group's end. With [m, k] and [groups, k, n] the groups split the rows, and with
 /// [groups, m, k] and [k, n] the columns. With two matrices they split K, and give [groups, m, n]. Past the
@@ -98,6 +106,8 @@ Value maximum(const Value& a, const Value& b);
 Value minimum(const Value& a, const Value& b);
 /// At a bound, the gradient goes to x.
 Value clamp(const Value& x, const std::optional<Value>& low, const std::optional<Value>& high);
+/// start + weight * (end - start), which is exact at a weight of 0 and of 1.
+Value lerp(const Value& start, const Value& end, const Value& weight);
 /// Rounds to nearest even. To fp8 it saturates. From floating point to an integer it truncates and saturates,
 /// and NaN gives 0. Between integers it wraps.
 Value cast(const Value& x, DType dtype);
@@ -135,15 +145,37 @@ Value expm1(const Value& x);
 Value log(const Value& x);
 Value log10(const Value& x);
 Value log1p(const Value& x);
+Value logaddexp(const Value& a, const Value& b);
+/// x * log(y), or 0 where x is 0 and y is not NaN.
+Value xlogy(const Value& x, const Value& y);
+Value sinh(const Value& x);
+Value cosh(const Value& x);
 Value tanh(const Value& x);
+Value asinh(const Value& x);
+Value acosh(const Value& x);
+Value atanh(const Value& x);
 Value erf(const Value& x);
 Value erfc(const Value& x);
 Value sin(const Value& x);
 Value cos(const Value& x);
+Value tan(const Value& x);
+Value asin(const Value& x);
+Value acos(const Value& x);
+Value atan(const Value& x);
+Value atan2(const Value& y, const Value& x);
+Value hypot(const Value& a, const Value& b);
 Value sigmoid(const Value& x);
+Value logsigmoid(const Value& x);
 Value relu(const Value& x);
 Value leaky_relu(const Value& x, const Value& negative_slope = 0.01);
 Value elu(const Value& x, const Value& alpha = 1.0);
+Value celu(const Value& x, double alpha = 1);
+Value selu(const Value& x);
+/// `slopes` has one element, or one for each place along axis 1.
+Value prelu(const Value& x, const Value& slopes);
+Value softsign(const Value& x);
+/// `replacement` where x is at most `limit`.
+Value threshold(const Value& x, const Value& limit, const Value& replacement);
 Value gelu(const Value& x);
 /// The tanh approximation of GELU.
 Value gelu_tanh(const Value& x);
@@ -158,6 +190,7 @@ Value dropout(const Value& x, double p, const Value& seed);
 // Reductions. No axes means all of them.
 
 Value sum(const Value& x, const Dims& axes = {}, bool keepdim = false);
+Value prod(const Value& x, const Dims& axes = {}, bool keepdim = false);
 Value mean(const Value& x, const Dims& axes = {}, bool keepdim = false);
 Value amax(const Value& x, const Dims& axes = {}, bool keepdim = false);
 Value amin(const Value& x, const Dims& axes = {}, bool keepdim = false);
@@ -171,6 +204,23 @@ Value log_softmax(const Value& x, std::int64_t axis);
 /// These two have no gain or bias: multiply and add afterwards.
 Value rms_norm(const Value& x, const Dims& axes, const Value& epsilon);
 Value layer_norm(const Value& x, const Dims& axes, const Value& epsilon);
+
+// Norms and distances. `p` may be 0, which counts what is not zero, or infinite. At 0 their gradient is 0.
+
+Value vector_norm(const Value& x, double p = 2, const Dims& axes = {}, bool keepdim = false);
+/// x over its norm, or over `epsilon` if that is larger.
+Value normalize(const Value& x, const Dims& axes, double p = 2, const Value& epsilon = 1e-12);
+Value cosine_similarity(const Value& a, const Value& b, std::int64_t axis, const Value& epsilon = 1e-8);
+
+/// How Euclidean distances are computed. Others are always made from differences.
+enum class DistanceMethod {
+  automatic,    ///< From differences if both sets have at most 25 rows.
+  product,      ///< From |a|^2 + |b|^2 - 2 a.b, which is fast, and inexact for points that are close.
+  differences,  ///< From a - b.
+};
+
+/// The distances between the rows of [..., m, k] and those of [..., n, k], as [..., m, n].
+Value cdist(const Value& a, const Value& b, double p = 2, DistanceMethod method = DistanceMethod::automatic);
 
 // Losses and search
 
@@ -187,6 +237,26 @@ Value nll_loss(const Value& log_probabilities, const Value& labels, const ClassL
 /// `target` holds labels, or else probabilities in the shape of `logits`.
 Value cross_entropy(const Value& logits, const Value& target, const ClassLossOptions& options = {},
                     const Value& label_smoothing = 0.0);
+
+/// In these four, `x` and `target` broadcast.
+Value mse_loss(const Value& x, const Value& target, LossReduction reduction = LossReduction::mean);
+Value l1_loss(const Value& x, const Value& target, LossReduction reduction = LossReduction::mean);
+Value smooth_l1_loss(const Value& x, const Value& target, LossReduction reduction = LossReduction::mean,
+                     double beta = 1);
+Value huber_loss(const Value& x, const Value& target, LossReduction reduction = LossReduction::mean,
+                 double delta = 1);
+/// `target` holds probabilities or, with `log_target`, their logarithms. The mean is over all elements.
+Value kl_div(const Value& log_probabilities, const Value& target,
+             LossReduction reduction = LossReduction::mean, bool log_target = false);
+
+struct BinaryLossOptions {
+  std::optional<Value> weight;           ///< A factor for each loss, broadcast.
+  std::optional<Value> positive_weight;  ///< A factor for the part that a target of 1 gives, broadcast.
+  LossReduction reduction = LossReduction::mean;
+};
+
+Value binary_cross_entropy_with_logits(const Value& logits, const Value& target,
+                                       const BinaryLossOptions& options = {});
 
 /// The `k` largest or smallest along an axis, best first, and their positions. `k` is at most 32. NaN counts
 /// as the largest, and of a tie the lowest position comes first.
@@ -219,6 +289,20 @@ std::vector<Value> chunk(const Value& x, std::int64_t count, std::int64_t axis =
 std::vector<Value> unbind(const Value& x, std::int64_t axis = 0);
 Value cat(const std::vector<Value>& pieces, std::int64_t axis = 0);
 Value stack(const std::vector<Value>& pieces, std::int64_t axis = 0);
+/// The whole of `x` so many times along each of its last axes. More counts than axes add axes in front.
+Value repeat(const Value& x, const Dims& counts);
+/// Each element `count` times in a row.
+Value repeat_interleave(const Value& x, std::int64_t count, std::int64_t axis);
+/// Moves the elements `shift` places on. Those that pass the end come in at the start.
+Value roll(const Value& x, std::int64_t shift, std::int64_t axis);
+
+enum class Padding { constant, reflect, replicate, circular };
+
+/// Adds elements at both ends of an axis, or drops them where a count is negative.
+Value pad(const Value& x, std::int64_t axis, std::int64_t before, std::int64_t after,
+          Padding mode = Padding::constant, const Value& constant = 0);
+/// A diagonal of two axes, as the last axis. A positive `offset` goes along `axis1`.
+Value diagonal(const Value& x, std::int64_t offset = 0, std::int64_t axis0 = 0, std::int64_t axis1 = 1);
 
 // Indexing. Indices are int32 or int64. One that is out of range fails the call.
 

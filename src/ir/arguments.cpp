@@ -88,13 +88,15 @@ void BoundArguments::bind_positional(std::size_t count, const std::vector<Term>&
         text("{} takes at most {} positional arguments, not {}", function_, count, terms_.size()));
   }
   const auto last = static_cast<int>(count - 1);
-  Integers gathered;
+  const bool are_tensors = is<Value>(last) && !is_weak(value(last));
+  Integers integers;
+  Values tensors;
   for (std::size_t index = last; index < positional.size(); ++index) {
     terms_[last] = positional[index];
-    gathered.push_back(integer(last));
+    are_tensors ? tensors.push_back(value(last)) : integers.push_back(integer(last));
   }
   terms_.resize(count);
-  terms_[last] = gathered;
+  terms_[last] = are_tensors ? Term(tensors) : Term(integers);
 }
 
 void BoundArguments::bind_keyword(const std::string& keyword, const Term& term, std::vector<bool>& bound) {

@@ -22,7 +22,7 @@ std::string_view kind_name(const Term& term);
 class BoundArguments {
  public:
   /// `parameters` are as in "input dim|axis * dtype": bars part spellings, and those after a star take only
-  /// keywords. One that ends in "..." takes a list, or all remaining positional integers.
+  /// keywords. One that ends in "..." takes a list, or all remaining positional integers or tensors.
   BoundArguments(std::string_view function, std::string_view parameters, const std::vector<Term>& positional,
                  const Keywords& keywords);
 

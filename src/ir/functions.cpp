@@ -5,8 +5,13 @@
 
 #include "core/convert.hpp"
 #include "core/dtype.hpp"
+#include "core/text.hpp"
+#include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
+#include "ir/annotations.hpp"
 #include "ir/clamps.hpp"
+#include "ir/formulas.hpp"
+#include "ir/shapes.hpp"
 #include "ir/types.hpp"
 
 namespace fusemm {
@@ -25,6 +30,25 @@ double largest_of(DType dtype) {
   return decode_float(bits_of(dtype) == 8 ? code : code - 1, dtype);
 }
 
+Value interpolated(const Value& start, const Value& end, const Value& weight) {
+  const Value is_near_start = abs(weight) < 0.5;
+  return where(is_near_start, start, end) + where(is_near_start, weight, weight - 1) * (end - start);
+}
+
+Value log_of_summed_exponentials(const Value& a, const Value& b) {
+  const Value high = where(a > b, a, b);
+  const Value gap = where(a > b, b, a) - high;
+  // Two equal infinities have no gap.
+  return where(isnan(gap), a + b, high + log1p(exp(gap)));
+}
+
+Value times_log(const Value& x, const Value& y) {
+  // Where x is 0 and y has no logarithm, PyTorch gives x no gradient, but y still x / y.
+  const Value masked = where((x == 0) & (y <= 0), 0, log(y));
+  const Value logarithm = ir::with_gradient(masked, log(masked.rank() == 0 ? y : expand(y, masked.shape())));
+  return ir::with_gradient(where((x == 0) & ~isnan(y), 0, x * log(y)), x * logarithm);
+}
+
 }  // namespace
 
 // What is left is 0 or NaN, which floor keeps while it stops the gradient.
@@ -41,6 +65,14 @@ Value trunc(const Value& x) { return is_floating(x.dtype()) ? where(x < -0.0, ce
 Value clamp(const Value& x, const std::optional<Value>& low, const std::optional<Value>& high) {
   return ir::clamp(x, low, high, ir::Bounds::closed);
 }
+
+Value lerp(const Value& start, const Value& end, const Value& weight) {
+  ir::require_floating("lerp", start);
+  return ir::in_registers(interpolated, start, end, weight);
+}
+
+Value logaddexp(const Value& a, const Value& b) { return ir::in_registers(log_of_summed_exponentials, a, b); }
+Value xlogy(const Value& x, const Value& y) { return ir::in_registers(times_log, x, y); }
 
 Value isnan(const Value& x) { return x != x; }  // NOLINT(misc-redundant-expression)
 Value isinf(const Value& x) { return abs(x) == kInfinity; }
@@ -68,6 +100,49 @@ Value silu(const Value& x) { return x * sigmoid(x); }
 
 // An overflow in the branch that is not taken would still make the gradient NaN.
 Value elu(const Value& x, const Value& alpha) { return where(x > 0, x, expm1(where(x > 0, 0, x)) * alpha); }
+
+Value celu(const Value& x, double alpha) {
+  ir::require_floating("celu", x);
+  if (alpha == 0) throw InvalidArgument("celu: alpha must not be 0");
+  return where(x > 0, x, expm1(where(x > 0, 0, x) / alpha) * alpha);
+}
+
+Value selu(const Value& x) {
+  constexpr double kAlpha = 1.6732632423543772;
+  constexpr double kScale = 1.0507009873554805;
+  ir::require_floating("selu", x);
+  return kScale * elu(x, kAlpha);
+}
+
+Value prelu(const Value& x, const Value& slopes) {
+  ir::require_floating("prelu", x);
+  const std::int64_t count = element_count(slopes.shape());
+  const std::int64_t channels = x.rank() < 2 ? 1 : x.size(1);
+  if (slopes.rank() > 1 || (count != 1 && count != channels)) {
+    throw InvalidArgument(
+        text("prelu: the slopes have shape {}, and must be one, or a vector of {} for shape {}",
+             to_string(slopes.shape()), channels, to_string(x.shape())));
+  }
+  Dims shape = ir::with_rank({}, x.rank());
+  if (count != 1) shape[1] = count;
+  return where(x > 0, x, where(x > 0, 0, x) * (slopes.rank() == 0 ? slopes : reshape(slopes, shape)));
+}
+
+Value softsign(const Value& x) {
+  return ir::in_registers([](const Value& real) { return real / (1 + abs(real)); }, x);
+}
+
+Value threshold(const Value& x, const Value& limit, const Value& replacement) {
+  const Value tensor = ir::settled(x);
+  const DType compared = is_floating(x.dtype()) ? register_type(tensor.dtype()) : x.dtype();
+  return masked_fill(tensor, ir::promote(tensor, compared) <= ir::converted(limit, compared), replacement);
+}
+
+Value logsigmoid(const Value& x) {
+  const Value real = ir::floating(x);
+  // Unlike minimum and abs, these choices have the right gradient at 0.
+  return where(real > 0, 0, real) - log1p(exp(where(real > 0, -real, real)));
+}
 
 // 1 + erf(z) would cancel in the left tail.
 Value gelu(const Value& x) { return x * (0.5 * erfc(x * (-std::numbers::sqrt2 / 2))); }

@@ -1,5 +1,6 @@
 // Sources, and the operations that only move elements.
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "core/dtype.hpp"
@@ -72,6 +73,23 @@ Value arange(std::int64_t start, std::int64_t stop, std::int64_t step) {
 }
 
 Value arange(std::int64_t stop) { return arange(0, stop); }
+
+Value arange(double start, double stop, double step, DType dtype) {
+  const double count = std::ceil((stop - start) / step);
+  if (!std::isfinite(step) || !(std::abs(count) <= kMaxIndex)) {
+    throw InvalidArgument(
+        text("arange from {} to {} in steps of {} must be finite, with at most 2**60 elements", start, stop,
+             step));
+  }
+  if (!is_floating(dtype))
+    throw Unsupported(text("arange of floats needs a floating type, not {}", to_string(dtype)));
+  const Value positions = arange(static_cast<std::int64_t>(count));
+  // Whole numbers are exact in f32, and so keep f64 out of the kernel.
+  constexpr double kLargestWhole = 1 << 23;
+  const bool is_whole = start == std::floor(start) && step == std::floor(step) &&
+                        std::max({std::abs(start), std::abs(stop), std::abs(step)}) <= kLargestWhole;
+  return cast(start + step * cast(positions, is_whole ? DType::f32 : DType::f64), dtype);
+}
 
 Value full(const Dims& shape, const Value& number, DType dtype) {
   element_count(shape);

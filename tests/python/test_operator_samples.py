@@ -1,5 +1,6 @@
 """PyTorch's samples of every operator are refused by jit, or have eager's values, types and gradients."""
 
+from functools import cache
 from itertools import count, islice
 
 import fusemm
@@ -16,7 +17,10 @@ ERROR = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bf
 REFUSALS = (fusemm.Unsupported, fusemm.InvalidArgument)
 SAMPLE_NUMBERS = count()
 
-PRODUCTS = "matmul __rmatmul__ mm bmm mv dot linear addmm addmm.decomposed baddbmm addmv"
+PRODUCTS = "matmul __rmatmul__ mm bmm mv dot linear addmm addmm.decomposed baddbmm addmv addbmm vdot"
+# These are products only if they sum over an axis.
+CONTRACTIONS = "einsum tensordot inner"
+NORMS = "norm linalg.norm linalg.norm.subgradients_at_zero linalg.vector_norm masked.norm"
 
 # Every sample of these runs, in every type for which PyTorch has it.
 WHOLLY_ACCEPTED = """abs add sub mul true_divide neg addcmul clamp clamp_min clamp_max maximum minimum
@@ -26,10 +30,21 @@ WHOLLY_ACCEPTED = """abs add sub mul true_divide neg addcmul clamp clamp_min cla
     masked_fill tril triu logical_and max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim
     argmax argmin logsumexp var std softmax log_softmax layer_norm rms_norm reshape view flatten permute
     movedim expand flip chunk split stack outer index_select index_copy index_add
-    scatter_add take take_along_dim"""
+    scatter_add take take_along_dim
+    acos acosh asin asinh atan atan2 atanh cosh sinh tan hypot deg2rad rad2deg logaddexp xlogy logit
+    special.ndtr addcdiv lerp frac fmax fmin prelu celu selu softsign tanhshrink threshold softshrink
+    hardshrink softmin group_norm normalize cosine_similarity cdist dist pairwise_distance norm norm.fro
+    norm.inf var_mean std_mean aminmax prod cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss
+    huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits kron linalg.vecdot
+    repeat tile roll fliplr flipud constant_pad_nd pad.constant pad.reflect pad.replicate
+    pad.replicate_negative pad.circular diagonal linalg.diagonal diag diag_embed diagflat trace atleast_1d
+    atleast_2d atleast_3d broadcast_tensors hstack vstack dstack column_stack pixel_shuffle
+    pixel_unshuffle eye"""
 # Some samples of these ask for more than the language has.
 PARTLY_ACCEPTED = f"""{PRODUCTS} pow to half float long bool narrow cat transpose any all amax amin sum mean
-    gather index_fill index_put scatter"""
+    gather index_fill index_put scatter
+    {CONTRACTIONS} addr arange count_nonzero nanmean nansum repeat_interleave topk linalg.norm
+    linalg.vector_norm linalg.matrix_norm"""
 
 
 def name_of(op):
@@ -51,7 +66,7 @@ def as_functions(op, sample):
     def fused(*tensors):
         operands = filled(tensors)
         # As arguments, floats are run-time scalars. In a closure they are constants.
-        if next(SAMPLE_NUMBERS) % 2 or not tensors:
+        if next(SAMPLE_NUMBERS) % 2 and tensors:
             return fusemm.jit(apply)(*operands)
         return fusemm.jit(lambda anchor: apply(*operands))(torch.ones(()))
 
@@ -100,8 +115,12 @@ def is_accepted(op, sample):
         found = outcome(fused, tensors)
     except REFUSALS:
         return False
-    is_product = name_of(op) in PRODUCTS.split()
+    is_product = name_of(op) in PRODUCTS.split() or (
+        name_of(op) in CONTRACTIONS.split() and found[0].dtype == torch.int32
+    )
     eager = outcome(function, tensors, as_summed) if is_product else outcome(function, tensors)
+    if name_of(op) in NORMS.split() and eager[-1] is None:
+        eager[-1] = torch.zeros_like(tensors[0])  # The norm of order 0 has a gradient of 0, and not None.
     label = f"{name_of(op)} of {sample.summary()}"
     assert list(map(describe, found)) == list(map(describe, eager)), label
     error = max(ERROR.get(t.dtype, 0) for t in (*tensors, *eager) if t is not None)
@@ -118,8 +137,11 @@ def samples_of(op, dtype):
     return op.sample_inputs_func(op, "cpu", dtype, has_gradient and dtype.is_floating_point)
 
 
-def verdicts_on(op):
+@cache
+def verdicts_on(name):
     """Whether each sample is accepted. An operator that is refused at first is not tried further."""
+    torch.manual_seed(1)
+    op = OPERATORS[name]
     types = [dtype for dtype in TYPES if dtype in op.supported_dtypes("cpu")]
     if not types or not any(is_accepted(op, sample) for sample in islice(samples_of(op, types[0]), 8)):
         return [False]
@@ -134,15 +156,15 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", WHOLLY_ACCEPTED.split())
 def test_every_sample_is_right(name):
-    assert all(verdicts_on(OPERATORS[name]))
+    assert all(verdicts_on(name))
 
 
 @pytest.mark.parametrize("name", PARTLY_ACCEPTED.split())
 def test_some_samples_are_right_and_none_is_wrong(name):
-    assert any(verdicts_on(OPERATORS[name]))
+    assert any(verdicts_on(name))
 
 
-def test_no_other_operator_is_wrong():
-    others = OPERATORS.keys() - {*WHOLLY_ACCEPTED.split(), *PARTLY_ACCEPTED.split()}
-    accepted = [name for name in sorted(others) if any(verdicts_on(OPERATORS[name]))]
-    assert {"__radd__", "log_softmax.with_dtype"} <= set(accepted)
+def test_most_operators_agree_and_none_is_wrong():
+    accepted = {name for name in OPERATORS if any(verdicts_on(name))}
+    assert {"__radd__", "log_softmax.with_dtype"} <= accepted
+    assert len(accepted) >= 300

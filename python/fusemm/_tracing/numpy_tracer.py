@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from itertools import pairwise
 from math import prod
@@ -13,6 +14,7 @@ from .. import _native
 from .._kinds import HELD, is_held, name_of_dtype
 from .._libraries import Jax
 from .._native import InvalidArgument, Unsupported
+from . import numpy_spellings
 from .proxy import Proxy, StandIn, axes_of, call_handler, listed
 from .tracer import Tracer
 
@@ -65,6 +67,12 @@ class NumpyTracer(Tracer):
         proxy._memory.is_snapshot = True
         return proxy
 
+    def entering_library(self, function: str, first_argument: Any) -> None:
+        # einops goes by the exact class, which is the same for the stand-ins of every library here.
+        if function == "einops._backends.get_backend":
+            backends = sys.modules["einops._backends"]
+            backends._type2backend.setdefault(NumpyProxy, backends.NumpyBackend())
+
     def operate(self, name: str, *operands: object) -> Any:
         if name not in _OPERATORS or all(map(_is_weak, operands)):
             return self.apply(name, *operands)
@@ -102,6 +110,11 @@ class NumpyTracer(Tracer):
         types = [kind() if isinstance(kind, type) else kind for kind in map(_type_of, given)]
         promoted = iter(self._in_types(given, [np.result_type(*types)] * len(given)))
         return [None if operand is None else next(promoted) for operand in operands]
+
+    def as_arrays(self, name: str, *operands: object) -> list[Any]:
+        """The same, for a function that makes arrays of Python's numbers, so that their types count."""
+        arrays = [self.promote(x, np.dtype(_type_of(x))) if _is_number(x) else x for x in operands]
+        return self.together(name, *arrays)
 
     def promote(self, x: object, dtype: object) -> Any:
         """In another type, without being rounded to it."""
@@ -162,6 +175,10 @@ def _is_weak(operand: object) -> bool:
     return operand._value.is_weak if isinstance(operand, Proxy) else not isinstance(operand, np.generic)
 
 
+def _is_number(operand: object) -> bool:
+    return operand._value.is_weak if isinstance(operand, Proxy) else type(operand) in (bool, int, float)
+
+
 def _is_out_of_range(operand: object, dtype: Any) -> bool:
     if not isinstance(operand, int) or dtype.kind not in "iu":
         return False
@@ -182,11 +199,19 @@ def _reduce(tracer: Tracer, name: str, a: Any, axis: Any, keepdims: bool, **more
     return tracer.apply(name, a, axis=axis, keepdims=bool(keepdims), **more)
 
 
-def _sum(tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    if dtype is None and a.dtype == np.uint8:
-        raise Unsupported("the sum of uint8 is uint64, which is not supported: give sum a dtype")
-    total = _reduce(tracer, "sum", a if dtype is None else _astype(tracer, a, dtype), axis, keepdims)
-    return total if dtype is None or total.dtype == dtype else _astype(tracer, total, dtype)
+def _accumulator(name: str) -> Callable[..., Any]:
+    def accumulate(
+        tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    ) -> Any:
+        if dtype is None and a.dtype == np.uint8:
+            raise Unsupported(f"the {name} of uint8 is uint64, which is not supported: give {name} a dtype")
+        total = _reduce(tracer, name, a if dtype is None else _astype(tracer, a, dtype), axis, keepdims)
+        return total if dtype is None or total.dtype == dtype else _astype(tracer, total, dtype)
+
+    return accumulate
+
+
+_sum = _accumulator("sum")
 
 
 def _mean(tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
@@ -314,9 +339,10 @@ def _full_like(tracer: NumpyTracer, a: Any, fill_value: Any, dtype: Any = None) 
     return tracer.apply("full", a.shape, fill_value, dtype=dtype)
 
 
-def _arange(tracer: NumpyTracer, *ends: int, dtype: Any = None) -> Any:
-    if not all(hasattr(end, "__index__") for end in ends):
-        raise Unsupported(f"arange{ends} is not part of the language: it takes integers")
+def _arange(tracer: NumpyTracer, *ends: Any, dtype: Any = None) -> Any:
+    tracer.need_constants(ends)
+    if any(isinstance(end, float | np.floating) for end in ends):
+        return tracer.apply("arange", *ends, dtype=np.dtype(dtype))
     indices = tracer.apply("arange", *ends)
     return indices if dtype is None else _astype(tracer, indices, dtype)
 
@@ -329,18 +355,24 @@ def _take(tracer: NumpyTracer, a: Any, indices: Any, axis: int | None = None) ->
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **numpy_spellings.FUNCTIONS,
     "take": _take,
     "take_along_axis": lambda tracer, arr, indices, axis=-1: tracer.apply(
         "take_along_axis", arr, indices, axis
     ),
     "copyto": lambda tracer, dst, src: dst._assign(..., src),
     "sum": _sum,
+    "nansum": _accumulator("nansum"),
+    "prod": _accumulator("prod"),
     "mean": _mean,
+    "nanmean": lambda tracer, a, axis=None, *, keepdims=False: _reduce(
+        tracer, "nanmean", tracer.widened(a), axis, keepdims
+    ),
     "var": _spread("var"),
     "std": _spread("std"),
     "max": _reducer("amax"),
     "min": _reducer("amin"),
-    **{name: _reducer(name) for name in ("amax", "amin", "argmax", "argmin")},
+    **{name: _reducer(name) for name in ("amax", "amin", "argmax", "argmin", "count_nonzero")},
     "any": _truth("any"),
     "all": _truth("all"),
     "astype": _astype,
@@ -366,6 +398,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "expand_dims": _expand_dims,
     "squeeze": _squeeze,
     "flip": _flip,
+    "fliplr": lambda tracer, m: _flip(tracer, m, 1),
+    "flipud": lambda tracer, m: _flip(tracer, m, 0),
     "split": _split,
     "array_split": _array_split,
     "concatenate": _joiner("cat"),
@@ -453,6 +487,8 @@ class NumpyProxy(StandIn):
         if func is np.linalg.matmul:
             return self._tracer.enter(self._tracer.ufunc, np.matmul, *args, **kwargs)
         name = func.__name__
-        if getattr(np, name, None) is not func:
+        if getattr(np.linalg, name, None) is func and f"linalg.{name}" in _FUNCTIONS:
+            name = f"linalg.{name}"
+        elif getattr(np, name, None) is not func:
             raise Unsupported(f"{func.__module__}.{name} is not part of the language")
         return self._call(name, *args, **kwargs)

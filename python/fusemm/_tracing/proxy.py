@@ -34,6 +34,19 @@ def axes_of(name: str, axis: Any, rank: int) -> list[int]:
     return axes
 
 
+def paired_axes(axes: Any, rank_of_a: int, rank_of_b: int) -> tuple[list[int], list[int]]:
+    """Those of tensordot's two operands. A count pairs the last of one with the first of the other."""
+    if isinstance(axes, tuple | list):
+        if len(axes) != 2:
+            raise InvalidArgument(
+                f"tensordot got axes {axes}: they must be a count, or a list for each operand"
+            )
+        return listed(axes[0]), listed(axes[1])
+    if not 0 <= axes <= (most := min(rank_of_a, rank_of_b)):
+        raise InvalidArgument(f"tensordot: the count of axes is {axes}, and must be from 0 to {most}")
+    return list(range(-axes, 0)), list(range(axes))
+
+
 class ProxyOwner(Protocol):
     """What a proxy asks of the tracer that made it."""
 

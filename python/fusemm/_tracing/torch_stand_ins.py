@@ -29,7 +29,7 @@ _MODULES = {
     *("torch._VariableFunctionsClass", "torch._tensor", "torch.functional", "torch.nn.functional"),
     "torch._jit_internal",
 }
-_FACTORIES = {"arange", "full", "empty", "zeros", "ones", "tensor", "as_tensor", "scalar_tensor"}
+_FACTORIES = {"arange", "eye", "full", "empty", "zeros", "ones", "tensor", "as_tensor", "scalar_tensor"}
 # A stand-in answers these as its tensor would.
 _METADATA = frozenset(
     """shape dtype ndim requires_grad size dim numel __len__ is_floating_point is_complex is_signed

@@ -11,30 +11,22 @@ from .. import _native
 from .._kinds import is_dtype
 from .._libraries import Shape
 from .._native import InvalidArgument, Unsupported, Value
-from . import torch_clamps
+from . import torch_autocast, torch_clamps
 from .proxy import Proxy, call_handler
+from .torch_autocast import is_tensor_proxy
+from .torch_spellings import SPELLINGS
 from .torch_stand_ins import TorchStandIns
 from .tracer import CONVERSIONS, VIEWS, leaves_of
 
 _SYNONYMS = {
-    "linalg_matmul": "matmul",
+    **{f"linalg_{name}": name for name in ("matmul", "vecdot", "vector_norm", "matrix_norm")},
+    "_threshold": "threshold",
     "empty": "zeros",
     "empty_like": "zeros_like",
     "new_empty": "new_zeros",
 }
 _HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
-
-# The types that autocast converts, and the operations of the language for which it does.
-_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-_NARROWED = {"matmul", "mm", "bmm", "linear", "addmm", "baddbmm"}
-_NARROWED_ON_CUDA = {"mv", "addmv"}
-_WIDENED_ON_CUDA = {
-    *("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rsqrt", "softplus"),
-    *("sum", "logsumexp", "softmax", "log_softmax", "layer_norm"),
-}
-if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):  # Only newer releases.
-    _WIDENED_ON_CUDA.add("rms_norm")
 
 
 class TorchTracer(TorchStandIns):
@@ -83,7 +75,7 @@ class TorchTracer(TorchStandIns):
         apply, dtype = super().apply, torch.get_default_dtype()
 
         def converted(operand: Any) -> Any:
-            if not _is_tensor_proxy(operand):
+            if not is_tensor_proxy(operand):
                 return apply("full", (), operand, dtype) if isinstance(operand, float | Proxy) else operand
             is_condition = name == "where" and operand.dtype == torch.bool
             return operand if is_condition else apply("promote", operand, dtype)
@@ -93,19 +85,12 @@ class TorchTracer(TorchStandIns):
 
     def _autocast_type(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         narrow = self.library.autocast(self.gpu)
-        if narrow is None or name in _NARROWED:
-            return narrow
-        if self.gpu is None:
-            return None
-        # PyTorch divides a number by multiplying it with the reciprocal.
-        is_reciprocal = name == "div" and bool(args) and not _is_tensor_proxy(args[0])
-        if is_reciprocal or (name in _WIDENED_ON_CUDA and kwargs.get("dtype") is None):
-            return torch.float32
-        return narrow if name in _NARROWED_ON_CUDA else None
+        policy = torch_autocast.type_on_cpu if self.gpu is None else torch_autocast.type_on_cuda
+        return None if narrow is None else policy(name, args, kwargs, narrow)
 
     def _autocast(self, operand: Any, dtype: Any) -> Any:
         """It does not round: a product rounds its own operands."""
-        if not _is_tensor_proxy(operand) or operand.dtype not in _AUTOCAST_TYPES:
+        if not is_tensor_proxy(operand) or operand.dtype not in torch_autocast.TYPES:
             return operand
         return super().apply("promote", operand, dtype)
 
@@ -118,8 +103,8 @@ class TorchTracer(TorchStandIns):
         if name in _HANDLERS:
             return call_handler(name, _HANDLERS[name], self, *args, **kwargs)
         result = self.apply(name, *args, **kwargs)
-        has_indices = name in ("max", "min", "topk") and isinstance(result, tuple)
-        return getattr(torch.return_types, name)(result) if has_indices else result
+        has_fields = name in ("max", "min", "topk", "aminmax") and isinstance(result, tuple)
+        return getattr(torch.return_types, name)(result) if has_fields else result
 
     def _in_place(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
         plain = name.removesuffix("_")
@@ -165,17 +150,13 @@ class TorchTracer(TorchStandIns):
             raise Unsupported(f"{name} asks for device {asked}, but the function runs on {actual}")
 
 
-def _is_tensor_proxy(operand: object) -> bool:
-    return isinstance(operand, Proxy) and not operand._value.is_weak
-
-
 def _has_default_type(name: str, result: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Whether a result is f32 only because nothing gave it a floating type."""
 
     def gives_type(operand: Any) -> bool:
-        return operand.dtype.is_floating_point if _is_tensor_proxy(operand) else is_dtype(operand)
+        return operand.dtype.is_floating_point if is_tensor_proxy(operand) else is_dtype(operand)
 
-    is_f32 = _is_tensor_proxy(result) and result.dtype == torch.float32
+    is_f32 = is_tensor_proxy(result) and result.dtype == torch.float32
     return is_f32 and name != "float" and not any(map(gives_type, leaves_of((*args, *kwargs.values()))))
 
 
@@ -198,7 +179,7 @@ def _to(
 
 
 def _as_tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
-    if _is_tensor_proxy(data):
+    if is_tensor_proxy(data):
         return _to(tracer, data, dtype=dtype)
     if isinstance(data, list | tuple):
         raise InvalidArgument("a tensor made from a list cannot be traced: pass it as an argument")
@@ -207,7 +188,7 @@ def _as_tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
 
 def _tensor(tracer: TorchTracer, data: Any, dtype: Any = None) -> Any:
     """Unlike as_tensor, it copies, and stops gradients."""
-    if _is_tensor_proxy(data):
+    if is_tensor_proxy(data):
         data = tracer.apply("clone", tracer.apply("detach", data))
     return _as_tensor(tracer, data, dtype)
 
@@ -236,7 +217,7 @@ def _dropout(
 def _scaled_product(name: str) -> Callable[..., Any]:
     def product(tracer: TorchTracer, *args: Any, **kwargs: Any) -> Any:
         result = tracer.apply(name, *args, **kwargs)
-        tensors: list[Any] = list(filter(_is_tensor_proxy, (*args, *kwargs.values())))
+        tensors: list[Any] = list(filter(is_tensor_proxy, (*args, *kwargs.values())))
         if result.dtype.is_floating_point and not any(x.dtype.is_floating_point for x in tensors):
             raise Unsupported(
                 f"{name} of integers truncates a float alpha or beta: give ints, or use @ and *"
@@ -255,6 +236,7 @@ _ASSIGNMENTS: dict[str, Callable[..., Any]] = {
 
 # What the language lacks, or means differently.
 _HANDLERS: dict[str, Callable[..., Any]] = {
+    **SPELLINGS,
     "to": _to,
     "dropout": _dropout,
     "tensor": _tensor,
@@ -263,5 +245,5 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "new_full": _new_full,
     "new_zeros": _new_filled(0),
     "new_ones": _new_filled(1),
-    **{name: _scaled_product(name) for name in ("addmm", "baddbmm", "addmv")},
+    **{name: _scaled_product(name) for name in ("addmm", "baddbmm", "addbmm", "addmv")},
 }

@@ -27,7 +27,7 @@ CONVERSIONS = frozenset(
 _SURE_VIEWS = frozenset(
     """T mT t matrix_transpose transpose swapaxes swapdims permute movedim moveaxis view view_as unflatten
     squeeze unsqueeze expand expand_as broadcast_to slice select narrow chunk split split_with_sizes
-    tensor_split unbind detach""".split()  # noqa: SIM905
+    tensor_split unbind detach diagonal atleast_1d atleast_2d atleast_3d""".split()  # noqa: SIM905
 )
 # These may return its very memory.
 VIEWS = CONVERSIONS | _SURE_VIEWS | {"reshape", "reshape_as", "flatten", "ravel"}
@@ -35,6 +35,11 @@ VIEWS = CONVERSIONS | _SURE_VIEWS | {"reshape", "reshape_as", "flatten", "ravel"
 _TAKE_SCALARS = frozenset(
     """add sub subtract mul multiply div divide true_divide lt le gt ge clamp clip clamp_min clamp_max maximum
     minimum where masked_fill full full_like leaky_relu""".split()  # noqa: SIM905
+)
+# The floats of these choose a formula or a shape, or are checked, and so are never run-time scalars.
+_TAKE_CONSTANTS = frozenset(
+    """celu softshrink logit smooth_l1_loss huber_loss norm vector_norm linalg_norm matrix_norm normalize dist
+    pairwise_distance cdist arange""".split()  # noqa: SIM905
 )
 
 # Each float that an operation got, with the operation's name. None for one that became a run-time scalar.
@@ -238,6 +243,8 @@ class Tracer(Observer):
         """Builds an operation of the language, by PyTorch's rules."""
         if not _native.is_known(name):
             raise Unsupported(f"{name} is not part of the language")
+        if name in _TAKE_CONSTANTS:
+            self.need_constants((*args, *kwargs.values()))
         terms = [self.term(name, arg) for arg in args]
         keywords = {keyword: self.term(name, arg) for keyword, arg in kwargs.items()}
         outcome = _native.apply(name, terms, keywords)
@@ -253,6 +260,14 @@ class Tracer(Observer):
         return (
             tuple(map(result, outcome, itertools.count())) if isinstance(outcome, tuple) else result(outcome)
         )
+
+    def einsum(self, equation: str, operands: list[Any]) -> Any:
+        """In eager code, one that sums nothing of its only operand is a view."""
+        result = self.apply("einsum", equation, *operands)
+        labels, arrow, kept = equation.partition("->")
+        if len(operands) == 1 and (not arrow or set(filter(str.isalpha, labels)) <= set(kept)):
+            result._become_alias_of(operands[0])
+        return result
 
     def take_effect(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
         """For a result of the text form, which may be an update."""
@@ -295,6 +310,11 @@ class Tracer(Observer):
         if positions and ACTIVE.get() is self:
             self.wanted_as_they_are.update(positions)
             raise Restart
+
+    def need_constants(self, operands: Iterable[object]) -> None:
+        """Starts again if any is a run-time scalar, with the floats that it follows from as constants."""
+        scalars = [x._scalars for x in operands if isinstance(x, Proxy) and x._value.is_weak]
+        self.pass_as_they_are(frozenset().union(*scalars))
 
     def _ask_the_argument(self, stand_in: Any, question: str) -> None:
         position, kind = self._arguments.get(id(stand_in), (None, object))

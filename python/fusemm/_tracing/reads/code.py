@@ -34,6 +34,7 @@ _IGNORED = _modules(
 )
 _TRUSTED = _modules(
     """abc enum re typing typing_extensions inspect numbers numpy cupy jax ml_dtypes
+    einops.einops einops.packing einops.parsing einops._backends einops._torch_specific
     torch._jit_internal torch._ops torch._tensor torch._VF torch.amp torch.autograd.function
     torch.autograd.grad_mode torch.compiler torch.functional torch.nn.functional torch.nn.parameter
     torch._dynamo torch.overrides torch.utils._device torch.utils._python_dispatch"""
