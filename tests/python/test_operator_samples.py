@@ -51,6 +51,12 @@ def name_of(op):
     return f"{op.name}.{op.variant_test_name}".rstrip(".").removeprefix("nn.functional.")
 
 
+def stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    """PyTorch leaves the order of a tie open. Here the lowest position comes first."""
+    ranked = x.sort(dim=dim, descending=largest, stable=True)
+    return [part.narrow(dim, 0, k) if x.ndim else part for part in ranked]
+
+
 def as_functions(op, sample):
     """The plain and the fused function of the sample's tensors alone, and those tensors."""
     leaves, nesting = tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -70,7 +76,11 @@ def as_functions(op, sample):
             return fusemm.jit(apply)(*operands)
         return fusemm.jit(lambda anchor: apply(*operands))(torch.ones(()))
 
-    return lambda *tensors: apply(*filled(tensors)), fused, [leaves[place] for place in places]
+    def plain(*tensors):
+        first, args, kwargs = filled(tensors)
+        return (stable_topk if op.name == "topk" else op.op)(first, *args, **kwargs)
+
+    return plain, fused, [leaves[place] for place in places]
 
 
 def outcome(function, tensors, dtype_of=lambda tensor: tensor.dtype):
