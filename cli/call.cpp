@@ -115,7 +115,7 @@ ProgramCall::ProgramCall(const ProgramRequest& request, const TensorReader& read
   const std::vector<std::string>& names = program.argument_names();
   const std::vector<std::string> values = values_for(names, request.arguments);
 
-  ir::Builder builder;
+  ir::Builder builder(options_.batch_invariant);
   std::vector<ir::Term> terms;
   for (std::size_t index = 0; index < names.size(); ++index) {
     const std::string& name = names[index];

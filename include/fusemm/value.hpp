@@ -236,7 +236,7 @@ struct ClassLossOptions {
 Value nll_loss(const Value& log_probabilities, const Value& labels, const ClassLossOptions& options = {});
 /// `target` holds labels, or else probabilities in the shape of `logits`.
 Value cross_entropy(const Value& logits, const Value& target, const ClassLossOptions& options = {},
-                    const Value& label_smoothing = 0.0);
+                    double label_smoothing = 0);
 
 /// In these four, `x` and `target` broadcast.
 Value mse_loss(const Value& x, const Value& target, LossReduction reduction = LossReduction::mean);

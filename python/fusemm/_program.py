@@ -162,7 +162,7 @@ class Program:
 
     def graph(self, types: Types) -> Graph:
         def build() -> Graph:
-            builder = _native.Builder()
+            builder = _native.Builder(self.options.resolved)
             named = zip(self.names(len(types)), types, strict=True)
             values = [kind if isinstance(kind, int) else declare(builder, name, kind) for name, kind in named]
             arguments = {place: value for place, value in enumerate(values) if not isinstance(value, int)}
@@ -175,7 +175,7 @@ class Program:
         sizes = {place: operand for place, operand in enumerate(operands) if type(operand) is int}
 
         def build() -> Compiled:
-            builder = _native.Builder()
+            builder = _native.Builder(self.options.resolved)
             names = tuple(name for place, name in enumerate(self.names(len(operands))) if place not in sizes)
             declared = iter(call.declare(builder, names))
             values = [sizes[place] if place in sizes else next(declared) for place in range(len(operands))]

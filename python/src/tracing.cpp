@@ -78,7 +78,8 @@ void bind_tracing(nb::module_& module) {
         return text("<traced {} {}>", to_string(self.dtype()), to_string(self.shape()));
       });
   nb::class_<ir::Builder>(module, "Builder")
-      .def(nb::init<>())
+      .def("__init__",
+           [](ir::Builder* self, const Options& options) { new (self) ir::Builder(options.batch_invariant); })
       .def("scalar", &ir::Builder::scalar)
       .def("tensor", [](ir::Builder& self, const std::string& name, TypeName type, const nb::list& shape) {
         return self.tensor(name, type.dtype, to_dims(shape));

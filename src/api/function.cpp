@@ -36,7 +36,7 @@ class Function::State {
 
  private:
   [[nodiscard]] ir::Graph trace(List<Argument> arguments) const {
-    ir::Builder builder;
+    ir::Builder builder(options_.batch_invariant);
     std::vector<Value> values;
     values.reserve(arguments.size());
     for (std::size_t index = 0; index < arguments.size(); ++index) {

@@ -88,7 +88,9 @@ class Flattener {
 
 }  // namespace
 
-Builder::Builder() : trace_(std::make_shared<Trace>()) {}
+Builder::Builder(bool is_batch_invariant) : trace_(std::make_shared<Trace>()) {
+  trace_->is_batch_invariant = is_batch_invariant;
+}
 Builder::~Builder() { trace_->open = false; }
 
 Value Builder::tensor(const std::string& name, DType dtype, const Dims& shape) {
@@ -126,6 +128,8 @@ Graph Builder::finish(const std::vector<Value>& results) {
   trace_->open = false;
   return graph;
 }
+
+bool is_batch_invariant(const Value& x) { return inside(x).trace && inside(x).trace->is_batch_invariant; }
 
 Graph flattened(const std::vector<Value>& results) {
   return Flattener(std::numeric_limits<int>::max()).graph_of(results);

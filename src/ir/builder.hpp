@@ -17,7 +17,7 @@ struct Trace;
 /// The trace ends with `finish`, or with the builder.
 class Builder {
  public:
-  Builder();
+  explicit Builder(bool is_batch_invariant = false);
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
   ~Builder();
@@ -40,6 +40,9 @@ class Builder {
 
 /// The graph of values that the library itself has made, with no argument names and no limit on its size.
 Graph flattened(const std::vector<Value>& results);
+
+/// Whether `x` belongs to a trace in which no formula may be chosen by the number of rows.
+bool is_batch_invariant(const Value& x);
 
 /// Whether `x` is a number, a run-time scalar or arithmetic on those alone. Its dtype is then f64, i64 or
 /// bool, and gives way to that of any tensor of the same kind.

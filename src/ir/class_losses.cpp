@@ -7,7 +7,6 @@
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
 #include "ir/builder.hpp"
-#include "ir/expression.hpp"
 #include "ir/indexing.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -38,12 +37,6 @@ Value weighted(const Value& by_class, const ClassLossOptions& options) {
 Value reduced(const Value& losses, const Value& count, LossReduction reduction) {
   if (reduction == LossReduction::none) return losses;
   return reduction == LossReduction::sum ? sum(losses) : sum(losses) / count;
-}
-
-/// Whether `x` is the constant 0.
-bool is_zero(const Value& x) {
-  const std::optional<ir::Literal> literal = ir::literal_of(x);
-  return literal && literal->real == 0 && literal->integer == 0;
 }
 
 /// The mean loss over all classes. It takes no log-probabilities, which would need a second pass.
@@ -86,20 +79,17 @@ Value nll_loss(const Value& log_probabilities, const Value& labels, const ClassL
 }
 
 Value cross_entropy(const Value& logits, const Value& target, const ClassLossOptions& options,
-                    const Value& label_smoothing) {
-  if (const auto literal = ir::literal_of(ir::floating(label_smoothing));
-      literal && !(literal->real >= 0 && literal->real <= 1)) {
+                    double label_smoothing) {
+  if (!(label_smoothing >= 0 && label_smoothing <= 1))
     throw InvalidArgument(
-        text("cross_entropy: label_smoothing is {}, and must be from 0 to 1", literal->real));
-  }
+        text("cross_entropy: label_smoothing is {}, and must be from 0 to 1", label_smoothing));
   const Value scores = classes_last("cross_entropy", logits, options);
   const Value log_probabilities = log_softmax(scores, -1);
   if (!is_floating(target.dtype())) {
     return loss_of_labels("cross_entropy", log_probabilities, target, options, [&](const Value& losses) {
-      if (is_zero(label_smoothing)) return losses;
-      // With a run-time smoothing of 0, a class of probability 0 must not count.
-      return (1 - label_smoothing) * losses +
-             where(label_smoothing > 0, label_smoothing * uniform_loss(scores, options), 0);
+      return label_smoothing == 0
+                 ? losses
+                 : (1 - label_smoothing) * losses + label_smoothing * uniform_loss(scores, options);
     });
   }
   if (target.shape() != logits.shape() || options.ignore_index >= 0) {
@@ -108,8 +98,9 @@ Value cross_entropy(const Value& logits, const Value& target, const ClassLossOpt
              to_string(target.shape()), to_string(logits.shape())));
   }
   Value probabilities = classes_last("cross_entropy", target, options);
-  if (!is_zero(label_smoothing))
-    probabilities = probabilities * (1 - label_smoothing) + label_smoothing / probabilities.size(-1);
+  if (label_smoothing != 0)
+    probabilities =
+        probabilities * (1 - label_smoothing) + label_smoothing / static_cast<double>(probabilities.size(-1));
   const Value losses = -sum(weighted(log_probabilities * probabilities, options), {-1});
   return reduced(losses, element_count(losses.shape()), options.reduction);
 }

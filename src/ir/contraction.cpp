@@ -10,6 +10,7 @@
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
+#include "ir/builder.hpp"
 #include "ir/shapes.hpp"
 
 namespace fusemm::ir {
@@ -194,8 +195,10 @@ Value contract(std::string_view function, std::vector<Labelled> operands, const 
         text("{}: {} operands are past the limit of {}", function, operands.size(), kMaxOperands));
   const LabelSizes sizes = sizes_of_labels(function, operands);
   for (Labelled& operand : operands) operand = simplified(operand, sizes);
+  // The cheapest order follows the number of rows.
+  const bool keeps_order = std::ranges::any_of(operands, is_batch_invariant, &Labelled::value);
   do {
-    const std::size_t count = std::min(operands.size(), kMaxSearchedOperands);
+    const std::size_t count = std::min(operands.size(), keeps_order ? 2 : kMaxSearchedOperands);
     LabelSet wanted = set_of(output);
     for (const Labelled& later : std::span(operands).subspan(count)) wanted |= set_of(later.labels);
     const char last = output.empty() ? '\0' : output.back();

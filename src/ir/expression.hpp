@@ -17,6 +17,7 @@ namespace fusemm::ir {
 
 struct Trace {
   std::atomic<bool> open = true;
+  bool is_batch_invariant = false;
   mutable std::atomic<int> dropouts = 0;  ///< So far. Each one's number is part of its key.
 };
 

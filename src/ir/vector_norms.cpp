@@ -7,6 +7,7 @@
 #include "fusemm/error.hpp"
 #include "fusemm/value.hpp"
 #include "ir/annotations.hpp"
+#include "ir/builder.hpp"
 #include "ir/formulas.hpp"
 #include "ir/shapes.hpp"
 
@@ -115,7 +116,7 @@ Value cosine_similarity(const Value& a, const Value& b, std::int64_t axis, const
 
 Value cdist(const Value& a, const Value& b, double p, DistanceMethod method) {
   check_point_sets(a, b, p);
-  const bool are_few = a.size(-2) <= kFewPoints && b.size(-2) <= kFewPoints;
+  const bool are_few = !ir::is_batch_invariant(a) && a.size(-2) <= kFewPoints && b.size(-2) <= kFewPoints;
   const bool multiplies =
       method == DistanceMethod::product || (method == DistanceMethod::automatic && !are_few);
   if (p != 2 || !multiplies || element_count(b.shape()) == 0)

@@ -297,3 +297,14 @@ def test_what_would_break_it_is_refused(name, options, reason):
 def test_the_option_is_a_bool():
     with pytest.raises(fusemm.InvalidArgument, match="batch_invariant is 1, but it must be True or False"):
         fusemm.jit(torch.matmul, batch_invariant=1)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, a, b: torch.einsum("md,dk,kn->mn", x, a, b), lambda x, a, b: torch.cdist(x, b)],
+    ids=["einsum", "cdist"],
+)
+def test_no_formula_is_chosen_by_the_number_of_rows(target, fn):
+    x, a, b = (torch.randn(shape, device=target.device) for shape in [(200, 16), (16, 24), (24, 16)])
+    fused = target.jit(fn, batch_invariant=True)
+    assert torch.equal(fused(x[:2], a, b), fused(x, a, b)[:2])

@@ -77,7 +77,9 @@ def test_narrow_types_in_chunks(target, name, dtype):
 
 
 def test_f64_in_chunks(target):
-    check(target, lambda x, w, y, c: F.cross_entropy(x @ w.mT, y), problem(target, torch.float64), chunk_rows=48)
+    check(
+        target, lambda x, w, y, c: F.cross_entropy(x @ w.mT, y), problem(target, torch.float64), chunk_rows=48
+    )
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -97,7 +99,10 @@ LAYOUTS = {
     "with a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT * c[0].exp(), y),
     "after a norm": lambda x, w, y, c: F.cross_entropy(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
     "tied": lambda x, w, y, c: F.cross_entropy((x + w[y.clamp(min=0)]) @ w.mT + c, y),
-    "with the accuracy": lambda x, w, y, c: (F.cross_entropy(h := x @ w.mT + c, y), (h.argmax(-1) == y).sum()),
+    "with the accuracy": lambda x, w, y, c: (
+        F.cross_entropy(h := x @ w.mT + c, y),
+        (h.argmax(-1) == y).sum(),
+    ),
     "with the logits": lambda x, w, y, c: (F.cross_entropy(h := x @ w.mT + c, y), h),
     "distilled": lambda x, w, y, c: (
         (t := (x.flip(1) @ w.mT + c).log_softmax(-1)).exp() * (t - (x @ w.mT).log_softmax(-1))
@@ -144,9 +149,13 @@ def test_a_well_fitted_model_keeps_the_digits_of_its_gradients(target):
 
 def test_masked_classes(target):
     x, w, y, _ = problem(target)
-    mask = torch.zeros(CLASSES, device=target.device).index_fill(0, torch.arange(280).to(target.device), -torch.inf)
+    mask = torch.zeros(CLASSES, device=target.device).index_fill(
+        0, torch.arange(280).to(target.device), -torch.inf
+    )
     labels = torch.where(y < 0, y, 280 + y % 21)
-    check(target, lambda x, w, y, mask: F.cross_entropy(x @ w.mT + mask, y), (x, w, labels, mask), chunk_rows=32)
+    check(
+        target, lambda x, w, y, mask: F.cross_entropy(x @ w.mT + mask, y), (x, w, labels, mask), chunk_rows=32
+    )
 
 
 def test_a_nan_stays_in_its_row(target):
@@ -182,7 +191,9 @@ def test_backward_twice_with_other_upstream_values(target):
     leaves = x.requires_grad_(), w.requires_grad_()
     found, wanted = target.jit(cross_entropy, chunk_rows=32)(x, w, y), cross_entropy(x, w, y)
     for upstream in (3.0, -0.25, 0.0):
-        gradients = (torch.autograd.grad(loss * upstream, leaves, retain_graph=True) for loss in (found, wanted))
+        gradients = (
+            torch.autograd.grad(loss * upstream, leaves, retain_graph=True) for loss in (found, wanted)
+        )
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
 
 
@@ -230,6 +241,14 @@ def test_the_text_form_round_trips():
     torch.testing.assert_close(fusemm.parse(text)(x=x, w=w, y=y, c=c), wanted)
 
 
+def test_a_smoothing_out_of_range_is_refused():
+    x, w, y, _ = problem(HOST)
+    fn = fusemm.jit(lambda x, w, y, share: F.cross_entropy(x @ w.mT, y, label_smoothing=share))
+    torch.testing.assert_close(fn(x, w, y, 0.5), F.cross_entropy(x @ w.mT, y, label_smoothing=0.5))
+    with pytest.raises(fusemm.InvalidArgument, match=r"label_smoothing is 1\.5"):
+        fn(x, w, y, 1.5)
+
+
 def test_chunk_rows_is_a_multiple_of_16():
     with pytest.raises(fusemm.InvalidArgument, match="chunk_rows is 20: it must be a multiple of 16"):
         fusemm.jit(cross_entropy, chunk_rows=20)
@@ -267,7 +286,10 @@ def test_with_no_gradient_there_is_one_product_and_no_logits(name):
 @pytest.mark.parametrize("strategy", ["auto", "autotune"])
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
 def test_a_real_vocabulary_in_a_cuda_graph(device, strategy):
-    x, w = torch.randn(5000, 128, device=device).to(BF16), torch.randn(50_257, 128, device=device).to(BF16) / 4
+    x, w = (
+        torch.randn(5000, 128, device=device).to(BF16),
+        torch.randn(50_257, 128, device=device).to(BF16) / 4,
+    )
     y = torch.randint(50_257, (5000,), device=device)
     fn = fusemm.jit(cross_entropy, strategy=strategy)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -24,7 +24,13 @@ def search(target, x, w, k, largest=True, **options):
 @pytest.mark.parametrize(("k", "largest"), [(1, True), (2, False), (10, True), (32, True), (32, False)])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 2000), (70, 40), (150, 3001)])
 def test_the_best_of_a_product(target, rows, columns, k, largest):
-    search(target, target.grid(rows, 24, dtype=torch.float16), target.grid(columns, 24, dtype=torch.float16), k, largest)
+    search(
+        target,
+        target.grid(rows, 24, dtype=torch.float16),
+        target.grid(columns, 24, dtype=torch.float16),
+        k,
+        largest,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int8], ids=str)
@@ -105,10 +111,15 @@ def test_the_gradients_of_a_router(target, reduction, chunk_rows):
         shares, _ = (x @ w.mT).softmax(-1).topk(4)
         return reduction((shares / shares.sum(-1, keepdim=True)).square())
 
-    leaves = [torch.randn(rows, 8, dtype=torch.float64, device=target.device, requires_grad=True) for rows in (40, 64)]
+    leaves = [
+        torch.randn(rows, 8, dtype=torch.float64, device=target.device, requires_grad=True)
+        for rows in (40, 64)
+    ]
     results = [fn(*leaves) for fn in (target.jit(route, chunk_rows=chunk_rows), route)]
     upstream = torch.rand_like(results[0])
-    torch.testing.assert_close(*([result, *torch.autograd.grad(result, leaves, upstream)] for result in results))
+    torch.testing.assert_close(
+        *([result, *torch.autograd.grad(result, leaves, upstream)] for result in results)
+    )
 
 
 def test_the_text_form_round_trips():

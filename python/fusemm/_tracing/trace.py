@@ -114,7 +114,7 @@ class Tracing:
         roots, numbers = (self.body, *self.arguments.leaves), self.earlier.numbers if self.earlier else ()
         as_they_are: set[int] = set()
         while True:
-            tracer = _tracer_type(context)(context, roots, numbers)
+            tracer = _tracer_type(context)(_native.Builder(self.options.resolved), context, roots, numbers)
             records.append(tracer.reads)
             try:
                 return self._attempt(tracer, context, names, as_they_are)

@@ -39,7 +39,7 @@ _TAKE_SCALARS = frozenset(
 # The floats of these choose a formula or a shape, or are checked, and so are never run-time scalars.
 _TAKE_CONSTANTS = frozenset(
     """celu softshrink logit smooth_l1_loss huber_loss norm vector_norm linalg_norm matrix_norm normalize dist
-    pairwise_distance cdist arange""".split()  # noqa: SIM905
+    pairwise_distance cdist arange cross_entropy""".split()  # noqa: SIM905
 )
 
 # Each float that an operation got, with the operation's name. None for one that became a run-time scalar.
@@ -65,10 +65,12 @@ class Tracer(Observer):
 
     follows_numpy = False
 
-    def __init__(self, context: Context, roots: tuple[object, ...], earlier: Numbers) -> None:
+    def __init__(
+        self, builder: _native.Builder, context: Context, roots: tuple[object, ...], earlier: Numbers
+    ) -> None:
         """`earlier` are the numbers of the last trace for such arguments."""
         self.library, self.gpu, self.settings = context
-        self.builder = _native.Builder()
+        self.builder = builder
         self.reads = Reads(self, roots)
         self.follower = Follower(self.reads)
         self.operands: dict[str, TensorType | None] = {}

@@ -47,7 +47,7 @@ constexpr Builtin kLossTable[] = {
     {"nll_loss", "input target weight size_average ignore_index reduce reduction",
      FUSEMM_BUILD(nll_loss(a.value(0), a.value(1), class_loss_options(a)))},
     {"cross_entropy", "input target weight size_average ignore_index reduce reduction label_smoothing",
-     FUSEMM_BUILD(cross_entropy(a.value(0), a.value(1), class_loss_options(a), a.value(7, 0.0)))},
+     FUSEMM_BUILD(cross_entropy(a.value(0), a.value(1), class_loss_options(a), a.real(7, 0)))},
     {"mse_loss", kPairedLoss, of_pairs<mse_loss>},
     {"l1_loss", kPairedLoss, of_pairs<l1_loss>},
     {"soft_margin_loss", kPairedLoss, of_pairs<soft_margin_loss>},
