@@ -73,10 +73,9 @@ std::optional<EarlyGradients> with_early_gradients(const ir::Graph& graph, const
   }
   add_views(graph, region);
 
-  std::vector<Value> values;
-  std::vector<Value> results = ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
-    return values.emplace_back(ir::make(graph.nodes[id], operands));
-  });
+  const std::vector<Value> values = ir::values_of(graph);
+  std::vector<Value> results;
+  for (const ir::NodeId id : graph.results) results.push_back(values[id]);
   const auto value = [&](ir::NodeId id) { return values[id]; };
   const Value one = full(values[*loss].shape(), 1, values[*loss].dtype());
   const NodeValues gradients = propagate(graph, active, {{*loss, one}}, {value, value}, region);

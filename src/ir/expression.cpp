@@ -101,6 +101,14 @@ std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite) {
   return values_at(graph.results);
 }
 
+std::vector<Value> values_of(const Graph& graph) {
+  std::vector<Value> values;
+  rewritten(graph, [&](NodeId id, const std::vector<Value>& operands) {
+    return values.emplace_back(make(graph.nodes[id], operands));
+  });
+  return values;
+}
+
 Value filled(const Dims& shape, DType dtype, Literal literal) {
   element_count(shape);
   // The text form has one spelling for NaN.

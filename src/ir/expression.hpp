@@ -55,6 +55,9 @@ using Rewrite = std::function<Value(NodeId, std::vector<Value>)>;
 /// The results of a graph whose nodes are each rewritten, in order.
 std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite);
 
+/// By node.
+std::vector<Value> values_of(const Graph& graph);
+
 /// A constant, broadcast to `shape`. The literal must fit register_type(dtype).
 Value filled(const Dims& shape, DType dtype, Literal literal = {});
 

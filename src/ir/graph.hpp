@@ -82,6 +82,7 @@ struct Node {
   /// | concat           | axis                                                      |
   /// | an indexing op   | the axis; 1 if negative indices count from the end, or 0  |
   /// | cast             | none; or 1 for `as_stored`                                |
+  /// | exp              | none; or 1 where lowering has found the fast form enough  |
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
   /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |

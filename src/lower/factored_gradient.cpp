@@ -1,6 +1,6 @@
 // The product's epilogue stores exp(scores - shift), where a sample of each row has given the shift. The row
 // scales then go to the other operand of the products that follow, or to their epilogues. Where a sample
-// has misled, or any number is out of range, a conditional step writes the gradient itself.
+// has misled, or any number is out of range, conditional steps write the gradient itself.
 
 #include <algorithm>
 #include <map>
@@ -129,32 +129,117 @@ std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   return returns_scores || is_late[graph.results[1]] ? std::nullopt : std::optional(statistics);
 }
 
-/// The order of the values that come before the problem's own results.
-enum Made : std::uint8_t { kGradient, kUnscaled, kScale, kIsUnsafe, kException, kColumn, kResults };
+/// The order of the values that come before the problem's own results. The normalisers follow those.
+enum Made : std::uint8_t {
+  kGradient,
+  kUnscaled,
+  kLargest,
+  kTotal,
+  kScale,
+  kIsUnsafe,
+  kException,
+  kColumn,
+  kResults
+};
+
+/// The fast form is off by 2^-19 at most. That is far less than a product of bf16 operands is.
+Value exp_for(DType operands, const Value& x) {
+  return ir::make({.op = ir::Op::exp,
+                   .dtype = x.dtype(),
+                   .shape = x.shape(),
+                   .attributes = operands == DType::bf16 ? Dims{1} : Dims{}},
+                  {x});
+}
 
 /// In the order of Made.
 std::vector<Value> factored_values(const Value& gradient, const RowFactors& factors, const Value& shift) {
   const Dims matrix{shift.size(0), gradient.size(-1)};
-  const Value exponent = ir::promote(reshape(factors.exponent, matrix), shift.dtype());
-  const Value& scale = factors.scale;
-  Value is_safe = (ir::promote(factors.largest, shift.dtype()) - shift <= kLargestExponent) &
+  const auto wide = [&](const Value& x, const Dims& shape) {
+    return ir::promote(reshape(x, shape), shift.dtype());
+  };
+  const Value powers = exp_for(gradient.dtype(), wide(factors.exponent, matrix) - shift);
+  Value scale = factors.scale;
+  Value is_safe = (wide(factors.largest, shift.shape()) - shift <= kLargestExponent) &
                   (abs(scale) <= kGreatestScale) & ((abs(scale) >= kLeastScale) | (scale == 0));
   Value exception = scale;
   Value column = scale;
   if (factors.exception) {
     const auto& [mask, label] = *factors.exception;
-    const Value element = ir::promote(reshape(ir::picked(gradient, mask), shift.shape()), shift.dtype());
-    exception = where(element == 0, 0, element / scale);
+    const Value element = wide(ir::picked(gradient, mask), shift.shape());
+    exception = cast(where(element == 0, 0, element / scale), gradient.dtype());
     column = clamp(label, 0, matrix[1] - 1);
     is_safe = is_safe & (abs(exception) <= kGreatestScale) & (column == label);
+    // A label's element outweighs all others together, so the scale makes up for its rounding.
+    scale = where(abs(exception) >= kLeastScale, element / exception, scale);
   }
   return {reshape(gradient, matrix),
-          exp(exponent - shift) * factors.rest,
+          powers * factors.rest,
+          factors.largest,
+          sum(powers, {1}, true),
           scale,
           amax(cast(~is_safe, DType::i32)),
           exception,
           column};
 }
+
+/// A graph in the order of Made, cut into phases at its statistics.
+class FactoredPhases {
+ public:
+  FactoredPhases(const ir::Graph& graph, const std::vector<ir::NodeId>& statistics, std::size_t normalisers,
+                 Assembly& assembly)
+      : graph_(graph),
+        normalisers_(std::span(graph.results).last(normalisers)),
+        assembly_(assembly),
+        values_(ir::values_of(graph)) {
+    for (const ir::NodeId id : statistics)
+      windows_[id] = assembly.add_temporary(register_type(graph.nodes[id].dtype), graph.nodes[id].shape);
+  }
+
+  [[nodiscard]] Value from_scores(Made made) const { return values_[graph_.results[made]]; }
+
+  /// The normalisers, or else all other statistics.
+  [[nodiscard]] std::vector<PhaseOutput> statistics(bool are_normalisers) const {
+    std::vector<PhaseOutput> outputs;
+    for (const auto& [id, window] : windows_) {
+      if (is_normaliser(id) == are_normalisers) outputs.push_back({window, values_[id], are_normalisers});
+    }
+    return outputs;
+  }
+
+  /// The graph's results, from the statistics in memory.
+  [[nodiscard]] std::vector<Value> from_statistics() const {
+    return ir::rewritten(graph_, [&](ir::NodeId id, const std::vector<Value>& operands) {
+      return windows_.contains(id) ? read(id) : ir::make(graph_.nodes[id], operands);
+    });
+  }
+
+  /// The same, but the normalisers follow from the stored powers, and are added to `outputs`. So the
+  /// product's epilogue takes one exponential of each element and not two.
+  [[nodiscard]] std::vector<Value> from_total(const Value& shift, DType operands_type,
+                                              std::vector<PhaseOutput>& outputs) const {
+    const Value largest = ir::promote(reshape(read(graph_.results[kLargest]), shift.shape()), shift.dtype());
+    const Value sumexp = read(graph_.results[kTotal]) / exp_for(operands_type, largest - shift);
+    return ir::rewritten(graph_, [&](ir::NodeId id, const std::vector<Value>& operands) {
+      const ir::Node& node = graph_.nodes[id];
+      if (!is_normaliser(id)) return windows_.contains(id) ? read(id) : ir::make(node, operands);
+      outputs.push_back(
+          {windows_.at(id), reshape(node.op == ir::Op::sumexp ? sumexp : log(sumexp) + largest, node.shape)});
+      return ir::promote(outputs.back().value, node.dtype);
+    });
+  }
+
+ private:
+  [[nodiscard]] bool is_normaliser(ir::NodeId id) const { return std::ranges::count(normalisers_, id) > 0; }
+  [[nodiscard]] Value read(ir::NodeId id) const {
+    return ir::promote(assembly_.read(windows_.at(id)), graph_.nodes[id].dtype);
+  }
+
+  const ir::Graph& graph_;
+  std::span<const ir::NodeId> normalisers_;
+  Assembly& assembly_;
+  std::vector<Value> values_;  ///< By node.
+  std::map<ir::NodeId, Window> windows_;
+};
 
 }  // namespace
 
@@ -162,60 +247,57 @@ std::optional<Draft> draft_factored(const Problem& problem, const Drafter& draft
   const ir::Graph& graph = problem.graph;
   const std::optional<ir::NodeId> gradient = largest_operand(graph);
   if (!gradient) return std::nullopt;
-  std::vector<Value> values;
-  ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
-    return values.emplace_back(ir::make(graph.nodes[id], operands));
-  });
+  const std::vector<Value> values = ir::values_of(graph);
   const DType dtype = values[*gradient].dtype();
   const std::int64_t columns = values[*gradient].size(-1);
   const Dims column{element_count(values[*gradient].shape()) / columns, 1};
 
   Assembly assembly(problem);
-  const Window shift = assembly.add_temporary(register_type(dtype), column);
-  const Value shifts = assembly.read(shift) + kShiftAboveSample;
-  const std::optional<RowFactors> factors = factor_rows(graph, values, *gradient, shifts);
+  const Window sampled = assembly.add_temporary(register_type(dtype), column);
+  const Value shift = assembly.read(sampled) + kShiftAboveSample;
+  const std::optional<RowFactors> factors = factor_rows(graph, values, *gradient, shift);
   if (!factors) return std::nullopt;
 
   const Window unscaled = assembly.add_temporary(dtype, {column[0], columns}, true);
-  const Window scale = assembly.add_temporary(shift.dtype, column);
+  const Window scale = assembly.add_temporary(sampled.dtype, column);
   const Window is_unsafe = assembly.add_temporary(DType::i32, {});
-  std::vector<Value> made = factored_values(values[*gradient], *factors, shifts);
+  std::vector<Value> made = factored_values(values[*gradient], *factors, shift);
   const Value final_scale = where(assembly.read(is_unsafe) != 0, 1, assembly.read(scale));
   std::ranges::copy(with_scales_moved(graph, *gradient, {assembly.read(unscaled), final_scale}),
                     std::back_inserter(made));
+  for (const ir::NodeId id : factors->normalisers) made.push_back(values[id]);
   const ir::Graph factored = ir::flattened(made);
   const std::optional<std::vector<ir::NodeId>> statistics = statistics_of(factored);
   if (!statistics) return std::nullopt;
-
-  std::vector<PhaseOutput> first{{unscaled, made[kUnscaled]}};
-  made = ir::rewritten(factored, [&](ir::NodeId id, const std::vector<Value>& operands) {
-    Value value = ir::make(factored.nodes[id], operands);
-    if (!std::ranges::binary_search(*statistics, id)) return value;
-    first.push_back({assembly.add_temporary(register_type(value.dtype()), value.shape()), value});
-    return ir::promote(assembly.read(first.back().window), value.dtype());
-  });
+  const FactoredPhases phases(factored, *statistics, factors->normalisers.size(), assembly);
 
   const std::int64_t spacing = std::max<std::int64_t>(columns / kSampledColumns, 1);
   const Value sample = slice(factors->exponent, -1, 0, kSampledColumns * spacing, spacing);
-  assembly.run({{shift, reshape(amax(sample, {-1}), column)}}, drafter);
-  assembly.run(first, drafter);
-  std::vector<PhaseOutput> by_row{{scale, made[kScale]}, {is_unsafe, made[kIsUnsafe]}};
+  assembly.run({{sampled, reshape(amax(sample, {-1}), column)}}, drafter);
+
+  std::vector<PhaseOutput> outputs = phases.statistics(false);
+  outputs.push_back({unscaled, phases.from_scores(kUnscaled)});
+  assembly.run(std::exchange(outputs, {}), drafter);
+
+  made = phases.from_total(shift, dtype, outputs);
+  outputs.insert(outputs.end(), {{scale, made[kScale]}, {is_unsafe, made[kIsUnsafe]}});
+  const Window exception = assembly.add_temporary(dtype, column);
+  const Window place = assembly.add_temporary(made[kColumn].dtype(), column);
+  if (factors->exception)
+    outputs.insert(outputs.end(), {{exception, made[kException]}, {place, made[kColumn]}});
+  assembly.run(std::exchange(outputs, {}), drafter);
   if (factors->exception) {
-    const Window exception = assembly.add_temporary(dtype, column);
-    const Window place = assembly.add_temporary(made[kColumn].dtype(), column);
-    by_row.insert(by_row.end(), {{exception, made[kException]}, {place, made[kColumn]}});
-    assembly.run(by_row, drafter);
     const Value mended =
         ir::scatter_along(assembly.read(unscaled), {1, assembly.read(place)}, assembly.read(exception));
     assembly.run({{unscaled, mended, true}}, drafter);
-  } else {
-    assembly.run(by_row, drafter);
   }
+
+  made = phases.from_statistics();
+  assembly.run(phases.statistics(true), drafter, is_unsafe.buffer);
   assembly.run({{unscaled, made[kGradient], true}}, drafter, is_unsafe.buffer);
-  std::vector<PhaseOutput> results;
   for (int index = 0; index < std::ssize(graph.results); ++index)
-    results.push_back({assembly.result(index), made[kResults + index]});
-  assembly.run(results, drafter);
+    outputs.push_back({assembly.result(index), made[kResults + index]});
+  assembly.run(outputs, drafter);
   return std::move(assembly).finish();
 }
 

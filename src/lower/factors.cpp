@@ -52,7 +52,13 @@ class RowFactorer {
       if (op == ir::Op::mul) rest = rest * factor;
     }
     if (!exponent) return std::nullopt;
-    RowFactors found{values_[*exponent], reshape(largest_of(*exponent), {rows_, 1}), rest, whole->scale};
+    RowFactors found{values_[*exponent], amax(values_[*exponent], {-1}, true), rest, whole->scale};
+    for (ir::NodeId id = 0; id < std::ssize(nodes_); ++id) {
+      if (!reduces_rows_of(nodes_[id], *exponent)) continue;
+      const ir::Op op = nodes_[id].op;
+      if (op == ir::Op::amax) found.largest = values_[id];  // A softmax has it already.
+      if (op == ir::Op::sumexp || op == ir::Op::logsumexp) found.normalisers.push_back(id);
+    }
     if (mask_) found.exception = {values_[*mask_], column_of(label_of(*mask_).value())};
     return found;
   }
@@ -84,13 +90,10 @@ class RowFactorer {
     return id;
   }
 
-  /// A softmax has it already.
-  [[nodiscard]] Value largest_of(ir::NodeId matrix) const {
-    const auto found = std::ranges::find_if(nodes_, [&](const ir::Node& node) {
-      return node.op == ir::Op::amax && node.attributes == Dims{node.shape.size() - 1} &&
-             unaliased(node.operands[0]) == matrix && is_matrix(node.operands[0]);
-    });
-    return found != nodes_.end() ? values_[found - nodes_.begin()] : amax(values_[matrix], {-1}, true);
+  [[nodiscard]] bool reduces_rows_of(const ir::Node& node, ir::NodeId matrix) const {
+    return ir::info(node.op).kind == ir::OpKind::reduction &&
+           node.attributes == Dims{node.shape.size() - 1} && is_matrix(node.operands[0]) &&
+           unaliased(node.operands[0]) == matrix;
   }
 
   [[nodiscard]] bool numbers_columns(ir::NodeId id) const {

@@ -11,12 +11,13 @@ namespace fusemm::lower {
 
 /// The matrix is scale * exp(exponent - shift) * rest, but for at most one element of each row.
 struct RowFactors {
-  Value exponent;  ///< In the shape that it has in the graph. All else has two axes.
+  Value exponent;  ///< In the shape that it has in the graph, as the next is. All else has two axes.
   Value largest;   ///< Of each row of that.
   Value rest;
   Value scale;
   /// The mask of those elements, and the column that it compares with.
   std::optional<std::pair<Value, Value>> exception;
+  std::vector<ir::NodeId> normalisers;  ///< Each `sumexp` and `logsumexp` of the exponent's rows.
 };
 
 /// `values` has one for each node of the graph, and `shift` one for each row. Nothing, unless the node waits

@@ -46,7 +46,8 @@ Signature key_of(const Instruction& instruction) {
           instruction.slot,
           std::bit_cast<std::int64_t>(instruction.literal.real),
           instruction.literal.integer,
-          instruction.is_as_stored ? 1 : 0};
+          instruction.is_as_stored ? 1 : 0,
+          instruction.is_rough ? 1 : 0};
 }
 
 /// Adds to a list only what it does not yet hold.
@@ -95,6 +96,7 @@ void mark_approximations(Step& step) {
     if (user->may_approximate && !needs_exact_operands(*user)) continue;
     for (int i = 0; i < operand_count(*user); ++i) program[user->operands[i]].may_approximate = false;
   }
+  for (Instruction& instruction : program) instruction.may_approximate |= instruction.is_rough;
 }
 
 }  // namespace

@@ -440,6 +440,7 @@ class Sweep {
       Instruction& instruction = term.instruction;
       instruction = {node.op, converted_type(node), {}, instruction.slot, node.literal};
       instruction.is_as_stored = ir::is_as_stored(node);
+      instruction.is_rough = node.op == Op::exp && !node.attributes.empty();
       if (kind == OpKind::layout || kind == OpKind::reduction) {
         const int side = std::exchange(instruction.slot, 0);
         instruction.operands[0] = demand(piece, node.operands[side], term.source.offset);

@@ -199,7 +199,7 @@ def test_backward_twice_with_other_upstream_values(target):
 
 @pytest.mark.parametrize("chunk_rows", [0, 32])
 def test_a_second_derivative(target, chunk_rows):
-    x, w, y, c = problem(target, torch.float64)
+    x, w, y, _ = problem(target, torch.float64)
     leaves = x.requires_grad_(), w.requires_grad_()
 
     def loss(x, w, y):
@@ -226,11 +226,12 @@ def test_a_block_carries_its_reductions_along_a_long_row(gpu, pingpong):
     x, w = gpu.grid(130, 8, dtype=BF16, step=0.25), gpu.grid(33_001, 8, dtype=BF16)
     config = fusemm.Config(tile=(64, 128, 64), pingpong=pingpong, cluster=(1, 2))
 
-    def statistics(x, w):
+    def statistics(x, w, y):
         h = (x @ w.mT).to(torch.promote_types(x.dtype, torch.float32))
-        return h.logsumexp(-1), h.argmin(-1), h.sum(-1)
+        return h.logsumexp(-1), h.argmin(-1), h.sum(-1), h.gather(-1, y)
 
-    gpu.check(statistics, x, w, config=config, max_sms=12)
+    y = torch.randint(33_001, (130, 1)).index_fill(0, torch.tensor([5]), 33_000).to(gpu.device)
+    gpu.check(statistics, x, w, y, config=config, max_sms=12)
 
 
 def test_the_text_form_round_trips():

@@ -154,9 +154,10 @@ class ProgramWriter {
     for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
       const Port& port = launch_.reductions[i];
       const std::string reducer = reducer_of(launch_, i);
-      declare(
-          "reduction", i,
-          text("{}<Spec, {}, {}>", class_of(port.kind), reducer, tensor_type(reducer + "::State", port.ref)));
+      declare("reduction", i,
+              text("{}<Spec, {}, {}>",
+                   picked_column(step_, step_.reductions[i]) ? "RowPick" : class_of(port.kind), reducer,
+                   tensor_type(reducer + "::State", port.ref)));
     }
     return members;
   }
@@ -237,6 +238,10 @@ class ProgramWriter {
     for (std::size_t i = 0; i < step_.stores.size(); ++i) put("store", i, step_.stores[i].value);
     for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
       const lower::Reduction& reduction = step_.reductions[i];
+      if (const std::optional<PickedColumn> pick = picked_column(step_, reduction)) {
+        put("reduction", i, pick->value, pick->column);
+        continue;
+      }
       put("reduction", i, reduction.value,
           is_positional(reduction.op) ? std::optional(reduction.position) : std::nullopt);
     }

@@ -78,6 +78,11 @@ class Epilogue {
       }
     }
     staging_.catch_up(program_, here_);
+    // Only the last tile of a very long row needs masks, and a copy of the program spares all the others.
+    if constexpr (kShape.sweeps && kShape.ragged_columns) {
+      here_.may_be_ragged = !here_.has_column(here_.columns.first + kMap.columns.extent() - 1);
+      if (!here_.may_be_ragged) return run_passes<0>(accumulators);
+    }
     run_passes<0>(accumulators);
   }
 

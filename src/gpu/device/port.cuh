@@ -67,6 +67,7 @@ struct ThreadContext {
   int batch;
   tile::Span<Index> rows;
   tile::Span<Index> columns;
+  bool may_be_ragged = true;  ///< False where the compiler knows that all of the tile's columns exist.
 
   /// Where the warp's subtiles start.
   FUSEMM_INLINE Index subtile_row(int block) const {

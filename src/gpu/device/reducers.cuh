@@ -125,9 +125,11 @@ struct sumexp {
 
   template <int kCount>
   static FUSEMM_INLINE State fold(State state, Input (&inputs)[kCount]) {
-    T largest = state.largest;
+    // In the order of `amax`, so that a softmax's two reductions share the work.
+    T copies[kCount];
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) largest = op::maximum(largest, inputs[index]);
+    for (int index = 0; index < kCount; ++index) copies[index] = inputs[index];
+    const T largest = amax<T>::fold(state.largest, copies);
     const T shift = shift_for(largest);
     T sum = state.sum * weight(state.largest - shift);
 #pragma unroll

@@ -31,7 +31,7 @@ struct RowFold : SinkPort<Spec, typename Reducer::Input> {
   FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
 #pragma unroll
     for (int i = 0; i < Base::kSubtileRows; ++i) {
-      if constexpr (Spec::kShape.ragged_columns) {
+      if (Spec::kShape.ragged_columns && here.may_be_ragged) {
 #pragma unroll
         for (int j = 0; j < Base::kSubtileColumns; ++j) {
           if (!here.has_column(here.column(subtile.column_block, j))) this->values[i][j] = Reducer::padding();
@@ -127,6 +127,43 @@ struct RowReduction : RowFold<Spec, Reducer> {
       if (here.coord.column.lane == 0 && here.has_row(row)) {
         Writer::write(here, row, here.column_slot(), this->states[i]);
       }
+    }
+  }
+};
+
+/// The sum of a row in which all but one column are masked out. Few subtiles hold that one.
+template <class Spec, class Sum, class Partials>
+struct RowPick : RowReduction<Spec, Sum, Partials> {
+  using Base = PortBase<Spec>;
+
+  struct Pick {
+    typename Sum::Input value;
+    i64 column;
+  };
+
+  i64 picked[Base::kSubtileRows];
+
+  FUSEMM_INLINE void put(ElementCoord at, Pick pick) {
+    this->values[at.row][at.column] = pick.value;
+    picked[at.row] = pick.column;
+  }
+
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
+    // The low bits are enough to rule a subtile out.
+    const auto first = static_cast<u32>(here.subtile_column(subtile.column_block));
+    bool may_hold = false;
+#pragma unroll
+    for (const i64 column : picked)
+      may_hold |= static_cast<u32>(column) - first < Spec::kShape.map.columns.span();
+    if (__builtin_expect(!may_hold, true)) return;
+#pragma unroll
+    for (int index = 0; index < Base::kSubtileRows * Base::kSubtileColumns; ++index) {
+      const int i = index / Base::kSubtileColumns;
+      const int j = index % Base::kSubtileColumns;
+      const auto column = opaque(here.column(subtile.column_block, j));
+      auto& state = this->states[subtile.row_block * Base::kSubtileRows + i];
+      state =
+          column == picked[i] && here.has_column(column) ? Sum::combine(state, this->values[i][j]) : state;
     }
   }
 };

@@ -129,7 +129,9 @@ int spare_registers(const Launch& launch) {
 std::int64_t subtile_registers(const lower::Step& step, int width) {
   // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
   std::set<int> reduced;
-  for (const lower::Reduction& reduction : step.reductions) reduced.insert(reduction.value);
+  for (const lower::Reduction& reduction : step.reductions) {
+    if (!picked_column(step, reduction)) reduced.insert(reduction.value);
+  }
   std::int64_t needed = 2 * std::ssize(reduced) + 2;
   for (const lower::Access& load : step.loads) {
     if (load.lookup) {
@@ -144,6 +146,11 @@ std::int64_t subtile_registers(const lower::Step& step, int width) {
 int widest_for_registers(const Launch& launch) {
   const lower::Step& step = launch.work->step;
   int width = program_weight(step) > 64 ? kNarrowestSubtile : kWidestSubtile;
+  // What may be picked stays in registers to the end of its subtile.
+  const auto picks = [&](const lower::Reduction& reduction) {
+    return picked_column(step, reduction).has_value();
+  };
+  if (std::ranges::any_of(step.reductions, picks)) width = std::min(width, kWidestSubtile / 2);
   while (width > kNarrowestSubtile && subtile_registers(step, width) > spare_registers(launch)) width /= 2;
   return width;
 }

@@ -57,6 +57,19 @@ bool is_same_throughout(const lower::Step& step, const lower::Instruction& instr
          std::ranges::all_of(operands_of(instruction), [&](int operand) { return is_uniform[operand]; });
 }
 
+/// By instruction: whether more than a picked column needs it.
+std::vector<bool> runs_for_each_element(const lower::Step& step) {
+  std::vector<bool> runs(step.program.size());
+  for (const lower::Store& store : step.stores) runs[store.value] = true;
+  for (const lower::Reduction& reduction : step.reductions) {
+    if (!picked_column(step, reduction)) runs[reduction.value] = runs[reduction.position] = true;
+  }
+  for (std::size_t at = runs.size(); at-- > 0;) {
+    for (const int operand : operands_of(step.program[at])) runs[operand] = runs[operand] || runs[at];
+  }
+  return runs;
+}
+
 /// A dense tensor of `lines` lines for each batch, each padded to whole cache lines or, if short, vectors.
 struct Padded {
   std::int64_t pitch;
@@ -99,12 +112,40 @@ bool divides_by_constant(const lower::Step& step, const lower::Instruction& inst
   return divisor.op == Op::constant && divisor.literal.real > 1 && divisor.literal.real <= kLargestDivisor;
 }
 
+std::optional<PickedColumn> picked_column(const lower::Step& step, const lower::Reduction& reduction) {
+  const std::vector<lower::Instruction>& program = step.program;
+  const lower::Instruction& masked = program[reduction.value];
+  if (reduction.op != Op::sum || reduction.over_rows || masked.op != Op::where) return std::nullopt;
+  const lower::Instruction& mask = program[masked.operands[0]];
+  const lower::Instruction& filler = program[masked.operands[2]];
+  if (mask.op != Op::equal || filler.op != Op::constant || filler.literal != ir::Literal{})
+    return std::nullopt;
+  const auto uncast = [&](int at) -> const lower::Instruction& {
+    const bool is_cast = program[at].op == Op::cast && program[at].dtype == DType::i32 &&
+                         step.columns <= std::numeric_limits<int>::max();
+    return program[is_cast ? program[at].operands[0] : at];
+  };
+  for (const int side : {0, 1}) {
+    const lower::Instruction& columns = uncast(mask.operands.at(side));
+    const lower::Instruction& label = uncast(mask.operands.at(1 - side));
+    if (columns.op != Op::arange || label.op != Op::input) continue;
+    const auto& [offset, batch, row, column] = step.indices[columns.slot];
+    const lower::Access& load = step.loads[label.slot];
+    if (offset == 0 && is_broadcast(batch) && is_broadcast(row) &&
+        column == lower::Digits{{step.columns, 1}} && !load.lookup && is_broadcast(load.map.column))
+      return PickedColumn{masked.operands[1], mask.operands.at(1 - side)};
+  }
+  return std::nullopt;
+}
+
 int program_weight(const lower::Step& step) {
   int weight = static_cast<int>(step.stores.size());
   // The compiler works out once what is the same for all elements, such as dropout's keys.
   std::vector<bool> is_uniform;
+  const std::vector<bool> runs = runs_for_each_element(step);
   for (const lower::Instruction& instruction : step.program) {
     is_uniform.push_back(is_same_throughout(step, instruction, is_uniform));
+    if (!runs[is_uniform.size() - 1]) continue;
     if (divides_by_constant(step, instruction)) {
       weight += 5;
     } else if (is_floating(instruction.dtype) || !is_uniform.back()) {
@@ -112,6 +153,7 @@ int program_weight(const lower::Step& step) {
     }
   }
   for (const lower::Reduction& reduction : step.reductions) {
+    if (picked_column(step, reduction)) continue;
     weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);
   }
   return lower::reduces_in_program(step) ? 2 * weight : weight;

@@ -14,6 +14,15 @@ Work work_of(lower::Step step);
 /// Whether the kernel does so with a reciprocal and one correction.
 bool divides_by_constant(const lower::Step& step, const lower::Instruction& instruction);
 
+/// A sum of each row in which all but one column are masked out.
+struct PickedColumn {
+  int value = 0;   ///< The instruction that is masked.
+  int column = 0;  ///< The one that gives the column, the same all along the row.
+};
+
+/// Such a sum needs no mask: a subtile can tell at once that it has none of the columns.
+std::optional<PickedColumn> picked_column(const lower::Step& step, const lower::Reduction& reduction);
+
 /// About how many instructions the program takes for one element.
 int program_weight(const lower::Step& step);
 

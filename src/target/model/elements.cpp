@@ -49,10 +49,18 @@ void reopen_outputs(const lower::Step& step, GlobalMemory& memory, bool all) {
     if (!all && !step.overwrites && !memory.overwrites(write)) continue;
     if (step.overwrites) memory.allow_exchange(memory.region(write.buffer));
     const std::int64_t size = bytes_of(write.dtype);
+    const bool ends_in_padding = std::ranges::any_of(step.stores, [&](const lower::Store& store) {
+      return store.target == write && store.ends_in_padding;
+    });
+    const auto reopen = [&](std::int64_t first) {
+      const std::int64_t end = ends_in_padding ? round_up(first + size, lower::kMaxAlignment) : first + size;
+      for (std::int64_t byte = first; byte < end; byte += size)
+        memory.region(write.buffer).reopen(byte, size);
+    };
     for (std::int64_t line = 0; line < step.batches * step.rows; ++line) {
       for (std::int64_t column = 0; column < step.columns; ++column) {
         if (const auto offset = offset_at(memory, write, {line / step.rows, line % step.rows, column}))
-          memory.region(write.buffer).reopen(*offset * size, size);
+          reopen(*offset * size);
       }
     }
   }
