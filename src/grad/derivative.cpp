@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "grad/early.hpp"
+#include "grad/slices.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/moved_norms.hpp"
@@ -94,6 +95,7 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
     throw Unsupported(
         "a function that updates an argument cannot be differentiated: return the new value instead");
 
+  if (std::optional<ir::Graph> sliced = with_operands_sliced(graph_)) graph_ = std::move(*sliced);
   if (std::optional<EarlyGradients> early = with_early_gradients(graph_, active_nodes(graph_, positions_))) {
     graph_ = std::move(early->graph);
     early_ = early->count;

@@ -22,10 +22,8 @@ std::vector<bool> nodes_from_scores(const ir::Graph& graph, const std::vector<bo
   std::vector<bool> found;
   for (const ir::Node& node : graph.nodes) {
     const std::size_t id = found.size();
-    const int last = node.shape.size() - 1;
-    const bool is_scores = node.op == ir::Op::matmul && active[id] && !feeds_product[id] &&
-                           ir::has_full_range(node.dtype) &&
-                           ir::is_much_wider(node.shape[last], graph.nodes[node.operands[0]].shape[last]);
+    const bool is_scores = ir::is_wide_product(graph, node) && active[id] && !feeds_product[id] &&
+                           ir::has_full_range(node.dtype);
     found.push_back(is_scores || std::ranges::any_of(operands_of(node),
                                                      [&](ir::NodeId operand) { return found[operand]; }));
   }
@@ -33,8 +31,8 @@ std::vector<bool> nodes_from_scores(const ir::Graph& graph, const std::vector<bo
 }
 
 bool only_moves_elements(const ir::Node& node) {
-  const ir::OpKind kind = ir::info(node.op).kind;
-  return node.op == ir::Op::promote || (kind == ir::OpKind::layout && node.op != ir::Op::concat);
+  return node.op == ir::Op::promote || node.op == ir::Op::reshape || node.op == ir::Op::permute ||
+         node.op == ir::Op::expand;
 }
 
 /// Adds the views that lead into the region, so that gradients are saved before any broadcast, and as they

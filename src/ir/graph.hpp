@@ -124,6 +124,11 @@ struct Graph {
   friend bool operator==(const Graph&, const Graph&) = default;
 };
 
+inline bool is_wide_product(const Graph& graph, const Node& node) {
+  const int last = node.shape.size() - 1;
+  return node.op == Op::matmul && is_much_wider(node.shape[last], graph.nodes[node.operands[0]].shape[last]);
+}
+
 /// Whether the node gathers the elements whose positions `topk_positions` has found.
 inline bool is_topk_values(const Graph& graph, const Node& node) {
   if (node.op != Op::gather_along) return false;

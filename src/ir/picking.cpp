@@ -107,7 +107,8 @@ class Picker {
 }  // namespace
 
 bool follows_product(const Value& x) {
-  return reaches(inside(x), keeps_columns, [](const Expression& y) { return y.node.op == Op::matmul; });
+  const auto leads_on = [](const Expression& y) { return keeps_columns(y) || y.node.op == Op::slice; };
+  return reaches(inside(x), leads_on, [](const Expression& y) { return y.node.op == Op::matmul; });
 }
 
 Value picked(const Value& x, const Value& mask) { return Picker(mask).pick(x); }

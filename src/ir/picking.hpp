@@ -5,7 +5,7 @@
 
 namespace fusemm::ir {
 
-/// Whether a product's epilogue could make `x` in its own shape, given the reductions of its rows.
+/// Whether a product's epilogue could make `x`, given the reductions of its rows.
 bool follows_product(const Value& x);
 
 /// Of each row of `x`, the element at which `mask` holds. The last axis stays, at size 1. Arithmetic on the

@@ -95,6 +95,7 @@ LAYOUTS = {
     "shifted": lambda x, w, y, c: F.cross_entropy(
         (x.view(3, 24, -1) @ w.mT)[:, :-1].reshape(-1, CLASSES), y.view(3, 24)[:, 1:].reshape(-1)
     ),
+    "cut": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c).tanh()[:, :290], y % 290),
     "with a bias": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c), y),
     "with a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT * c[0].exp(), y),
     "after a norm": lambda x, w, y, c: F.cross_entropy(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
@@ -276,6 +277,18 @@ def test_training_takes_three_products_and_no_pass_over_the_logits(name):
     whole = [step for step in steps if "2048" in step.split("\n")[0] and "runs only if" not in step]
     assert [step.split()[1] for step in whole if "inverts" not in step] == ["product"] * 3
     assert "product" not in str(plan.backward)
+
+
+def test_shifted_and_cut_logits_are_never_whole():
+    def loss(x, w, y, c):
+        logits = F.linear(x.view(8, -1, 1024), w, c.to(BF16)).float()
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), y.view(8, -1)[:, 1:].flatten())
+
+    def cut(x, w, y, c):
+        return F.cross_entropy((x @ w.mT)[:, :65_000], y)
+
+    for plan in plan_of(loss, 16_384), plan_of(cut, 16_384):
+        assert plan.workspace_bytes < 400e6 and "runs only if" in str(plan)
 
 
 @pytest.mark.parametrize("name", ["mean", "smoothed", "gathered"])
