@@ -12,9 +12,7 @@ TOKENS, WIDTH, WORDS = 128, 128, 8000
 
 @fusemm.jit
 def loss(x: Any, head: Any, targets: Any) -> Any:
-    logits = (x @ head.mT).float()
-    is_target = torch.arange(head.shape[0], device=x.device) == targets[:, None]
-    return logits.logsumexp(-1) - torch.where(is_target, logits, 0.0).sum(-1)
+    return F.cross_entropy((x @ head.mT).float(), targets, reduction="none")
 
 
 def main() -> None:

@@ -58,7 +58,9 @@ Value distances_by_product(const Value& a, const Value& b) {
   const double epsilon =
       wide == DType::f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
   // What is within the sums' rounding error is 0. As a difference, the test fails for an infinite distance.
-  const double noise = epsilon * (2 + 0.5 * std::sqrt(a.size(-1)));
+  const auto k = static_cast<double>(a.size(-1));
+  const double truncations = a.dtype() == wide ? 0 : k / 16;
+  const double noise = epsilon * (2 + 0.5 * std::sqrt(k) + truncations);
   return ir::promote(sqrt(where(squared - noise * lengths <= 0, 0, squared)), a.dtype());
 }
 
