@@ -186,9 +186,10 @@ class Estimate {
     const double each = blend(program_weight(step) / (kLanes * issue), traffic);
     const int stages = shape_.load_stages;
     const double waits = stages > 0 ? costs_.subtile_latency * (map.subtiles() - stages) / stages : 0;
-    return waits + selection_cycles() +
-           (costs_.subtile + costs_.port * real(std::ssize(step.loads) + std::ssize(step.reductions))) *
-               map.subtiles() +
+    // A sweep's ports have their work for each row of a tile, and next to none for a subtile.
+    const double ports = real(std::ssize(step.loads) + std::ssize(step.reductions)) *
+                         (shape_.sweeps ? map.rows.per_thread() : map.subtiles());
+    return waits + selection_cycles() + costs_.subtile * map.subtiles() + costs_.port * ports +
            each * map.rows.extent() * map.columns.extent();
   }
 

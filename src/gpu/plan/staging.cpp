@@ -130,7 +130,8 @@ std::int64_t subtile_registers(const lower::Step& step, int width) {
   // For each 8 columns. Values go from registers to their stores one by one, and need few of their own.
   std::set<int> reduced;
   for (const lower::Reduction& reduction : step.reductions) {
-    if (!picked_column(step, reduction)) reduced.insert(reduction.value);
+    const std::optional<PickedColumn> pick = picked_column(step, reduction);
+    reduced.insert(pick ? pick->value : reduction.value);
   }
   std::int64_t needed = 2 * std::ssize(reduced) + 2;
   for (const lower::Access& load : step.loads) {
@@ -143,14 +144,17 @@ std::int64_t subtile_registers(const lower::Step& step, int width) {
   return width / 8 * needed;
 }
 
+bool has_picks(const lower::Step& step) {
+  return std::ranges::any_of(step.reductions, [&](const lower::Reduction& reduction) {
+    return picked_column(step, reduction).has_value();
+  });
+}
+
 int widest_for_registers(const Launch& launch) {
   const lower::Step& step = launch.work->step;
   int width = program_weight(step) > 64 ? kNarrowestSubtile : kWidestSubtile;
   // What may be picked stays in registers to the end of its subtile.
-  const auto picks = [&](const lower::Reduction& reduction) {
-    return picked_column(step, reduction).has_value();
-  };
-  if (std::ranges::any_of(step.reductions, picks)) width = std::min(width, kWidestSubtile / 2);
+  if (has_picks(step)) width = std::min(width, kWidestSubtile / 2);
   while (width > kNarrowestSubtile && subtile_registers(step, width) > spare_registers(launch)) width /= 2;
   return width;
 }
@@ -160,7 +164,9 @@ bool is_short_of_registers(const Launch& launch) {
   const auto row_values = std::ranges::count_if(step.loads, [](const lower::Access& load) {
     return lower::is_broadcast(load.map.column) && !lower::is_broadcast(load.map.row);
   });
-  return subtile_registers(step, kNarrowestSubtile) + row_values * launch.shape.thread_rows() >
+  // A picked column takes the place of the mask, which subtile_registers has room for.
+  return subtile_registers(step, kNarrowestSubtile) +
+             (row_values - (has_picks(step) ? 1 : 0)) * launch.shape.thread_rows() >
          spare_registers(launch);
 }
 
