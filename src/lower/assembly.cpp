@@ -1,6 +1,7 @@
 #include "lower/assembly.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
@@ -87,6 +88,9 @@ void Assembly::append(Phase& phase, std::int64_t first_row, std::optional<Buffer
       buffer.index += first_temporary;
     } else if (buffer.kind == Buffer::Kind::result || own >= 0) {
       const Window& window = buffer.kind == Buffer::Kind::result ? phase.results[buffer.index] : read_[own];
+      if (buffer.kind == Buffer::Kind::argument && window.buffer.kind != Buffer::Kind::argument &&
+          std::ranges::count(written_, window.buffer) == 0)
+        throw std::logic_error("a phase reads what none before it wrote");
       buffer = window.buffer;
       offset += first_row * window.row_stride;
     }
@@ -104,7 +108,10 @@ void Assembly::append(Phase& phase, std::int64_t first_row, std::optional<Buffer
     if (condition) std::tie(step.condition, step.joint) = std::pair(condition, Joint::none);
     whole_.steps.push_back(std::move(step));
   }
-  if (!phase.first_run) phase.first_run = first_step;
+  if (!phase.first_run) {
+    phase.first_run = first_step;
+    for (const Window& window : phase.results) written_.push_back(window.buffer);
+  }
   std::ranges::copy(phase.draft.temporary_bytes, std::back_inserter(whole_.temporary_bytes));
   whole_.used |= phase.draft.used;
 }

@@ -70,6 +70,7 @@ class Assembly {
 
   const Problem& problem_;
   std::vector<Window> read_;  ///< They are the arguments after the problem's own.
+  std::vector<Buffer> written_;
   Draft whole_;
 };
 

@@ -34,6 +34,23 @@ bool is_view(const ir::Node& node) {
   return ir::info(node.op).kind == ir::OpKind::layout && node.op != ir::Op::concat;
 }
 
+/// Whether the matrix is held against a reduction, as in `z == amax(z)`. A product that is made twice, under
+/// two schedules, may not have the same bits for both.
+bool compares_with_reduction(const ir::Graph& graph, const RowLoop& loop) {
+  std::vector<bool> is_late;
+  for (const ir::Node& node : graph.nodes) {
+    const ir::OpKind kind = ir::info(node.op).kind;
+    const bool is_reduced = (kind == ir::OpKind::reduction || kind == ir::OpKind::selection) &&
+                            loop.is_wide(graph.nodes[node.operands[0]]);
+    is_late.push_back(is_reduced ||
+                      std::ranges::any_of(operands_of(node), [&](ir::NodeId id) { return is_late[id]; }));
+    if (is_late.back() && node.dtype == DType::boolean && loop.is_wide(node) &&
+        is_floating(graph.nodes[node.operands[0]].dtype))
+      return true;
+  }
+  return false;
+}
+
 /// The three parts are built from the last to the first, as each asks the earlier ones for what it reads.
 class ChunkedProblem {
  public:
@@ -63,8 +80,11 @@ class ChunkedProblem {
     after_ = outputs_of(afterwards, 0, [&](const Need& need) { return read_afterwards(need); });
   }
 
-  /// False if the loop would give nothing, or would take a part of a quantized argument.
-  [[nodiscard]] bool is_possible() const { return !inside_.empty() && !cuts_codes_; }
+  /// False if the loop would give nothing, take a part of a quantized argument, or change a comparison.
+  [[nodiscard]] bool is_possible() const {
+    return !inside_.empty() && !cuts_codes_ &&
+           !(repeats_product_ && compares_with_reduction(problem_.graph, loop_));
+  }
 
   /// One turn of the loop.
   Phase chunk(std::int64_t rows, bool is_first, const Drafter& drafter) {
@@ -168,6 +188,7 @@ class ChunkedProblem {
       return read(totals_[id], id);
     }
     const bool is_own = follows_loop_[id] && !loop_.is_inside[id];
+    repeats_product_ |= !is_own && is_product(node) && loop_.is_wide(node);
     if (is_own || is_view(node) || node.op == ir::Op::input || !reads_memory_[id] || loop_.is_wide(node))
       return std::nullopt;
     return read(stored(loop_.is_inside[id] ? inside_ : before_, need), id);
@@ -183,6 +204,7 @@ class ChunkedProblem {
     }
     const RowRun run = *need.run;
     cuts_codes_ |= is_coded(problem_, id);
+    repeats_product_ |= is_product(node) && loop_.is_wide(node);
     if (node.op == ir::Op::input) {
       const auto position = static_cast<int>(node.attributes[0]);
       const Window argument{
@@ -244,6 +266,7 @@ class ChunkedProblem {
   std::map<ir::NodeId, Window> totals_;
   std::map<std::pair<ir::NodeId, DType>, Window> stored_;
   bool cuts_codes_ = false;
+  bool repeats_product_ = false;
 };
 
 /// A power of two, so that the memory of a chunk does not depend on how many there are.

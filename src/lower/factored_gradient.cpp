@@ -100,12 +100,26 @@ std::vector<bool> scores_of(const ir::Graph& graph, std::int64_t elements, ir::N
   return found;
 }
 
+/// The order of the values that come before the problem's own results. The normalisers follow those.
+enum Made : std::uint8_t {
+  kGradient,
+  kUnscaled,
+  kLargest,
+  kTotal,
+  kScale,
+  kIsUnsafe,
+  kException,
+  kColumn,
+  kStored,  ///< kUnscaled, as it is read back.
+  kResults
+};
+
 /// The reductions of the scores, which the first product's epilogue makes. Nothing, if the results need the
 /// scores in any other way, or the first product needs a step before it, since that would run three times.
-/// The graph's first result is the gradient, and its second what is stored for that.
+/// The graph's results are in the order of Made.
 std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   const std::vector<bool> is_score =
-      scores_of(graph, element_count(graph.nodes[graph.results[0]].shape), graph.results[0]);
+      scores_of(graph, element_count(graph.nodes[graph.results[kGradient]].shape), graph.results[kGradient]);
   std::vector<ir::NodeId> statistics;
   std::vector<bool> is_late;
   std::vector<bool> is_in_memory;
@@ -122,25 +136,12 @@ std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
     const bool leaves_scores = !is_score[id] && any_operand(is_score);
     if (leaves_scores && (any_operand(is_late) || kind != ir::OpKind::reduction)) return std::nullopt;
     if (leaves_scores) statistics.push_back(id);
-    is_late.push_back(leaves_scores || any_operand(is_late));
+    is_late.push_back(leaves_scores || id == graph.results[kStored] || any_operand(is_late));
   }
-  const bool returns_scores = std::any_of(graph.results.begin() + 2, graph.results.end(),
+  const bool returns_scores = std::any_of(graph.results.begin() + kLargest, graph.results.end(),
                                           [&](ir::NodeId id) { return is_score[id]; });
-  return returns_scores || is_late[graph.results[1]] ? std::nullopt : std::optional(statistics);
+  return returns_scores || is_late[graph.results[kUnscaled]] ? std::nullopt : std::optional(statistics);
 }
-
-/// The order of the values that come before the problem's own results. The normalisers follow those.
-enum Made : std::uint8_t {
-  kGradient,
-  kUnscaled,
-  kLargest,
-  kTotal,
-  kScale,
-  kIsUnsafe,
-  kException,
-  kColumn,
-  kResults
-};
 
 /// The fast form is off by 2^-19 at most. That is far less than a product of bf16 operands is.
 Value exp_for(DType operands, const Value& x) {
@@ -151,7 +152,7 @@ Value exp_for(DType operands, const Value& x) {
                   {x});
 }
 
-/// In the order of Made.
+/// In the order of Made, up to kColumn.
 std::vector<Value> factored_values(const Value& gradient, const RowFactors& factors, const Value& shift) {
   const Dims matrix{shift.size(0), gradient.size(-1)};
   const auto wide = [&](const Value& x, const Dims& shape) {
@@ -263,7 +264,8 @@ std::optional<Draft> draft_factored(const Problem& problem, const Drafter& draft
   const Window is_unsafe = assembly.add_temporary(DType::i32, {});
   std::vector<Value> made = factored_values(values[*gradient], *factors, shift);
   const Value final_scale = where(assembly.read(is_unsafe) != 0, 1, assembly.read(scale));
-  std::ranges::copy(with_scales_moved(graph, *gradient, {assembly.read(unscaled), final_scale}),
+  made.push_back(assembly.read(unscaled));
+  std::ranges::copy(with_scales_moved(graph, *gradient, {made[kStored], final_scale}),
                     std::back_inserter(made));
   for (const ir::NodeId id : factors->normalisers) made.push_back(values[id]);
   const ir::Graph factored = ir::flattened(made);

@@ -26,6 +26,7 @@ LOSSES = {
     "soft labels": lambda h, y, c: F.cross_entropy(h, c.softmax(0).expand_as(h)),
     "both ways": lambda h, y, c: h.logsumexp(0).mean() + h.logsumexp(1).mean(),
     "sigmoid": lambda h, y, c: F.softplus(h).mean(),
+    "margin": lambda h, y, c: (h.amax(-1) - h.gather(-1, y.clamp(min=0)[:, None])[:, 0]).mean(),
     "over all rows": lambda h, y, c: h.softmax(-1).amax(0).sum() + (h.softmax(-1).mean(0) * c).sum(),
 }
 
@@ -98,6 +99,7 @@ LAYOUTS = {
     "cut": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c).tanh()[:, :290], y % 290),
     "with a bias": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c), y),
     "with a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT * c[0].exp(), y),
+    "over a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT / c[0].exp(), y),
     "after a norm": lambda x, w, y, c: F.cross_entropy(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
     "tied": lambda x, w, y, c: F.cross_entropy((x + w[y.clamp(min=0)]) @ w.mT + c, y),
     "with the accuracy": lambda x, w, y, c: (
@@ -146,6 +148,15 @@ def test_a_well_fitted_model_keeps_the_digits_of_its_gradients(target):
     y = torch.arange(TOKENS, device=target.device)
     loss, *_ = check(target, lambda x, w, y: cross_entropy(x, w, y) + 1, (14 * w[y], w, y), chunk_rows=32)
     assert loss < 1.005
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32, torch.float64], ids=str)
+def test_the_largest_logit_is_found_again_after_a_pass_over_all_rows(target, dtype):
+    def loss(x, w, *_):
+        h = x @ w[:80].mT
+        return h.amax(-1).mean().square() + h.amax(0).mean()
+
+    check(target, loss, problem(target, dtype), chunk_rows=80)
 
 
 def test_masked_classes(target):
