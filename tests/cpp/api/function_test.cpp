@@ -91,6 +91,19 @@ TEST_F(Api, AGradientIsTwoFunctions) {
   }
 }
 
+TEST_F(Api, ALossAndASearchShareAProduct) {
+  const auto score = jit([](auto x, auto y, auto labels) {
+    const Value logits = matmul(x, y);
+    return std::tuple{cross_entropy(logits, labels, {.reduction = LossReduction::none}),
+                      topk(logits, 2).first};
+  });
+  HostTensor labels = holding({2}, {1, 0}, DType::i64);
+  score({a.view(), b.view(), labels.view()}, {row.view(), out.view()});
+  EXPECT_NEAR(row.get(0), std::log1p(std::exp(-1)), 1e-6);
+  EXPECT_NEAR(row.get(1), std::log1p(std::exp(3)), 1e-6);
+  EXPECT_THAT(contents(out), ElementsAre(3, 2, 7, 4));
+}
+
 TEST_F(Api, TextParsesAndPrints) {
   const Function parsed = parse("d = alpha * (x @ y); return sum(d, axis=0)");
   EXPECT_THAT(parsed.argument_names(), ElementsAre("alpha", "x", "y"));

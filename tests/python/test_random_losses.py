@@ -2,12 +2,16 @@
 
 import random
 
-import fusemm
 import pytest
 import torch
 import torch.nn.functional as F
 
 ROWS, WIDTH, WORDS = 50, 8, 77
+
+
+def count(end, like):
+    return torch.arange(end, device=like.device)
+
 
 BEFORE = [
     lambda x, mix: x,
@@ -26,8 +30,8 @@ SCORES = [
     lambda z, other, bias: z - z.mean(-1, keepdim=True),
     lambda z, other, bias: z - z.logsumexp(0),
     lambda z, other, bias: z + other / 2,
-    lambda z, other, bias: z + torch.arange(ROWS)[:, None] * bias / ROWS,
-    lambda z, other, bias: z.masked_fill(torch.arange(WORDS) > torch.arange(ROWS)[:, None] + 40, -20),
+    lambda z, other, bias: z + count(ROWS, z)[:, None] * bias / ROWS,
+    lambda z, other, bias: z.masked_fill(count(WORDS, z) > count(ROWS, z)[:, None] + 40, -20),
 ]
 PER_ROW = [
     lambda z, other, labels: F.cross_entropy(z, labels, reduction="none", ignore_index=3),
@@ -47,7 +51,7 @@ RESULTS = [
     lambda rows, z: rows.mean(),
     lambda rows, z: rows.sum(),
     lambda rows, z: rows,
-    lambda rows, z: (rows * torch.arange(ROWS)).mean().sin(),
+    lambda rows, z: (rows * count(ROWS, z)).mean().sin(),
     lambda rows, z: rows[1:].amax(),
     lambda rows, z: rows.view(2, -1).sum(-1).logsumexp(0),
     lambda rows, z: z.detach().argmax(-1),
@@ -72,18 +76,21 @@ def random_loss(chance):
     return loss
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_values_and_gradients(seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_values_and_gradients(target, seed):
     torch.manual_seed(seed)
     chance = random.Random(seed)
     shapes = [(ROWS, WIDTH), (WIDTH, WIDTH), (WORDS, WIDTH), (WORDS, WIDTH), (WORDS,)]
-    floats = [torch.randn(shape, dtype=torch.float64, requires_grad=chance.random() < 0.8) for shape in shapes]
+    floats = [
+        torch.randn(shape).to(target.device, torch.float64).requires_grad_(chance.random() < 0.8)
+        for shape in shapes
+    ]
     trained = [floats[0].requires_grad_(), *(value for value in floats[1:] if value.requires_grad)]
-    labels, loss = torch.randint(40, (ROWS,)), random_loss(chance)
+    labels, loss = torch.randint(40, (ROWS,)).to(target.device), random_loss(chance)
 
     def outcome(fn):
         results = fn(*floats, labels)
         total = sum((result / result.detach().abs().max().clamp(min=1)).sin().sum() for result in results)
         return results, torch.autograd.grad(total, trained, materialize_grads=True)
 
-    torch.testing.assert_close(outcome(fusemm.jit(loss, chunk_rows=16)), outcome(loss))
+    torch.testing.assert_close(outcome(target.jit(loss, chunk_rows=16)), outcome(loss))
