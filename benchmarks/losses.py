@@ -47,7 +47,10 @@ CASES = [
 def measure(name: str, function: Any, tokens: int, width: int, words: int, trains: bool) -> bool:
     with torch.device("cuda"):
         x, head = torch.randn(tokens, width), torch.randn(words, width) * 3 / width**0.5
-        arguments = [*(t.bfloat16().requires_grad_(trains) for t in (x, head)), torch.randint(words, (tokens,))]
+        arguments = [
+            *(t.bfloat16().requires_grad_(trains) for t in (x, head)),
+            torch.randint(words, (tokens,)),
+        ]
     torch.cuda.empty_cache()
     return compare(f"{name}, {tokens:,} rows", function, [arguments], [arguments])
 
