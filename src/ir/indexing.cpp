@@ -8,6 +8,7 @@
 #include "ir/annotations.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/formulas.hpp"
 #include "ir/picking.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -75,9 +76,6 @@ AxisIndex listed_along(const Value& x, std::int64_t axis, const Value& indices, 
           wraps};
 }
 
-/// Rank 0 is indexed as a vector of one is.
-Value as_vector_at_least(const Value& x) { return reshape(x, ir::with_rank(x.shape(), 1)); }
-
 AxisIndex vector_along(std::string_view function, const Value& x, std::int64_t axis, const Value& indices) {
   if (indices.rank() > 1)
     throw InvalidArgument(
@@ -87,9 +85,9 @@ AxisIndex vector_along(std::string_view function, const Value& x, std::int64_t a
 
 Value put_slices(std::string_view function, const Value& x, std::int64_t axis, const Value& indices,
                  const Value& values, bool accumulate) {
-  const Value whole = as_vector_at_least(x);
+  const Value whole = ir::at_least_vector(x);
   const AxisIndex at = vector_along(function, whole, axis, indices);
-  const Value slices = as_vector_at_least(values);
+  const Value slices = ir::at_least_vector(values);
   check_values(function, slices, x.dtype(), resized(whole.shape(), at.axis, at.index.size(at.axis)));
   return reshape(put_along(whole, at, slices, accumulate), x.shape());
 }
@@ -111,7 +109,7 @@ Value covered(std::string_view function, Value x, const Dims& index, std::option
 AxisIndex elements_along(std::string_view function, const Dims& shape, std::int64_t axis,
                          const Value& indices, bool wraps) {
   const int position = ir::axis_in(shape, axis);
-  const Value index = as_vector_at_least(ir::as_index(function, indices));
+  const Value index = ir::at_least_vector(ir::as_index(function, indices));
   if (ir::inside(index).node.op != Op::expand) return {position, index, wraps};
   const Value source = ir::inside(index).operand(0);
   return {position, expand(source, resized(source.shape(), position, index.size(position))), wraps};
@@ -122,12 +120,12 @@ Value put_elements(std::string_view function, const Value& x, std::int64_t axis,
   const Dims shape = ir::with_rank(indices.shape(), 1);
   const int position = ir::axis_in(ir::with_rank(x.shape(), 1), axis);
   const auto part = [&](const Value& whole) {
-    return covered(function, as_vector_at_least(whole), shape, position);
+    return covered(function, ir::at_least_vector(whole), shape, position);
   };
   const Value old = part(x);
   const Value taken = ir::is_weak(values)
                           ? full(shape, values, x.dtype())
-                          : covered(function, as_vector_at_least(values), shape, std::nullopt);
+                          : covered(function, ir::at_least_vector(values), shape, std::nullopt);
   check_values(function, taken, x.dtype(), shape);
   return assign(x, part,
                 put_along(old, elements_along(function, shape, position, indices, false), taken, accumulate));
@@ -293,13 +291,13 @@ Value index_put(const Value& x, const Subscripts& indices, const Value& values, 
 }
 
 Value index_select(const Value& x, std::int64_t axis, const Value& indices) {
-  const Value whole = as_vector_at_least(x);
+  const Value whole = ir::at_least_vector(x);
   const Value found = ir::gather_along(whole, vector_along("index_select", whole, axis, indices));
   return x.rank() == 0 ? reshape(found, {}) : found;
 }
 
 Value gather(const Value& x, std::int64_t axis, const Value& indices) {
-  const Value whole = as_vector_at_least(x);
+  const Value whole = ir::at_least_vector(x);
   const Dims shape = ir::with_rank(indices.shape(), 1);
   const Value part = covered("gather", whole, shape, ir::axis_in(whole.shape(), axis));
   return reshape(ir::gather_along(part, elements_along("gather", shape, axis, indices, false)),

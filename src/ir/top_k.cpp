@@ -5,6 +5,7 @@
 #include "fusemm/value.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/formulas.hpp"
 #include "ir/indexing.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
@@ -13,7 +14,7 @@ namespace fusemm {
 
 std::pair<Value, Value> topk(const Value& x, std::int64_t k, std::int64_t axis, bool largest) {
   if (x.dtype() == DType::boolean) throw InvalidArgument("topk does not take bools");
-  const Value rows = movedim(reshape(x, ir::with_rank(x.shape(), 1)), {axis}, {-1});
+  const Value rows = movedim(ir::at_least_vector(x), {axis}, {-1});
   if (k < 0 || k > rows.size(-1)) {
     throw InvalidArgument(text("topk: k is {}, and must be from 0 to the size of axis {} of shape {}", k,
                                axis, to_string(x.shape())));
