@@ -61,6 +61,7 @@ void bind_graphs(nb::module_& module) {
       .def("backward",
            [](const Derivative& self, const Values& kept,
               const std::vector<std::optional<Value>>& gradients) { return self.backward(kept, gradients); })
+      .def("early_output", &Derivative::early_output)
       .def_prop_ro("kept_arguments", &Derivative::kept_arguments)
       .def_prop_ro("kept_outputs", &Derivative::kept_outputs)
       .def_prop_ro("dependencies", &Derivative::dependencies);

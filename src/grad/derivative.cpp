@@ -173,6 +173,18 @@ std::vector<int> Derivative::positions_behind(NodeId id) const {
   return found;
 }
 
+std::optional<int> Derivative::early_output(int position) const {
+  for (std::size_t early = 0; early < early_; ++early) {
+    const Node* owner = &graph_.nodes[owner_of(early)];
+    while (owner->op == Op::cast) owner = &graph_.nodes[owner->operands[0]];
+    const std::size_t output = results_ + early;
+    if (owner->op == Op::input && position_of(*owner) == position && owner->dtype == outputs_[output].dtype &&
+        owner->shape == arguments_[position].shape())
+      return static_cast<int>(output);
+  }
+  return std::nullopt;
+}
+
 std::vector<Value> Derivative::forward(std::span<const Value> arguments) const {
   std::vector<Value> given;
   for (const Value& argument : arguments)

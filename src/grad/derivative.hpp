@@ -38,6 +38,9 @@ class Derivative {
   /// For each output, the positions to which its gradient leads.
   [[nodiscard]] const std::vector<std::vector<int>>& dependencies() const { return dependencies_; }
 
+  /// The kept output that is the gradient for this position but for its scale, if there is one.
+  [[nodiscard]] std::optional<int> early_output(int position) const;
+
  private:
   /// Sets active_, sources_ and outputs_, and gives the nodes that a gradient reaches.
   NodeValues choose_sources();

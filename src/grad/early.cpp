@@ -24,8 +24,7 @@ std::vector<bool> nodes_from_scores(const ir::Graph& graph, const std::vector<bo
     const std::size_t id = found.size();
     const bool is_scores = ir::is_wide_product(graph, node) && active[id] && !feeds_product[id] &&
                            ir::has_full_range(node.dtype);
-    found.push_back(is_scores || std::ranges::any_of(operands_of(node),
-                                                     [&](ir::NodeId operand) { return found[operand]; }));
+    found.push_back(is_scores || any_operand(node, found));
   }
   return found;
 }

@@ -15,12 +15,8 @@ using ir::OpKind;
 /// By node, whether one of these kinds leads to it.
 std::vector<bool> nodes_after(const ir::Graph& graph, std::initializer_list<OpKind> kinds) {
   std::vector<bool> after;
-  for (const ir::Node& node : graph.nodes) {
-    bool found = std::ranges::count(kinds, ir::info(node.op).kind) > 0;
-    for (int side = 0; side < ir::info(node.op).operands; ++side)
-      found = found || after[node.operands.at(side)];
-    after.push_back(found);
-  }
+  for (const ir::Node& node : graph.nodes)
+    after.push_back(std::ranges::count(kinds, ir::info(node.op).kind) > 0 || any_operand(node, after));
   return after;
 }
 
@@ -75,7 +71,7 @@ class Chooser {
   [[nodiscard]] bool follows_from_needed(const ir::Node& node) const {
     const OpKind kind = ir::info(node.op).kind;
     return (kind == OpKind::source || kind == OpKind::layout || kind == OpKind::pointwise) &&
-           std::ranges::all_of(ir::operands_of(node), [&](NodeId operand) { return is_at_hand_[operand]; });
+           all_operands(node, is_at_hand_);
   }
 
   /// Such as an activation: the epilogue that applies its slope loads all that it takes to make it again. A

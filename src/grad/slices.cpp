@@ -18,9 +18,7 @@ std::vector<bool> unshared_epilogues(const ir::Graph& graph) {
   }
   std::vector<bool> found;
   for (const ir::Node& node : graph.nodes) {
-    const bool follows_one =
-        ir::info(node.op).kind == ir::OpKind::pointwise &&
-        std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return found[operand]; });
+    const bool follows_one = ir::info(node.op).kind == ir::OpKind::pointwise && any_operand(node, found);
     found.push_back(uses[found.size()] == 1 && (follows_one || ir::is_wide_product(graph, node)));
   }
   return found;

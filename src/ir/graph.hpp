@@ -1,6 +1,7 @@
 // A traced function, for one set of argument types and shapes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -113,6 +114,14 @@ inline Tie tie_of(const Node& extreme) {
 
 inline std::span<const NodeId> operands_of(const Node& node) {
   return std::span(node.operands).first(info(node.op).operands);
+}
+
+/// `flags` are by node.
+inline bool any_operand(const Node& node, const std::vector<bool>& flags) {
+  return std::ranges::any_of(operands_of(node), [&](NodeId operand) { return flags[operand]; });
+}
+inline bool all_operands(const Node& node, const std::vector<bool>& flags) {
+  return std::ranges::all_of(operands_of(node), [&](NodeId operand) { return flags[operand]; });
 }
 
 /// Nodes stand after their operands. No two are equal, and each is needed by a result.

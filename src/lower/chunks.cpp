@@ -42,8 +42,7 @@ bool compares_with_reduction(const ir::Graph& graph, const RowLoop& loop) {
     const ir::OpKind kind = ir::info(node.op).kind;
     const bool is_reduced = (kind == ir::OpKind::reduction || kind == ir::OpKind::selection) &&
                             loop.is_wide(graph.nodes[node.operands[0]]);
-    is_late.push_back(is_reduced ||
-                      std::ranges::any_of(operands_of(node), [&](ir::NodeId id) { return is_late[id]; }));
+    is_late.push_back(is_reduced || any_operand(node, is_late));
     if (is_late.back() && node.dtype == DType::boolean && loop.is_wide(node) &&
         is_floating(graph.nodes[node.operands[0]].dtype))
       return true;
@@ -57,12 +56,8 @@ class ChunkedProblem {
   ChunkedProblem(const Problem& problem, const RowLoop& loop)
       : problem_(problem), nodes_(problem.graph.nodes), loop_(loop), assembly_(problem) {
     for (std::size_t id = 0; id < nodes_.size(); ++id) {
-      const auto any_operand = [&](const std::vector<bool>& flags) {
-        return std::ranges::any_of(operands_of(nodes_[id]),
-                                   [&](ir::NodeId operand) { return flags[operand]; });
-      };
-      follows_loop_.push_back(loop.is_inside[id] || any_operand(follows_loop_));
-      reads_memory_.push_back(nodes_[id].op == ir::Op::input || any_operand(reads_memory_));
+      follows_loop_.push_back(loop.is_inside[id] || any_operand(nodes_[id], follows_loop_));
+      reads_memory_.push_back(nodes_[id].op == ir::Op::input || any_operand(nodes_[id], reads_memory_));
     }
     std::vector<std::pair<Window, Need>> afterwards;
     for (int index = 0; index < std::ssize(problem.results); ++index) {

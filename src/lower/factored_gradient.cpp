@@ -93,9 +93,8 @@ std::vector<bool> scores_of(const ir::Graph& graph, std::int64_t elements, ir::N
   std::vector<bool> found(graph.nodes.size());
   for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const ir::Node& node = graph.nodes[id];
-    const bool takes_scores =
-        std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return found[operand]; });
-    found[id] = element_count(node.shape) == elements && (is_product(node) ? id <= last : takes_scores);
+    found[id] =
+        element_count(node.shape) == elements && (is_product(node) ? id <= last : any_operand(node, found));
   }
   return found;
 }
@@ -126,17 +125,13 @@ std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const ir::Node& node = graph.nodes[id];
     const ir::OpKind kind = ir::info(node.op).kind;
-    const auto any_operand = [&](const std::vector<bool>& flags) {
-      return std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return flags[operand]; });
-    };
-    const bool reads_memory =
-        std::ranges::all_of(operands_of(node), [&](ir::NodeId operand) { return is_in_memory[operand]; });
+    const bool reads_memory = all_operands(node, is_in_memory);
     is_in_memory.push_back(reads_memory && (node.op == ir::Op::input || kind == ir::OpKind::layout));
     if (is_score[id] && is_product(node) && !reads_memory) return std::nullopt;
-    const bool leaves_scores = !is_score[id] && any_operand(is_score);
-    if (leaves_scores && (any_operand(is_late) || kind != ir::OpKind::reduction)) return std::nullopt;
+    const bool leaves_scores = !is_score[id] && any_operand(node, is_score);
+    if (leaves_scores && (any_operand(node, is_late) || kind != ir::OpKind::reduction)) return std::nullopt;
     if (leaves_scores) statistics.push_back(id);
-    is_late.push_back(leaves_scores || id == graph.results[kStored] || any_operand(is_late));
+    is_late.push_back(leaves_scores || id == graph.results[kStored] || any_operand(node, is_late));
   }
   const bool returns_scores = std::any_of(graph.results.begin() + kLargest, graph.results.end(),
                                           [&](ir::NodeId id) { return is_score[id]; });

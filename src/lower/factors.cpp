@@ -121,9 +121,8 @@ class RowFactorer {
   void visit(ir::NodeId id) {
     const ir::Node& node = nodes_[id];
     const ir::OpKind kind = ir::info(node.op).kind;
-    is_late_.push_back(
-        kind == ir::OpKind::reduction || kind == ir::OpKind::selection ||
-        std::ranges::any_of(operands_of(node), [&](ir::NodeId operand) { return is_late_[operand]; }));
+    is_late_.push_back(kind == ir::OpKind::reduction || kind == ir::OpKind::selection ||
+                       any_operand(node, is_late_));
     const bool counts = is_needed_[id] && is_matrix(id) && register_type(node.dtype) == shift_.dtype();
     std::optional<Monomial> monomial = counts ? monomial_of(id) : std::nullopt;
     if (counts && !monomial && !is_late_[id]) monomial = {ones(), {{ir::Op::mul, id}}};

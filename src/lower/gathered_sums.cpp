@@ -24,8 +24,7 @@ void unroll_gathered_sums(Problem& problem) {
   std::vector<bool> is_unrolled;
   for (const ir::Node& node : graph.nodes) {
     const ir::OpKind kind = ir::info(node.op).kind;
-    const bool reads_gathered =
-        std::ranges::any_of(operands_of(node), [&](ir::NodeId id) { return is_gathered[id]; });
+    const bool reads_gathered = any_operand(node, is_gathered);
     is_gathered.push_back(node.op == ir::Op::gather_along ||
                           (reads_gathered && (kind == ir::OpKind::layout || kind == ir::OpKind::pointwise)));
     is_unrolled.push_back(reads_gathered && is_short_sum_of_rows(graph, node));

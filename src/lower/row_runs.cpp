@@ -102,8 +102,7 @@ std::vector<std::optional<WideMatrix>> wide_matrices(const ir::Graph& graph) {
   std::vector<bool> follows(graph.nodes.size());
   for (std::size_t id = 0; id < follows.size(); ++id) {
     const Node& node = graph.nodes[id];
-    const bool takes_one =
-        std::ranges::any_of(operands_of(node), [&](NodeId operand) { return follows[operand]; });
+    const bool takes_one = any_operand(node, follows);
     if (takes_one) found[id].reset();
     follows[id] = found[id] || (takes_one && !is_product(node));
   }

@@ -146,8 +146,7 @@ Plan describe(const NpuPlan& plan, const ir::Graph& graph) {
   for (std::size_t i = 0; i < plan.steps.size(); ++i) {
     const lower::Step& step = plan.pipeline.steps[i];
     report += lower::describe(plan.pipeline, i, graph);
-    if (step.original) continue;
-    if (!plan.steps[i]) continue;
+    if (step.original || !plan.steps[i]) continue;
     const auto& [operands, choice] = *plan.steps[i];
     report += text("  chosen: {}\n  takes {}\n", to_string(choice.tiling),
                    describe_buffers(footprint(choice.tiling, operands)));

@@ -10,7 +10,7 @@ import torch
 
 from .. import _native
 from .._native import Unsupported
-from .._program import Program, TensorType, Types, type_of_value
+from .._program import Body, Program, TensorType, Types, type_of_value
 from .detection import needs_dispatch
 from .operands import Run, hint_of, is_symbolic, type_of
 
@@ -45,8 +45,14 @@ class _Passes:
         self.kept_arguments = tuple(self._places[index] for index in self._derivative.kept_arguments)
         self.kept_outputs = tuple(self._derivative.kept_outputs)
         # The places, among the kept values, of those that only the backward pass reads.
-        kept = enumerate(self.kept_outputs, len(self.kept_arguments))
-        self.spendable = [place for place, output in kept if output >= self.results]
+        kept = {output: place for place, output in enumerate(self.kept_outputs, len(self.kept_arguments))}
+        self.spendable = [place for output, place in kept.items() if output >= self.results]
+        # By position, the place of a gradient that the forward pass has made, and that needs only its scale.
+        self._early = {
+            self._places[index]: kept[output]
+            for index in differentiated
+            if (output := self._derivative.early_output(index)) is not None
+        }
         self.dependencies = tuple(
             frozenset(self._places[index] for index in found) for found in self._derivative.dependencies
         )
@@ -61,13 +67,12 @@ class _Passes:
             (kind.dtype, len(kind.shape)) if isinstance(kind, TensorType) else type(kind)
             for kind in self.types
         ]
-        return *kinds, self.wanted, self.kept_arguments, self.kept_outputs, self.dependencies
+        return *kinds, self.wanted, self.kept_arguments, self.kept_outputs, self.dependencies, *self._early
 
     def reached(self, seeded: Flags) -> list[int]:
-        """The arguments to which the gradients of the seeded outputs lead."""
-        return sorted(
-            set().union(*(found for found, on in zip(self.dependencies, seeded, strict=True) if on))
-        )
+        """The arguments to which the gradients of the seeded outputs lead. Updates must come last."""
+        positions = set().union(*(found for found, on in zip(self.dependencies, seeded, strict=True) if on))
+        return sorted(positions, key=lambda position: (position in self._early, position))
 
     def sizes(self, values: Sequence[Any]) -> list[Any]:
         """What `backward` takes before the kept values and the gradients."""
@@ -77,10 +82,10 @@ class _Passes:
         """With `spends`, it may overwrite the values that were saved for it alone."""
 
         def make() -> Program:
-            spent = self.spendable if spends else []
-            return Program(
-                partial(self.build_backward, seeded), self.forward.options, has_new_results=True, spent=spent
-            )
+            updates = [self._early[at] for at in self.reached(seeded) if spends and at in self._early]
+            spent = [place for place in self.spendable if spends and place not in updates]
+            body = partial(_in_place, partial(self.build_backward, seeded), updates)
+            return Program(body, self.forward.options, updates=updates, has_new_results=True, spent=spent)
 
         return self.forward.derived(("backward", seeded, spends), make)
 
@@ -92,6 +97,14 @@ class _Passes:
         kept = [next(given) for _ in self.kept_arguments + self.kept_outputs]
         found = self._derivative.backward(kept, [next(given) if on else None for on in seeded])
         return [found[self._differentiated.index(position)] for position in self.reached(seeded)]
+
+
+def _in_place(body: Body, updates: Sequence[int], values: list[Any]) -> list[Any]:
+    """The body's last results overwrite the operands at the positions `updates`."""
+    results = list(body(values))
+    for index, place in enumerate(updates, -len(updates)):
+        results[index] = _native.apply("update", [values[place], results[index]], {})
+    return results
 
 
 class _PassesOfAnySize(_Passes):
@@ -171,7 +184,9 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 context.has_spent = not any(_is_shared(saved[place]) for place in passes.spendable)
             found = context.run(passes.backward(seeded, context.has_spent), operands)
             for position, gradient in zip(reached, found, strict=True):
-                results[position] = _placed(gradient, context.placements[position])
+                # A saved value that was overwritten still names this node as its origin.
+                own = gradient.detach() if context.has_spent and gradient.requires_grad else gradient
+                results[position] = _placed(own, context.placements[position])
         return None, None, *results
 
     @staticmethod
