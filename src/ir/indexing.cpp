@@ -136,6 +136,21 @@ Value checked_place(const Value& indices, std::int64_t size, bool wraps) {
   return reshape(ir::gather_along(arange(size), {0, flatten(indices), wraps}), indices.shape());
 }
 
+/// Of a product, and unrounded.
+Value one_of_each_row(const Value& x, const AxisIndex& at, const Dims& shape) {
+  // Storing such rows costs less than the launches that check the index and finish the sum.
+  constexpr std::int64_t kShortRow = 256;
+  if (x.size(-1) <= kShortRow && !ir::follows_row_reduction(x)) {
+    const Value unrounded = ir::promote(x, register_type(x.dtype()));
+    return ir::promote(
+        ir::make(node_of(Op::gather_along, unrounded.dtype(), shape, at), {unrounded, at.index}), x.dtype());
+  }
+  // As 32-bit numbers, columns take half the instructions to compare.
+  const DType type = x.size(-1) <= std::numeric_limits<std::int32_t>::max() ? DType::i32 : DType::i64;
+  const Value column = cast(checked_place(at.index, x.size(-1), at.wraps), type);
+  return ir::picked(x, cast(arange(x.size(-1)), type) == expand(column, shape));
+}
+
 /// The indexed axes of a tensor as one, and the subscript as one index along it.
 class MergedAxes {
  public:
@@ -234,12 +249,8 @@ Value ir::gather_along(const Value& x, const AxisIndex& at) {
   if (is_along_rows && index.node.op == Op::topk_positions && index.operands[0] == Expression::of(x))
     return make(node_of(Op::gather_along, x.dtype(), shape, found), {x, found.index});
   if (is_along_rows && x.size(-1) > 1 && shape[found.axis] == 1 && is_floating(x.dtype()) &&
-      follows_product(x)) {
-    // As 32-bit numbers, columns take half the instructions to compare.
-    const DType type = x.size(-1) <= std::numeric_limits<std::int32_t>::max() ? DType::i32 : DType::i64;
-    const Value column = cast(checked_place(found.index, x.size(-1), found.wraps), type);
-    return picked(x, cast(arange(x.size(-1)), type) == expand(column, shape));
-  }
+      follows_product(x))
+    return one_of_each_row(x, found, shape);
   const Value source = before_widening(x);
   return promote(make(node_of(Op::gather_along, source.dtype(), shape, found), {source, found.index}),
                  x.dtype());

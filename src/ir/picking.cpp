@@ -111,6 +111,8 @@ bool follows_product(const Value& x) {
   return reaches(inside(x), leads_on, [](const Expression& y) { return y.node.op == Op::matmul; });
 }
 
+bool follows_row_reduction(const Value& x) { return reaches(inside(x), keeps_columns, repeats_reduction); }
+
 Value picked(const Value& x, const Value& mask) { return Picker(mask).pick(x); }
 
 }  // namespace fusemm::ir

@@ -209,6 +209,54 @@ def test_backward_twice_with_other_upstream_values(target):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_an_early_gradient_is_scaled_where_it_lies(target, dtype):
+    x, w, y, _ = problem(target, dtype)
+    leaves = x.requires_grad_(), w.requires_grad_()
+    fn = target.jit(cross_entropy)
+    wanted = torch.autograd.grad(3 * fn(x, w, y), leaves, retain_graph=True)
+    for _ in range(2):
+        x.grad = w.grad = None
+        loss = fn(x, w, y)
+        saved = {tensor.data_ptr() for tensor in loss.grad_fn.saved_tensors}
+        (3 * loss).backward()
+        assert [leaf.grad.data_ptr() in saved for leaf in leaves] == [True, dtype != BF16]
+        assert not x.grad.requires_grad
+        torch.testing.assert_close((x.grad, w.grad), wanted, rtol=0, atol=0)
+
+
+def test_an_early_gradient_that_the_caller_holds_is_left_alone(target):
+    x, w, y, _ = problem(target)
+    loss = target.jit(cross_entropy)(x.requires_grad_(), w, y)
+    held = loss.grad_fn.saved_tensors[-1]
+    before = held.clone()
+    (3 * loss).backward()
+    assert torch.equal(held, before) and torch.equal(x.grad, 3 * before)
+
+
+def test_early_gradients_under_autocast(target):
+    x, w, y, _ = problem(target)
+    wanted = with_gradients(cross_entropy, (x, w, y), (0, 1))
+    with torch.autocast(target.device, BF16):
+        found = with_gradients(target.jit(cross_entropy), (x, w, y), (0, 1))
+    for result, want in zip(found, wanted, strict=True):
+        assert (result - want).norm() <= 1e-2 * want.norm()
+
+
+@pytest.mark.parametrize("classes", [72, CLASSES])
+def test_one_element_of_each_row_is_not_rounded(target, classes):
+    x, w, y, _ = problem(target, BF16)
+    fn = target.jit(lambda x, w, y: (x @ w.mT).gather(1, y[:, None]).float())
+    y, w = y % classes, w[:classes]
+    wanted = (x.double() * w[y].double()).sum(1, keepdim=True)
+    torch.testing.assert_close(fn(x, w, y).double(), wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_one_element_of_each_short_row_takes_two_launches():
+    plan = plan_of(lambda x, w, y, c: (x @ w.mT).gather(1, y[:, None]), 37, 64, classes=72, trains=False)
+    assert plan.launches == 2
+
+
 @pytest.mark.parametrize("chunk_rows", [0, 32])
 def test_a_second_derivative(target, chunk_rows):
     x, w, y, _ = problem(target, torch.float64)
