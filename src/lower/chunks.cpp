@@ -14,8 +14,9 @@
 namespace fusemm::lower {
 namespace {
 
-/// A chunk may take this much, or twice its weight. Each one reads and writes all of the weight's gradient.
-constexpr std::int64_t kChunkBytes = 256 << 20;
+/// A chunk and the weight's f32 gradient may take this much together, or four times the weight. Each chunk
+/// reads and writes all of that gradient.
+constexpr std::int64_t kLoopBytes = 512 << 20;
 /// Factoring adds several short kernels, which a smaller matrix does not repay.
 constexpr std::int64_t kLeastFactoredElements = 1 << 24;
 constexpr std::int64_t kFewestChunkRows = 128;
@@ -266,7 +267,8 @@ class ChunkedProblem {
 
 /// A power of two, so that the memory of a chunk does not depend on how many there are.
 std::int64_t rows_that_fit(const WideMatrix& matrix, std::int64_t trial_rows, const Draft& trial) {
-  const double allowed = static_cast<double>(std::max(kChunkBytes, 2 * matrix.weight_bytes));
+  const double allowed =
+      static_cast<double>(std::max(kLoopBytes - 2 * matrix.weight_bytes, 2 * matrix.weight_bytes));
   // The vectors and operands beside the matrix should not halve it.
   constexpr double kSlack = 1.125;
   const double rows =

@@ -3,6 +3,7 @@
 import fusemm
 import pytest
 import torch
+from harness import Target, needs_gpu
 
 
 def everything(x, gate, up, residual, bias, scale):
@@ -56,6 +57,42 @@ def test_persistent_blocks_take_many_tiles(gpu, pingpong):
     args = [gpu.grid(*shape, dtype=torch.float16) for shape in shapes]
     config = fusemm.Config(tile=(128, 128, 64), pingpong=pingpong, cluster=(2, 1), stream_k=False)
     gpu.check(everything, *args, exact=True, config=config, max_sms=4)
+
+
+@pytest.mark.parametrize(("rows", "paces"), [(4096, False), (32_768, True)])
+def test_only_very_long_kernels_keep_in_step(rows, paces):
+    x, w = (torch.empty(count, 8192, dtype=torch.bfloat16) for count in (rows, 16_384))
+    assert ("keep in step" in str(fusemm.jit(lambda x, w: x @ w.mT, platform="h100").plan(x, w))) == paces
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("schedule", [{"pingpong": True}, {"stream_k": True}, {"split_k": 2}], ids=str)
+@pytest.mark.parametrize("garbage", [0, -1, 2**63 - 1])
+def test_blocks_keep_in_step_whatever_the_workspace_held(device, schedule, garbage):
+    x, w = (Target(device).grid(rows, 8192, dtype=torch.bfloat16) for rows in (2100, 3100))
+    config = fusemm.Config(tile=(128, 128, 64), cluster=(2, 1), **schedule)
+    function = fusemm.jit(lambda x, w: (x @ w.mT).float(), config=config, max_sms=6)
+    plan, wanted = function.plan(x, w), (x.double() @ w.double().mT).float()
+    assert "keep in step" in str(plan)
+    found = torch.empty_like(wanted)
+    for _ in range(2):
+        # The allocator hands this memory out again at once.
+        torch.full((plan.workspace_bytes // 8,), garbage, device=device)
+        assert torch.equal(function(x, w, out=found.zero_()), wanted)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_blocks_that_keep_in_step_share_the_gpu(device):
+    x, w = (torch.randn(rows, 8192, device=device, dtype=torch.bfloat16) for rows in (32_768, 16_384))
+    functions = [fusemm.jit(lambda x, w: (x @ w.mT).amax(-1), max_sms=sms) for sms in (100, 0)]
+    alone = [function(x, w) for function in functions]
+    torch.cuda.synchronize()
+    together = []
+    for function in functions:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            together.append(function(x, w))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, together, alone))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])

@@ -59,6 +59,7 @@ std::string spec_of(const Launch& launch, std::string_view block) {
     constant("kCountersSlot", launch.counters_slot);
     constant("kPartialSumsSlot", launch.partial_sums_slot);
   }
+  if (launch.shape.paces) constant("kMeetingsSlot", launch.meetings_slot);
   if (launch.loop->uses_tma) {
     constant("kMaps", static_cast<int>(tables.maps.size()));
     constant("kEpilogueBytes", launch.epilogue_bytes);

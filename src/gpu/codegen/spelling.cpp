@@ -57,14 +57,14 @@ std::string spell(const tile::Shape& shape) {
       "      .early = tile::OperandSide::{},\n"
       "      .load_stages = {}, .store_stages = {}, .look_ahead = {}, .holds_loads = {}, .unrolled = {},\n"
       "      .ragged_rows = {}, .ragged_columns = {}, .code = tile::Code::{}, .table_bytes = {},\n"
-      "      .groups = tile::GroupAxis::{}, .sweeps = {}, .gathers = {}}}",
+      "      .groups = tile::GroupAxis::{}, .sweeps = {}, .gathers = {}, .paces = {}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
       shape.tile_k, shape.stages, shape.warps_k, shape.consumers, shape.cluster_rows, shape.cluster_columns,
       shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves,
       shape.empty_ranges, shape.prefetches, kSides[static_cast<int>(shape.early)], shape.load_stages,
       shape.store_stages, shape.look_ahead, shape.holds_loads, shape.unrolled, shape.ragged_rows,
       shape.ragged_columns, kCodes[static_cast<int>(shape.code)], shape.table_bytes,
-      kGroups[static_cast<int>(shape.groups)], shape.sweeps, shape.gathers);
+      kGroups[static_cast<int>(shape.groups)], shape.sweeps, shape.gathers, shape.paces);
 }
 
 std::string spell(const tile::VectorLoader& loader) {

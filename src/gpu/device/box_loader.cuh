@@ -4,6 +4,7 @@
 #include "gpu/device/codes.cuh"
 #include "gpu/device/hopper.cuh"
 #include "gpu/device/main_loop.cuh"
+#include "gpu/device/pace.cuh"
 
 namespace fusemm::device {
 
@@ -49,15 +50,19 @@ class Stages {
   /// By one thread.
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
     int early_steps = kShape.early == tile::OperandSide::none ? 0 : kShape.stages;
-    outlive_signals(each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
-                                                         tile::KRange<int> range, int step, u32 slot) {
+    Pace<Spec> pace(params, rank);
+    const Position end = each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
+                                                              tile::KRange<int> range, int step, u32 slot) {
+      if constexpr (kShape.paces) pace.before_step();
       if (early_steps > 0) {
         --early_steps;
         load_side<Segment, kShape.early != tile::OperandSide::left>(params, item, range, step, rank, slot);
       } else {
         load_boxes<Segment>(params, item, range, step, rank, slot);
       }
-    }));
+    });
+    if constexpr (kShape.paces) pace.leave();
+    outlive_signals(end);
   }
 
   /// By one warp.

@@ -203,6 +203,7 @@ struct Launch {
   int sweep_length = 1;    ///< The most tiles that a block takes for each one of its schedule.
   /// Of Split::fix_up.
   int counters_slot = 0;
+  int meetings_slot = 0;
   int partial_sums_slot = 0;
 
   int threads = 0;

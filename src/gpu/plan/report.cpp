@@ -29,6 +29,8 @@ std::string describe_launch(const Launch& launch) {
                           : text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
                                  launch.work->is_pack ? "pack" : launch.loop->name, launch.blocks(),
                                  launch.threads, launch.shared_bytes);
+  if (launch.shape.paces)
+    lines += text("  its blocks meet {} times, to keep in step\n", launch.grid.meetings);
   if (launch.fold_blocks > 0) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);
   if (launch.work->leaves_sums) lines += "  leaves partial sums, which later epilogues add\n";
   return lines;

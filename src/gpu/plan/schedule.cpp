@@ -152,6 +152,27 @@ void add_fix_up(Launch& launch, Memory& memory) {
       add_address(launch.tables, memory.allocate(shape.fix_up_index(schedule.slots(), 0, 0) * warp_bytes));
 }
 
+/// For workers that share operands which the cache cannot hold, and run for long enough to drift apart.
+void add_pace(Launch& launch, const Setting& setting) {
+  constexpr double kFewestPacedSteps = 8192;
+  const tile::Shape& shape = launch.shape;
+  const tile::TileSchedule& schedule = launch.grid.schedule;
+  if (!launch.loop->uses_tma || !shape.persists || shape.prefetches || shape.gathers ||
+      shape.groups != tile::GroupAxis::none || launch.resident_blocks > 1)
+    return;
+  double bytes = 0;
+  for_each_access(*launch.work->step.product,
+                  [&](const lower::Access& access, bool) { bytes += distinct_bytes(access); });
+  const double steps = real(schedule.tiles) * launch.sweep_length * schedule.k_steps.value / schedule.workers;
+  if (steps < kFewestPacedSteps || steps > kLargestCount || bytes <= real(setting.gpu.l2_bytes) ||
+      std::min(schedule.workers, static_cast<int>(schedule.tiles_per_batch.value)) == 1)
+    return;
+  launch.shape.paces = true;
+  launch.grid.meetings = static_cast<int>(std::ceil(steps / tile::kStepsBetweenMeetings));
+  launch.meetings_slot =
+      add_address(launch.tables, setting.memory.allocate(std::int64_t{8} * launch.grid.meetings));
+}
+
 }  // namespace
 
 std::int64_t steps_of(const Work& work, int tile_k) {
@@ -232,6 +253,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
 
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
   if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
+  add_pace(launch, setting);
 }
 
 }  // namespace fusemm::gpu

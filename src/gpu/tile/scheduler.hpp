@@ -55,6 +55,7 @@ struct SweepSlot {
 };
 
 inline constexpr int kMostSegments = 8;
+inline constexpr int kStepsBetweenMeetings = 256;
 
 struct GroupGrid {
   int count = 0;
@@ -67,7 +68,8 @@ struct Grid {
   /// With groups, its counts of tiles and steps are only what the planner expects.
   TileSchedule schedule;
   GroupGrid groups;
-  i64 first_block = 0;  ///< In a kernel that siblings share.
+  int meetings = 0;     ///< Of a kernel that paces.
+  int first_block = 0;  ///< In a kernel that siblings share.
 
   KSegment segments[kMostSegments];  ///< For a kernel that adds the parts of a split, K is their number.
 };

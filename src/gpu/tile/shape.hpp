@@ -56,6 +56,7 @@ struct Shape {
   /// A block goes along the rows of each of its tiles, in strides of TileSchedule::tile_columns.
   bool sweeps = false;
   bool gathers = false;  ///< Beside TMA, the whole producer warpgroup copies an operand.
+  bool paces = false;    ///< The workers meet now and then, to keep in step.
 
   /// Of the tile and of a thread's accumulators, over all panels.
   [[nodiscard]] constexpr int tile_rows() const { return map.rows.extent() * left_panels; }

@@ -41,6 +41,7 @@ const Layer kDropout{"D = dropout(X @ mT(W) + B, 0.1, seed=seed) + R",
 const Layer kMaxima{"H = relu(X @ W + R); return H, amax(H, axis=0), argmax(H, axis=1)",
                     {kSquare, kSquare, kSquare}};
 const Layer kLoss{"D = logsumexp(cast(X @ mT(W), f32), axis=1)", {kSquare, kSquare}};
+const Layer kLongLoss{kLoss.text, {{8192, kSize}, {151'936, kSize}}};
 const Layer kSoftmax{"D = softmax(X @ mT(W), axis=-1)", {kSquare, {128, kSize}}};
 const Layer kOdd{"D = X @ mT(W) + B", {{2047, 2051}, {2049, 2051}, {2049}}};
 const Layer kOddLogits{"D = cast(X @ mT(W), f32)", {kSquare, {2049, kSize}}};
@@ -97,6 +98,7 @@ const Case kCases[] = {
     {"PingpongDropout", 90, "mainloop=wgmma tile=128x128x64 pingpong=yes", kDropout},
     {"CooperativeDropout", 90, "mainloop=wgmma tile=128x256x64", kDropout},
     {"PingpongLoss", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kLoss},
+    {"PingpongPacedLoss", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kLongLoss},
     {"WgmmaSoftmax", 90, "mainloop=wgmma", kSoftmax},
     {"WgmmaPacked", 90, "mainloop=wgmma", kOdd},
     {"PingpongOddLogits", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes stream_k=no skew=1", kOddLogits},
