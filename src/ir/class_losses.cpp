@@ -42,7 +42,10 @@ Value reduced(const Value& losses, const Value& count, LossReduction reduction) 
 /// The mean loss over all classes. It takes no log-probabilities, which would need a second pass.
 Value uniform_loss(const Value& scores, const ClassLossOptions& options) {
   const Value mean_weight = options.weight ? mean(*options.weight) : 1;
-  return logsumexp(scores, {-1}) * mean_weight - mean(weighted(scores, options), {-1});
+  // These are the softmax's own two reductions. Large logits cancel before the small logarithm is added.
+  const Value below_largest =
+      detach(amax(scores, {-1})) * mean_weight - mean(weighted(scores, options), {-1});
+  return below_largest + log(ir::sumexp(scores, {-1}, false)) * mean_weight;
 }
 
 /// The classes lie along the last axis.

@@ -24,6 +24,15 @@ Value loss_of(std::string_view function, const Value& x, const Value& target, Lo
   return over_elements(ir::in_registers(formula, x, target), reduction);
 }
 
+/// Where PyTorch broadcasts first, a tensor of rank 0 has its say in the result's type.
+template <class Formula>
+Value loss_of_broadcast(std::string_view function, const Value& x, const Value& target,
+                        LossReduction reduction, Formula formula) {
+  const Dims shape = ir::broadcast(function, x.shape(), target.shape());
+  const auto whole = [&](const Value& part) { return ir::is_weak(part) ? part : expand(part, shape); };
+  return loss_of(function, whole(x), whole(target), reduction, formula);
+}
+
 /// Half the square of an error up to `limit`, and a straight line from there on.
 Value huber_curve(const Value& error, double limit) {
   const Value is_far = abs(error) >= limit;
@@ -66,17 +75,18 @@ Value surprise_with_bounded_slope(const Value& probability, const Value& target)
 }  // namespace
 
 Value mse_loss(const Value& x, const Value& target, LossReduction reduction) {
-  return loss_of("mse_loss", x, target, reduction,
-                 [](const Value& a, const Value& b) { return square(a - b); });
+  return loss_of_broadcast("mse_loss", x, target, reduction,
+                           [](const Value& a, const Value& b) { return square(a - b); });
 }
 
 Value l1_loss(const Value& x, const Value& target, LossReduction reduction) {
-  return loss_of("l1_loss", x, target, reduction, [](const Value& a, const Value& b) { return abs(a - b); });
+  return loss_of_broadcast("l1_loss", x, target, reduction,
+                           [](const Value& a, const Value& b) { return abs(a - b); });
 }
 
 Value smooth_l1_loss(const Value& x, const Value& target, LossReduction reduction, double beta) {
   if (!(beta >= 0)) throw InvalidArgument(text("smooth_l1_loss: beta is {}, and must be at least 0", beta));
-  return loss_of("smooth_l1_loss", x, target, reduction, [beta](const Value& a, const Value& b) {
+  return loss_of_broadcast("smooth_l1_loss", x, target, reduction, [beta](const Value& a, const Value& b) {
     return beta == 0 ? abs(a - b) : huber_curve(a - b, beta) / beta;
   });
 }

@@ -71,11 +71,12 @@ Value angle_of_point(const Value& y, const Value& x) {
   const Value acute = quadrant_angle(ratio, abs(y) > abs(x));
   const Value angle = negated_if(has_minus_sign(y), where(has_minus_sign(x), pi - acute, acute));
 
-  // The cross and dot products with the point's own direction. At the origin the gradient is 0.
-  const Value is_origin = longer == 0;
-  const Value across = where(is_origin, 0, y);
-  const Value along = where(is_origin, 1, x);
-  const Value scale = detach(where(is_origin, 1, longer));
+  // The cross and dot products with the point's own direction. At the origin and at infinity the gradient is
+  // 0.
+  const Value is_flat = (longer == 0) | isinf(longer);
+  const Value across = where(is_flat, 0, y);
+  const Value along = where(is_flat, 1, x);
+  const Value scale = detach(where(is_flat, 1, longer));
   const Value sine = detach(across) / scale;
   const Value cosine = detach(along) / scale;
   const Value cross = cosine * (across - detach(across)) - sine * (along - detach(along));
@@ -125,7 +126,9 @@ Value area_cosine(const Value& x) {
 
 Value hypotenuse(const Value& a, const Value& b) {
   const Value longer = maximum(abs(a), abs(b));
-  const Value scale = detach(where((longer > 0) & isfinite(longer), longer, 1));
+  // The gradient is multiplied by the scale before it is divided by it.
+  const double largest = a.dtype() == DType::f64 ? 0x1p514 : 0x1p66;
+  const Value scale = detach(where((longer > 0) & isfinite(longer), minimum(longer, largest), 1));
   return where(isinf(a) | isinf(b), HUGE_VAL, scale * sqrt(square(a / scale) + square(b / scale)));
 }
 

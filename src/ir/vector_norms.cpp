@@ -30,6 +30,8 @@ Value norm_of_order(const Value& x, double p, const Dims& axes, bool keepdim) {
 Value distances_by_differences(const Value& a, const Value& b, double p) {
   const Value gaps = unsqueeze(a, -2) - unsqueeze(b, -3);
   if (a.size(-1) == 0) return sum(gaps, {-1});
+  // Here, unlike in a norm, NaN is not counted but passed on.
+  if (p == 0) return ir::with_zero_gradient(sum(detach(minimum(ceil(abs(gaps)), 1)), {-1}), gaps);
   if (!std::isinf(p)) return vector_norm(gaps, p, {-1});
   // Here, unlike in a norm, each of a tie gets the whole gradient.
   const Value widest = amax(abs(gaps), {-1}, true);

@@ -45,6 +45,7 @@ struct Group {
   Frame frame;
   std::vector<Step> members;
   bool updates = false;  ///< It writes to an argument.
+  std::set<ReductionUse> reductions;
 };
 
 /// A part adapts to the group that it joins, so those that can adapt least go first.
@@ -112,6 +113,8 @@ bool try_join(Group& group, std::initializer_list<const Part*> parts, const Limi
   if (frame.loads.size() > std::max(kMostLoads, group.frame.loads.size())) return false;
   group.frame = std::move(frame);
   for (Step& step : steps) group.members.push_back(std::move(step));
+  for (const Part* part : parts)
+    group.reductions.insert(part->piece->reductions.begin(), part->piece->reductions.end());
   group.updates |= (*parts.begin())->piece->updates.has_value();
   return true;
 }
@@ -219,6 +222,7 @@ class Grouper {
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
     group.updates = part.piece->updates.has_value();
+    group.reductions = part.piece->reductions;
     group.members.push_back(adapt(part, group.frame, limits_).value());
   }
 
@@ -231,6 +235,7 @@ class Grouper {
       Step step = merge(group.members, paired(group.frame.panels));
       for (const PieceOperands& panel : group.frame.sources)
         grouping.computed[panel.product] += elements_of(step);
+      for (const auto& [node, is_folded] : group.reductions) ++grouping.reduced[node];
       if (auto folded = with_batches_as_rows(step)) step = std::move(*folded);
       const std::pair rank(-group.first->generation, group.updates ? Turn::late : turn_of(step));
       in_order.emplace(rank, std::move(step));

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <set>
 
+#include "core/dtype.hpp"
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
 #include "lower/chunks.hpp"
@@ -56,6 +57,19 @@ bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, st
   return any;
 }
 
+/// Marks the sums that are added up in two orders, if a choice could then contradict itself: the largest of
+/// a normalised row would not be found in that row. True if there are any.
+bool mark_repeated_sums(const ir::Graph& graph, const Grouping& grouping, std::vector<bool>& stored) {
+  const std::vector<bool> decides = nodes_behind_choices(graph);
+  bool any = false;
+  for (const auto& [id, times] : grouping.reduced) {
+    const ir::Node& node = graph.nodes[id];
+    const bool rounds = is_floating(node.dtype) && node.op != ir::Op::amax && node.op != ir::Op::amin;
+    if (times > 1 && rounds && decides[id] && !stored[id]) any = stored[id] = true;
+  }
+  return any;
+}
+
 /// A value that one step reduces and a later one computes again, to hold it against the result, must have the
 /// same bits in both. Whether a multiply joins a sum depends on the rest of its step.
 void keep_repeated_values_equal(std::vector<Step>& steps) {
@@ -88,6 +102,7 @@ Draft draft_rewritten(const Problem& problem, const Limits& limits) {
     Pieces swept = sweep(problem, limits, detours);
     Grouping grouping = group_pieces(swept, limits);
     if (sweeps < kMostSweeps && mark_repeated_products(problem.graph, grouping, detours.stored)) continue;
+    if (mark_repeated_sums(problem.graph, grouping, detours.stored)) continue;
     if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
     std::vector<Step>& steps = grouping.steps;
     keep_repeated_values_equal(steps);

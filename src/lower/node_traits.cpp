@@ -40,4 +40,18 @@ std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
   return behind;
 }
 
+std::vector<bool> nodes_behind_choices(const ir::Graph& graph) {
+  using ir::Op;
+  std::vector<bool> behind(graph.nodes.size());
+  for (std::size_t id = behind.size(); id-- > 0;) {
+    const ir::Node& node = graph.nodes[id];
+    const bool chooses = is_comparison(node.op) || node.op == Op::amax || node.op == Op::amin ||
+                         node.op == Op::argmax || node.op == Op::argmin || node.op == Op::topk_positions ||
+                         node.op == Op::gather_along;
+    if (is_product(node) || !(chooses || behind[id])) continue;
+    for (const ir::NodeId operand : operands_of(node)) behind[operand] = true;
+  }
+  return behind;
+}
+
 }  // namespace fusemm::lower

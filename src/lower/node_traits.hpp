@@ -21,4 +21,7 @@ std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits);
 /// By node: whether it reaches a result that 16 bits would not serve, other than as the operand of a product.
 std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph);
 
+/// By node: whether its last bits may decide a comparison, or which element is chosen.
+std::vector<bool> nodes_behind_choices(const ir::Graph& graph);
+
 }  // namespace fusemm::lower

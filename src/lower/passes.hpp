@@ -57,6 +57,8 @@ struct Grouping {
   std::vector<Step> steps;  ///< In the order in which they run.
   /// By product node: how many of its elements the steps compute, counting repeats.
   std::map<ir::NodeId, std::int64_t> computed;
+  /// By reduction node: how many times the steps compute it for their own use, each in an order of its own.
+  std::map<ir::NodeId, int> reduced;
   bool shares_loads = false;  ///< Limits::shares_accesses has moved a piece.
 };
 

@@ -4,6 +4,8 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "lower/sources.hpp"
@@ -57,6 +59,9 @@ struct Structure {
   std::optional<TopK> top;       ///< With it, those elements must be the step's columns, in order.
 };
 
+/// A reduction's node, and whether it is folded into a temporary. If not, the program has it in place.
+using ReductionUse = std::pair<ir::NodeId, bool>;
+
 struct Piece {
   Domain domain;
   Structure structure;
@@ -70,6 +75,7 @@ struct Piece {
   bool may_approximate = false;
   /// Without a product, what it reduces must be the step's columns, in order, whatever the strides.
   bool keeps_order = false;
+  std::set<ReductionUse> reductions;  ///< Those that it computes for its own terms, or for other pieces.
 
   std::optional<int> updates;      ///< The argument whose memory the target is.
   bool is_scattered_over = false;  ///< A later piece overwrites some of what it writes.

@@ -435,6 +435,7 @@ class Sweep {
     if (kind == OpKind::reduction && limits_.is_batch_invariant)
       piece.keeps_order |= node.attributes[0] > 0 || reduces_last_axis(node);
     if (kind == OpKind::reduction && is_folded_into_target(piece, id)) return fold_into_target(piece, id);
+    if (kind == OpKind::reduction) piece.reductions.emplace(id, false);
     for (const TermId term_id : resolve(piece, id)) {
       PieceTerm term = piece.terms[term_id];
       Instruction& instruction = term.instruction;
@@ -487,6 +488,7 @@ class Sweep {
     piece.resolved.clear();
     piece.structure.fold = fold;
     piece.reducer = node.op;
+    if (piece.target.buffer.kind == Buffer::Kind::temporary) piece.reductions.emplace(id, true);
     // The sums within a backward pass have rounded terms anyway.
     piece.may_approximate = problem_.has_new_results && node.op == Op::sum && !is_behind_wide_result_[id] &&
                             piece.target.buffer.kind == Buffer::Kind::temporary;

@@ -22,6 +22,31 @@ def normal(target, dtype, *shapes):
     return [torch.randn(shape).to(target.device, dtype) for shape in shapes]
 
 
+NORMS = {
+    "normalize": F.normalize,
+    "layer_norm": lambda h: F.layer_norm(h, h.shape[-1:]),
+    "softmax": lambda h: (h / 4).softmax(-1),
+    "log_softmax": lambda h: h.log_softmax(-1),
+}
+BEST = {
+    "topk": lambda h: h.topk(2)[0][:, :1],
+    "gather": lambda h: h.gather(1, h.argmax(1, True)),
+    "amax": lambda h: h.amax(1, True),
+    "amax through a product": lambda h: h.amax(1, True).double() @ h.new_ones(1, 1).double(),
+}
+
+
+@pytest.mark.parametrize("columns", [40, 300])
+@pytest.mark.parametrize("best", BEST)
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_best_of_a_normalised_row_is_in_that_row(target, norm, best, columns):
+    def count(x, w):
+        h = NORMS[norm](x @ w)
+        return (h == BEST[best](h)).sum(1)
+
+    assert target.jit(count)(*normal(target, torch.float32, (40, 8), (8, columns))).tolist() == [1] * 40
+
+
 def near_overflow(target):
     """Operands whose products lie on both sides of 65,520, from which f16 rounds to infinity."""
     x = torch.tensor([[65504, 0], [65504, 15], [65504, 16], [65504, 60000], [1, 2], [torch.nan, 0]])

@@ -64,7 +64,7 @@ def test_a_function_holds_over_its_whole_range(name, dtype):
     # One at a time, since PyTorch's vector code for sinh and cosh overflows early.
     want = torch.stack([CURVES[name](point) for point in x.double()])
     assert_within_ulps(got, want, ULPS if dtype.itemsize > 2 else 1)
-    if name in ("tan", "asin", "atan", "asinh"):
+    if name in ("tan", "asin", "atan", "asinh", "sinh", "atanh"):
         assert torch.equal(got[x == 0].signbit(), x[x == 0].signbit())
 
 
@@ -103,6 +103,32 @@ def test_gradients_of_two_at_zeros_and_ties(name):
 def test_gradients_far_out(fn):
     x = torch.tensor([-inf, -1e30, -300, 300, 1e30, inf])
     torch.testing.assert_close(gradients(fusemm.jit(fn), x), gradients(fn, x))
+
+
+def test_gradients_of_two_far_out():
+    near, far = torch.tensor([1.0, -2.0]), torch.tensor([inf, -inf])
+    assert not gradients(fusemm.jit(torch.atan2), far, near)[0].any()
+    assert not gradients(fusemm.jit(torch.atan2), near, far)[1].any()
+    far = torch.tensor([3e38, -3e38])
+    found = gradients(fusemm.jit(lambda a, b: 8 * torch.hypot(a, b)), near, far)
+    torch.testing.assert_close(found, (8 * near / 3e38, 8 * far.sign()))
+
+
+ODD_CASES = {
+    "a wider target of rank 0": lambda x, s: [
+        loss(x.bfloat16(), s) for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss)
+    ],
+    "a wider addend of rank 0": lambda x, s: [torch.addr(s, x[0].bfloat16(), x[1].bfloat16())],
+    "no truths": lambda x, s: [x[:, :0].any(1), x[:, :0].all(1), x[:0].all(1), x[:0].any(), x[:0].all()],
+    "a count of differences": lambda x, s: [torch.cdist(x.sqrt(), x[1:].abs().sqrt(), p=0)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("name", ODD_CASES)
+def test_rank_0_emptiness_and_nan(name):
+    args = torch.tensor([[-1, 1, 2], [0.25, 1, 4], [0.25, 3, 0]]), torch.tensor(0.5)
+    torch.testing.assert_close(fusemm.jit(ODD_CASES[name])(*args), ODD_CASES[name](*args), equal_nan=True)
 
 
 @pytest.mark.parametrize("fn", [torch.atan, torch.asin, lambda x: torch.atan2(x, 1 - 3 * x), torch.cosh])

@@ -143,6 +143,11 @@ def test_logits_far_from_zero(target):
     assert (widen(found[1]) - wanted[1])[:, 1:].norm() < 6e-3 * wanted[1].norm()
 
 
+def test_smoothed_logits_far_from_zero(target):
+    logits, labels = target.grid(6, 8) + 2.0**20, torch.arange(6, device=target.device)
+    check(target, lambda h, y: F.cross_entropy(h, y, label_smoothing=0.5), (logits, labels), leaves=(0,))
+
+
 def test_a_well_fitted_model_keeps_the_digits_of_its_gradients(target):
     w = F.normalize(torch.randn(CLASSES, 64), dim=-1).to(target.device, BF16)
     y = torch.arange(TOKENS, device=target.device)

@@ -103,6 +103,8 @@ class Functions {
       const auto trusted = (x >= kRange.lowest) & (x <= kRange.highest);
       const typename Isa::template Batch<T> batch(trusted ? x : V::splat(1));
       Vector result = call<kOp>(batch).data;
+      // These two lose the sign of a zero.
+      if constexpr (kOp == Op::expm1 || kOp == Op::log1p) result = x == 0 ? x : result;
       if (Vectors<Isa, typename V::Integer>::sum(trusted) != -V::kLanes) {
 #pragma GCC unroll 1
         for (int lane = 0; lane < V::kLanes; ++lane) {

@@ -6,6 +6,7 @@
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
 #include "ir/builtins/table.hpp"
+#include "ir/formulas.hpp"
 #include "ir/shapes.hpp"
 #include "ir/types.hpp"
 
@@ -41,7 +42,7 @@ Outcome call_addbmm(Args a) {
 }
 
 Outcome call_addr(Args a) {
-  const DType dtype = result_type({a.value(0), a.value(1), a.value(2)});
+  const DType dtype = result_type({at_least_vector(a.value(0)), a.value(1), a.value(2)});
   if (!is_floating(dtype)) throw Unsupported(text("addr takes a floating type, not {}", to_string(dtype)));
   const Value product = einsum("i,j->ij", {promote(a.value(1), dtype), a.value(2)}) * a.value(3, 1);
   const Value addend = expand(promote(a.value(0), dtype), product.shape());

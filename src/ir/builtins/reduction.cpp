@@ -20,9 +20,12 @@ Outcome over_axes_as(Args a) {
   return converted(reduced, a.dtype(3, reduced.dtype()));
 }
 
-template <ReduceFunction reducer>
+template <ReduceFunction reducer, bool kIfEmpty>
 Outcome over_truths(Args a) {
-  const Value truth = reducer(cast(a.value(0), DType::boolean), a.axes(1), a.flag(2));
+  const Value truths = cast(a.value(0), DType::boolean);
+  const Value truth = element_count(truths.shape()) > 0
+                          ? reducer(truths, a.axes(1), a.flag(2))
+                          : full(sum(truths, a.axes(1), a.flag(2)).shape(), kIfEmpty, DType::boolean);
   // PyTorch's masks were once bytes.
   return a.value(0).dtype() == DType::u8 ? promote(truth, DType::u8) : truth;
 }
@@ -89,8 +92,8 @@ constexpr Builtin kReductionTable[] = {
     {"argmin", kAxes, over_axes<argmin>},
     {"logsumexp", kAxes, over_axes<logsumexp>},
     {"sumexp", kAxes, over_axes<sumexp>},
-    {"any", kAxes, over_truths<amax>},
-    {"all", kAxes, over_truths<amin>},
+    {"any", kAxes, over_truths<amax, false>},
+    {"all", kAxes, over_truths<amin, true>},
     {"max", "input dim|axis|other keepdim|keepdims", max_or_min<maximum, amax, argmax>},
     {"min", "input dim|axis|other keepdim|keepdims", max_or_min<minimum, amin, argmin>},
     {"var", kVariance, FUSEMM_BUILD(variance(a))},
