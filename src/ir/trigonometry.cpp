@@ -71,8 +71,7 @@ Value angle_of_point(const Value& y, const Value& x) {
   const Value acute = quadrant_angle(ratio, abs(y) > abs(x));
   const Value angle = negated_if(has_minus_sign(y), where(has_minus_sign(x), pi - acute, acute));
 
-  // The cross and dot products with the point's own direction. At the origin and at infinity the gradient is
-  // 0.
+  // The cross and dot products with the point's own direction. The gradient is 0 at 0 and at infinity.
   const Value is_flat = (longer == 0) | isinf(longer);
   const Value across = where(is_flat, 0, y);
   const Value along = where(is_flat, 1, x);
