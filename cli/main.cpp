@@ -28,7 +28,7 @@ void add_option(CLI::App& command, ProgramRequest& request, const std::string& f
 
 void add_options(CLI::App& command, ProgramRequest& request) {
   command.add_option("--device", request.device, "cpu, cuda or cuda:N. The default is a GPU if there is one");
-  add_option(command, request, "--precision", "precision", "strict or tf32");
+  add_option(command, request, "--precision", "precision", "strict, tf32, split or fp8");
   add_option(command, request, "--level", "level", "How wide autotuning searches: 1, 2 or 3");
   add_option(command, request, "--config", "config",
              "Pinned choices, as in tile=128x256x64,split_k=2, or @FILE for an NPU tiling");

@@ -15,6 +15,8 @@ namespace fusemm {
 enum class Precision : std::uint8_t {
   strict,  ///< f32 operands are never narrowed.
   tf32,    ///< f32 products may run as TF32.
+  split,   ///< An f32 product may be a sum of narrow ones, with f32's accuracy, range and special values.
+  fp8,     ///< 16-bit operands are quantized to fp8 at each call, in the backward pass too.
 };
 
 enum class Strategy : std::uint8_t {

@@ -36,6 +36,8 @@ struct QuantizedParts {
   DType dtype = DType::f32;               ///< What it acts as: f16, bf16, f32 or f64.
   std::optional<TensorView> zero_points;  ///< In the grid of the scales.
   std::optional<double> tensor_scale;     ///< Multiplies every ue4m3 scale.
+  /// A permutation of the last axis, in i32 or i64: column j of the parts is the tensor's column_order[j].
+  std::optional<TensorView> column_order;
 };
 
 /// An argument that acts as a tensor of dtype() and shape(). It is immutable and cheap to copy, and copies

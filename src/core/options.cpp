@@ -8,7 +8,7 @@
 namespace fusemm {
 namespace {
 
-constexpr std::array<std::string_view, 2> kPrecisions = {"strict", "tf32"};
+constexpr std::array<std::string_view, 4> kPrecisions = {"strict", "tf32", "split", "fp8"};
 constexpr std::array<std::string_view, 4> kStrategies = {"auto", "autotune", "naive", "residue_first"};
 constexpr std::array<std::string_view, 2> kBackends = {"auto", "model"};
 constexpr std::array<std::string_view, 5> kMainloops = {"wgmma", "mma", "simt", "gemv", "simd"};
