@@ -203,6 +203,7 @@ def wrap_quantized(
     dtype: str,
     zero_points: _Objects,
     tensor_scale: float | None,
+    column_order: _Objects,
     memory: object,
     /,
 ) -> QuantizedData: ...

@@ -53,7 +53,8 @@ class Quantized:
     It acts as a tensor of its `shape` and `dtype`. The constructor copies weights that were quantized
     elsewhere. Codes under 8 bits are packed along the last axis into bytes or 32-bit words, the first in the
     lowest bits, in two's complement. `scales` and `zero_points` have one element for each block. uint8 scales
-    are ue8m0; e4m3 scales are ue4m3, and are multiplied by `tensor_scale`.
+    are ue8m0; e4m3 scales are ue4m3, and are multiplied by `tensor_scale`. Column `j` of the parts is the
+    tensor's column `column_order[j]`.
     """
 
     _held: _native.QuantizedData
@@ -69,11 +70,11 @@ class Quantized:
         dtype: Any,
         zero_points: Any = None,
         tensor_scale: float | None = None,
+        column_order: Any = None,
     ) -> None:
         library = _library_of("data", data)
-        tensors = {"data": data, "scales": scales} | (
-            {} if zero_points is None else {"zero_points": zero_points}
-        )
+        optional = {"zero_points": zero_points, "column_order": column_order}
+        tensors = {"data": data, "scales": scales} | {n: t for n, t in optional.items() if t is not None}
         for name, tensor in tensors.items():
             if _library_of(name, tensor) is not library:
                 raise InvalidArgument(
@@ -81,14 +82,12 @@ class Quantized:
                 )
         if not isinstance(tensor_scale, numbers.Real | None):
             raise InvalidArgument(f"tensor_scale is {tensor_scale!r}, but it must be a float")
-        codes, grid, *points = (
-            library.export(tensor if name == "zero_points" else _as_bits(tensor, library), name, True)
-            for name, tensor in tensors.items()
-        )
+        codes, grid = (library.export(_as_bits(tensors[n], library), n, True) for n in ("data", "scales"))
+        points, order = (() if t is None else (library.export(t, n, True),) for n, t in optional.items())
         memory = _Memory(library, _native.gpu_of(codes, "data"))
         form = _name("type", type), _spell_block(block), _sizes(shape), name_of_dtype(dtype)
         factor = None if tensor_scale is None else float(tensor_scale)
-        memory.adopt(_native.wrap_quantized(codes, grid, *form, tuple(points), factor, memory), self)
+        memory.adopt(_native.wrap_quantized(codes, grid, *form, points, factor, order, memory), self)
 
     def _hold(self, held: _native.QuantizedData, library: Library) -> Quantized:
         self.__dict__.update(_held=held, _library=library)

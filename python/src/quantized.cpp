@@ -48,12 +48,14 @@ Quantized quantize_tensor(nb::handle tensor, std::string_view type, std::string_
 
 Quantized wrap_parts(nb::handle data, nb::handle scales, std::string_view type, std::string_view block,
                      const std::vector<std::int64_t>& shape, std::string_view dtype,
-                     const nb::tuple& zero_points, std::optional<double> tensor_scale, nb::handle memory) {
+                     const nb::tuple& zero_points, std::optional<double> tensor_scale,
+                     const nb::tuple& column_order, nb::handle memory) {
   QuantizedParts parts{view_of(data, "data"), view_of(scales, "scales"),
                        parse_code_type(type), parse_block_shape(block),
                        Dims(shape),           parse_dtype(dtype)};
   for (const nb::handle points : zero_points) parts.zero_points = view_of(points, "zero_points");
   parts.tensor_scale = tensor_scale;
+  for (const nb::handle order : column_order) parts.column_order = view_of(order, "column_order");
   return with_memory(memory, [&](const MemoryOptions& options) { return Quantized(parts, options); });
 }
 

@@ -34,8 +34,9 @@ class Key {
     add(static_cast<std::int64_t>(form.block.kind));
     add(form.block.rows);
     add(form.block.columns);
-    add(form.has_zero_points ? 1 : 0);
-    add(form.transposed ? 1 : 0);
+    add(static_cast<std::int64_t>(form.scale_type));
+    add((form.has_zero_points ? 1 : 0) | (form.has_wide_zero_points ? 2 : 0) |
+        (form.has_column_order ? 4 : 0) | (form.transposed ? 8 : 0));
   }
 
   [[nodiscard]] std::string_view bytes() const {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
+#include <numeric>
 
 #include "core/convert.hpp"
 #include "core/text.hpp"
@@ -14,6 +17,7 @@ namespace {
 constexpr std::array<std::string_view, 6> kCodeTypes = {"int8", "int4", "int2", "e4m3", "e5m2", "e2m1"};
 constexpr std::array<int, 6> kCodeBits = {8, 4, 2, 8, 8, 4};
 constexpr std::array<std::string_view, 5> kScaleTypes = {"f32", "f16", "bf16", "ue8m0", "ue4m3"};
+constexpr std::array kScaleDTypes = {DType::f32, DType::f16, DType::bf16, DType::u8, DType::e4m3};
 constexpr std::array<float, 8> kE2m1Magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
 std::int64_t read_block_size(std::string_view digits) { return to_number<std::int64_t>(digits).value_or(0); }
@@ -68,6 +72,14 @@ float code_at(const void* row, CodeType type, std::int64_t k) {
   }
 }
 
+DType dtype_of_scales(ScaleType type) { return kScaleDTypes.at(static_cast<int>(type)); }
+
+float table_value(const void* entry, DType dtype) {
+  if (dtype != DType::u8) return static_cast<float>(load_element(entry, dtype).real);
+  const int exponent = *static_cast<const std::uint8_t*>(entry);
+  return exponent == 255 ? NAN : std::ldexp(1.F, exponent - 127);
+}
+
 std::int64_t QuantizedForm::rows() const {
   std::int64_t count = 1;
   for (int axis = 0; axis + 1 < shape.size(); ++axis) count *= shape[axis];
@@ -77,12 +89,25 @@ std::int64_t QuantizedForm::rows() const {
 std::int64_t QuantizedForm::padded_rows() const {
   const std::int64_t padded = round_up(rows(), 4);
   // At a pitch of many powers of two, all the scales of a row would compete for a few cache sets.
-  return padded % 256 == 0 && groups() > 1 ? padded + 32 : padded;
+  return padded % 256 == 0 && table_lines() > 1 ? padded + 32 : padded;
 }
 
 std::int64_t QuantizedForm::group() const {
   const bool divides_rows = block.kind == BlockShape::Kind::tile && block.columns < k();
   return divides_rows ? block.columns : std::max(padded_k(), kCodeRun);
+}
+
+std::int64_t QuantizedForm::block_rows() const {
+  if (block.kind != BlockShape::Kind::tile || shape.size() < 2) return 1;
+  const std::int64_t height = shape[shape.size() - 2];
+  return rows() > height ? std::gcd(height, block.rows) : block.rows;
+}
+
+DType QuantizedForm::table_dtype() const {
+  constexpr std::int64_t kLongestGroup = 1 << 16;
+  const bool is_narrow = groups() > 1 && group() <= kLongestGroup &&
+                         std::has_single_bit<std::uint64_t>(group()) && !has_wide_zero_points;
+  return is_narrow ? dtype_of_scales(scale_type) : DType::f32;
 }
 
 }  // namespace fusemm

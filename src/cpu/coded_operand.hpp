@@ -16,21 +16,36 @@ class CodedOperand {
   [[nodiscard]] const lower::Decoding& decoding() const { return *decoding_; }
   [[nodiscard]] const simd::CodeRoutines& routines() const { return routines_; }
 
-  /// The first of the rows, as far as they are evenly spaced.
-  [[nodiscard]] simd::CodeRows rows(const Call& call, std::int64_t batch, Range range) const;
+  /// Room for narrow tables as f32.
+  struct WideTables {
+    static constexpr std::int64_t kEntries = 2048;
+    alignas(kCacheLine) float scales[kEntries];
+    alignas(kCacheLine) float zero_points[kEntries];
+  };
+
+  /// The most codes of a row whose tables WideTables can hold.
+  [[nodiscard]] std::int64_t longest_k() const;
+
+  /// The first of the block's rows of codes, as far as they are evenly spaced and `wide` holds their tables.
+  [[nodiscard]] simd::CodeRows rows(const Call& call, const Block& block, WideTables& wide) const;
 
   /// Writes the block's values as f32, in any layout.
   void decode(const Call& call, const Block& block, Target to) const;
 
   /// The bytes that hold the block.
-  [[nodiscard]] Block bytes_of(const Block& block) const;
+  [[nodiscard]] Block bytes_of(Block block) const;
 
  private:
+  void decode_rows(const Call& call, const Block& block, Target to) const;
+  void widen(const std::byte* from, std::int64_t line_step, Extent extent, float* to) const;
+
   int panel_;
   const lower::Access* codes_;
   const lower::Decoding* decoding_;
   simd::CodeRoutines routines_;
   Mover copy_;
+  DType table_dtype_;
+  Mover widen_;
 };
 
 }  // namespace fusemm::cpu

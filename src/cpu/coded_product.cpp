@@ -23,7 +23,7 @@ constexpr std::int64_t kCodedTileRows = 256;
 std::int64_t codes_in_block(CodeType type) { return std::int64_t{simd::kCodedWords} * 32 / bits_of(type); }
 
 bool can_multiply(const std::optional<lower::Decoding>& decoding, const Machine& machine) {
-  if (!decoding) return false;
+  if (!decoding || decoding->is_transposed) return false;
   return machine.simd.routines->codes(decoding->type, decoding->group, !decoding->zero_points.empty())
              .multiply_one != nullptr;
 }
@@ -112,13 +112,19 @@ class CodedProduct final : public TileProduct {
                                   .row_step = left_is_coded_ ? pitch_ : 1};
     const auto kernel =
         lines.rows.count == 1 ? coded.routines().multiply_one : coded.routines().multiply_most;
+    CodedOperand::WideTables wide;
+    std::int64_t table_step = -1;
     for (std::int64_t row = 0; row < rows.count; row += job.rows.count) {
-      job.rows = coded.rows(call, lines.batch, rows.part(row, rows.count));
-      if (job.rows.scales == nullptr) job.rows.scales = &kOne;
-      for (std::int64_t k = 0; row == 0 && k < job.k; k += simd::kShortestGroup) {
+      const simd::CodeRows& found = job.rows =
+          coded.rows(call, {lines.batch, rows.part(row, rows.count), {job.first, job.k}}, wide);
+      if (found.scales == nullptr) job.rows.scales = &kOne;
+      for (std::int64_t k = 0; found.table_step != table_step && k < job.k; k += simd::kShortestGroup) {
+        const std::int64_t group = std::min((job.first + k) / found.group, found.groups - 1);
         offsets[k / simd::kShortestGroup] =
-            std::min((job.first + k) / job.rows.group, job.rows.groups - 1) * job.rows.table_step;
+            ((group >> found.line_shift) - found.first_line) * found.table_step +
+            group % (1 << found.line_shift);
       }
+      table_step = found.table_step;
       job.accumulators = accumulators + row * job.row_step;
       kernel(job);
     }

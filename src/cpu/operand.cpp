@@ -38,7 +38,8 @@ simd::Lines PanelReader::pack_panels(const Call& call, const Block& block, std::
   const std::int64_t k_size = block.columns.count;
   const std::int64_t ragged = block.rows.count % width;
   const bool is_side_by_side = inner_stride(access_->map.row) == 1;
-  if (is_side_by_side && k_size <= kShortK) {
+  // Codes decode in whole runs, which are wider than a panel.
+  if ((is_side_by_side && k_size <= kShortK) || (coded_ && coded_->decoding().is_transposed)) {
     const std::int64_t step = round_up(block.rows.count, width);
     if (ragged != 0) std::memset(to, 0, step * k_size * bytes);
     decode(call, block, {to, 1, step});

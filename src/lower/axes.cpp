@@ -13,15 +13,20 @@ constexpr std::int64_t kFewRows = 64;
 
 using MapChange = std::function<bool(IndexMap&)>;
 
-/// Operands have K in place of one axis of the step, along which they are broadcasts.
+/// Operands have K in place of one axis of the step, along which they are broadcasts. The other axis of
+/// transposed codes is a whole row of them, which must stay as it is.
 bool change_operands(Step& step, const MapChange& change) {
   bool changed = true;
+  const Segment& first = step.product->segments.front();
   for_each_access(*step.product, [&](Access& access, bool is_left) {
+    const bool is_fixed = has_transposed_codes(is_left ? first.left : first.right);
     for_each_map(access, [&](IndexMap& map) {
-      IndexMap seen{map.offset, map.batch, is_left ? map.row : broadcast_digits(step.rows),
-                    is_left ? broadcast_digits(step.columns) : map.row};
-      changed = changed && change(seen);
-      map = {map.offset, seen.batch, is_left ? seen.row : seen.column, map.column};
+      IndexMap seen{map.offset, map.batch, broadcast_digits(step.rows), broadcast_digits(step.columns)};
+      Digits& own = is_left ? seen.row : seen.column;
+      if (!is_fixed) own = map.row;
+      changed =
+          changed && change(seen) && (!is_fixed || extent_of(own) == (is_left ? step.rows : step.columns));
+      map = {map.offset, seen.batch, is_fixed ? map.row : own, map.column};
     });
   });
   return changed;

@@ -109,7 +109,9 @@ bool fits_one_step(const Domain& domain, const Structure& structure, const Limit
 
 bool are_coded_alike(const QuantizedForm* a, const QuantizedForm* b) {
   if (a == nullptr || b == nullptr) return a == b;
-  return a->type == b->type && a->group() == b->group() && a->has_zero_points == b->has_zero_points;
+  return a->type == b->type && a->group() == b->group() && a->has_zero_points == b->has_zero_points &&
+         a->table_dtype() == b->table_dtype() && a->block_rows() == b->block_rows() &&
+         a->scales_whole_rows() == b->scales_whole_rows();
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
 #include "lower/chunks.hpp"
+#include "lower/coded_operand.hpp"
 #include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
 
@@ -141,15 +142,23 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   return used;
 }
 
-/// The graph is a bare one.
-Draft draft_whole(Problem problem, const Limits& limits) {
+Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
-  spell_out_decoding(problem, limits);
+  spell_out_decoding(problem, limits, transposes_codes);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
   Draft draft = draft_rewritten(problem, limits);
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   return draft;
+}
+
+/// The graph is a bare one.
+Draft draft_whole(const Problem& problem, const Limits& limits) {
+  try {
+    return draft_whole(problem, limits, true);
+  } catch (const BrokenRows&) {
+    return draft_whole(problem, limits, false);
+  }
 }
 
 FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {

@@ -14,8 +14,9 @@ namespace fusemm::lower {
 std::optional<ir::Graph> bare_graph(const ir::Graph& graph);
 
 /// Puts arithmetic on codes and scales in place of each use of a quantized argument, but for the operands
-/// that a main loop will decode. For those, it gives the argument strides that count codes.
-void spell_out_decoding(Problem& problem, const Limits& limits);
+/// that a main loop will decode. For those, it gives the argument strides that count codes. With
+/// `transposes`, their K may run down the rows, and a later pass may then throw BrokenRows.
+void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes);
 
 /// Rewrites each sum of up to `most` products as one `matmul`, of their operands joined along K. Its
 /// attributes say where the accumulators are scaled, which only segments_of() understands.

@@ -5,6 +5,7 @@
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "lower/coded_operand.hpp"
 #include "lower/digits.hpp"
 #include "lower/passes.hpp"
 #include "lower/sources.hpp"
@@ -32,18 +33,70 @@ bool runs_along_rows(const OperandView& operand) {
          std::ranges::all_of(joined(operand.groups, operand.start.digits), is_row, &Digit::stride);
 }
 
+/// Whether K runs from row to row, and the operand's last axis through exactly one.
+bool runs_down_rows(const OperandView& operand) {
+  const auto is_row = [&](const Digit& digit) { return digit.stride % operand.form->padded_k() == 0; };
+  Digits across = operand.start.digits;
+  std::erase_if(across, is_row);
+  return across == normalized({{operand.form->k(), 1}}) && is_row({1, operand.start.offset}) &&
+         std::ranges::all_of(joined(operand.groups, operand.k), is_row);
+}
+
+/// The layout ops that lead from an input to the node, applied to `source` instead. Casts are left out.
+Value laid_out(const ir::Graph& graph, ir::NodeId id, const Value& source) {
+  ir::Node node = graph.nodes[id];
+  if (node.op == ir::Op::input) return source;
+  Value operand = laid_out(graph, node.operands[0], source);
+  if (ir::info(node.op).kind != ir::OpKind::layout) return operand;
+  node.dtype = source.dtype();
+  return ir::make(node, {operand});
+}
+
+/// The quantized argument that a node is, but for its layout and for casts that cost it no more than decoding
+/// may.
+std::optional<ir::Node> cast_argument(const Problem& problem, ir::NodeId id) {
+  constexpr int kLongestChain = 16;
+  const DType dtype = problem.graph.nodes[id].dtype;
+  for (int length = 0; length < kLongestChain && is_floating(dtype) && bits_of(dtype) >= 16; ++length) {
+    const ir::Node& node = problem.graph.nodes[id];
+    if (node.op == ir::Op::input)
+      return problem.arguments[node.attributes[0]].quantized && node.dtype != dtype ? std::optional(node)
+                                                                                    : std::nullopt;
+    const bool converts = (node.op == ir::Op::cast || node.op == ir::Op::promote) && node.dtype == dtype;
+    if (!converts && (ir::info(node.op).kind != ir::OpKind::layout || node.op == ir::Op::concat)) break;
+    id = node.operands[0];
+  }
+  return std::nullopt;
+}
+
+/// An operand that is cast, as autocast does, acts as the new type in the first place.
+ir::Graph without_operand_casts(const Problem& problem) {
+  const ir::Graph& graph = problem.graph;
+  return ir::flattened(ir::rewritten(graph, [&](ir::NodeId id, std::vector<Value> operands) {
+    const ir::Node& node = graph.nodes[id];
+    for (int side = 0; side < 2 && is_product(node) && node.dtype != DType::f64; ++side) {
+      if (std::optional<ir::Node> argument = cast_argument(problem, node.operands[side])) {
+        argument->dtype = operands[side].dtype();
+        operands[side] = laid_out(graph, node.operands[side], ir::make(*argument));
+      }
+    }
+    return ir::make(node, operands);
+  }));
+}
+
 /// One operand of a product, and what can be done with it.
 struct Side {
   ir::NodeId node = 0;
   OperandView view;  ///< It has a form if it is a quantized argument under layout ops.
   bool is_scaled_later = false;
   bool can_stay_coded = false;
+  bool is_transposed = false;  ///< K then runs down its rows.
 };
 
 class Rewriter {
  public:
-  Rewriter(const Problem& problem, const Limits& limits)
-      : problem_(problem), nodes_(problem.graph.nodes), limits_(limits) {}
+  Rewriter(const Problem& problem, const Limits& limits, bool transposes)
+      : problem_(problem), nodes_(problem.graph.nodes), limits_(limits), transposes_(transposes) {}
 
   ir::Graph run() {
     return ir::flattened(
@@ -65,26 +118,47 @@ class Rewriter {
 
   [[nodiscard]] Value product(const ir::Node& node) const {
     const std::array<Side, 2> sides = sides_of(node);
-    Value sum = sum_of(node, sides);
+    const std::optional<DType> sum_type = sum_type_of_codes(sides[0], sides[1]);
+    const std::array<bool, 2> is_coded =
+        sum_type ? std::array{false, false} : choose_coded(sides[0], sides[1]);
+    Value sum = sum_type ? sum_of_codes(node, sides, *sum_type) : sum_of(node, sides, is_coded);
     for (int index = 0; index < 2; ++index) {
       const Side& side = sides[index];
-      if (!side.is_scaled_later) continue;
-      Value scales = stored(side).row_scales();
-      if (scales.rank() > 0) scales = slice(laid_out(side.node, scales), -1 - index, 0, 1);
-      sum = ir::promote(sum, DType::f32) * scales;
+      if (const std::optional<Value> scales = scales_after(side, is_coded[index], -1 - index))
+        sum = ir::promote(sum, DType::f32) * *scales;
+    }
+    for (int index = 0; index < 2; ++index) {
+      const Side& side = sides[index];
+      if (is_coded[index] && side.is_transposed && side.view.form->has_column_order)
+        sum = index_select(sum, index - 2, stored(side).column_order(true));
     }
     return ir::promote(sum, node.dtype);
   }
 
-  [[nodiscard]] Value sum_of(ir::Node node, const std::array<Side, 2>& sides) const {
-    const auto& [left, right] = sides;
-    if (const auto dtype = sum_type_of_codes(left, right)) {
-      node.dtype = *dtype;
-      return ir::make(
-          node, {laid_out(left.node, stored(left).codes()), laid_out(right.node, stored(right).codes())});
+  /// What the product leaves to the program.
+  [[nodiscard]] std::optional<Value> scales_after(const Side& side, bool is_coded, int k_axis) const {
+    if (!side.is_scaled_later) return is_coded ? stored(side).tensor_scale() : std::nullopt;
+    const Value scales = stored(side).row_scales();
+    return scales.rank() > 0 ? slice(laid_out(problem_.graph, side.node, scales), k_axis, 0, 1) : scales;
+  }
+
+  [[nodiscard]] Value sum_of_codes(ir::Node node, const std::array<Side, 2>& sides, DType dtype) const {
+    const auto codes = [&](const Side& side) {
+      return laid_out(problem_.graph, side.node, stored(side).codes());
+    };
+    node.dtype = dtype;
+    return ir::make(node, {codes(sides[0]), codes(sides[1])});
+  }
+
+  [[nodiscard]] Value sum_of(const ir::Node& node, const std::array<Side, 2>& sides,
+                             std::array<bool, 2> is_coded) const {
+    std::vector operands{operand_of(sides[0], is_coded[0]), operand_of(sides[1], is_coded[1])};
+    for (int index = 0; index < 2; ++index) {
+      const Side& side = sides[index];
+      // The other operand follows the codes along K.
+      if (is_coded[index] && !side.is_transposed && side.view.form->has_column_order)
+        operands[1 - index] = index_select(operands[1 - index], index - 2, stored(side).column_order(false));
     }
-    const auto [left_is_coded, right_is_coded] = choose_coded(left, right);
-    std::vector operands{operand_of(left, left_is_coded), operand_of(right, right_is_coded)};
     if (node.op == ir::Op::grouped_mm) operands.push_back(values_[node.operands[2]]);
     return ir::make(node, operands);
   }
@@ -97,9 +171,14 @@ class Rewriter {
     for (int index = 0; index < 2; ++index) {
       Side& side = sides[index] = {node.operands[index], segments.front().operands[index]};
       if (side.view.form == nullptr) continue;
-      side.can_stay_coded = runs_along_rows(side.view);
-      side.is_scaled_later = !side.view.is_grouped && side.view.form->scales_whole_rows() &&
-                             (side.can_stay_coded || side.view.form->block.kind == BlockShape::Kind::tensor);
+      const bool is_along_rows = runs_along_rows(side.view);
+      const Dims& shape = nodes_[side.node].shape;
+      side.is_transposed = !is_along_rows && transposes_ && (index == 1 || !side.view.is_grouped) &&
+                           runs_down_rows(side.view) &&
+                           shape[shape.size() - 2 + index] == side.view.form->k();
+      side.can_stay_coded = is_along_rows || side.is_transposed;
+      side.is_scaled_later =
+          !side.view.is_grouped && leaves_scales_to_program(*side.view.form, !is_along_rows);
     }
     return sides;
   }
@@ -123,6 +202,7 @@ class Rewriter {
     for (const auto& [a, b] :
          {std::array{true, true}, {left_first, !left_first}, {!left_first, left_first}}) {
       if (!limits_.decodes || (a && !left.can_stay_coded) || (b && !right.can_stay_coded)) continue;
+      if (a && b && (left.view.form->has_column_order || right.view.form->has_column_order)) continue;
       if (limits_.decodes(as_operand(left, a), as_operand(right, b))) return {a, b};
     }
     return {false, false};
@@ -130,45 +210,42 @@ class Rewriter {
 
   static Operand as_operand(Side side, bool is_coded) {
     if (!is_coded) side.view.form = nullptr;
-    return make_operand(side.view, {});
+    return make_operand(
+        side.view,
+        {.row = is_coded && side.is_transposed ? normalized({{side.view.form->k(), 1}}) : Digits{}});
   }
 
   [[nodiscard]] Value operand_of(const Side& side, bool is_coded) const {
     if (is_coded) {
       ir::NodeId id = side.node;
       while (nodes_[id].op != ir::Op::input) id = nodes_[id].operands[0];
-      return laid_out(side.node, ir::make(nodes_[id]));
+      return laid_out(problem_.graph, side.node, ir::make(nodes_[id]));
     }
     if (!side.is_scaled_later) return values_[side.node];
-    return laid_out(side.node, cast(stored(side).codes(), nodes_[side.node].dtype));
+    return laid_out(problem_.graph, side.node, cast(stored(side).codes(), nodes_[side.node].dtype));
   }
 
   static StoredValues stored(const Side& side) { return {*side.view.form, side.view.buffer.index}; }
 
-  /// The layout ops that lead from an input to the node, applied to `source` instead.
-  [[nodiscard]] Value laid_out(ir::NodeId id, const Value& source) const {
-    ir::Node node = nodes_[id];
-    if (node.op == ir::Op::input) return source;
-    node.dtype = source.dtype();
-    return ir::make(node, {laid_out(node.operands[0], source)});
-  }
-
   const Problem& problem_;
   const std::vector<ir::Node>& nodes_;
   const Limits& limits_;
+  bool transposes_;
   std::vector<Value> values_;  ///< By node.
 };
 
 }  // namespace
 
-void spell_out_decoding(Problem& problem, const Limits& limits) {
+void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes) {
   bool has_codes = false;
   for (Layout& layout : problem.arguments) {
     if (!layout.quantized) continue;
     layout.strides = strides_in_codes(*layout.quantized);
     has_codes = true;
   }
-  if (has_codes) problem.graph = Rewriter(problem, limits).run();
+  if (!has_codes) return;
+  problem.graph = without_operand_casts(problem);
+  problem.graph = Rewriter(problem, limits, transposes).run();
 }
 
 }  // namespace fusemm::lower

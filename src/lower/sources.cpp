@@ -5,6 +5,7 @@
 
 #include "core/dtype.hpp"
 #include "ir/shapes.hpp"
+#include "lower/coded_operand.hpp"
 #include "lower/digits.hpp"
 #include "lower/passes.hpp"
 
@@ -301,23 +302,7 @@ Operand make_operand(const OperandView& view, IndexMap starts, IndexMap index_st
     }
     return {{panel}};
   }
-  const QuantizedForm& form = *view.form;
-  // The same rows in a part of the buffer that starts at `byte`, and whose rows are `pitch` elements apart.
-  const auto part = [&](DType dtype, std::int64_t byte, std::int64_t pitch, Digit column) {
-    const auto rescale = [&](std::int64_t codes) { return codes / form.padded_k() * pitch; };
-    IndexMap map{byte / bytes_of(dtype) + rescale(starts.offset), starts.batch, starts.row,
-                 normalized({column})};
-    for (Digits* axis : {&map.batch, &map.row}) {
-      for (Digit& digit : *axis) digit.stride = rescale(digit.stride);
-    }
-    return std::vector<Access>{{view.buffer, dtype, map}};
-  };
-  const Digit groups{form.groups(), form.padded_rows()};
-  Decoding decoding{form.type, view.dtype, form.group()};
-  if (!form.scales_whole_rows() || view.is_grouped)
-    decoding.scales = part(DType::f32, form.scales_at(), 1, groups);
-  if (form.has_zero_points) decoding.zero_points = part(DType::f32, form.zero_points_at(), 1, groups);
-  return {part(DType::u8, 0, form.row_bytes(), {form.row_bytes(), 1}), decoding};
+  return coded_operand(view.buffer, view.dtype, *view.form, starts, view.is_grouped);
 }
 
 std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node& product,

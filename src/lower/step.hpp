@@ -95,9 +95,13 @@ struct Decoding {
   /// The codes along K that share a scale. If that is all of them, it is a multiple of 128, and at least K.
   std::int64_t group = 1;
   /// One for each panel, or none. Their rows are the operand's, and their columns its groups. Scales that are
-  /// the same all along K are left to the program, unless there are zero points.
+  /// the same all along K are left to the program, unless there are zero points, and so is a tensor's scale.
+  /// Both have one type. If it is narrower than f32, they are a QuantizedForm's tables.
   std::vector<Access> scales;
   std::vector<Access> zero_points;
+  std::int64_t block_rows = 1;  ///< Of the buffer's rows of codes, so many in a row share their scales.
+  /// The rows of all the operand's accesses run along K, and their columns along the operand's rows.
+  bool is_transposed = false;
 
   friend bool operator==(const Decoding&, const Decoding&) = default;
 };
@@ -116,6 +120,10 @@ struct Operand {
 
   friend bool operator==(const Operand&, const Operand&) = default;
 };
+
+inline bool has_transposed_codes(const Operand& operand) {
+  return operand.decoding && operand.decoding->is_transposed;
+}
 
 /// A constant, times the run-time scalar at that position if there is one.
 struct Scale {

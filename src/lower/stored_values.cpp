@@ -1,7 +1,11 @@
 // Bits are taken apart in f32, which is exact for bytes, so that no back end needs an instruction for it.
 #include "lower/stored_values.hpp"
 
+#include <cmath>
+#include <numbers>
+
 #include "core/dtype.hpp"
+#include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/shapes.hpp"
 
@@ -32,7 +36,37 @@ Value e2m1_value(const Value& field) {
   return where(field < 8, magnitude, -magnitude);
 }
 
+/// No function of the language gives powers of two exactly. No factor here is subnormal.
+Value ue8m0_value(const Value& byte) {
+  const Value exponent = cast(byte, DType::i32);
+  const auto factor = [&](int bit, double set, double clear) {
+    return where((exponent & bit) != 0, full({}, set, DType::f32), clear);
+  };
+  const Value lowest = cast(full({}, 1, DType::i32) << (exponent & 15), DType::f32);
+  const Value power = lowest * factor(16, 0x1p16, 1) * factor(32, 0x1p32, 1) * factor(64, 2, 0x1p-63) *
+                      factor(128, 0x1p64, 0x1p-64);
+  return where(exponent == 255, NAN, power);
+}
+
 }  // namespace
+
+Value table_values(const Value& entries, const std::optional<Value>& tensor_scale) {
+  const Value values = entries.dtype() == DType::u8 ? ue8m0_value(entries) : ir::promote(entries, DType::f32);
+  return tensor_scale ? values * *tensor_scale : values;
+}
+
+Value table_entries(const QuantizedForm& form, const Value& scales,
+                    const std::optional<Value>& tensor_scale) {
+  if (form.table_dtype() == DType::u8)
+    return cast(where(scales < HUGE_VAL, round(log(scales) * std::numbers::log2e) + 127, 255), DType::u8);
+  return cast(form.has_relative_scales() ? where(scales == 0, 0, scales / tensor_scale.value()) : scales,
+              form.table_dtype());
+}
+
+Value spread_over_codes(const QuantizedForm& form, const Value& table) {
+  const int axis = table.rank() - 2;
+  return repeated(merged_axes(table, axis, form.groups()), axis, form.group(), form.k());
+}
 
 DType dtype_of_codes(CodeType type) {
   if (type == CodeType::int8) return DType::i8;
@@ -72,10 +106,21 @@ Value StoredValues::code_matrix() const {
   return form_.type == CodeType::e2m1 ? e2m1_value(fields) : fields - (1 << (bits - 1));
 }
 
-Value StoredValues::table_at(std::int64_t byte) const {
-  const Value table =
-      slice(matrix_at(byte, DType::f32, form_.groups(), form_.padded_rows()), 1, 0, form_.rows());
-  return repeated(transpose(table), 1, form_.group(), form_.k());
+Value StoredValues::table_at(std::int64_t byte, const std::optional<Value>& factor) const {
+  const std::int64_t word = form_.groups_per_word();
+  const Value lines = matrix_at(byte, form_.table_dtype(), form_.table_lines(), form_.padded_rows() * word);
+  const Value entries = permute(slice(unflatten(lines, 1, {-1, word}), 1, 0, form_.rows()), {1, 0, 2});
+  return spread_over_codes(form_, table_values(entries, factor));
+}
+
+std::optional<Value> StoredValues::tensor_scale() const {
+  if (!form_.has_relative_scales()) return std::nullopt;
+  return reshape(matrix_at(form_.tensor_scale_at(), DType::f32, 1, 1), {});
+}
+
+Value StoredValues::column_order(bool is_inverse) const {
+  const Value both = matrix_at(form_.column_order_at(), DType::i32, 2, form_.padded_k());
+  return slice(select(both, 0, is_inverse ? 1 : 0), 0, 0, form_.k());
 }
 
 Value StoredValues::shaped(const Value& matrix) const {
@@ -91,7 +136,8 @@ Value StoredValues::row_scales() const {
 Value StoredValues::decoded() const {
   Value codes = cast(code_matrix(), DType::f32);
   if (form_.has_zero_points) codes = codes - table_at(form_.zero_points_at());
-  return shaped(codes * table_at(form_.scales_at()));
+  const Value values = codes * table_at(form_.scales_at(), tensor_scale());
+  return shaped(form_.has_column_order ? index_select(values, 1, column_order(true)) : values);
 }
 
 }  // namespace fusemm::lower

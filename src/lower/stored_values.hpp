@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/quantized_form.hpp"
 #include "fusemm/value.hpp"
@@ -18,6 +19,10 @@ class StoredValues {
   [[nodiscard]] Value codes() const { return shaped(code_matrix()); }
   /// For a form with one group in a row. With one block in all, it has rank 0.
   [[nodiscard]] Value row_scales() const;
+  /// Of rank 0. Nothing, unless the table's scales are relative to it.
+  [[nodiscard]] std::optional<Value> tensor_scale() const;
+  /// For a form that has one: a vector of the tensor's columns in the order of the codes, or its inverse.
+  [[nodiscard]] Value column_order(bool is_inverse) const;
   /// In f32.
   [[nodiscard]] Value decoded() const;
 
@@ -25,7 +30,7 @@ class StoredValues {
   [[nodiscard]] Value matrix_at(std::int64_t byte, DType dtype, std::int64_t rows,
                                 std::int64_t columns) const;
   [[nodiscard]] Value code_matrix() const;
-  [[nodiscard]] Value table_at(std::int64_t byte) const;
+  [[nodiscard]] Value table_at(std::int64_t byte, const std::optional<Value>& factor = {}) const;
   [[nodiscard]] Value shaped(const Value& matrix) const;
 
   QuantizedForm form_;
@@ -34,6 +39,15 @@ class StoredValues {
 
 /// i8, e4m3 or e5m2, for a type of 8 bits.
 DType dtype_of_codes(CodeType type);
+
+/// The entries of a table, of any shape, as f32.
+Value table_values(const Value& entries, const std::optional<Value>& tensor_scale);
+
+/// The entries that give these f32 scales, which include the tensor's.
+Value table_entries(const QuantizedForm& form, const Value& scales, const std::optional<Value>& tensor_scale);
+
+/// From [..., table_lines, groups_per_word] to [..., k].
+Value spread_over_codes(const QuantizedForm& form, const Value& table);
 
 /// The fields of each byte, lowest first, as f32 along a new last axis.
 Value bit_fields(const Value& bytes, int bits);

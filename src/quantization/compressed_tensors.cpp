@@ -159,7 +159,7 @@ class CompressedWeight {
                                  to_string(scales_.dtype)));
     }
     if (scheme.has_global_scale && !global_scale_) throw InvalidArgument("it has no weight_global_scale");
-    quantization::check_parts(parts(scheme), form(scheme));
+    quantization::form_of(parts(scheme));
     if (!scheme.is_symmetric && !zero_points_)
       throw InvalidArgument("it is not symmetric, but has no weight_zero_point");
   }

@@ -22,7 +22,9 @@ namespace {
 
 using quantization::kQuantizedKey;
 
-constexpr std::int64_t kQuantizedVersion = 1;
+/// The second adds column orders. A file without any is written as the first.
+constexpr std::int64_t kFirstVersion = 1;
+constexpr std::int64_t kOrderedVersion = 2;
 
 io::Array packed_codes(const Quantized::State& state) {
   const QuantizedForm& form = state.form;
@@ -42,48 +44,63 @@ io::Array packed_codes(const Quantized::State& state) {
   return data;
 }
 
-float stored_float(const Quantized::State& state, std::int64_t byte) {
-  float value = 0;
-  if (element_count(state.form.shape) > 0) std::memcpy(&value, state.at(byte), sizeof value);
-  return value;
+/// Of a tensor without elements, nothing has been written.
+io::Array stored_array(const Quantized::State& state, std::int64_t byte, DType dtype, const Dims& shape) {
+  io::Array values(dtype, shape);
+  if (element_count(state.form.shape) > 0)
+    std::memcpy(values.bytes.data(), state.at(byte), values.bytes.size());
+  return values;
 }
 
-/// One element for each block: what `change` makes of the table's value.
+io::Array tensor_scale(const Quantized::State& state) {
+  return stored_array(state, state.form.tensor_scale_at(), DType::f32, {});
+}
+
+/// One element for each block. Of an f32 table, it is what `change` makes of the entry.
 template <class Change>
 io::Array block_values(const Quantized::State& state, std::int64_t byte, DType dtype, Change change) {
-  const quantization::BlockGrid grid(state.form);
+  const QuantizedForm& form = state.form;
+  const quantization::BlockGrid grid(form);
   io::Array values(dtype, grid.shape);
-  const std::int64_t groups = std::max<std::int64_t>(state.form.groups(), 1);
-  const std::int64_t blocks_down = std::max<std::int64_t>(ceil_div(grid.rows, grid.block_rows), 1);
+  if (element_count(form.shape) == 0) return values;
+  const DType held = form.table_dtype();
+  const std::int64_t groups = form.groups();
+  const std::int64_t blocks_down = ceil_div(grid.rows, grid.block_rows);
   for (std::int64_t index = 0, count = element_count(grid.shape); index < count; ++index) {
     const std::int64_t down = index / groups;
     const std::int64_t row = down / blocks_down * grid.rows + down % blocks_down * grid.block_rows;
-    const std::int64_t place = index % groups * state.form.padded_rows() + row;
-    const float value = change(stored_float(state, byte + place * bytes_of(DType::f32)));
-    store_element(&values.bytes[index * bytes_of(dtype)], {.real = value}, DType::f32, dtype);
+    const std::byte* const from = state.at(byte + form.table_entry(row, index % groups) * bytes_of(held));
+    char* const to = &values.bytes[index * bytes_of(dtype)];
+    if (held == dtype) {
+      std::memcpy(to, from, bytes_of(dtype));
+    } else {
+      store_element(to, {.real = change(table_value(from, held))}, DType::f32, dtype);
+    }
   }
   return values;
 }
 
 io::Array scales_as_given(const Quantized::State& state) {
-  return block_values(state, state.form.scales_at(), quantization::dtype_of_scales(state.scale_type),
-                      [&](float scale) {
-                        if (state.scale_type == ScaleType::ue8m0)
-                          return static_cast<float>(std::bit_cast<std::uint32_t>(scale) >> 23 & 0xff);
-                        if (state.scale_type != ScaleType::ue4m3 || scale == 0) return scale;
-                        return scale / stored_float(state, state.form.tensor_scale_at());
-                      });
+  const ScaleType type = state.form.scale_type;
+  const float of_tensor =
+      type == ScaleType::ue4m3 ? table_value(tensor_scale(state).bytes.data(), DType::f32) : 1;
+  return block_values(state, state.form.scales_at(), dtype_of_scales(type), [&](float scale) {
+    if (type == ScaleType::ue8m0) return static_cast<float>(std::bit_cast<std::uint32_t>(scale) >> 23 & 0xff);
+    return scale == 0 ? scale : scale / of_tensor;
+  });
 }
 
 nlohmann::json description_of(const Quantized::State& state) {
   const QuantizedForm& form = state.form;
-  return {{"type", to_string(form.type)},
-          {"block", to_string(form.block)},
-          {"scale_dtype", to_string(state.scale_type)},
-          {"shape", form.shape},
-          {"dtype", to_string(state.dtype)},
-          {"has_zero_points", form.has_zero_points},
-          {"transposed", form.transposed}};
+  nlohmann::json description = {{"type", to_string(form.type)},
+                                {"block", to_string(form.block)},
+                                {"scale_dtype", to_string(form.scale_type)},
+                                {"shape", form.shape},
+                                {"dtype", to_string(state.dtype)},
+                                {"has_zero_points", form.has_zero_points},
+                                {"transposed", form.transposed}};
+  if (form.has_column_order) description["has_column_order"] = true;
+  return description;
 }
 
 double read_tensor_scale(const io::Safetensors& file, const std::string& name) {
@@ -105,17 +122,20 @@ Quantized read_quantized(const io::Safetensors& file, const std::string& name,
                        .shape = Dims(io::integers_of(description.at("shape"))),
                        .dtype = parse_dtype(description.at("dtype").get<std::string>())};
   const ScaleType scale_type = parse_scale_type(description.at("scale_dtype").get<std::string>());
-  if (scales.dtype != quantization::dtype_of_scales(scale_type)) {
+  if (scales.dtype != dtype_of_scales(scale_type)) {
     throw InvalidArgument(
         text("scales is {}, but scale_dtype is {}", to_string(scales.dtype), to_string(scale_type)));
   }
   if (scale_type == ScaleType::ue4m3) parts.tensor_scale = read_tensor_scale(file, name);
-  std::optional<io::Array> zero_points;
-  if (description.at("has_zero_points").get<bool>()) {
-    parts.zero_points = zero_points.emplace(file.read(name + ".zero_points")).view();
-  } else if (file.entries().contains(name + ".zero_points")) {
-    throw InvalidArgument("there are zero_points, but has_zero_points is false");
-  }
+  const auto optional_part = [&](const std::string& part, bool exists) -> std::optional<io::Array> {
+    if (exists) return file.read(name + "." + part);
+    if (!file.entries().contains(name + "." + part)) return std::nullopt;
+    throw InvalidArgument(text("it holds {0}, but has_{0} is false", part));
+  };
+  const auto zero_points = optional_part("zero_points", description.at("has_zero_points").get<bool>());
+  if (zero_points) parts.zero_points = zero_points->view();
+  const auto order = optional_part("column_order", description.value("has_column_order", false));
+  if (order) parts.column_order = order->view();
   const Quantized quantized(parts, memory);
   return description.at("transposed").get<bool>() ? quantized.transposed() : quantized;
 }
@@ -127,9 +147,10 @@ nlohmann::json::object_t read_descriptions(const io::Safetensors& file) {
         text("its metadata has no '{}', so save_quantized did not write it", kQuantizedKey));
   }
   const nlohmann::json header = io::parse_json(found->second);
-  if (const std::int64_t version = io::integer_of(header.at("version")); version != kQuantizedVersion) {
-    throw Unsupported(
-        text("it has format version {}, but this release reads only version {}", version, kQuantizedVersion));
+  if (const std::int64_t version = io::integer_of(header.at("version"));
+      version < kFirstVersion || version > kOrderedVersion) {
+    throw Unsupported(text("it has format version {}, but this release reads only versions {} and {}",
+                           version, kFirstVersion, kOrderedVersion));
   }
   return header.at("tensors").get<nlohmann::json::object_t>();
 }
@@ -146,10 +167,27 @@ void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
 
 }  // namespace
 
+std::map<std::string, io::Array> quantization::parts_of(const Quantized& quantized, void* stream) {
+  const Quantized on_host = quantized.to(Device::cpu(), {.stream = stream});
+  const Quantized::State& state = *on_host.state();
+  const QuantizedForm& form = state.form;
+  std::map<std::string, io::Array> parts;
+  parts.emplace("data", packed_codes(state));
+  parts.emplace("scales", scales_as_given(state));
+  if (form.has_zero_points)
+    parts.emplace("zero_points",
+                  block_values(state, form.zero_points_at(), form.table_dtype(), std::identity()));
+  if (form.scale_type == ScaleType::ue4m3) parts.emplace("tensor_scale", tensor_scale(state));
+  if (form.has_column_order)
+    parts.emplace("column_order", stored_array(state, form.column_order_at(), DType::i32, {form.k()}));
+  return parts;
+}
+
 std::string find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
   std::set<std::string> parts;
   for (const std::string& name : names) {
-    for (const char* part : {".data", ".scales", ".zero_points", ".tensor_scale"}) parts.insert(name + part);
+    for (const char* part : {".data", ".scales", ".zero_points", ".tensor_scale", ".column_order"})
+      parts.insert(name + part);
   }
   return io::find_loss(path, parts, kQuantizedKey);
 }
@@ -159,27 +197,15 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
   std::deque<io::Array> arrays;
   io::NamedTensors views;
   nlohmann::json::object_t descriptions;
-  for (const auto& named : tensors) {
+  std::int64_t version = kFirstVersion;
+  for (const auto& [name, quantized] : tensors) {
     stop_if_interrupted();
-    const auto add = [&](const char* part, io::Array array) {
-      views.emplace_back(named.first + part, arrays.emplace_back(std::move(array)).view());
-    };
-    const Quantized on_host = named.second.to(Device::cpu(), {.stream = stream});
-    const Quantized::State& state = *on_host.state();
-    add(".data", packed_codes(state));
-    add(".scales", scales_as_given(state));
-    if (state.form.has_zero_points) {
-      add(".zero_points", block_values(state, state.form.zero_points_at(), DType::f32, std::identity()));
-    }
-    if (state.scale_type == ScaleType::ue4m3) {
-      io::Array scale(DType::f32, {});
-      store_element(scale.bytes.data(), {.real = stored_float(state, state.form.tensor_scale_at())},
-                    DType::f32, DType::f32);
-      add(".tensor_scale", std::move(scale));
-    }
-    descriptions.emplace(named.first, description_of(state));
+    for (auto& [part, array] : quantization::parts_of(quantized, stream))
+      views.emplace_back(text("{}.{}", name, part), arrays.emplace_back(std::move(array)).view());
+    descriptions.emplace(name, description_of(*quantized.state()));
+    if (quantized.state()->form.has_column_order) version = kOrderedVersion;
   }
-  const nlohmann::json header = {{"version", kQuantizedVersion}, {"tensors", std::move(descriptions)}};
+  const nlohmann::json header = {{"version", version}, {"tensors", std::move(descriptions)}};
   const std::string source = io::with_json_errors([&] { return header.dump(); });
   io::write_safetensors(path, std::move(views), {{kQuantizedKey, source}});
 }

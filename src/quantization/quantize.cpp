@@ -1,5 +1,6 @@
 // Fills the buffer of a Quantized. Each pass is a fusemm function, so it runs wherever the tensors are.
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "api/cache.hpp"
@@ -21,7 +22,6 @@ using ir::Values;
 /// All that a pass depends on, beyond the types and shapes of its arguments.
 struct Recipe {
   QuantizedForm form;
-  ScaleType scale_type = ScaleType::f32;
 
   [[nodiscard]] quantization::BlockGrid grid() const { return quantization::BlockGrid(form); }
   [[nodiscard]] bool has_one_block() const { return form.block.kind == BlockShape::Kind::tensor; }
@@ -35,8 +35,10 @@ struct Recipe {
 
 using QuantizePass = Values (*)(const Recipe&, std::span<const Value>);
 
-Value padded(const Value& matrix, std::int64_t columns, int filler) {
-  return cat({matrix, full({matrix.size(0), columns - matrix.size(1)}, filler, matrix.dtype())}, 1);
+Value padded(const Value& x, std::int64_t columns, int filler) {
+  Dims rest = x.shape();
+  rest[x.rank() - 1] = columns - x.size(-1);
+  return cat({x, full(rest, filler, x.dtype())}, -1);
 }
 
 // Scales and zero points
@@ -50,14 +52,19 @@ Value largest_of_each(const Value& x, int axis, std::int64_t length) {
   return cat(parts, axis);
 }
 
-/// From a value for each block to one for each row and group, and the zeros of the rows that are padding.
+/// From a value for each block to the words of each row, and the zeros of the rows that are padding.
 Values table_of(const Recipe& recipe, const Value& blocks) {
+  const QuantizedForm& form = recipe.form;
   const quantization::BlockGrid grid = recipe.grid();
-  const std::int64_t groups = recipe.form.groups();
-  const Value table = recipe.has_one_block() ? expand(reshape(blocks, {}), {grid.matrices, grid.rows, 1})
-                                             : lower::repeated(reshape(blocks, {grid.matrices, -1, groups}),
-                                                               1, grid.block_rows, grid.rows);
-  return {table, full({recipe.form.padded_rows() - recipe.form.rows(), groups}, 0, blocks.dtype())};
+  const std::int64_t lines = form.table_lines();
+  const std::int64_t per_word = form.groups_per_word();
+  const Value entries = cast(blocks, form.table_dtype());
+  const Value rows = recipe.has_one_block()
+                         ? expand(reshape(entries, {}), {grid.matrices, grid.rows, 1})
+                         : lower::repeated(reshape(entries, {grid.matrices, -1, form.groups()}), 1,
+                                           grid.block_rows, grid.rows);
+  return {unflatten(padded(rows, lines * per_word, 0), 2, {lines, per_word}),
+          full({form.padded_rows() - form.rows(), lines, per_word}, 0, entries.dtype())};
 }
 
 Values largest_finite(const Recipe& /*recipe*/, std::span<const Value> arguments) {
@@ -72,29 +79,26 @@ Values choose_scales(const Recipe& recipe, std::span<const Value> arguments) {
           ? amax(magnitudes)
           : largest_of_each(largest_of_each(magnitudes, 2, recipe.form.group()), 1, recipe.grid().block_rows);
   const quantization::ChosenScales scales =
-      quantization::scales_for(largest, recipe.form.type, recipe.scale_type);
-  Values results = table_of(recipe, scales.of_blocks);
+      quantization::scales_for(largest, recipe.form.type, recipe.form.scale_type);
+  Values results = table_of(recipe, lower::table_entries(recipe.form, scales.of_blocks, scales.of_tensor));
   if (scales.of_tensor) results.push_back(*scales.of_tensor);
   return results;
 }
 
-Values copy_table(const Recipe& recipe, std::span<const Value> arguments) {
-  return table_of(recipe, cast(arguments[0], DType::f32));
+Values copy_zero_points(const Recipe& recipe, std::span<const Value> arguments) {
+  return table_of(recipe, arguments[0]);
 }
 
-Values copy_relative_scales(const Recipe& recipe, std::span<const Value> arguments) {
+Values copy_scales(const Recipe& recipe, std::span<const Value> arguments) {
   const Value tensor_scale = cast(arguments[1], DType::f32);
-  Values results = table_of(recipe, cast(arguments[0], DType::f32) * tensor_scale);
-  results.push_back(tensor_scale);
+  const bool is_relative = recipe.form.scale_type == ScaleType::ue4m3;
+  const bool is_as_given = arguments[0].dtype() == recipe.form.table_dtype();
+  Values results = table_of(
+      recipe, is_as_given ? arguments[0]
+                          : lower::table_values(arguments[0],
+                                                is_relative ? std::optional(tensor_scale) : std::nullopt));
+  if (is_relative) results.push_back(tensor_scale);
   return results;
-}
-
-/// The bits of each f32, since no function of the language gives powers of two exactly.
-Values copy_exponents(const Recipe& recipe, std::span<const Value> arguments) {
-  const Value exponent = cast(arguments[0], DType::i32);
-  constexpr int kHighestFractionBit = 1 << 22;  // Alone it is 2^-127, and with the largest exponent NaN.
-  const Value is_special = (exponent == 0) | (exponent == 255);
-  return table_of(recipe, exponent * (1 << 23) + is_special * full({}, kHighestFractionBit, DType::i32));
 }
 
 // Codes. These passes give padded rows with one byte for each code.
@@ -107,9 +111,11 @@ Value e2m1_field(const Value& x) {
 
 Values choose_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
-  const Value scales = lower::repeated(arguments[1], 2, form.group(), form.k());
+  const Value table = lower::table_values(
+      arguments[1], form.has_relative_scales() ? std::optional(arguments[2]) : std::nullopt);
+  const Value scales = lower::spread_over_codes(form, table);
   Value fields = flatten(
-      quantization::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, recipe.scale_type), 0, 1);
+      quantization::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, form.scale_type), 0, 1);
   if (form.type == CodeType::e2m1) fields = e2m1_field(fields);
   // NaN becomes a zero code, which times its scale is NaN again.
   if (is_integer(form.type)) fields = where(abs(fields) <= HUGE_VAL, fields, 0) + recipe.zero_field();
@@ -144,6 +150,10 @@ Values pack_codes(const Recipe& recipe, std::span<const Value> arguments) {
 
 Values copy_tensor(const Recipe& /*recipe*/, std::span<const Value> arguments) { return {arguments[0]}; }
 
+Values widen_indices(const Recipe& /*recipe*/, std::span<const Value> arguments) {
+  return {cast(arguments[0], DType::i64)};
+}
+
 /// Keeps the function, since activations are quantized again and again.
 void run_pass(QuantizePass pass, const Recipe& recipe, std::vector<std::string> names,
               List<Argument> arguments, List<TensorView> results, const CallOptions& call) {
@@ -153,7 +163,6 @@ void run_pass(QuantizePass pass, const Recipe& recipe, std::vector<std::string> 
   api::Key key;
   key.add(reinterpret_cast<std::intptr_t>(pass));
   key.add(recipe.form);
-  key.add(static_cast<int>(recipe.scale_type));
   for (const char letter : names.front()) key.add(letter);
   const auto function = functions->get(key, [&] {
     auto body = [pass, recipe](std::span<const Value> values) { return pass(recipe, values); };
@@ -175,32 +184,26 @@ class Filler {
       : recipe_(recipe),
         form_(recipe.form),
         memory_(memory),
-        state_{form_, recipe.scale_type, dtype, device,
-               quantization::allocate(form_.bytes(), device, memory)} {}
+        state_{form_, dtype, device, quantization::allocate(form_.bytes(), device, memory)} {}
 
   std::shared_ptr<const Quantized::State> quantize(const TensorView& tensor) {
     if (element_count(form_.shape) == 0) return finish();
     check_range(tensor);
-    const std::vector<TensorView> scales = scale_views(DType::f32);
+    const std::vector<TensorView> scales = scale_views();
     run(choose_scales, {"tensor"}, {tensor}, scales);
     const DType dtype = recipe_.bits() == 8 ? lower::dtype_of_codes(form_.type) : DType::i8;
-    write_codes(choose_codes, {"tensor", "scales"}, {tensor, scales[0]}, dtype);
+    write_codes(choose_codes, {"tensor", "scales", "tensor_scale"}, {tensor, scales[0], tensor_scale_view()},
+                dtype);
     return finish();
   }
 
   std::shared_ptr<const Quantized::State> copy(const QuantizedParts& parts) {
     if (element_count(form_.shape) == 0) return finish();
-    if (recipe_.scale_type == ScaleType::ue8m0) {
-      run(copy_exponents, {"scales"}, {parts.scales}, scale_views(DType::i32));
-    } else if (recipe_.scale_type == ScaleType::ue4m3) {
-      run(copy_relative_scales, {"scales", "tensor_scale"}, {parts.scales, parts.tensor_scale.value_or(1)},
-          scale_views(DType::f32));
-    } else {
-      run(copy_table, {"scales"}, {parts.scales}, scale_views(DType::f32));
-    }
-    if (parts.zero_points) {
-      run(copy_table, {"zero_points"}, {*parts.zero_points}, table_views(form_.zero_points_at(), DType::f32));
-    }
+    if (parts.column_order) copy_column_order(*parts.column_order);
+    run(copy_scales, {"scales", "tensor_scale"}, {parts.scales, parts.tensor_scale.value_or(1)},
+        scale_views());
+    if (parts.zero_points)
+      run(copy_zero_points, {"zero_points"}, {*parts.zero_points}, table_views(form_.zero_points_at()));
     write_codes(copy_codes, {"data"}, {as_bytes(parts.data)}, DType::i8);
     return finish();
   }
@@ -216,23 +219,18 @@ class Filler {
   /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
   void check_range(const TensorView& tensor) {
     const auto overflows = [&](double x) {
-      return quantization::overflows_scale(x, form_.type, recipe_.scale_type);
+      return quantization::overflows_scale(x, form_.type, form_.scale_type);
     };
     if (!overflows(largest_value_of(tensor.dtype))) return;
-    const int gpu = state_.device.index;
-    const bool is_on_gpu = state_.device.kind == Device::Kind::cuda;
-    if (is_on_gpu && cuda::is_capturing(gpu, memory_.stream)) return;
+    if (is_on_gpu() && cuda::is_capturing(state_.device.index, memory_.stream)) return;
     double largest = 0;
-    const TensorView found = is_on_gpu ? temporary(DType::f64, {}) : TensorView(&largest, DType::f64, {});
+    const TensorView found = temporary(DType::f64, {});
     run(largest_finite, {"tensor"}, {tensor}, {found});
-    if (is_on_gpu) {
-      cuda::copy(gpu, &largest, found.data, sizeof largest, memory_.stream);
-      cuda::synchronize(gpu, memory_.stream);
-    }
+    copy_now(&largest, found.data, sizeof largest);
     if (!overflows(largest)) return;
     throw Unsupported(
         text("tensor holds a magnitude of {:g}, past the range of {} codes with {} scales: {}", largest,
-             to_string(form_.type), to_string(recipe_.scale_type),
+             to_string(form_.type), to_string(form_.scale_type),
              largest > largest_value_of(DType::f32) ? "quantized values are f32" : "choose scale_dtype f32"));
   }
 
@@ -242,27 +240,61 @@ class Filler {
     return {temporaries_.back().get(), dtype, shape, state_.device};
   }
 
+  /// It is checked and inverted on the host.
+  void copy_column_order(const TensorView& given) {
+    const std::int64_t k = form_.k();
+    const TensorView wide = temporary(DType::i64, {k});
+    run(widen_indices, {"column_order"}, {given}, {wide});
+    std::vector<std::int64_t> order(k);
+    copy_now(order.data(), wide.data, k * sizeof(std::int64_t));
+    std::vector<std::int32_t> both(2 * form_.padded_k(), -1);
+    const std::span inverse = std::span(both).subspan(form_.padded_k());
+    for (std::int32_t place = 0; place < k; ++place) {
+      const std::int64_t column = order[place];
+      if (column < 0 || column >= k || inverse[column] >= 0) {
+        throw InvalidArgument(
+            text("column_order[{}] is {}, but it must name each of {} columns once", place, column, k));
+      }
+      both[place] = static_cast<std::int32_t>(column);
+      inverse[column] = place;
+    }
+    copy_now(state_.at(form_.column_order_at()), both.data(), both.size() * sizeof(std::int32_t));
+  }
+
+  [[nodiscard]] bool is_on_gpu() const { return state_.device.kind == Device::Kind::cuda; }
+
+  /// Between the host and the tensors' device.
+  void copy_now(void* to, const void* from, std::size_t bytes) const {
+    if (!is_on_gpu()) return static_cast<void>(std::memcpy(to, from, bytes));
+    cuda::copy(state_.device.index, to, from, bytes, memory_.stream);
+    cuda::synchronize(state_.device.index, memory_.stream);
+  }
+
   /// Where the results of table_of() go.
-  [[nodiscard]] std::vector<TensorView> table_views(std::int64_t byte, DType dtype) const {
+  [[nodiscard]] std::vector<TensorView> table_views(std::int64_t byte) const {
     const quantization::BlockGrid grid = recipe_.grid();
-    const std::int64_t pitch = form_.padded_rows();
+    const DType dtype = form_.table_dtype();
+    const std::int64_t word = form_.groups_per_word();
+    const std::int64_t line = form_.padded_rows() * word;
     return {{state_.at(byte),
              dtype,
-             {grid.matrices, grid.rows, form_.groups()},
-             {grid.rows, 1, pitch},
+             {grid.matrices, grid.rows, form_.table_lines(), word},
+             {grid.rows * word, word, line, 1},
              state_.device},
-            {state_.at(byte + form_.rows() * bytes_of(dtype)),
+            {state_.at(byte + form_.table_entry(form_.rows(), 0) * bytes_of(dtype)),
              dtype,
-             {pitch - form_.rows(), form_.groups()},
-             {1, pitch},
+             {form_.padded_rows() - form_.rows(), form_.table_lines(), word},
+             {word, line, 1},
              state_.device}};
   }
 
-  [[nodiscard]] std::vector<TensorView> scale_views(DType dtype) const {
-    std::vector<TensorView> views = table_views(form_.scales_at(), dtype);
-    if (recipe_.scale_type == ScaleType::ue4m3) {
-      views.emplace_back(state_.at(form_.tensor_scale_at()), DType::f32, Dims{}, state_.device);
-    }
+  [[nodiscard]] TensorView tensor_scale_view() const {
+    return {state_.at(form_.tensor_scale_at()), DType::f32, Dims{}, state_.device};
+  }
+
+  [[nodiscard]] std::vector<TensorView> scale_views() const {
+    std::vector<TensorView> views = table_views(form_.scales_at());
+    if (form_.scale_type == ScaleType::ue4m3) views.push_back(tensor_scale_view());
     return views;
   }
 
@@ -295,16 +327,14 @@ class Filler {
 }  // namespace
 
 Quantized::Quantized(const QuantizedParts& parts, const MemoryOptions& memory) {
-  const QuantizedForm form{parts.type, parts.shape, parts.block, parts.zero_points.has_value()};
-  const ScaleType scale_type = quantization::check_parts(parts, form);
-  state_ = Filler({form, scale_type}, parts.dtype, parts.data.device, memory).copy(parts);
+  state_ = Filler({quantization::form_of(parts)}, parts.dtype, parts.data.device, memory).copy(parts);
 }
 
 Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& block, ScaleType scale_type,
                    const MemoryOptions& memory) {
-  const QuantizedForm form{type, tensor.shape, block};
+  const QuantizedForm form{type, tensor.shape, block, scale_type};
   quantization::check_form(form, tensor.dtype);
-  return Quantized(Filler({form, scale_type}, tensor.dtype, tensor.device, memory).quantize(tensor));
+  return Quantized(Filler({form}, tensor.dtype, tensor.device, memory).quantize(tensor));
 }
 
 void dequantize(const Quantized& quantized, const TensorView& out, const CallOptions& call) {

@@ -1,7 +1,6 @@
 #include "quantization/quantized.hpp"
 
 #include <algorithm>
-#include <array>
 #include <span>
 #include <utility>
 
@@ -20,9 +19,6 @@ namespace {
 
 /// Few enough that no size of the buffer overflows.
 constexpr std::int64_t kMaxCodes = std::int64_t{1} << 52;
-
-/// In the order of ScaleType.
-constexpr std::array kScaleDTypes = {DType::f32, DType::f16, DType::bf16, DType::u8, DType::e4m3};
 
 Dims without_ones(const Dims& shape) {
   Dims sizes;
@@ -72,6 +68,29 @@ void check_grid(std::string_view name, const TensorView& view, const QuantizedFo
                              to_string(wanted)));
 }
 
+ScaleType type_of_scales(DType dtype) {
+  using enum ScaleType;
+  for (const ScaleType type : {f32, f16, bf16, ue8m0, ue4m3}) {
+    if (dtype_of_scales(type) == dtype) return type;
+  }
+  throw InvalidArgument(
+      text("scales is {}, but it must be f32, f16, bf16, uint8 (ue8m0) or e4m3 (ue4m3)", to_string(dtype)));
+}
+
+bool holds_zero_points(DType scales, DType zero_points) {
+  return bits_of(scales) == 16 && (zero_points == scales || bits_of(zero_points) == 8);
+}
+
+void check_column_order(const TensorView& order, const QuantizedForm& form, Device device) {
+  check_view("column_order", order, device);
+  if ((order.dtype == DType::i32 || order.dtype == DType::i64) && order.shape == Dims{form.k()} &&
+      std::in_range<std::int32_t>(form.k()))
+    return;
+  throw InvalidArgument(
+      text("column_order is {} {}, but it must be int32 or int64 [{}], and under 2**31 long",
+           to_string(order.dtype), to_string(order.shape), form.k()));
+}
+
 }  // namespace
 
 BlockGrid::BlockGrid(const QuantizedForm& form) {
@@ -106,30 +125,30 @@ void check_form(const QuantizedForm& form, DType dtype) {
   }
 }
 
-DType dtype_of_scales(ScaleType type) { return kScaleDTypes.at(static_cast<int>(type)); }
-
-ScaleType check_parts(const QuantizedParts& parts, const QuantizedForm& form) {
+QuantizedForm form_of(const QuantizedParts& parts) {
+  QuantizedForm form{.type = parts.type,
+                     .shape = parts.shape,
+                     .block = parts.block,
+                     .has_zero_points = parts.zero_points.has_value()};
   check_form(form, parts.dtype);
   check_data(parts.data, form);
   check_grid("scales", parts.scales, form, parts.data.device);
-  const auto* found = std::find(kScaleDTypes.begin(), kScaleDTypes.end(), parts.scales.dtype);
-  if (found == kScaleDTypes.end()) {
-    throw InvalidArgument(text("scales is {}, but it must be f32, f16, bf16, uint8 (ue8m0) or e4m3 (ue4m3)",
-                               to_string(parts.scales.dtype)));
-  }
-  const auto scale_type = static_cast<ScaleType>(found - kScaleDTypes.begin());
-  if (parts.tensor_scale && scale_type != ScaleType::ue4m3) {
+  form.scale_type = type_of_scales(parts.scales.dtype);
+  if (parts.tensor_scale && form.scale_type != ScaleType::ue4m3) {
     throw InvalidArgument(
-        text("tensor_scale goes only with ue4m3 scales, but scales is {}", to_string(scale_type)));
+        text("tensor_scale goes only with ue4m3 scales, but scales is {}", to_string(form.scale_type)));
   }
+  if (parts.column_order) check_column_order(*parts.column_order, form, parts.data.device);
+  form.has_column_order = parts.column_order && element_count(form.shape) > 0;
   if (parts.zero_points) {
     check_grid("zero_points", *parts.zero_points, form, parts.data.device);
     if (const DType dtype = parts.zero_points->dtype; dtype == DType::boolean || dtype == DType::f64) {
       throw InvalidArgument(
           text("zero_points is {}, but it must be of integers, or no wider than f32", to_string(dtype)));
     }
+    form.has_wide_zero_points = !holds_zero_points(parts.scales.dtype, parts.zero_points->dtype);
   }
-  return scale_type;
+  return form;
 }
 
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOptions& memory) {
@@ -162,7 +181,7 @@ Argument::Argument(const Quantized& quantized)
 
 CodeType Quantized::type() const { return state_->form.type; }
 BlockShape Quantized::block() const { return state_->form.block; }
-ScaleType Quantized::scale_type() const { return state_->scale_type; }
+ScaleType Quantized::scale_type() const { return state_->form.scale_type; }
 DType Quantized::dtype() const { return state_->dtype; }
 Device Quantized::device() const { return state_->device; }
 std::size_t Quantized::bytes() const { return state_->form.bytes(); }

@@ -3,17 +3,18 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <set>
 
 #include "core/quantized_form.hpp"
 #include "fusemm/quantized.hpp"
+#include "io/array.hpp"
 
 namespace fusemm {
 
 struct Quantized::State {
   QuantizedForm form;
-  ScaleType scale_type = ScaleType::f32;
   DType dtype = DType::f32;
   Device device;
   std::shared_ptr<void> memory;
@@ -43,11 +44,12 @@ struct BlockGrid {
 /// Throws InvalidArgument unless a tensor can have this form and act as this type.
 void check_form(const QuantizedForm& form, DType dtype);
 
-/// The type of tensor that holds such scales.
-DType dtype_of_scales(ScaleType type);
+/// Throws InvalidArgument unless the parts agree with each other.
+QuantizedForm form_of(const QuantizedParts& parts);
 
-/// The scales' type. Throws InvalidArgument unless the parts agree with each other.
-ScaleType check_parts(const QuantizedParts& parts, const QuantizedForm& form);
+/// The parts as they are saved, on the host and by name: "data", "scales" and, where they exist,
+/// "zero_points", "tensor_scale" and "column_order". A transpose leaves them alone.
+std::map<std::string, io::Array> parts_of(const Quantized& quantized, void* stream);
 
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOptions& memory);
 

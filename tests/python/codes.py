@@ -44,7 +44,16 @@ def values_of(fields, kind):
     return E2M1[fields] if kind == "e2m1" else ((fields ^ half) - half).float()
 
 
-def known(target, kind, block, shape, dtype=torch.float16, zero_points=False):
+def as_scales(scales, scale_dtype):
+    """Powers of two in that type, and the tensor's scale."""
+    if scale_dtype == "ue8m0":
+        return (scales.log2() + 127).to(torch.uint8), None
+    if scale_dtype == "ue4m3":
+        return (scales * 64).to(FP8["e4m3"]), 1 / 64
+    return scales.to({"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[scale_dtype]), None
+
+
+def known(target, kind, block, shape, dtype=torch.float16, zero_points=False, scale_dtype="f32", order=None):
     """A Quantized and its values in float64. They are so few that their products sum exactly in f32."""
     if kind in FP8:
         fields = (torch.randint(-7, 8, shape) / 2).to(FP8[kind]).view(torch.uint8).long()
@@ -54,11 +63,16 @@ def known(target, kind, block, shape, dtype=torch.float16, zero_points=False):
         fields = torch.randint(1 << BITS[kind], shape)
     scales = 2.0 ** torch.randint(-3, 0, grid_of(block, shape))
     points = torch.randint(-2, 3, scales.shape) * zero_points
-    data, *tables = (part.to(target.device) for part in (packed(fields, BITS[kind]), scales, points))
-    q = fusemm.Quantized(data, tables[0], kind, block, shape, dtype, tables[1] if zero_points else None)
-    return q, (
-        (values_of(fields, kind) - spread(points, block, shape)) * spread(scales, block, shape)
-    ).double()
+    given, of_tensor = as_scales(scales, scale_dtype)
+    data, *tables = (part.to(target.device) for part in (packed(fields, BITS[kind]), given, points.char()))
+    optional = (
+        tables[1] if zero_points else None,
+        of_tensor,
+        None if order is None else order.to(target.device),
+    )
+    q = fusemm.Quantized(data, tables[0], kind, block, shape, dtype, *optional)
+    values = (values_of(fields, kind) - spread(points, block, shape)) * spread(scales, block, shape)
+    return q, values.double()[..., slice(None) if order is None else order.argsort()]
 
 
 def check(target, fn, *args, exact=True, **options):

@@ -105,8 +105,8 @@ def test_a_file_that_disagrees_with_itself_is_refused(small_file, tensors, field
 
 def test_other_files_are_refused(small_file):
     path, saved, header = small_file
-    save_file(saved, path, {"fusemm.quantized": json.dumps(header | {"version": 2})})
-    with pytest.raises(fusemm.Unsupported, match="format version 2"):
+    save_file(saved, path, {"fusemm.quantized": json.dumps(header | {"version": 3})})
+    with pytest.raises(fusemm.Unsupported, match="format version 3"):
         fusemm.load_quantized(path)
     with pytest.raises(fusemm.InvalidArgument, match="save_quantized did not write it"):
         fusemm.load_quantized(CHECKPOINT / "model.safetensors")

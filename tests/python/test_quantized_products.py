@@ -1,5 +1,6 @@
 """Products with quantized operands."""
 
+import pickle
 from math import inf, nan
 
 import fusemm
@@ -36,6 +37,82 @@ def test_weights(target, kind, m, block, zero_points):
     check(
         target, linear, grid(target, m, 328), known(target, kind, block, (21, 328), zero_points=zero_points)
     )
+
+
+NARROW_FORMS = [
+    ("e2m1", 16, "ue4m3", False),
+    ("e2m1", 32, "ue8m0", False),
+    ("int4", 16, "f32", True),
+    ("int4", 128, "f16", True),
+    ("int8", (4, 64), "bf16", True),
+    ("e4m3", 256, "ue8m0", False),
+    ("int8", "row", "ue4m3", False),
+]
+
+
+@pytest.mark.parametrize(("kind", "block", "scale_dtype", "zero_points"), NARROW_FORMS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scales_of_any_type_are_decoded_in_the_loop_both_ways(
+    target, kind, block, scale_dtype, zero_points, dtype
+):
+    w = known(target, kind, block, (150, 600), dtype, zero_points, scale_dtype)
+    assert torch.equal(fusemm.dequantize(w[0]).cpu().double(), w[1])
+    for m in (1, 20):
+        assert DECODED in str(check(target, linear, grid(target, m, 600, dtype=dtype), w))
+    plan = check(target, lambda g, w: (g @ w).float(), grid(target, 20, 150, dtype=dtype), w)
+    assert "transposed, " + DECODED in str(plan)
+
+
+@pytest.mark.parametrize(("kind", "block", "scale_dtype", "zero_points"), NARROW_FORMS)
+@pytest.mark.parametrize(
+    ("fn", "k", "pins"),
+    [
+        (linear, 600, {"mainloop": "mma"}),
+        (linear, 600, {"mainloop": "gemv"}),
+        (linear, 600, {"tile": (256, 128, 128)}),
+        (lambda g, w: (g @ w).float(), 300, {"tile": (128, 256, 128), "split_k": 2}),
+        (lambda g, w: (g @ w).float(), 300, {"tile": (16, 128, 128), "cluster": (2, 1)}),
+    ],
+)
+def test_each_loop_finds_a_scale_in_its_word(gpu, kind, block, scale_dtype, zero_points, fn, k, pins):
+    w = known(gpu, kind, block, (300, 600), torch.bfloat16, zero_points, scale_dtype)
+    x = grid(gpu, 2 if pins == {"mainloop": "gemv"} else 19, k, dtype=torch.bfloat16)
+    assert DECODED in str(check(gpu, fn, x, w, config=fusemm.Config(**pins)))
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(64, None), slice(3, 300), slice(None, None, 2)], ids=str)
+@pytest.mark.parametrize("width", [64, 128, 192])
+def test_fp8_blocks_may_meet_a_tile_anywhere(gpu, rows, width):
+    x, w = known(gpu, "e4m3", 128, (70, 384)), known(gpu, "e4m3", (128, 128), (400, 384), scale_dtype="bf16")
+    config = fusemm.Config(tile=(128, width, 128), swap_operands=False)
+    assert str(check(gpu, lambda x, w: linear(x, w[rows]), x, w, config=config)).count(DECODED) == 2
+
+
+@pytest.mark.parametrize("block", [32, "row"])
+def test_columns_may_lie_in_another_order(target, block):
+    w = known(target, "int4", block, (24, 160), zero_points=block == 32, order=torch.randperm(160))
+    assert torch.equal(fusemm.dequantize(w[0]).cpu().double(), w[1])
+    assert DECODED in str(check(target, linear, grid(target, 3, 160), w))
+    assert DECODED in str(check(target, lambda g, w: (g @ w).float(), grid(target, 3, 24), w))
+    check(target, lambda w, x: (linear(w, x), linear(w, w), w.mT @ x[:, :24].mT), w, grid(target, 3, 160))
+    check(target, linear, grid(target, 3, 160), (pickle.loads(pickle.dumps(w[0])), w[1]))
+
+
+@pytest.mark.parametrize("order", [[0, 1, 1, 2], [0, 1, 2, 4], [-1, 0, 1, 2], [0, 1, 2]])
+def test_a_column_order_is_a_permutation(order):
+    with pytest.raises(fusemm.InvalidArgument, match="column_order"):
+        known(HOST, "int8", 2, (3, 4), order=torch.tensor(order))
+
+
+def test_under_autocast_a_weight_stays_coded(target):
+    x, (q, plain) = (
+        grid(target, 5, 128, dtype=torch.float32),
+        known(target, "int4", 32, (24, 128), torch.float32),
+    )
+    function = target.jit(F.linear)
+    with torch.autocast(target.device, torch.bfloat16):
+        assert DECODED in str(function.plan(x, q))
+        assert torch.equal(function(x, q).cpu(), (x.cpu().double() @ plain.mT).bfloat16())
 
 
 @pytest.mark.parametrize("n", [1, 5, 40])
@@ -85,6 +162,8 @@ LAYOUTS = {
     "part of K": lambda x, w: x[:, :70] @ w[0, :, 30:100].mT,
     "two rows as one": lambda x, w: torch.cat([x, x], 1) @ w.view(12, -1).mT,
     "along the other axis": lambda x, w: x[:, :12] @ w[1],
+    "halves of the other axis": lambda x, w: torch.mul(*(x[:, :12] @ w[1]).chunk(2, -1)),
+    "batches along the other axis": lambda x, w: w.mT @ x[:, :12].mT,
     "both ways": lambda x, w: torch.cat([x @ w[0].mT, x[:, :12] @ w[0]], 1),
     "itself": lambda x, w: w @ w.mT,
     "after arithmetic": lambda x, w: x @ (2 * w[0]).mT,
@@ -216,7 +295,7 @@ def test_the_cpu_makes_no_dequantized_copy():
     one, many = (check(HOST, linear, grid(HOST, m, 512), w) for m in (1, 64))
     assert "codes multiplied as they lie" in str(one) and DECODED in str(many)
     assert (one.launches, one.workspace_bytes, many.launches) == (1, 0, 1)
-    assert "pointwise" in str(check(HOST, lambda x, w: x @ w, grid(HOST, 1, 64), w))
+    assert check(HOST, lambda x, w: x @ w, grid(HOST, 1, 64), w).launches == 1
 
 
 @pytest.mark.parametrize("m", [1, 6])

@@ -25,7 +25,9 @@ struct CodeRows {
   const float* scales = nullptr;       ///< Null: the codes are the values.
   const float* zero_points = nullptr;  ///< May be null.
   std::int64_t table_pitch = 0;        ///< From row to row.
-  std::int64_t table_step = 0;         ///< From group to group.
+  std::int64_t table_step = 0;         ///< From line to line.
+  int line_shift = 0;                  ///< A line has 2 to this power of each row's groups, side by side.
+  std::int64_t first_line = 0;         ///< The one at which the tables start.
 };
 
 /// Adds each row times each line to its sum.

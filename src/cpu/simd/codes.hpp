@@ -152,7 +152,9 @@ class CodeLoops {
       if (rows.scales == nullptr) continue;
       for (std::int64_t group = first_group, done = 0; done < count && group < rows.groups; ++group) {
         const std::int64_t end = (group + 1) * rows.group - first;
-        const std::int64_t entry = row * rows.table_pitch + group * rows.table_step;
+        const std::int64_t entry = row * rows.table_pitch +
+                                   ((group >> rows.line_shift) - rows.first_line) * rows.table_step +
+                                   (group & ((1 << rows.line_shift) - 1));
         scale(to + done, (end < count ? end : count) - done, rows.zero_points ? rows.zero_points[entry] : 0,
               rows.scales[entry]);
         done = end;

@@ -26,9 +26,10 @@ std::string spell_tensor(const tile::TensorRef& ref) {
 std::string spell_loader(const tile::Loader& loader) {
   return text(
       "\n        {{.tensor = {},\n         .element_bytes = {}, .panels = {}, .rows = {}, .k = {}, "
-      ".code_bits = {}, .transposed = {}, .start = {}}},\n        ",
+      ".code_bits = {}, .transposed = {}, .start = {}{}}},\n        ",
       spell_tensor(loader.tensor), loader.element_bytes, loader.panels, loader.rows, loader.k,
-      loader.code_bits, loader.transposed, loader.start);
+      loader.code_bits, loader.transposed, loader.start,
+      loader.has_transposed_codes ? ", .has_transposed_codes = true" : "");
 }
 
 }  // namespace
@@ -88,8 +89,10 @@ std::string spell(const tile::GatherLoader& loader) {
 }
 
 std::string spell(const tile::TableLoader& loader) {
-  return text("{{{}, {}, {}, {}, {}, {}}}", spell_tensor(loader.tensor), loader.panels, loader.rows,
-              loader.parts, loader.part_k, loader.start);
+  constexpr std::string_view kTypes[] = {"f32", "f16", "bf16", "ue4m3", "ue8m0"};
+  return text("{{{}, {}, {}, {}, {}, {}, tile::TableType::{}, {}, {}}}", spell_tensor(loader.tensor),
+              loader.panels, loader.rows, loader.parts, loader.part_k, loader.start,
+              kTypes[static_cast<int>(loader.type)], loader.group, loader.block_rows);
 }
 
 std::string tensor_type(std::string_view element, const tile::TensorRef& ref) {

@@ -26,6 +26,25 @@ FUSEMM_INLINE f32 code_value(u32 word, int shift) {
   }
 }
 
+/// The entry at bit `shift` of a table's word.
+template <tile::TableType kType>
+FUSEMM_INLINE f32 table_value(u32 word, u32 shift) {
+  const u32 bits = word >> shift;
+  if constexpr (kType == tile::TableType::f32) {
+    return __uint_as_float(word);
+  } else if constexpr (kType == tile::TableType::f16) {
+    return widen(f16{static_cast<u16>(bits)});
+  } else if constexpr (kType == tile::TableType::bf16) {
+    return widen(bf16{static_cast<u16>(bits)});
+  } else if constexpr (kType == tile::TableType::ue4m3) {
+    return widen(e4m3{static_cast<u8>(bits)});
+  } else {
+    // Zero times infinity is NaN, and a zero becomes the least scale.
+    const f32 power = __uint_as_float((bits & 255) << 23);
+    return __uint_as_float(tile::larger(__float_as_uint(op::fma(power, 0.0f, power)), 1U << 22));
+  }
+}
+
 /// Two f16 or bf16 in a word. Every code is exact in both.
 template <class T>
 struct Pairs {
@@ -45,8 +64,23 @@ struct Pairs {
     return a;
   }
 
+  static FUSEMM_INLINE u32 multiply(u32 a, u32 b) {
+    if constexpr (kHalf) {
+      asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+  }
+
+  /// Whether T holds every entry of such a table.
+  static constexpr bool holds(tile::TableType type) {
+    using enum tile::TableType;
+    return type == ue4m3 || (kHalf ? type == f16 : type == bf16 || type == ue8m0);
+  }
+
   /// With one rounding, although `factor` itself may be no bf16.
-  static FUSEMM_INLINE u32 multiply(u32 pair, f32 factor) {
+  static FUSEMM_INLINE u32 scaled(u32 pair, f32 factor) {
     static_assert(!kHalf, "f16 lacks the range of a scale");
     const f32 rest = factor - widen(narrow<T>(factor));
     asm("{ .reg .b32 low; mul.bf16x2 low, %0, %2; fma.rn.bf16x2 %0, %0, %1, low; }"
@@ -62,13 +96,8 @@ struct Pairs {
       return subtract(with_exponent(word, 0x000f000f), kUnits | 0x00080008);
     } else {
       // As the smallest numbers of the type, where subnormals scale as the code's do.
-      u32 small = (word & 0x00070007) << (kHalf ? 9 : 6) | (word & 0x00080008) << 12;
-      if constexpr (kHalf) {
-        asm("mul.f16x2 %0, %0, %1;" : "+r"(small) : "r"(0x74007400));
-      } else {
-        asm("mul.bf16x2 %0, %0, %1;" : "+r"(small) : "r"(0x7e807e80));
-      }
-      return small;
+      const u32 small = (word & 0x00070007) << (kHalf ? 9 : 6) | (word & 0x00080008) << 12;
+      return multiply(small, kHalf ? 0x74007400 : 0x7e807e80);
     }
   }
 
@@ -110,31 +139,48 @@ struct ScaleTables {
   using Right = typename Segment::Right;
 
   u32 offset;
+  u32 first = 0;  ///< The first code of each row, for reading.
 
-  /// Starts the copies of one of kThreads threads, for the step that begins at `first`.
+  /// Starts the copies of one of kThreads threads, for the step that begins at `first_k`.
   template <int kThreads, class Params, class Index>
-  FUSEMM_INLINE void fetch(const Params& params, const tile::WorkItem<Index>& item, Index first, Index k,
+  FUSEMM_INLINE void fetch(const Params& params, const tile::WorkItem<Index>& item, Index first_k, Index k,
                            int thread) const {
-    const auto copy = [&](const tile::TableLoader table, tile::Span<Index> span) {
-      table.each_entry(params.digits, item.batch, span, first, k, thread, kThreads,
-                       [&](int panel, i64 source, bool is_present, u32 to) {
-                         const f32* const base = global_at<f32>(params, table.tensor.slot + panel);
-                         copy_async<sizeof(f32)>(shared_base() + offset + to, base + source,
-                                                 is_present ? sizeof(f32) : 0);
-                       });
+    const auto copy = [&](const tile::TableLoader table, const tile::Loader loader, tile::Span<Index> span) {
+      const auto codes = tile::CodeTile<Index>::of(loader, span, first_k, k);
+      table.each_word(params.digits, item.batch, codes.rows, codes.first, codes.k, thread, kThreads,
+                      [&](int panel, i64 source, bool is_present, u32 to) {
+                        const u32* const base = global_at<u32>(params, table.tensor.slot + panel);
+                        copy_async<sizeof(u32)>(shared_base() + offset + to, base + source,
+                                                is_present ? sizeof(u32) : 0);
+                      });
     };
-    if constexpr (Left::kScales.exists()) copy(Left::kScales, item.rows);
-    if constexpr (Left::kZeroPoints.exists()) copy(Left::kZeroPoints, item.rows);
-    if constexpr (Right::kScales.exists()) copy(Right::kScales, item.columns);
+    if constexpr (Left::kScales.exists()) copy(Left::kScales, Left::kLoader, item.rows);
+    if constexpr (Left::kZeroPoints.exists()) copy(Left::kZeroPoints, Left::kLoader, item.rows);
+    if constexpr (Right::kScales.exists()) copy(Right::kScales, Right::kLoader, item.columns);
   }
 
-  FUSEMM_INLINE f32 left_scale(int part, int row) const { return entry(Left::kScales, part, row, 1); }
-  FUSEMM_INLINE f32 zero_point(int part, int row) const { return entry(Left::kZeroPoints, part, row, 0); }
-  FUSEMM_INLINE f32 right_scale(int part, int column) const { return entry(Right::kScales, part, column, 1); }
+  // Each is that of code `k` of a row of the tile.
+  FUSEMM_INLINE f32 left_scale(int k, int row) const { return entry<Left::kScales>(k, row, 1); }
+  FUSEMM_INLINE f32 zero_point(int k, int row) const { return entry<Left::kZeroPoints>(k, row, 0); }
+  FUSEMM_INLINE f32 right_scale(int k, int column) const { return entry<Right::kScales>(k, column, 1); }
+
+  /// The same of an even row and the next, in one load.
+  template <tile::TableLoader kTable>
+  FUSEMM_INLINE Vector<f32, 2> two_entries(int k, int row, f32 otherwise) const {
+    constexpr tile::TableLoader kLocal = kTable;
+    static_assert(kLocal.block_rows == 1);
+    if constexpr (!kLocal.exists()) return {otherwise, otherwise};
+    const auto words = shared_at<Vector<u32, 2>>(offset + kLocal.offset(k, row));
+    const u32 shift = kLocal.shift(first, k);
+    return {table_value<kLocal.type>(words.at[0], shift), table_value<kLocal.type>(words.at[1], shift)};
+  }
 
  private:
-  FUSEMM_INLINE f32 entry(const tile::TableLoader table, int part, int row, f32 otherwise) const {
-    return table.exists() ? shared_at<f32>(offset + table.offset(part, row)) : otherwise;
+  template <tile::TableLoader kTable>
+  FUSEMM_INLINE f32 entry(int k, int row, f32 otherwise) const {
+    constexpr tile::TableLoader kLocal = kTable;
+    if constexpr (!kLocal.exists()) return otherwise;
+    return table_value<kLocal.type>(shared_at<u32>(offset + kLocal.offset(k, row)), kLocal.shift(first, k));
   }
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "target/model/fault.hpp"
 
@@ -28,8 +29,10 @@ OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& ope
       gathered_(std::get_if<tile::GatherLoader>(&loaders.values)),
       is_left_(is_left) {
   const tile::Shape& shape = parameters.launch.shape;
-  require(loader_.rows == (is_left ? shape.map.rows : shape.map.columns).extent() &&
-              loader_.k == (loader_.code_bits > 0 ? shape.code_bytes() : shape.tile_k) &&
+  std::array extents{(is_left ? shape.map.rows : shape.map.columns).extent(), shape.tile_k};
+  if (loader_.has_transposed_codes) std::swap(extents[0], extents[1]);
+  require(loader_.rows == extents[0] &&
+              loader_.k == (loader_.code_bits > 0 ? extents[1] * loader_.code_bits / 8 : extents[1]) &&
               loader_.panels == (is_left ? shape.left_panels : shape.right_panels),
           "a loader brings another tile than the kernel multiplies");
   check_decoding();
@@ -65,11 +68,12 @@ OperandFeed::OperandFeed(const Parameters& parameters, const lower::Operand& ope
 void OperandFeed::check_decoding() const {
   const lower::Decoding decoding = operand_.decoding.value_or(lower::Decoding{});
   require(gpu::code_of(operand_) == (is_left_ ? parameters_.launch.shape.code : tile::Code::none) &&
+              loader_.has_transposed_codes == decoding.is_transposed &&
               loaders_.scales.exists() == !decoding.scales.empty() &&
               loaders_.zero_points.exists() == !decoding.zero_points.empty(),
           "it does not decode what its operands hold");
-  require(!loaders_.scales.exists() || decoding.group % loaders_.scales.part_k == 0,
-          "parts of {} of K straddle groups of {}", loaders_.scales.part_k, decoding.group);
+  require(!loaders_.scales.exists() || decoding.group % loaders_.scales.group == 0,
+          "parts of {} of K straddle groups of {}", loaders_.scales.group, decoding.group);
 }
 
 std::int64_t OperandFeed::stage_start(int stage) const {
@@ -187,12 +191,17 @@ void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KR
   for (int rank = 0; rank < std::ssize(cluster); ++rank) {
     require(boxes_->group_of(rank) >> cluster.size() == 0, "a multicast group reaches past its cluster");
     const tile::Span span = span_of(cluster[rank]);
+    std::int64_t lines = span.end - span.first;
+    std::int64_t length = elements.count;
+    if (loader_.has_transposed_codes) {
+      length = round_up(lines, kCodeRun) * loader_.code_bits / 8;
+      lines = step.count;
+    }
     const auto copy = [&](const tile::BoxLoader::Box& box) {
       const TmaTensor& map = maps_.at(box.map - loader_.tensor.slot);
       const BoxSize needed{
-          count_inside(span.first + box.first.row, boxes_->box_rows(), span.end),
-          count_inside(box.first.k, loader_.transposed ? boxes_->box_lines : boxes_->slice_k(),
-                       elements.count)};
+          count_inside(box.first.row, boxes_->box_rows(), lines),
+          count_inside(box.first.k, loader_.transposed ? boxes_->box_lines : boxes_->slice_k(), length)};
       for (int other = 0; other < std::ssize(cluster); ++other) {
         if ((boxes_->group_of(rank) >> other & 1) == 0) continue;
         map.load(box.corner, needed, cluster[other].shared, stage_start(stage) + box.offset);
@@ -201,7 +210,8 @@ void OperandFeed::copy_boxes(std::span<ThreadBlock> cluster, int stage, tile::KR
     };
     boxes_->each_box(parameters_.launch.tables.digits.data(), cluster[rank].item.batch, narrowed<int>(span),
                      {.k = static_cast<int>(range.k), .first = static_cast<int>(range.first)},
-                     static_cast<int>((elements.first - range.first) / loader_.k), rank, copy);
+                     static_cast<int>((step.first - range.first) / parameters_.launch.shape.tile_k), rank,
+                     copy);
   }
   for (int rank = 0; rank < std::ssize(cluster); ++rank) {
     const int expected = boxes_->bytes(narrowed<int>(span_of(cluster[rank])));
@@ -218,7 +228,8 @@ void OperandFeed::read(ThreadBlock& block, int panel, int stage, tile::KStep<til
   const std::int64_t bytes = std::int64_t{run} * loader_.element_bytes;
   Region& memory = registers_ ? *registers_ : block.shared;
   std::vector<std::byte> codes(loader_.code_bits > 0 ? loader_.k : 0);
-  for (int line = 0; line < (loader_.transposed ? loader_.k : rows); ++line) {
+  const int lines = loader_.has_transposed_codes ? tile_k : loader_.transposed ? loader_.k : rows;
+  for (int line = 0; line < lines; ++line) {
     for (int along = 0; along < (loader_.transposed ? rows : loader_.k); along += run) {
       const auto at = loader_.transposed ? tile::OperandPoint{along, line} : tile::OperandPoint{line, along};
       const std::byte* const chunk = memory.read(address_of(stage, panel, at), bytes, bytes);
@@ -228,8 +239,11 @@ void OperandFeed::read(ThreadBlock& block, int panel, int stage, tile::KStep<til
         std::memcpy(&codes[at.k], chunk, bytes);
       }
     }
-    for (int k = 0; k < tile_k && !codes.empty(); ++k)
-      values.row(k)[line] = code_at(codes.data(), operand_.decoding->type, k);
+    if (codes.empty()) continue;
+    for (int at = 0; at < (loader_.has_transposed_codes ? rows : tile_k); ++at) {
+      (loader_.has_transposed_codes ? values.row(line)[at] : values.row(at)[line]) =
+          code_at(codes.data(), operand_.decoding->type, at);
+    }
   }
   if (loaders_.dtype == DType::f32 && parameters_.launch.loop->uses_tensor_cores)
     narrow_to_tf32(rows, values);
@@ -259,24 +273,28 @@ void OperandFeed::narrow_to_tf32(int rows, Matrix& values) const {
 void OperandFeed::apply_tables(const ThreadBlock& block, int panel, tile::KStep<tile::i64> step,
                                Matrix& values) const {
   const gpu::Launch& launch = parameters_.launch;
-  std::vector<float> tables(launch.shape.table_bytes / sizeof(float));
-  const auto entry = [&](tile::u32 offset) -> float& { return tables.at(offset / sizeof(float)); };
+  std::vector<std::byte> tables(launch.shape.table_bytes);
+  const auto codes =
+      tile::CodeTile<tile::i64>::of(loader_, span_of(block), step.first, step.first + step.count);
   for (const tile::TableLoader& table : {loaders_.scales, loaders_.zero_points}) {
     if (!table.exists()) continue;
     const CheckedTensor tensor = parameters_.tensor(table.tensor, sizeof(float), panel);
-    table.each_entry(launch.tables.digits.data(), block.item.batch, span_of(block), step.first,
-                     step.first + step.count, 0, 1,
-                     [&](int own, std::int64_t source, bool is_present, tile::u32 to) {
-                       if (own == panel && is_present)
-                         std::memcpy(&entry(to), tensor.read(source), sizeof(float));
-                     });
+    table.each_word(launch.tables.digits.data(), block.item.batch, codes.rows, codes.first, codes.k, 0, 1,
+                    [&](int own, std::int64_t source, bool is_present, tile::u32 to) {
+                      if (own == panel && is_present)
+                        std::memcpy(&tables.at(to), tensor.read(source), sizeof(float));
+                    });
   }
   const DType dtype = launch.work->dtype();
-  const bool scales_chunks = launch.loop->scales_chunks && launch.shape.chunk_steps > 0;
+  const bool is_transposed = loader_.has_transposed_codes;
+  const bool scales_chunks = launch.loop->scales_chunks && launch.shape.chunk_steps > 0 && !is_transposed;
   for (int k = 0; k < step.count; ++k) {
     for (int row = 0; row < rows_of(block); ++row) {
       const auto of = [&](const tile::TableLoader& table) {
-        return entry(table.offset(k / table.part_k, panel * table.rows + row));
+        const int code = is_transposed ? row : k;
+        const tile::u32 word = table.offset(code, panel * table.rows + (is_transposed ? k : row));
+        return table_value(&tables.at(word + table.shift(codes.first, code) / 8),
+                           operand_.decoding->scales[panel].dtype);
       };
       double& value = values.row(k)[row];
       if (loaders_.zero_points.exists())

@@ -26,6 +26,7 @@ Config with_invariant_order(Config chosen, const Config& pinned, const Work& wor
   const int width = is_wide ? 2 * kUsualWidth : kUsualWidth;
   const bool is_halved = loop != Mainloop::wgmma || is_decoded(work.first().right);
   chosen.tile = {is_halved ? 64 : 128, width, loop == Mainloop::simt ? kInvariantSimtK : line_k(work)};
+  if (has_transposed_codes(work.first().left)) (*chosen.tile)[0] = 128;
   chosen.warps.reset();
   chosen.pingpong = false;
   chosen.swap_operands = is_decoded(work.first().right);

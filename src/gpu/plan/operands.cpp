@@ -2,45 +2,107 @@
 
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "core/integers.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tma.hpp"
+#include "lower/digits.hpp"
 
 namespace fusemm::gpu {
 namespace {
 
-/// A thread's word of 4-bit codes is spread over this much of K.
-constexpr int kShortestGroup = 32;
+/// The K of one instruction.
+constexpr int kShortestGroup = 16;
 
 bool suits_fp8_cores(const lower::Decoding& decoding) {
   return (decoding.type == CodeType::e4m3 || decoding.type == CodeType::e5m2) &&
-         decoding.group % kDecodedK == 0 && decoding.zero_points.empty();
+         decoding.group % kDecodedK == 0 && decoding.zero_points.empty() && !decoding.is_transposed;
 }
 
-/// Its columns become parts of K, several of which may share a group.
-tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, std::int64_t group, int rows) {
+/// Codes times scales that are relative to the tensor's may pass the range of f16.
+bool overflows_f16(const lower::Decoding& decoding) {
+  return decoding.dtype == DType::f16 && !decoding.scales.empty() &&
+         decoding.scales[0].dtype == DType::e4m3 &&
+         (decoding.type == CodeType::e4m3 || decoding.type == CodeType::e5m2);
+}
+
+tile::TableType table_type(DType dtype) {
+  using enum tile::TableType;
+  return dtype == DType::f32    ? f32
+         : dtype == DType::f16  ? f16
+         : dtype == DType::bf16 ? bf16
+         : dtype == DType::u8   ? ue8m0
+                                : ue4m3;
+}
+
+/// The same memory, as 32-bit words.
+lower::Access as_words(lower::Access table) {
+  const std::int64_t entries = sizeof(float) / bytes_of(table.dtype);
+  if (entries == 1) return table;
+  lower::IndexMap& map = table.map;
+  map.column.back().extent /= entries;
+  map.column.back().stride = entries;
+  map.offset /= entries;
+  for (lower::Digits* axis : {&map.batch, &map.row, &map.column}) {
+    for (lower::Digit& digit : *axis) digit.stride /= entries;
+    *axis = lower::normalized(*axis);
+  }
+  table.dtype = DType::f32;
+  return table;
+}
+
+/// How many of a tile's `rows` in a row are sure to share their scales. Rows of codes count from the start
+/// of their buffer.
+int rows_in_a_block(const lower::Operand& operand, int rows) {
+  std::int64_t count = std::gcd(operand.decoding->block_rows, rows);
+  for (const lower::Access& panel : operand.panels) {
+    const std::int64_t pitch = lower::extent_of(panel.map.column);
+    const lower::Digits& down = panel.map.row;
+    if (down.back().stride != pitch) return 1;
+    count = std::gcd(count, std::gcd(panel.map.offset / pitch, down.size() > 1 ? down.back().extent : 0));
+    for (const lower::Digit& digit : lower::joined(panel.map.batch, {down.begin(), down.end() - 1}))
+      count = std::gcd(count, digit.stride / pitch);
+  }
+  return static_cast<int>(count);
+}
+
+/// Its columns become parts of a row of codes, several of which may share a word.
+tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, std::int64_t group,
+                            std::array<int, 2> extents, int block_rows) {
   if (panels.empty()) return {};
   require(are_alike(panels.front(), panels.back()), "the scales of its two panels are laid out differently");
-  const auto part_k = static_cast<int>(std::gcd(group, kDecodedK));
+  const DType dtype = panels.front().dtype;
+  const std::int64_t word_k = group * sizeof(float) / bytes_of(dtype);
+  const auto part_k = static_cast<int>(std::gcd(word_k, kDecodedK));
+  for (lower::Access& panel : panels) panel = as_words(panel);
   lower::Digits& columns = panels.front().map.column;
-  if (!columns.empty() && group > part_k) columns.push_back({group / part_k, 0});
-  const tile::TableLoader table{add_tensor(launch.tables, panels, 1),
-                                static_cast<int>(panels.size()),
-                                rows,
-                                std::max(launch.shape.tile_k / part_k, 1),
-                                part_k,
-                                launch.shape.table_bytes};
+  if (!columns.empty() && word_k > part_k) columns.push_back({word_k / part_k, 0});
+  const tile::TableLoader table{.tensor = add_tensor(launch.tables, panels, 1),
+                                .panels = static_cast<int>(panels.size()),
+                                .rows = extents[0],
+                                .parts = std::max(extents[1] / part_k, 1),
+                                .part_k = part_k,
+                                .start = launch.shape.table_bytes,
+                                .type = table_type(dtype),
+                                .group = dtype == DType::f32 ? part_k : static_cast<int>(group),
+                                .block_rows = block_rows};
   launch.shape.table_bytes += table.bytes();
   return table;
 }
 
-OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int rows) {
+OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int rows, bool is_left) {
   if (!operand.decoding) return {operand.dtype()};
   const lower::Decoding& decoding = *operand.decoding;
+  const int k = launch.shape.tile_k;
+  const std::array extents = decoding.is_transposed ? std::array{k, rows} : std::array{rows, k};
+  // Only fp8 gains from blocks, and a group's tile may start within one.
+  const int block_rows = is_decoded(operand) || launch.work->ragged(is_left) != RaggedAxis::none
+                             ? 1
+                             : rows_in_a_block(operand, rows);
   return {.dtype = operand.dtype(),
-          .scales = add_table(launch, decoding.scales, decoding.group, rows),
-          .zero_points = add_table(launch, decoding.zero_points, decoding.group, rows)};
+          .scales = add_table(launch, decoding.scales, decoding.group, extents, block_rows),
+          .zero_points = add_table(launch, decoding.zero_points, decoding.group, extents, block_rows)};
 }
 
 void require_wgmma_layout(const tile::Loader& loader) {
@@ -53,12 +115,19 @@ void require_wgmma_layout(const tile::Loader& loader) {
 /// What any loader of that side knows, but for its tensor.
 tile::Loader start_loader(const Launch& launch, const lower::Operand& operand, bool is_left) {
   const tile::Shape& shape = launch.shape;
-  return {.element_bytes = static_cast<int>(bytes_of(operand.dtype())),
-          .panels = static_cast<int>(operand.panels.size()),
-          .rows = (is_left ? shape.map.rows : shape.map.columns).extent(),
-          .k = is_decoded(operand) ? shape.code_bytes() : shape.tile_k,
-          .code_bits = is_decoded(operand) ? bits_of(shape.code) : 0,
-          .transposed = is_transposed(operand.map())};
+  tile::Loader loader{.element_bytes = static_cast<int>(bytes_of(operand.dtype())),
+                      .panels = static_cast<int>(operand.panels.size()),
+                      .rows = (is_left ? shape.map.rows : shape.map.columns).extent(),
+                      .k = is_decoded(operand) ? shape.code_bytes() : shape.tile_k,
+                      .code_bits = is_decoded(operand) ? bits_of(shape.code) : 0,
+                      .transposed = is_transposed(operand.map()),
+                      .has_transposed_codes = has_transposed_codes(operand)};
+  if (loader.has_transposed_codes) {
+    require(loader.rows % kCodeRun == 0 && loader.panels == 1,
+            "a tile of transposed codes has one panel, and a multiple of {} rows", kCodeRun);
+    loader.k = std::exchange(loader.rows, shape.tile_k) * loader.code_bits / 8;
+  }
+  return loader;
 }
 
 }  // namespace
@@ -67,7 +136,8 @@ bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& r
   if (left.decoding && right.decoding)
     return gpu.has_wgmma() && suits_fp8_cores(*left.decoding) && suits_fp8_cores(*right.decoding);
   const lower::Decoding& only = left.decoding ? *left.decoding : right.decoding.value();
-  return only.type != CodeType::int2 && bytes_of(only.dtype) == 2 && only.group % kShortestGroup == 0;
+  return only.type != CodeType::int2 && bytes_of(only.dtype) == 2 && only.group % kShortestGroup == 0 &&
+         !overflows_f16(only) && (!only.is_transposed || gpu.has_wgmma());
 }
 
 tile::Code code_of(const lower::Operand& operand) {
@@ -89,8 +159,8 @@ void start_segments(Launch& launch, std::array<int, 2> panel) {
   launch.shape.empty_ranges =
       work.step.product->groups || (work.segments().size() > 1 && launch.shape.split != tile::Split::none);
   for (const lower::Segment& segment : work.segments()) {
-    launch.segments.push_back(
-        {start_loaders(launch, segment.left, panel[0]), start_loaders(launch, segment.right, panel[1])});
+    launch.segments.push_back({start_loaders(launch, segment.left, panel[0], true),
+                               start_loaders(launch, segment.right, panel[1], false)});
     if (segment.scale == lower::Scale{}) continue;
     launch.segments.back().scale_slot = add_word(
         launch.tables, {.kind = Word::Kind::scalar, .dtype = work.accumulator, .scale = segment.scale});
@@ -98,6 +168,7 @@ void start_segments(Launch& launch, std::array<int, 2> panel) {
 }
 
 tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector) {
+  require(!has_transposed_codes(operand), "only wgmma decodes transposed codes");
   tile::VectorLoader loader{start_loader(launch, operand, is_left), launch.shape.warps() * tile::kWarpSize};
   loader.tensor = add_tensor(launch.tables, operand.panels, vector);
   loader.lookup = add_lookup(launch.tables, operand.panels.front().lookup);
@@ -146,7 +217,7 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   loader.multicast = is_left ? shape.cluster_columns : shape.cluster_rows;
   loader.rank_stride = is_left ? shape.cluster_rows : 1;
   const RaggedAxis ragged = work.ragged(is_left);
-  loader.has_short_box = !loader.transposed && ragged == RaggedAxis::none;
+  loader.has_short_box = !loader.transposed && !loader.has_transposed_codes && ragged == RaggedAxis::none;
   require_wgmma_layout(loader);
   require(loader.rows % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
 

@@ -25,6 +25,8 @@ struct Loader {
   int code_bits = 0;        ///< 0 unless it holds codes.
   bool transposed = false;  ///< Lines run down the rows, not along K.
   int start = 0;            ///< In shared memory.
+  /// Its rows of codes lie along K, and `rows` and `k` are then a step's K and the bytes of the tile's rows.
+  bool has_transposed_codes = false;
 
   [[nodiscard]] constexpr int line_length() const { return transposed ? rows : k; }
   [[nodiscard]] constexpr int panel_bytes() const { return rows * k * element_bytes; }
@@ -157,6 +159,7 @@ struct BoxLoader : Loader {
   /// What a block receives of one step. Boxes past the item's rows are left out: what stays behind in the
   /// stage reaches only accumulators that lie outside the item.
   [[nodiscard]] constexpr int bytes(Span<int> span) const {
+    if (has_transposed_codes) return span.first < span.end ? panel_bytes() : 0;
     const int present = larger(smaller(span.end - span.first, rows), 0);
     const int loaded = has_short_box ? present : (present + box_rows() - 1) / box_rows() * box_rows();
     return loaded * panels * k * element_bytes;
@@ -166,6 +169,13 @@ struct BoxLoader : Loader {
   template <class Visit>
   constexpr void each_box(const FastDigit* digits, int batch, Span<int> span, KRange<int> range, int step,
                           int rank, Visit visit) const {
+    int first = range.first + step * k;
+    if (has_transposed_codes) {
+      if (span.first >= span.end) return;
+      // All of the step, so that TMA fills what lies past K with zeros.
+      first = span.first / (8 / code_bits);
+      span = {0, step * rows, (step + 1) * rows};
+    }
     const int boxes = rows / box_lines;
     const int present = span.end - span.first;
     FUSEMM_PRAGMA(unroll)
@@ -178,9 +188,8 @@ struct BoxLoader : Loader {
                               slice * slice_k() + (transposed ? line % slice_k() : 0)};
         if (at.row >= present) break;
         const int map = tensor.slot + (has_short_box && at.row + box_lines > present ? panels : 0);
-        const TmaCoordinates corner =
-            tensor.coordinates(digits, batch, span.first + at.row, range.first + step * k + at.k,
-                               transposed ? range.first + range.k : span.end);
+        const TmaCoordinates corner = tensor.coordinates(digits, batch, span.first + at.row, first + at.k,
+                                                         transposed ? range.first + range.k : span.end);
         FUSEMM_PRAGMA(unroll)
         for (int panel = 0; panel < panels; ++panel) {
           const u32 offset = start + slice * slice_bytes() + (panel * boxes + box) * box_lines * line_bytes;
@@ -233,39 +242,74 @@ struct GatherLoader : Loader {
   }
 };
 
-/// Threads copy one step's scales or zero points: an f32 for each row and each `part_k` of K.
+/// What a table's words hold: one f32, or the scales of neighbouring groups.
+enum class TableType : int { f32, f16, bf16, ue4m3, ue8m0 };
+
+/// Threads copy the scales or zero points of a tile of codes: a 32-bit word for each row and each `part_k`
+/// codes.
 struct TableLoader {
-  TensorRef tensor;  ///< Its columns are parts of K.
+  TensorRef tensor;  ///< Of words. Its columns are parts.
   int panels = 1;
   int rows = 1;
-  int parts = 0;     ///< In a step. 0: there is no table.
-  int part_k = 128;  ///< 32, 64 or 128.
+  int parts = 0;     ///< In a row of the tile. 0: there is no table.
+  int part_k = 128;  ///< 16, 32, 64 or 128.
   int start = 0;     ///< Among the step's tables.
+  TableType type = TableType::f32;
+  int group = 128;     ///< The codes that share an entry of a word: a power of two.
+  int block_rows = 1;  ///< So many rows in a row share their words, which are copied once.
 
   [[nodiscard]] constexpr bool exists() const { return parts > 0; }
-  [[nodiscard]] constexpr int bytes() const { return 4 * parts * panels * rows; }
-  /// `row` runs on through the panels.
-  [[nodiscard]] constexpr u32 offset(int part, int row) const {
-    return start + 4 * (part * panels * rows + row);
+  [[nodiscard]] constexpr int words() const { return parts * panels * rows / block_rows; }
+  [[nodiscard]] constexpr int bytes() const { return 8 * ((words() + 1) / 2); }
+  [[nodiscard]] constexpr int entry_bits() const {
+    return type == TableType::f32 ? 32 : type == TableType::f16 || type == TableType::bf16 ? 16 : 8;
+  }
+
+  /// Of the word for code `k` of the tile. `row` runs on through the panels.
+  [[nodiscard]] constexpr u32 offset(u32 k, u32 row) const {
+    return start + 4 * (k / part_k * (panels * rows / block_rows) + row / block_rows);
+  }
+  /// Of that code's entry in its word, if the tile starts at code `first`, a multiple of 128.
+  [[nodiscard]] constexpr u32 shift(u32 first, u32 k) const {
+    const u32 entries = 32 / entry_bits();
+    return ((entries * group > 128 ? first : 0) + k) / group % entries * entry_bits();
   }
 
   /// Calls visit(panel, offset in the tensor, whether it exists, offset among the tables) for a thread's
-  /// entries.
+  /// words. Rows have `k` codes, and the tile starts at `first`.
   template <class Index, class Visit>
-  constexpr void each_entry(const FastDigit* digits, int batch, Span<Index> span, Index first, Index k,
-                            int thread, int threads, Visit visit) const {
+  constexpr void each_word(const FastDigit* digits, int batch, Span<Index> span, Index first, Index k,
+                           int thread, int threads, Visit visit) const {
+    const i64 in_batch = tensor.batch.offset(digits, batch);
     FUSEMM_PRAGMA(unroll 1)
     for (int part = 0; part < parts; ++part) {
       const Index column = first / part_k + part;
-      FUSEMM_PRAGMA(unroll 2)
-      for (int row = thread; row < rows; row += threads) {
-        const i64 source = tensor.offset(digits, batch, span.first + row, column);
-        const bool is_present = column * part_k < k && span.first + row < span.end;
+      const i64 in_column = in_batch + tensor.columns.offset(digits, column);
+      const Index rows_left = column * part_k < k ? span.end - span.first : 0;
+      FUSEMM_PRAGMA(unroll 4)
+      for (int before = 0; before < rows; before += threads * block_rows) {
+        const int row = before + thread * block_rows;
+        if (rows % (threads * block_rows) != 0 && row >= rows) break;
+        const i64 source = in_column + tensor.rows.offset(digits, span.first + row);
         FUSEMM_PRAGMA(unroll)
         for (int panel = 0; panel < panels; ++panel)
-          visit(panel, source, is_present, offset(part, panel * rows + row));
+          visit(panel, source, row < rows_left, offset(part * part_k, panel * rows + row));
       }
     }
+  }
+};
+
+/// Where one step's codes lie in their operand.
+template <class Index>
+struct CodeTile {
+  Span<Index> rows;
+  Index first = 0;  ///< In each row.
+  Index k = 0;      ///< The codes of a row.
+
+  /// `span` has the item's rows of that operand, and `step` its K.
+  static constexpr CodeTile of(const Loader& loader, Span<Index> span, Index step_first, Index whole_k) {
+    if (loader.has_transposed_codes) return {{0, step_first, whole_k}, span.first, span.end};
+    return {span, step_first, whole_k};
   }
 };
 

@@ -43,7 +43,7 @@ class GemvMultiplier {
   static constexpr int kRows = kTransposed ? kVector : kPasses;
   static constexpr int kThreadK = kTransposed ? kPasses : kVector * kPerElement;
   /// This many of a thread's codes are sure to share a scale.
-  static constexpr int kRun = kDecodes ? 8 : kThreadK;
+  static constexpr int kRun = !kDecodes ? kThreadK : kPerElement == 2 && Left::kScales.group < 32 ? 4 : 8;
   /// Steps whose loads are in flight together.
   static constexpr int kGroup = kDecodes ? 1 : tile::larger(4 / kPanels / (kColumns > 2 ? 2 : 1), 1);
 
@@ -95,10 +95,9 @@ class GemvMultiplier {
       copies.load(fetched.left[index / kPasses][index % kPasses] = {}, index / kPasses, index % kPasses,
                   step);
     }
-    if constexpr (Left::kScales.exists())
-      fetch_table<Left::kScales.tensor>(fetched.scales, params, item, step);
+    if constexpr (Left::kScales.exists()) fetch_table<Left::kScales>(fetched.scales, params, item, step);
     if constexpr (Left::kZeroPoints.exists())
-      fetch_table<Left::kZeroPoints.tensor>(fetched.zero_points, params, item, step);
+      fetch_table<Left::kZeroPoints>(fetched.zero_points, params, item, step);
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
       const Index column = item.columns.first + j;
@@ -116,20 +115,22 @@ class GemvMultiplier {
     return fetched;
   }
 
-  template <tile::TensorRef kTable>
+  template <tile::TableLoader kTable>
   static FUSEMM_INLINE void fetch_table(f32 (&values)[kPanels][kRows][kThreadK / kRun], const Params& params,
                                         const Item<Spec>& item, tile::KStep<Index> step) {
-    using Table = Tensor<f32, kTable>;
+    using Table = Tensor<u32, kTable.tensor>;
+    constexpr tile::TableLoader kLocal = kTable;
 #pragma unroll
     for (int index = 0; index < kPanels * kRows; ++index) {
       const Index row = item.rows.first + Copies::point(index % kRows).row;
 #pragma unroll
       for (int d = 0; d < kThreadK; d += kRun) {
-        const i64 offset =
-            Table::offset(params, item.batch, row, (step.first + k_at(d)) / Left::kScales.part_k);
+        const i64 offset = Table::offset(params, item.batch, row, (step.first + k_at(d)) / kLocal.part_k);
         const bool inside = row < item.rows.end && k_at(d) < step.count;
         values[index / kRows][index % kRows][d / kRun] =
-            inside ? Table::base(params, index / kRows)[offset] : 0;
+            inside ? table_value<kLocal.type>(Table::base(params, index / kRows)[offset],
+                                              kLocal.shift(step.first, k_at(d)))
+                   : 0;
       }
     }
   }

@@ -17,8 +17,9 @@ struct PlainFragments {
   static constexpr bool kByMatrices = Operand::kLoader.swizzle_bytes == sizeof(Chunk);
   static_assert(kAxis.span() == mma::kFragmentRows);
 
-  /// At `k` of the stage.
-  static FUSEMM_INLINE void read(mma::Fragment<T> (&fragments)[kFragments], int stage, int k, int warp) {
+  /// At `k` of the stage, which starts at `first` of all K.
+  static FUSEMM_INLINE void read(mma::Fragment<T> (&fragments)[kFragments], int stage, u32 /*first*/, int k,
+                                 int warp) {
     constexpr tile::AxisMap kLocal = kAxis;
     constexpr tile::VectorLoader kLoader = Operand::kLoader;
 #pragma unroll
@@ -59,21 +60,21 @@ struct DecodedFragments {
   static constexpr bool kByMatrices = true;
 
   /// They lie between the stages of the two operands.
-  static FUSEMM_INLINE ScaleTables<Segment> tables(int stage) {
-    return {Segment::Left::kLoader.panel_start(kShape.stages, 0) + stage * kShape.table_bytes};
+  static FUSEMM_INLINE ScaleTables<Segment> tables(int stage, u32 first = 0) {
+    return {Segment::Left::kLoader.panel_start(kShape.stages, 0) + stage * kShape.table_bytes, first};
   }
 
-  static FUSEMM_INLINE void read(mma::Fragment<T> (&fragments)[kFragments], int stage, int k, int warp) {
+  static FUSEMM_INLINE void read(mma::Fragment<T> (&fragments)[kFragments], int stage, u32 first, int k,
+                                 int warp) {
     constexpr tile::VectorLoader kLoader = Segment::Left::kLoader;
     constexpr bool kNibbles = bits_of(kShape.code) == 4;
     const int lane = lane_index() % 4;
-    const int part = k / Segment::Left::kScales.part_k;
 #pragma unroll
     for (int index = 0; index < 2 * kFragments; ++index) {
       const int row = kShape.map.rows.position({warp, lane_index() / 4}, index);
       const u32 panel = kLoader.panel_start(stage, index / kShape.map.rows.per_thread());
-      const f32 scale = tables(stage).left_scale(part, row);
-      const f32 zero = tables(stage).zero_point(part, row);
+      const f32 scale = tables(stage, first).left_scale(k, row);
+      const f32 zero = tables(stage, first).zero_point(k, row);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int byte = kNibbles ? 16 * lane + k / 32 * 4 : k + 8 * half + lane / 2 * 4;

@@ -47,15 +47,18 @@ struct MmaMultiplier {
     Ring<kShape.stages> reading;
     Fragments fragments[2];
     const auto k_of = [&](int slice) { return warp_k * kWarpK + slice * mma::Fragment<T>::kK; };
+    int next_step = range.begin;
+    u32 first = 0;
     const auto read_left = [&](int slice) {
       if (slice == 0) {
+        first = range.remainder_first(next_step++, kShape.tile_k).first;
         wait_for_copies<kShape.stages - 2>();
         __syncthreads();
       }
-      Left::read(fragments[slice % 2].left, reading.slot, k_of(slice), coord.row.warp);
+      Left::read(fragments[slice % 2].left, reading.slot, first, k_of(slice), coord.row.warp);
     };
     const auto read_right = [&](int slice) {
-      Right::read(fragments[slice % 2].right, reading.slot, k_of(slice), coord.column.warp);
+      Right::read(fragments[slice % 2].right, reading.slot, first, k_of(slice), coord.column.warp);
       if (slice == kSlices - 1) reading.advance();
     };
 

@@ -99,8 +99,7 @@ class WgmmaKernel {
         };
         Multiplier<Spec, Segment>(warpgroup, epilogue.coord(), stage)
             .multiply(
-                accumulators, range.end - range.begin, item.rows.end - item.rows.first,
-                [&] { epilogue.step(); }, pass_turn);
+                accumulators, range, item.rows, [&] { epilogue.step(); }, pass_turn);
         rescale<Spec, Segment>(params, range, accumulators);
       });
       epilogue.end(item, accumulators);

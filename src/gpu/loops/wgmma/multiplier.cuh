@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/device/box_loader.cuh"
+#include "gpu/loops/wgmma/decoder.cuh"
 
 namespace fusemm::device {
 
@@ -11,23 +12,24 @@ class Multiplier {
   FUSEMM_INLINE Multiplier(u32 warpgroup, tile::ThreadCoord coord, typename Stages<Spec>::Position& stage)
       : warpgroup_(warpgroup), coord_(coord), stage_(stage) {}
 
-  /// Multiplies the next `steps` stages, of which `rows` rows exist. The first segment overwrites the
+  /// Multiplies the range's stages. The first segment overwrites the
   /// accumulators. Calls each_step() as it goes, and after_issue() once the tensor cores have been given all
   /// of it.
   template <class EachStep, class AfterIssue>
-  FUSEMM_INLINE void multiply(Accumulators<Spec>& accumulators, int steps, int rows, EachStep each_step,
-                              AfterIssue after_issue) {
+  FUSEMM_INLINE void multiply(Accumulators<Spec>& accumulators, tile::KRange<int> range, tile::Span<int> rows,
+                              EachStep each_step, AfterIssue after_issue) {
     constexpr bool kIsStreamed = kShape.chunk_steps == 0 && !kDecodes;
     constexpr bool kOverwrites = Segment::kIndex == 0 && kIsStreamed && !kShape.empty_ranges;
     if constexpr (Segment::kIndex == 0 && !kOverwrites)
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] = 0; });
     if constexpr (kIsStreamed) {
-      multiply_rows<kOverwrites, kBlocks>(accumulators, steps, rows, each_step, after_issue);
+      multiply_rows<kOverwrites, kBlocks>(accumulators, range.end - range.begin, rows.end - rows.first,
+                                          each_step, after_issue);
     } else {
 #pragma unroll 1
-      for (; steps > 0; steps -= tile::larger(kShape.chunk_steps, 1)) {
+      for (int step = range.begin; step < range.end; step += tile::larger(kShape.chunk_steps, 1)) {
         each_step();
-        add_chunk(accumulators, steps);
+        add_chunk(accumulators, range.end - step, kTransposed ? rows.first : step * kShape.tile_k);
       }
       after_issue();
     }
@@ -39,6 +41,7 @@ class Multiplier {
   using Right = typename Segment::Right;
   static constexpr tile::Shape kShape = Spec::kShape;
   static constexpr bool kDecodes = kShape.code != Code::none;
+  static constexpr bool kTransposed = Left::kLoader.has_transposed_codes;
   static constexpr int kBlocks = kShape.thread_rows() / 2;
   static constexpr int kWarpgroups = kShape.map.warps() / tile::kWarpgroupWarps;
   static constexpr int kInstructions = 4;  // To a line of 128 bytes.
@@ -93,8 +96,8 @@ class Multiplier {
   }
 
   /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon. A
-  /// chunk is also what one scale applies to.
-  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left) {
+  /// chunk is also what one scale applies to. The step's rows of codes start at `first_code`.
+  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left, u32 first_code) {
     Accumulators<Spec> chunk;
     if constexpr (!kDecodes && !Operands::kHasTables) {
       multiply_stages<true>(
@@ -102,14 +105,14 @@ class Multiplier {
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
     } else {
       Operands::wait_until_full(stage_);
+      const ScaleTables<Segment> tables{static_cast<u32>(Operands::kMemory.tables(stage_.slot)), first_code};
       if constexpr (kDecodes) {
-        decode_and_multiply(accumulators, chunk);
+        decode_and_multiply(accumulators, chunk, tables);
+        release_stage();
       } else {
         issue(chunk, false);
-        add_scaled(accumulators, chunk, 0);
+        add_scaled(accumulators, chunk, tables, 0, [&] { release_stage(); });
       }
-      __syncwarp();
-      Operands::release(stage_.slot);
       stage_.advance();
     }
   }
@@ -134,8 +137,10 @@ class Multiplier {
     pin(accumulators);
   }
 
-  FUSEMM_INLINE ScaleTables<Segment> tables() const {
-    return {static_cast<u32>(Operands::kMemory.tables(stage_.slot))};
+  /// Once every lane has read its tables.
+  FUSEMM_INLINE void release_stage() const {
+    __syncwarp();
+    Operands::release(stage_.slot);
   }
 
   FUSEMM_INLINE u64 right_descriptor(int instruction) const {
@@ -165,86 +170,73 @@ class Multiplier {
 
   FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
 
-  /// Waits for the chunk.
-  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk, int part) const {
-    f32 scales[kShape.thread_rows()];
+  /// Waits for the chunk, whose scales are those at `k` of the step. Calls after_reads() once it is done with
+  /// the stage. Where columns share their scales in blocks, each accumulator takes one instruction.
+  template <class AfterReads>
+  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk,
+                                const ScaleTables<Segment>& tables, int k, AfterReads after_reads) const {
+    constexpr int kBlockColumns = Right::kScales.exists() ? Right::kScales.block_rows : kShape.tile_columns();
+    constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kShape.tile_columns();
+    constexpr int kColumnBlocks = kInBlocks ? kShape.tile_columns() / kBlockColumns : 1;
+    f32 scales[kShape.thread_rows()][kColumnBlocks];
 #pragma unroll
-    for (int i = 0; i < kShape.thread_rows(); ++i) scales[i] = tables().left_scale(part, row(i));
+    for (int index = 0; index < kShape.thread_rows() * kColumnBlocks; ++index) {
+      const int block = index % kColumnBlocks;
+      scales[index / kColumnBlocks][block] = tables.left_scale(k, row(index / kColumnBlocks)) *
+                                             (kInBlocks ? tables.right_scale(k, block * kBlockColumns) : 1);
+    }
     finish(chunk);
-    each_accumulator<Spec>([&](int i, int j) {
-      const f32 scale = scales[i] * tables().right_scale(part, kShape.map.columns.position(coord_.column, j));
-      accumulators[i][j] = op::fma(chunk[i][j], scale, accumulators[i][j]);
-    });
+    if constexpr (kInBlocks) after_reads();
+#pragma unroll
+    for (int j = 0; j < kShape.thread_columns(); ++j) {
+      const f32 own = kInBlocks ? 1 : tables.right_scale(k, kShape.map.columns.position(coord_.column, j));
+#pragma unroll
+      for (int i = 0; i < kShape.thread_rows(); ++i) {
+        const f32 scale = scales[i][j * kColumnBlocks / kShape.thread_columns()] * own;
+        accumulators[i][j] = op::fma(chunk[i][j], scale, accumulators[i][j]);
+      }
+    }
+    if constexpr (!kInBlocks) after_reads();
   }
 
   /// Codes enter the tensor cores from registers. Scales apply to the f32 sums of chunks, or else to the
-  /// codes. Each quarter of a step is decoded while the one before it is multiplied.
-  FUSEMM_INLINE void decode_and_multiply(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk) const {
-    constexpr int kQuarters = 4;
-    constexpr int kPartQuarters = kQuarters / tile::larger(Left::kScales.parts, 1);
+  /// codes. Each slice of a step is decoded while the one before it is multiplied.
+  FUSEMM_INLINE void decode_and_multiply(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk,
+                                         const ScaleTables<Segment>& tables) const {
     constexpr bool kInChunks = kShape.chunk_steps > 0;
+    constexpr bool kScalesChunks = kInChunks && !kTransposed;
+    constexpr int kChunkK = kScalesChunks ? tile::smaller(Left::kScales.group, kShape.tile_k) : kShape.tile_k;
+    constexpr int kSliceInstructions = kChunkK == kDecodedInstructionK ? 1 : 2;
+    constexpr int kSliceK = kSliceInstructions * kDecodedInstructionK;
     Accumulators<Spec>& target = kInChunks ? chunk : accumulators;
-    Vector<u32, 4> nibbles[kShape.thread_rows()];
-    if constexpr (bits_of(kShape.code) == 4) {
+    const Either<kTransposed, TransposedDecoder<Spec, Segment>, RowDecoder<Spec, Segment, !kInChunks>>
+        decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables);
 #pragma unroll
-      for (int i = 0; i < kShape.thread_rows(); ++i) nibbles[i] = codes(i, coord_.column.lane);
-    }
+    for (int first = 0; first < kShape.tile_k; first += kSliceK) {
+      u32 fragments[kSliceInstructions][kBlocks][4];
 #pragma unroll
-    for (int quarter = 0; quarter < kQuarters; ++quarter) {
-      u32 fragments[kBlocks][2][4];
+      for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
+        u32(&words)[4] = fragments[index / kBlocks][index % kBlocks];
+        decoder.decode(words, index % kBlocks, first + index / kBlocks * kDecodedInstructionK);
+        // Computed before the fence that lets the tensor cores read it.
 #pragma unroll
-      for (int i = 0; i < kShape.thread_rows(); ++i) {
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          fragments[i / 2][pair / 2][pair % 2 * 2 + i % 2] =
-              decode(nibbles[i], i, quarter, pair, quarter / kPartQuarters);
-        }
+        for (u32& word : words) word = opaque(word);
       }
       wgmma::fence();
 #pragma unroll
-      for (int k = 0; k < 2; ++k) {
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          multiply_block(target[2 * block], target[2 * block + 1], fragments[block][k],
-                         right_descriptor(2 * quarter + k),
-                         !kInChunks || quarter % kPartQuarters > 0 || k > 0);
-        }
+      for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
+        const int block = index % kBlocks;
+        const int k = first + index / kBlocks * kDecodedInstructionK;
+        multiply_block(target[2 * block], target[2 * block + 1], fragments[index / kBlocks][block],
+                       right_descriptor(k / kDecodedInstructionK), !kInChunks || k % kChunkK > 0);
       }
       wgmma::commit();
-      if (kInChunks && (quarter + 1) % kPartQuarters == 0)
-        add_scaled(accumulators, chunk, quarter / kPartQuarters);
+      if (kScalesChunks && (first + kSliceK) % kChunkK == 0)
+        add_scaled(accumulators, chunk, tables, first, [] {});
     }
-    if constexpr (!kInChunks) finish(accumulators);
-  }
-
-  /// 16 bytes of one of the thread's rows.
-  FUSEMM_INLINE Vector<u32, 4> codes(int index, int vector) const {
-    const u32 offset = tile::swizzled(row(index), 16 * vector, Left::kLoader.line_bytes);
-    return shared_at<Vector<u32, 4>>(stage_.slot * Operands::kMemory.stage_bytes() + offset);
-  }
-
-  /// The thread's two codes among those from 32 * quarter + 8 * pair on.
-  FUSEMM_INLINE u32 decode(const Vector<u32, 4>& nibbles, int index, int quarter, int pair, int part) const {
-    using Pair = Pairs<typename Right::Element>;
-    u32 value;
-    if constexpr (bits_of(kShape.code) == 4) {
-      value = Pair::template from_nibbles<kShape.code>(nibbles.at[quarter] >> 4 * pair);
-    } else {
-      const Vector<u32, 4> bytes = codes(index, 2 * quarter + pair / 2);
-      value = Pair::template from_bytes<kShape.code>(bytes.at[pair % 2 * 2], bytes.at[pair % 2 * 2 + 1],
-                                                     2 * coord_.column.lane);
-    }
-    if constexpr (Left::kZeroPoints.exists()) {
-      const f32 zero = tables().zero_point(part, row(index));
-      // In two parts, since the rounding of a fraction would bias the whole group.
-      const f32 rest = zero - widen(narrow<typename Right::Element>(zero));
-      value = Pair::subtract(Pair::subtract(value, Pair::of(zero, zero)), Pair::of(rest, rest));
-    }
-    if constexpr (Left::kScales.exists() && kShape.chunk_steps == 0) {
-      value = Pair::multiply(value, tables().left_scale(part, row(index)));
-    }
-    // Computed before the fence that lets the tensor cores read it.
-    return opaque(value);
+    if constexpr (!kScalesChunks) finish(target);
+    if constexpr (kInChunks && !kScalesChunks)
+      each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
   }
 
   u32 warpgroup_;

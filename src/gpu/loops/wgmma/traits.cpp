@@ -93,14 +93,26 @@ tile::AxisMap wgmma_rows(int rows, bool wants_warps, Config& config) {
   return {.lanes = 8, .repeats = 2, .warps = warps, .blocks = slabs / warpgroups};
 }
 
+/// Whether the operand's type holds each code times its scale.
+bool has_exact_values(const Launch& launch) {
+  const OperandLoaders& left = launch.segments.front().left;
+  const bool is_bf16 = launch.work->dtype() == DType::bf16;
+  return !left.zero_points.exists() &&
+         (left.scales.type == tile::TableType::ue8m0
+              ? is_bf16
+              : left.scales.type == tile::TableType::ue4m3 && bits_of(launch.shape.code) == 4);
+}
+
 /// Scaling accumulators is exact, and takes a second set of them. A tile too large for that scales its codes,
-/// if bf16 can hold the scales and no code is infinite.
+/// if bf16 can hold the scales and no code is infinite. Transposed codes have no scale for a whole chunk.
 bool scales_accumulators(const Launch& launch, const Setting& setting) {
   constexpr int kMostDoubled = 80;
   const tile::Shape& shape = launch.shape;
+  if (shape.table_bytes == 0 || has_exact_values(launch) || has_transposed_codes(launch.work->first().left))
+    return false;
   const bool can_scale_codes =
       !setting.is_batch_invariant && launch.work->dtype() == DType::bf16 && shape.code != tile::Code::e5m2;
-  return shape.table_bytes > 0 && (shape.accumulators() <= kMostDoubled || !can_scale_codes);
+  return shape.accumulators() <= kMostDoubled || !can_scale_codes;
 }
 
 /// The producer gives the consumers what it can spare.

@@ -1,0 +1,131 @@
+// How a thread of the wgmma kernel turns a stage's codes into the four words that it gives one instruction.
+// Word w holds two neighbours along K, of the thread's row w % 2 of a block, in half w / 2 of the
+// instruction's K.
+#pragma once
+
+#include "gpu/device/codes.cuh"
+
+namespace fusemm::device {
+
+inline constexpr int kDecodedInstructionK = 16;
+
+/// For codes whose rows run along K. Without kScalesCodes, it leaves the scales to the sums.
+template <class Spec, class Segment, bool kScalesCodes>
+class RowDecoder {
+ public:
+  FUSEMM_INLINE RowDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
+      : coord_(coord), stage_(stage), tables_(tables) {
+    if constexpr (bits_of(kShape.code) == 4) {
+#pragma unroll
+      for (int i = 0; i < kShape.thread_rows(); ++i) nibbles_[i] = codes(i, coord.column.lane);
+    }
+  }
+
+  FUSEMM_INLINE void decode(u32 (&words)[4], int block, int k) const {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) words[word] = pair(2 * block + word % 2, k + word / 2 * 8);
+  }
+
+ private:
+  using Left = typename Segment::Left;
+  using Element = typename Segment::Right::Element;
+  using Pair = Pairs<Element>;
+  static constexpr tile::Shape kShape = Spec::kShape;
+
+  FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
+
+  /// 16 bytes of one of the thread's rows.
+  FUSEMM_INLINE Vector<u32, 4> codes(int index, int vector) const {
+    return shared_at<Vector<u32, 4>>(stage_ +
+                                     tile::swizzled(row(index), 16 * vector, Left::kLoader.line_bytes));
+  }
+
+  /// The thread's two codes among the eight from `k` on.
+  FUSEMM_INLINE u32 pair(int index, int k) const {
+    u32 value;
+    if constexpr (bits_of(kShape.code) == 4) {
+      value = Pair::template from_nibbles<kShape.code>(nibbles_[index].at[k / 32] >> k % 32 / 2);
+    } else {
+      const Vector<u32, 4> bytes = codes(index, k / 16);
+      value = Pair::template from_bytes<kShape.code>(bytes.at[k % 16 / 4], bytes.at[k % 16 / 4 + 1],
+                                                     2 * coord_.column.lane);
+    }
+    if constexpr (Left::kZeroPoints.exists()) {
+      const f32 zero = tables_.zero_point(k, row(index));
+      value = Pair::subtract(value, Pair::of(zero, zero));
+      // In two parts, since the rounding of a fraction would bias the whole group.
+      const f32 rest = zero - widen(narrow<Element>(zero));
+      if constexpr (!Pair::holds(Left::kZeroPoints.type)) value = Pair::subtract(value, Pair::of(rest, rest));
+    }
+    if constexpr (kScalesCodes && Left::kScales.exists()) {
+      const f32 scale = tables_.left_scale(k, row(index));
+      if constexpr (Pair::holds(Left::kScales.type)) {
+        value = Pair::multiply(value, Pair::of(scale, scale));
+      } else {
+        value = Pair::scaled(value, scale);
+      }
+    }
+    return value;
+  }
+
+  tile::ThreadCoord coord_;
+  u32 stage_;
+  ScaleTables<Segment> tables_;
+  Vector<u32, 4> nibbles_[kShape.thread_rows()];
+};
+
+/// For codes whose K runs down their rows. A stage has a line for each k, in slices of 128 codes. Neighbours
+/// along K have different scales, so it decodes in f32.
+template <class Spec, class Segment>
+class TransposedDecoder {
+ public:
+  FUSEMM_INLINE TransposedDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
+      : coord_(coord), stage_(stage), tables_(tables) {}
+
+  FUSEMM_INLINE void decode(u32 (&words)[4], int block, int k) const {
+    const u32 row = kShape.map.rows.position(coord_.row, 2 * block);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 line = k + 8 * half + 2 * coord_.column.lane;
+      const auto scales = tables_.template two_entries<Left::kScales>(row, line, 1);
+      const auto zeros = tables_.template two_entries<Left::kZeroPoints>(row, line, 0);
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        // A byte of 4-bit codes holds both of the thread's rows.
+        const Vector<u32, 2> bytes = two_bytes(kNibbles ? row : row + 8 * lower, k + 8 * half);
+        const auto value = [&](int at) {
+          return (code_value<kShape.code>(bytes.at[at], kNibbles ? 4 * lower : 0) - zeros.at[at]) *
+                 scales.at[at];
+        };
+        words[2 * half + lower] = Pairs<typename Segment::Right::Element>::of(value(0), value(1));
+      }
+    }
+  }
+
+ private:
+  using Left = typename Segment::Left;
+  static constexpr tile::Shape kShape = Spec::kShape;
+  static constexpr bool kNibbles = bits_of(kShape.code) == 4;
+
+  /// Those that hold a row's code, in the thread's two lines among the eight from `k` on.
+  FUSEMM_INLINE Vector<u32, 2> two_bytes(u32 row, u32 k) const {
+    constexpr tile::BoxLoader kLoader = Left::kLoader;
+    const u32 byte = kNibbles ? row / 2 % 4 * 16 + row / 32 % 4 * 4 + row % 2 * 2 + row / 16 % 2 : row % 128;
+    // Even lines of 64 bytes have only half the banks, so every other lane starts with its odd line.
+    const u32 flips = kNibbles ? coord_.column.lane % 2 : 0;
+    const auto load = [&](u32 from) -> u32 {
+      // The swizzle repeats after eight lines.
+      return shared_at<u8>(stage_ + row / 128 * kLoader.slice_bytes() + k * kLoader.line_bytes +
+                           tile::swizzled(2 * coord_.column.lane + from, byte, kLoader.line_bytes));
+    };
+    const u32 first = load(flips);
+    const u32 second = load(flips ^ 1);
+    return {flips != 0 ? second : first, flips != 0 ? first : second};
+  }
+
+  tile::ThreadCoord coord_;
+  u32 stage_;
+  ScaleTables<Segment> tables_;
+};
+
+}  // namespace fusemm::device
