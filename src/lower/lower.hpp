@@ -44,6 +44,8 @@ struct Limits {
   bool is_batch_invariant = false;
   /// As Options::chunk_rows.
   std::int64_t chunk_rows = 0;
+  /// Whether to make the step's f32 product a sum of f16 ones, given that it can be. Empty: never.
+  std::function<bool(const Step& step)> splits;
 };
 
 /// The problem with all the fusions that the limits allow, and then without each set of those that it uses.

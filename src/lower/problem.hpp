@@ -36,6 +36,7 @@ enum Fusion : std::uint16_t {
   kMovedNorms = 64,
   kSharedAccesses = 128,
   kChunks = 256,
+  kSplitProducts = 512,
 };
 using Fusions = unsigned;
 

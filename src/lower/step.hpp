@@ -137,7 +137,8 @@ struct Scale {
   friend bool operator==(const Scale&, const Scale&) = default;
 };
 
-/// Makes the accumulators (accumulators + left @ right) * scale. Only a product's first has a scale.
+/// Makes the accumulators (accumulators + left @ right) * scale. Only a product's first has a scale, or a
+/// split product's second.
 struct Segment {
   std::int64_t k = 1;
   Operand left;
@@ -165,6 +166,8 @@ struct Groups {
 struct Product {
   std::vector<Segment> segments;
   std::optional<Groups> groups;
+  bool is_split = false;     ///< Its operands are parts of f32 ones, and its sums must be as exact as theirs.
+  bool is_fallback = false;  ///< It runs in place of a split product whose operands do not suit.
 
   /// Of all segments.
   [[nodiscard]] std::int64_t k() const;
