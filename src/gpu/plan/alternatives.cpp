@@ -59,7 +59,7 @@ std::vector<Choices> alternatives(const GpuPlan& plan, const Options& options, i
   std::size_t product = 0;
   for (std::size_t index = 0; index < plan.steps.size(); ++index) {
     const StepPlan& step = plan.steps[index];
-    if (!step.config.mainloop || plan.pipeline.steps[index].original) continue;
+    if (!step.config.mainloop || !has_own_choice(plan.pipeline.steps[index])) continue;
     const auto main = std::find_if(step.launches.begin(), step.launches.end(),
                                    [](const Launch& launch) { return !launch.work->is_pack; });
     // The steps change together, so that a function of several products costs no more to tune than one.

@@ -40,6 +40,7 @@ std::int64_t longest_tensor_sum(const Work& work, const Setting& setting) {
 int chunk_steps_for(const Work& work, const Config& config, const Setting& setting) {
   if (work.accumulator != DType::f32) return 0;
   if (bytes_of(work.dtype()) == 1) return 1;
+  if (work.step.product->is_split) return std::max(kSplitChunkK / (*config.tile)[2], 1);
   const int parts = setting.is_batch_invariant ? 1 : *config.split_k;
   const bool is_long = ceil_div(work.k(), parts) > longest_tensor_sum(work, setting);
   return is_long ? kChunkK / (*config.tile)[2] : 0;

@@ -88,6 +88,9 @@ inline constexpr std::int64_t kLongestTensorSum = 16'384;
 /// Past that, they add this much at a time.
 inline constexpr int kChunkK = 2048;
 
+/// The same for a split product, of any K. Their drift then stays within a few roundings of f32.
+inline constexpr int kSplitChunkK = 64;
+
 /// Sets the panels, the code and tile_k, and gives the rows and columns of one panel.
 std::array<int, 2> start_shape(Launch& launch, const Config& config);
 /// kLongestTensorSum, or more where the results could not show it.

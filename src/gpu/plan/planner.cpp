@@ -13,6 +13,7 @@
 #include "gpu/plan/invariance.hpp"
 #include "gpu/plan/joining.hpp"
 #include "gpu/plan/operands.hpp"
+#include "gpu/plan/splitting.hpp"
 #include "gpu/plan/work.hpp"
 #include "lower/axes.hpp"
 
@@ -42,10 +43,18 @@ int kernels_in(std::span<const StepPlan> steps) {
   return kernels;
 }
 
+/// A fallback seldom runs.
+double usual_ns(std::span<const StepPlan> steps) {
+  double total = device_ns(steps);
+  for (const StepPlan& step : steps)
+    total -= is_fallback(step.launches.front().work->step) ? step.estimate_ns : 0;
+  return total;
+}
+
 /// With the host's time for each launch, which decides between kernels that are short.
 double call_ns(std::span<const StepPlan> steps) {
   constexpr double kHostLaunchNs = 3000;
-  return device_ns(steps) + kHostLaunchNs * kernels_in(steps);
+  return usual_ns(steps) + kHostLaunchNs * kernels_in(steps);
 }
 
 /// Each different reason once.
@@ -140,8 +149,9 @@ class PipelinePlanner {
           pins.push_back(plan_.steps[*step.original].config);
           continue;
         }
-        const bool is_chosen = step.product && !choices.empty();
-        pins.push_back(step.product ? pins_for(work, is_chosen ? choices.front() : Config{}) : Config{});
+        const bool is_chosen = has_own_choice(step) && !choices.empty();
+        pins.push_back(has_own_choice(step) ? pins_for(work, is_chosen ? choices.front() : Config{})
+                                            : Config{});
         if (is_chosen) choices = choices.subspan(1);
       }
       adopt(plan_run(works, pins, 0));
@@ -301,7 +311,8 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .moves_norms = true,
                        .joins_steps = true,
                        .is_batch_invariant = options.batch_invariant,
-                       .chunk_rows = options.chunk_rows};
+                       .chunk_rows = options.chunk_rows,
+                       .splits = splitting_rule(gpu, options)};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
 }
@@ -309,7 +320,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
 bool is_bound_by_launches(const GpuPlan& plan) {
   constexpr double kShortKernelNs = 20'000;
   const int kernels = kernels_in(plan.steps);
-  return kernels > 1 && device_ns(plan.steps) < kShortKernelNs * kernels;
+  return kernels > 1 && usual_ns(plan.steps) < kShortKernelNs * kernels;
 }
 
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,

@@ -45,8 +45,12 @@ struct GpuPlan {
   std::vector<LoweringVerdict> other_lowerings;
 };
 
-/// A step that repeats another takes that one's config.
-inline bool has_own_choice(const lower::Step& step) { return step.product && !step.original; }
+inline bool is_fallback(const lower::Step& step) { return step.product && step.product->is_fallback; }
+
+/// A step that repeats another takes that one's config. A fallback is neither pinned nor tuned.
+inline bool has_own_choice(const lower::Step& step) {
+  return step.product && !step.original && !is_fallback(step);
+}
 
 /// One Config for each such step, in order.
 using target::Choices;

@@ -72,6 +72,10 @@ Plan describe(const GpuPlan& plan, const ir::Graph& graph) {
     for (const Launch& launch : chosen.launches) described.launches += launch.kernels();
     described.report += lower::describe(plan.pipeline, index, graph);
     if (step.original) continue;
+    if (step.product && step.product->is_split)
+      described.report += "  a split product: it adds up the f16 parts of f32 operands\n";
+    if (is_fallback(step))
+      described.report += "  in place of the step before, if splitting would be inexact\n";
     if (chosen.config.mainloop) {
       described.report +=
           text("  chosen: {}, about {:.1f} us\n", to_string(chosen.config), chosen.estimate_ns / 1000);

@@ -104,6 +104,8 @@ const Case kCases[] = {
     {"PingpongOddLogits", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes stream_k=no skew=1", kOddLogits},
     {"WgmmaSwappedSplit", 90, "mainloop=wgmma swap_operands=yes split_k=2", kDecode},
     {"WgmmaTf32", 90, "mainloop=wgmma", kGelu, DType::f32, Precision::tf32},
+    {"WgmmaSplitF32", 90, "", kTransposed, DType::f32, Precision::split},
+    {"AmpereSplitF32", 80, "", kPlain, DType::f32, Precision::split},
     {"WgmmaInt4", 90, "mainloop=wgmma", kGelu, DType::bf16, Precision::strict, CodeType::int4},
     {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
     {"MmaF64", 90, "mainloop=mma", kPlain, DType::f64},
