@@ -11,6 +11,7 @@
 #include "lower/coded_operand.hpp"
 #include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
+#include "lower/split_products.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -180,6 +181,7 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
     draft = std::move(*chunked);
     keep_repeated_values_equal(draft.steps);
   }
+  if (limits.splits && (omitted & kSplitProducts) == 0) split_products(draft, limits, whole);
   FusedPipeline lowering{{.steps = std::move(draft.steps), .omitted = omitted}, draft.used};
   place_temporaries(problem, draft.temporary_bytes, lowering.pipeline);
   return lowering;
