@@ -13,8 +13,10 @@ namespace {
 double peak_rate(const gpu::Gpu& gpu, DType operand, Precision precision) {
   if (operand == DType::f64) return std::max(gpu.f64_rate, gpu.f64_tensor_rate);
   if (!gpu.has_mma()) return gpu.f32_rate;
+  if (operand == DType::f32 && precision == Precision::split) return gpu.tensor_rate / 3;
   if (operand == DType::f32) return precision == Precision::tf32 ? gpu.tensor_rate / 2 : gpu.f32_rate;
-  const bool is_doubled = operand == DType::i8 || (bits_of(operand) == 8 && gpu.capability >= 89);
+  const bool is_fp8 = bits_of(operand) == 8 || precision == Precision::fp8;
+  const bool is_doubled = operand == DType::i8 || (is_fp8 && gpu.capability >= 89);
   return is_doubled ? 2 * gpu.tensor_rate : gpu.tensor_rate;
 }
 
