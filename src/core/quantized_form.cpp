@@ -74,6 +74,13 @@ float code_at(const void* row, CodeType type, std::int64_t k) {
 
 DType dtype_of_scales(ScaleType type) { return kScaleDTypes.at(static_cast<int>(type)); }
 
+ScaleType type_of_scales(DType dtype) {
+  const auto* const found = std::ranges::find(kScaleDTypes, dtype);
+  if (found != kScaleDTypes.end()) return static_cast<ScaleType>(found - kScaleDTypes.begin());
+  throw InvalidArgument(
+      text("scales is {}, but it must be f32, f16, bf16, uint8 (ue8m0) or e4m3 (ue4m3)", to_string(dtype)));
+}
+
 float table_value(const void* entry, DType dtype) {
   if (dtype != DType::u8) return static_cast<float>(load_element(entry, dtype).real);
   const int exponent = *static_cast<const std::uint8_t*>(entry);

@@ -44,6 +44,8 @@ float code_at(const void* row, CodeType type, std::int64_t k);
 
 /// The type of tensor that holds such scales.
 DType dtype_of_scales(ScaleType type);
+/// Its inverse. Throws InvalidArgument for a type that holds no scales.
+ScaleType type_of_scales(DType dtype);
 
 /// An entry of a table. A u8 is a ue8m0.
 float table_value(const void* entry, DType dtype);

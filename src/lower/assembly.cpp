@@ -71,10 +71,10 @@ Phase Assembly::draft(const std::vector<PhaseOutput>& outputs, const Drafter& dr
   phase.draft = drafter(part);
   for (Step& step : phase.draft.steps) {
     for (Store& store : step.stores) {
-      const auto& [buffer, dtype, map, lookup] = store.target;
+      const Buffer& buffer = store.target.buffer;
       if (buffer.kind != Buffer::Kind::result || !phase.results[buffer.index].is_padded) continue;
       const Dims& shape = phase.results[buffer.index].shape;
-      store.ends_in_padding = map.column == Digits{{shape[shape.size() - 1], 1}};
+      store.ends_in_padding = store.target.map.column == Digits{{shape[shape.size() - 1], 1}};
     }
   }
   return phase;

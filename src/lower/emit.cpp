@@ -164,7 +164,7 @@ class Emitter {
   }
 
   [[nodiscard]] Access access(const AffineAccess& place) const {
-    Access found{place.buffer, place.dtype, map(place.offset), place.lookup};
+    Access found{place.buffer, place.dtype, map(place.offset), place.lookup, place.is_decoded};
     if (found.lookup) found.lookup->index.map = map(place.index);
     return found;
   }

@@ -130,6 +130,7 @@ bool move_norms(Problem& problem, const Limits& limits) {
 Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   Fusions used = 0;
   for (const Step& step : steps) {
+    if (std::ranges::any_of(step.loads, &Access::is_decoded)) used |= kDecodedLoads;
     if (reduces_in_program(step)) used |= step.columns > limits.row_span ? kLongRows : kRowReductions;
     if (!step.product) continue;
     const Segment& first = step.product->segments.front();
@@ -167,6 +168,7 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
   if ((omitted & kPanels) != 0) limits.panels = 1;
   if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
+  if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
   // A product of one row joins a sum of one row, but not one that it is broadcast into.
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;

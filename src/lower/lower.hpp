@@ -25,6 +25,8 @@ struct Limits {
   /// Whether a main loop takes these operands, of which one or both have a decoding. Empty: it takes none.
   /// What it does not take is dequantized in a step of its own.
   std::function<bool(const Operand& left, const Operand& right)> decodes;
+  /// Whether a load may decode. If not, the program does, by arithmetic on the bytes.
+  bool decodes_loads = false;
   /// The most segments of one product.
   int segments = kMostSegments;
   /// Whether blocks of a product's columns may become batches, so that the step can reduce each block.

@@ -25,8 +25,8 @@ Signature key_of(const IndexMap& map) {
 
 Signature key_of(const Access& access) {
   Signature key = key_of(access.map);
-  key.insert(key.end(),
-             {static_cast<int>(access.buffer.kind), access.buffer.index, static_cast<int>(access.dtype)});
+  key.insert(key.end(), {static_cast<int>(access.buffer.kind), access.buffer.index,
+                         static_cast<int>(access.dtype), access.is_decoded ? 1 : 0});
   if (!access.lookup) return key;
   const auto& [kind, index, extent, digits, members] = *access.lookup;
   for (const Signature& part :

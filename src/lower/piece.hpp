@@ -21,6 +21,7 @@ struct AffineAccess {
   AffineId offset = 0;
   std::optional<Lookup> lookup;
   AffineId index = 0;  ///< In place of the map of the lookup's index.
+  bool is_decoded = false;
 };
 
 /// One node's value at one position.

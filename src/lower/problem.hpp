@@ -37,6 +37,7 @@ enum Fusion : std::uint16_t {
   kSharedAccesses = 128,
   kChunks = 256,
   kSplitProducts = 512,
+  kDecodedLoads = 1024,
 };
 using Fusions = unsigned;
 

@@ -111,9 +111,20 @@ class Rewriter {
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
       const auto position = static_cast<int>(node.attributes[0]);
       const auto& form = problem_.arguments[position].quantized;
-      if (form) return cast(StoredValues(*form, position).decoded(), node.dtype);
+      if (form) return values_of(node, *form, position);
     }
     return ir::make(node, operands);
+  }
+
+  [[nodiscard]] Value values_of(ir::Node input, const QuantizedForm& form, int position) const {
+    const DType dtype = std::exchange(input.dtype, DType::f32);
+    const StoredValues stored(form, position);
+    if (!limits_.decodes_loads) return cast(stored.decoded(), dtype);
+    // Even a cast to f32 stays, so that no product or index takes the codes themselves.
+    const Value values =
+        ir::make({.op = ir::Op::cast, .dtype = dtype, .shape = input.shape}, {ir::make(input)});
+    return form.has_column_order ? index_select(values, form.transposed ? -2 : -1, stored.column_order(true))
+                                 : values;
   }
 
   [[nodiscard]] Value product(const ir::Node& node) const {

@@ -75,6 +75,8 @@ struct Access {
   DType dtype = DType::f32;
   IndexMap map;
   std::optional<Lookup> lookup;  ///< Never of codes, their tables or a reduction's target.
+  /// It loads the values of a quantized argument, as f32. Its offsets count codes.
+  bool is_decoded = false;
   friend bool operator==(const Access&, const Access&) = default;
 };
 

@@ -387,7 +387,6 @@ class Sweep {
       possible = locate_terms(piece, id, source_.start) &&
                  locate_terms(piece, id, source_.lookup.value().start, &AffineAccess::index);
     } else if (node.op == Op::input || node.op == Op::arange) {
-      if (is_coded(problem_, id)) throw std::logic_error("codes are read as values");
       possible = locate_terms(piece, id, source_view(problem_, node));
     }
     return possible ? std::optional(piece.structure) : std::nullopt;
@@ -452,6 +451,7 @@ class Sweep {
       } else if (node.op == Op::input) {
         term.source = {
             {Buffer::Kind::argument, static_cast<int>(node.attributes[0])}, node.dtype, term.source.offset};
+        term.source.is_decoded = is_coded(problem_, id);
       } else if (kind == OpKind::indexing) {
         instruction.op = Op::input;
         term.source = {source_.buffer, source_.dtype, term.source.offset, source_.lookup.value().lookup,

@@ -68,15 +68,6 @@ void check_grid(std::string_view name, const TensorView& view, const QuantizedFo
                              to_string(wanted)));
 }
 
-ScaleType type_of_scales(DType dtype) {
-  using enum ScaleType;
-  for (const ScaleType type : {f32, f16, bf16, ue8m0, ue4m3}) {
-    if (dtype_of_scales(type) == dtype) return type;
-  }
-  throw InvalidArgument(
-      text("scales is {}, but it must be f32, f16, bf16, uint8 (ue8m0) or e4m3 (ue4m3)", to_string(dtype)));
-}
-
 bool holds_zero_points(DType scales, DType zero_points) {
   return bits_of(scales) == 16 && (zero_points == scales || bits_of(zero_points) == 8);
 }

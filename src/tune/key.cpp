@@ -66,6 +66,48 @@ void add_operations(const lower::Instruction& instruction, WordList& operations)
   }
 }
 
+/// What a step spends on widening narrow scales and on a tensor's scale. Records know of neither.
+class ScaleWork {
+ public:
+  ScaleWork(const lower::Problem& problem, const lower::Step& step) : problem_(problem) {
+    std::vector<Source> sources;
+    for (const lower::Instruction& instruction : step.program) {
+      Source source = instruction.op == ir::Op::input ? source_of(step.loads[instruction.slot])
+                      : instruction.op == ir::Op::constant || lower::operand_count(instruction) > 0
+                          ? Source::constant
+                          : Source::other;
+      bool reads_tensor_scale = false;
+      for (const int operand : operands_of(instruction)) {
+        source = std::max(source, sources[operand]);
+        reads_tensor_scale |= sources[operand] == Source::tensor_scale;
+      }
+      sources.push_back(source);
+      includes_.push_back(reads_tensor_scale || source == Source::narrow_scales);
+    }
+  }
+
+  [[nodiscard]] bool includes(std::size_t instruction) const { return includes_[instruction]; }
+  [[nodiscard]] bool includes(const lower::Access& load) const {
+    return source_of(load) == Source::tensor_scale;
+  }
+
+ private:
+  enum class Source : std::uint8_t { constant, tensor_scale, narrow_scales, other };
+
+  [[nodiscard]] Source source_of(const lower::Access& load) const {
+    if (load.buffer.kind != lower::Buffer::Kind::argument || load.is_decoded) return Source::other;
+    const auto& form = problem_.arguments[load.buffer.index].quantized;
+    const std::int64_t byte = load.map.offset * bytes_of(load.dtype);
+    if (!form || byte < form->scales_at()) return Source::other;
+    return byte == form->tensor_scale_at() ? Source::tensor_scale
+           : bytes_of(load.dtype) < 4      ? Source::narrow_scales
+                                           : Source::other;
+  }
+
+  const lower::Problem& problem_;
+  std::vector<bool> includes_;
+};
+
 std::string describe_step(const lower::Problem& problem, const lower::Step& step, Sizes sizes) {
   const auto size = [&](std::int64_t exact) { return sizes == Sizes::exact ? exact : bucket_of(exact); };
   std::string described = step.batches > 1 ? text("{} of ", size(step.batches)) : "";
@@ -84,8 +126,13 @@ std::string describe_step(const lower::Problem& problem, const lower::Step& step
   WordList loads;
   WordList operations;
   WordList stores;
-  for (const lower::Access& load : step.loads) loads.insert(describe_access(load, "mn", problem));
-  for (const lower::Instruction& instruction : step.program) add_operations(instruction, operations);
+  const ScaleWork scale_work(problem, step);
+  for (const lower::Access& load : step.loads) {
+    if (!scale_work.includes(load)) loads.insert(describe_access(load, "mn", problem));
+  }
+  for (std::size_t at = 0; at < step.program.size(); ++at) {
+    if (!scale_work.includes(at)) add_operations(step.program[at], operations);
+  }
   for (const lower::Store& store : step.stores) stores.insert(describe_access(store.target, "mn", problem));
   for (const lower::Reduction& reduction : step.reductions) {
     if (reduction.top) stores.insert(text("top{}", reduction.top->count));

@@ -41,9 +41,9 @@ bool is_called(const Launch& launch) {
 
 std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
-      "DirectLoad",     "GatheredLoad", "SummedLoad",      "RealignedLoad", "RowLoad",        "FoldedLoad",
-      "ColumnLoad",     "StagedLoad",   "Indices",         "DirectStore",   "ScatteredStore", "StagedStore",
-      "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction", "TopKSelection"};
+      "DirectLoad",  "DecodedLoad",    "GatheredLoad", "SummedLoad",      "RealignedLoad", "RowLoad",
+      "FoldedLoad",  "ColumnLoad",     "StagedLoad",   "Indices",         "DirectStore",   "ScatteredStore",
+      "StagedStore", "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction", "TopKSelection"};
   return kClasses[static_cast<int>(kind)];
 }
 
@@ -129,9 +129,10 @@ class ProgramWriter {
     const auto port_type = [](const Port& port, DType dtype, std::string_view value) {
       return text("{}<Spec, {}{}{}{}>", class_of(port.kind), tensor_type(element_type(dtype), port.ref),
                   value.empty() ? "" : ", ", value,
-                  has_buffers(port.kind) ? text(", {}", port.shared_offset)
-                  : port.lookup.exists() ? ", " + spell(port.lookup)
-                                         : "");
+                  has_buffers(port.kind)                ? text(", {}", port.shared_offset)
+                  : port.kind == PortKind::decoded_load ? ", " + spell(port.coded)
+                  : port.lookup.exists()                ? ", " + spell(port.lookup)
+                                                        : "");
     };
     for (std::size_t i = 0; i < step_.loads.size(); ++i) {
       declare("load", i, port_type(launch_.loads[i], step_.loads[i].dtype, ""));

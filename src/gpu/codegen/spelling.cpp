@@ -23,6 +23,12 @@ std::string spell_tensor(const tile::TensorRef& ref) {
   return text("{{{}}}", fields);
 }
 
+std::string_view name_of(tile::Code code) {
+  return code == tile::Code::none ? "none" : to_string(static_cast<CodeType>(static_cast<int>(code) - 1));
+}
+
+std::string_view name_of(tile::TableType type) { return to_string(static_cast<ScaleType>(type)); }
+
 std::string spell_loader(const tile::Loader& loader) {
   return text(
       "\n        {{.tensor = {},\n         .element_bytes = {}, .panels = {}, .rows = {}, .k = {}, "
@@ -48,12 +54,12 @@ std::string spell(const tile::Shape& shape) {
   constexpr std::string_view kSplits[] = {"none", "fix_up", "separate", "cluster"};
   constexpr std::string_view kSides[] = {"none", "left", "right"};
   constexpr std::string_view kGroups[] = {"none", "rows", "columns", "k"};
-  constexpr std::string_view kCodes[] = {"none", "int4", "e2m1", "int8", "e4m3", "e5m2"};
   return text(
       "{{\n      .map = {{{},\n              {}}},\n"
       "      .left_panels = {}, .right_panels = {}, .tile_k = {}, .stages = {}, .warps_k = {}, .consumers = "
       "{},\n"
-      "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .split = tile::Split::{},\n"
+      "      .cluster_rows = {}, .cluster_columns = {}, .chunk_steps = {}, .chunk_pieces = {},\n      .split "
+      "= tile::Split::{},\n"
       "      .persists = {}, .interleaves = {}, .empty_ranges = {}, .prefetches = {},\n"
       "      .early = tile::OperandSide::{},\n"
       "      .load_stages = {}, .store_stages = {}, .look_ahead = {}, .holds_loads = {}, .unrolled = {},\n"
@@ -61,10 +67,10 @@ std::string spell(const tile::Shape& shape) {
       "      .groups = tile::GroupAxis::{}, .sweeps = {}, .gathers = {}, .paces = {}}}",
       spell_axis(shape.map.rows), spell_axis(shape.map.columns), shape.left_panels, shape.right_panels,
       shape.tile_k, shape.stages, shape.warps_k, shape.consumers, shape.cluster_rows, shape.cluster_columns,
-      shape.chunk_steps, kSplits[static_cast<int>(shape.split)], shape.persists, shape.interleaves,
-      shape.empty_ranges, shape.prefetches, kSides[static_cast<int>(shape.early)], shape.load_stages,
-      shape.store_stages, shape.look_ahead, shape.holds_loads, shape.unrolled, shape.ragged_rows,
-      shape.ragged_columns, kCodes[static_cast<int>(shape.code)], shape.table_bytes,
+      shape.chunk_steps, shape.chunk_pieces, kSplits[static_cast<int>(shape.split)], shape.persists,
+      shape.interleaves, shape.empty_ranges, shape.prefetches, kSides[static_cast<int>(shape.early)],
+      shape.load_stages, shape.store_stages, shape.look_ahead, shape.holds_loads, shape.unrolled,
+      shape.ragged_rows, shape.ragged_columns, name_of(shape.code), shape.table_bytes,
       kGroups[static_cast<int>(shape.groups)], shape.sweeps, shape.gathers, shape.paces);
 }
 
@@ -89,10 +95,14 @@ std::string spell(const tile::GatherLoader& loader) {
 }
 
 std::string spell(const tile::TableLoader& loader) {
-  constexpr std::string_view kTypes[] = {"f32", "f16", "bf16", "ue4m3", "ue8m0"};
   return text("{{{}, {}, {}, {}, {}, {}, tile::TableType::{}, {}, {}}}", spell_tensor(loader.tensor),
-              loader.panels, loader.rows, loader.parts, loader.part_k, loader.start,
-              kTypes[static_cast<int>(loader.type)], loader.group, loader.block_rows);
+              loader.panels, loader.rows, loader.parts, loader.part_k, loader.start, name_of(loader.type),
+              loader.group, loader.block_rows);
+}
+
+std::string spell(const tile::CodedRef& coded) {
+  return text("tile::CodedRef{{tile::Code::{}, tile::TableType::{}, {}, {}}}", name_of(coded.code),
+              name_of(coded.table), coded.has_zero_points, coded.digits);
 }
 
 std::string tensor_type(std::string_view element, const tile::TensorRef& ref) {

@@ -17,6 +17,7 @@ std::string spell(const tile::VectorLoader& loader);
 std::string spell(const tile::BoxLoader& loader);
 std::string spell(const tile::GatherLoader& loader);
 std::string spell(const tile::TableLoader& loader);
+std::string spell(const tile::CodedRef& coded);
 std::string spell(const tile::LookupRef& lookup);
 /// The device's Tensor<element, ref>.
 std::string tensor_type(std::string_view element, const tile::TensorRef& ref);

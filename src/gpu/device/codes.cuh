@@ -15,6 +15,8 @@ FUSEMM_INLINE f32 code_value(u32 word, int shift) {
   const u32 bits = word >> shift;
   if constexpr (kCode == Code::int4) {
     return __uint_as_float((bits & 15) | kUnitsInMantissa) - 8388616.0f;
+  } else if constexpr (kCode == Code::int2) {
+    return __uint_as_float((bits & 3) | kUnitsInMantissa) - 8388610.0f;
   } else if constexpr (kCode == Code::int8) {
     return __uint_as_float((bits & 255) ^ (kUnitsInMantissa | 128)) - 8388736.0f;
   } else if constexpr (kCode == Code::e2m1) {
@@ -41,7 +43,7 @@ FUSEMM_INLINE f32 table_value(u32 word, u32 shift) {
   } else {
     // Zero times infinity is NaN, and a zero becomes the least scale.
     const f32 power = __uint_as_float((bits & 255) << 23);
-    return __uint_as_float(tile::larger(__float_as_uint(op::fma(power, 0.0f, power)), 1U << 22));
+    return __uint_as_float(tile::larger(__float_as_uint(__fmaf_rn(power, 0.0f, power)), 1U << 22));
   }
 }
 
@@ -164,18 +166,26 @@ struct ScaleTables {
   FUSEMM_INLINE f32 zero_point(int k, int row) const { return entry<Left::kZeroPoints>(k, row, 0); }
   FUSEMM_INLINE f32 right_scale(int k, int column) const { return entry<Right::kScales>(k, column, 1); }
 
-  /// The same of an even row and the next, in one load.
+  // The same of an even row and the next.
+  FUSEMM_INLINE Vector<f32, 2> left_scales(int k, int row) const { return entries<Left::kScales>(k, row, 1); }
+  FUSEMM_INLINE Vector<f32, 2> zero_points(int k, int row) const {
+    return entries<Left::kZeroPoints>(k, row, 0);
+  }
+  FUSEMM_INLINE Vector<f32, 2> right_scales(int k, int column) const {
+    return entries<Right::kScales>(k, column, 1);
+  }
+
+ private:
   template <tile::TableLoader kTable>
-  FUSEMM_INLINE Vector<f32, 2> two_entries(int k, int row, f32 otherwise) const {
+  FUSEMM_INLINE Vector<f32, 2> entries(int k, int row, f32 otherwise) const {
     constexpr tile::TableLoader kLocal = kTable;
-    static_assert(kLocal.block_rows == 1);
-    if constexpr (!kLocal.exists()) return {otherwise, otherwise};
+    if constexpr (!kLocal.exists() || kLocal.block_rows > 1)
+      return {entry<kTable>(k, row, otherwise), entry<kTable>(k, row + 1, otherwise)};
     const auto words = shared_at<Vector<u32, 2>>(offset + kLocal.offset(k, row));
     const u32 shift = kLocal.shift(first, k);
     return {table_value<kLocal.type>(words.at[0], shift), table_value<kLocal.type>(words.at[1], shift)};
   }
 
- private:
   template <tile::TableLoader kTable>
   FUSEMM_INLINE f32 entry(int k, int row, f32 otherwise) const {
     constexpr tile::TableLoader kLocal = kTable;

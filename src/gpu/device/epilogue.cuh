@@ -2,6 +2,7 @@
 // subtile. Every main loop calls begin() before a work item and end() after it.
 #pragma once
 
+#include "gpu/device/decoded_load.cuh"
 #include "gpu/device/direct_ports.cuh"
 #include "gpu/device/fix_up.cuh"
 

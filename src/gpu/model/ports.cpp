@@ -48,13 +48,14 @@ TensorPort::TensorPort(const Parameters& parameters, const gpu::Port& port, DTyp
       port_(port),
       dtype_(dtype),
       element_bytes_(static_cast<int>(bytes_of(dtype))),
-      vector_(port.kind == PortKind::direct_load || port.kind == PortKind::direct_store ||
-                      port.lookup.exists()
+      vector_(port.kind == PortKind::direct_load || port.kind == PortKind::decoded_load ||
+                      port.kind == PortKind::direct_store || port.lookup.exists()
                   ? port.ref.vector
                   : 1),
       may_store_padding_(parameters.launch.work->is_pack),
       buffer_(buffer_of(port, dtype, shape_)),
-      lookup_(parameters.lookup(port.lookup)) {
+      lookup_(parameters.lookup(port.lookup)),
+      digits_(parameters.launch.tables.digits.data()) {
   if (is_staged(port.kind)) {
     boxes_.emplace(parameters, port.ref, dtype, BoxSize{buffer_.rows, buffer_.columns});
   } else {
@@ -64,6 +65,10 @@ TensorPort::TensorPort(const Parameters& parameters, const gpu::Port& port, DTyp
     slots_ = parameters.word(port.ref.slot + 1, gpu::Word::Kind::number).value;
     factor_ = parameters.scalar(port.ref.slot + 2).real;
   }
+  if (port.kind == PortKind::decoded_load) {
+    for (const int part : {1, 2, 3}) tables_.push_back(parameters.tensor(port.ref, sizeof(float), part));
+    first_code_ = parameters.word(port.ref.slot + 4, gpu::Word::Kind::number).value;
+  }
   check_kind(parameters);
 }
 
@@ -71,7 +76,7 @@ void TensorPort::check_kind(const Parameters& parameters) const {
   constexpr int kMatrixColumns = 16;
   const gpu::Launch& launch = parameters.launch;
   const tile::TensorRef& ref = port_.ref;
-  parameters.check_vector(ref.columns, vector_, element_bytes_);
+  parameters.check_vector(ref.columns, vector_, port_.kind == PortKind::decoded_load ? 1 : element_bytes_);
   const bool trades =
       port_.kind >= PortKind::direct_store && shape_.map.columns.can_trade(vector_, element_bytes_);
   require(shape_.map.columns.vector % vector_ == 0 || trades,
@@ -124,12 +129,36 @@ void TensorPort::load(const Warp& warp, Plane& values) const {
       continue;
     }
     for (std::int64_t j = 0; j < width; j += vector_) {
+      if (port_.kind == PortKind::decoded_load) {
+        const std::int64_t first = first_code_ + offset_of(warp, i, j).value();
+        require(first % vector_ == 0, "a vector of codes is misaligned");
+        for (int v = 0; v < count_inside(j, vector_, width); ++v)
+          values[i * width + j + v] = {.real = decoded(first, v)};
+        continue;
+      }
       const std::byte* const from = tensor_->read(offset_of(warp, i, j).value(), vector_, vector_);
       for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v) {
         values[i * width + j + v] = load_element(from + v * element_bytes_, dtype_);
       }
     }
   }
+}
+
+/// All codes of a vector take the scale of the first.
+float TensorPort::decoded(std::int64_t first, int place) const {
+  const tile::CodedRef& coded = port_.coded;
+  const tile::Field field = tile::field_of(coded.code, first + place);
+  const auto byte = static_cast<std::uint8_t>(static_cast<int>(tensor_->read(field.word)[field.shift / 8]) >>
+                                              field.shift % 8);
+  const float code = code_at(&byte, static_cast<CodeType>(static_cast<int>(coded.code) - 1), 0);
+  const tile::Field entry = coded.entry_of(digits_, first);
+  const auto of = [&](const CheckedTensor& table) {
+    return table_value(table.read(entry.word) + entry.shift / 8,
+                       dtype_of_scales(static_cast<ScaleType>(coded.table)));
+  };
+  const float tensor_scale =
+      coded.table == tile::TableType::ue4m3 ? table_value(tables_[2].read(0), DType::f32) : 1;
+  return (code - (coded.has_zero_points ? of(tables_[1]) : 0)) * (of(tables_[0]) * tensor_scale);
 }
 
 std::optional<std::int64_t> TensorPort::offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const {

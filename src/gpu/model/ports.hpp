@@ -39,6 +39,7 @@ class TensorPort {
   /// Of the vector at row `i` and column `j` of the warp's. Nothing, if a store skips it.
   [[nodiscard]] std::optional<std::int64_t> offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const;
   void load_sums(const Warp& warp, Plane& values) const;
+  [[nodiscard]] float decoded(std::int64_t first, int place) const;
   void load_folded(const Warp& warp, Plane& values) const;
   void load_staged(const Warp& warp, Plane& values) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
@@ -55,6 +56,10 @@ class TensorPort {
   std::optional<CheckedLookup> lookup_;
   std::int64_t slots_ = 0;  ///< These two are of a folded load.
   double factor_ = 1;
+  /// These three are of a decoded load: its scales, zero points and tensor scale, and its first code.
+  std::vector<CheckedTensor> tables_;
+  std::int64_t first_code_ = 0;
+  const tile::FastDigit* digits_;
 };
 
 }  // namespace fusemm::model

@@ -81,7 +81,7 @@ class Estimate {
   [[nodiscard]] double plain_cycles() const {
     double instructions = program_weight(work_.step);
     for (const auto* ports : {&launch_.loads, &launch_.indices, &launch_.stores}) {
-      for (const auto& [kind, ref, offset, lookup] : *ports) {
+      for (const auto& [kind, ref, offset, lookup, coded] : *ports) {
         const int vector = kind == PortKind::realigned_load ? shape_.map.columns.vector : ref.vector;
         if (ref.columns.count > 0)
           instructions += (costs_.plain_access + costs_.plain_digit * (ref.columns.count - 1)) / vector;

@@ -133,6 +133,7 @@ struct SegmentPlan {
 /// Each is the class of that name in gpu/device.
 enum class PortKind : std::uint8_t {
   direct_load,
+  decoded_load,
   gathered_load,
   summed_load,
   realigned_load,
@@ -156,6 +157,7 @@ struct Port {
   tile::TensorRef ref;    ///< A reduction's addresses its partial results.
   int shared_offset = 0;  ///< Of its buffers, if it has any.
   tile::LookupRef lookup;
+  tile::CodedRef coded;
 };
 
 /// How the second kernel finishes a reduction.

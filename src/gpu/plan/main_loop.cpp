@@ -48,7 +48,9 @@ int chunk_steps_for(const Work& work, const Config& config, const Setting& setti
 
 int accumulator_registers(const Launch& launch) {
   const int words = static_cast<int>(bytes_of(launch.work->accumulator)) / 4;
-  return launch.shape.accumulators() * words * (launch.shape.chunk_steps > 0 ? 2 : 1);
+  const tile::Shape& shape = launch.shape;
+  return words *
+         (shape.accumulators() + (shape.chunk_steps > 0 ? shape.accumulators() / shape.chunk_pieces : 0));
 }
 
 bool allows_tensor_cores(const Work& work, const Setting& setting) {

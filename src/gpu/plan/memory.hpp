@@ -49,10 +49,14 @@ class Memory {
                                                                                      : nullptr;
   }
 
+  [[nodiscard]] const QuantizedForm& form_of(lower::Buffer argument) const {
+    return problem_->arguments[argument.index].quantized.value();
+  }
+
   /// In bytes, of the least aligned first element.
   [[nodiscard]] int alignment(std::span<const lower::Access> accesses) const {
     std::uint64_t bits = lower::kMaxAlignment;
-    for (const auto& [buffer, dtype, map, lookup] : accesses) {
+    for (const auto& [buffer, dtype, map, lookup, is_decoded] : accesses) {
       bits |= static_cast<std::uint64_t>(map.offset * bytes_of(dtype));
       if (buffer.kind == lower::Buffer::Kind::argument) bits |= problem_->arguments[buffer.index].alignment;
       if (buffer.kind == lower::Buffer::Kind::result) bits |= problem_->results[buffer.index].alignment;

@@ -27,15 +27,6 @@ bool overflows_f16(const lower::Decoding& decoding) {
          (decoding.type == CodeType::e4m3 || decoding.type == CodeType::e5m2);
 }
 
-tile::TableType table_type(DType dtype) {
-  using enum tile::TableType;
-  return dtype == DType::f32    ? f32
-         : dtype == DType::f16  ? f16
-         : dtype == DType::bf16 ? bf16
-         : dtype == DType::u8   ? ue8m0
-                                : ue4m3;
-}
-
 /// The same memory, as 32-bit words.
 lower::Access as_words(lower::Access table) {
   const std::int64_t entries = sizeof(float) / bytes_of(table.dtype);
@@ -141,10 +132,10 @@ bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& r
 }
 
 tile::Code code_of(const lower::Operand& operand) {
-  using enum tile::Code;
-  constexpr tile::Code kByCodeType[] = {int8, int4, none, e4m3, e5m2, e2m1};
-  return is_decoded(operand) ? kByCodeType[static_cast<int>(operand.decoding->type)] : none;
+  return is_decoded(operand) ? code_of(operand.decoding->type) : tile::Code::none;
 }
+
+tile::TableType table_type(DType dtype) { return static_cast<tile::TableType>(type_of_scales(dtype)); }
 
 bool is_plain(const lower::Operand& operand) {
   return !operand.decoding || (!is_decoded(operand) && operand.decoding->scales.empty());

@@ -18,7 +18,9 @@ inline int line_k(const Work& work) {
 /// As lower::Limits::decodes.
 bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right);
 
+inline tile::Code code_of(CodeType type) { return static_cast<tile::Code>(static_cast<int>(type) + 1); }
 tile::Code code_of(const lower::Operand& operand);
+tile::TableType table_type(DType dtype);
 /// Whether it needs neither decoding nor scales along K.
 bool is_plain(const lower::Operand& operand);
 

@@ -307,6 +307,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
   constexpr std::int64_t kLongestRow = 1 << 18;
   static_assert(lower::kMostSegments <= tile::kMostSegments);
   lower::Limits limits{.row_span = kWidestTile,
+                       .decodes_loads = true,
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
                        .joins_steps = true,

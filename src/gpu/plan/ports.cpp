@@ -8,6 +8,7 @@
 #include "core/integers.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/main_loop.hpp"
+#include "gpu/plan/operands.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
 #include "lower/interpret.hpp"
@@ -20,6 +21,27 @@ using ir::Op;
 tile::TensorRef add_side_tensor(Launch& launch, const lower::Access& access, int vector) {
   if (launch.work->ragged() == RaggedAxis::columns) vector = 1;
   return add_tensor(launch.tables, only(access), std::min(vector, launch.shape.map.columns.vector));
+}
+
+Port decoded_load(Launch& launch, const lower::Access& load, const Memory& memory) {
+  const QuantizedForm& form = memory.form_of(load.buffer);
+  require(std::in_range<int>(form.padded_k()) && std::in_range<int>(form.rows() * form.padded_k() / kCodeRun),
+          "a load decodes rows of under 2^31 codes, and under 2^38 in all");
+  Tables& tables = launch.tables;
+  Port port{.kind = PortKind::decoded_load, .ref = add_digits(tables, load.map)};
+  const int vector = column_vector(load, memory);
+  const bool is_own =
+      launch.shape.map.columns.vector % vector == 0 && launch.work->ragged() != RaggedAxis::columns;
+  port.ref.vector = is_own ? vector : 1;
+  port.ref.slot = add_address(tables, load.buffer);
+  for (const std::int64_t byte : {form.scales_at(), form.zero_points_at(), form.tensor_scale_at()})
+    add_address(tables, load.buffer, byte);
+  add_word(tables, {Word::Kind::number, load.map.offset});
+  port.coded = {code_of(form.type), table_type(form.table_dtype()), form.has_zero_points,
+                static_cast<int>(tables.digits.size())};
+  tables.digits.push_back({tile::Divisor::of(form.padded_k() / kCodeRun)});
+  tables.digits.push_back({tile::Divisor::of(form.group()), form.padded_rows()});
+  return port;
 }
 
 int state_bytes(const lower::Reduction& reduction, DType value, DType position) {
@@ -163,6 +185,7 @@ int store_vector(const Work& work, const lower::Access& target, const Memory& me
 }
 
 Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory) {
+  if (load.is_decoded) return decoded_load(launch, load, memory);
   if (const PartialSums* sums = memory.partial_sums_of(load.buffer)) {
     const Port port{PortKind::folded_load, add_tensor(launch.tables, only(sums->of(load)), 1)};
     add_word(launch.tables, {Word::Kind::number, sums->slots});

@@ -87,7 +87,8 @@ class Routes {
   }
 
   PortKind route_load(const lower::Access& load) {
-    if (load.lookup || memory_.partial_sums_of(load.buffer) != nullptr) return PortKind::direct_load;
+    if (load.lookup || load.is_decoded || memory_.partial_sums_of(load.buffer) != nullptr)
+      return PortKind::direct_load;
     if (lower::is_broadcast(load.map.column)) return PortKind::row_load;
     if (lower::is_broadcast(load.map.row) && has_room(loads, PortKind::column_load))
       return PortKind::column_load;
@@ -135,7 +136,9 @@ std::int64_t subtile_registers(const lower::Step& step, int width) {
   }
   std::int64_t needed = 2 * std::ssize(reduced) + 2;
   for (const lower::Access& load : step.loads) {
-    if (load.lookup) {
+    if (load.is_decoded) {
+      needed += 4 * sizeof(float);
+    } else if (load.lookup) {
       needed += 2 * bytes_of(load.dtype);
     } else if (!lower::is_broadcast(load.map.column)) {
       needed += lower::is_broadcast(load.map.row) ? 2 : bytes_of(load.dtype);

@@ -75,10 +75,15 @@ double distinct_bytes(const lower::Access& access) {
                                      ? distinct(lookup->digits)
                                      : std::min(distinct(lookup->digits), entries));
   }
-  return static_cast<double>(bytes_of(access.dtype)) * std::min(count, span) * places;
+  return static_cast<double>(access.is_decoded ? 1 : bytes_of(access.dtype)) * std::min(count, span) * places;
 }
 
 int column_vector(const lower::Access& access, const Memory& memory, Tail tail) {
+  if (access.is_decoded) {
+    constexpr int kCodes = 8;
+    const bool is_whole = (access.map.offset | memory.form_of(access.buffer).group()) % kCodes == 0;
+    return is_whole && vector_along(access, &lower::IndexMap::column, kCodes, tail) == kCodes ? kCodes : 1;
+  }
   return vector_along(access, &lower::IndexMap::column, aligned_elements(only(access), memory), tail);
 }
 

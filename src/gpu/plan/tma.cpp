@@ -25,8 +25,9 @@ bool holds_boxes(const lower::Digits& axis, int length) {
 }  // namespace
 
 std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box, RaggedAxis ragged) {
-  const auto& [buffer, dtype, map, lookup] = panels.front();
+  const auto& [buffer, dtype, map, lookup, is_decoded] = panels.front();
   if (lookup) return "it has an index";
+  if (is_decoded) return "it must be decoded";
   const lower::Digits& inner = inner_axis(map);
   const lower::Digits& outer = outer_axis(map);
   if (!is_contiguous(inner)) return "neither of its axes is contiguous";
@@ -62,7 +63,7 @@ bool ends_on_a_chunk(const lower::Access& access) {
 }
 
 tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box, bool stops) {
-  const auto& [buffer, dtype, map, lookup] = panels.front();
+  const auto& [buffer, dtype, map, lookup, is_decoded] = panels.front();
   tile::TensorRef ref = add_digits(tables, map);
   TensorMapPlan plan{.box = {box.columns, box.rows}};
   if (ref.transposed()) std::swap(plan.box[0], plan.box[1]);

@@ -242,9 +242,6 @@ struct GatherLoader : Loader {
   }
 };
 
-/// What a table's words hold: one f32, or the scales of neighbouring groups.
-enum class TableType : int { f32, f16, bf16, ue4m3, ue8m0 };
-
 /// Threads copy the scales or zero points of a tile of codes: a 32-bit word for each row and each `part_k`
 /// codes.
 struct TableLoader {
@@ -261,9 +258,6 @@ struct TableLoader {
   [[nodiscard]] constexpr bool exists() const { return parts > 0; }
   [[nodiscard]] constexpr int words() const { return parts * panels * rows / block_rows; }
   [[nodiscard]] constexpr int bytes() const { return 8 * ((words() + 1) / 2); }
-  [[nodiscard]] constexpr int entry_bits() const {
-    return type == TableType::f32 ? 32 : type == TableType::f16 || type == TableType::bf16 ? 16 : 8;
-  }
 
   /// Of the word for code `k` of the tile. `row` runs on through the panels.
   [[nodiscard]] constexpr u32 offset(u32 k, u32 row) const {
@@ -271,8 +265,8 @@ struct TableLoader {
   }
   /// Of that code's entry in its word, if the tile starts at code `first`, a multiple of 128.
   [[nodiscard]] constexpr u32 shift(u32 first, u32 k) const {
-    const u32 entries = 32 / entry_bits();
-    return ((entries * group > 128 ? first : 0) + k) / group % entries * entry_bits();
+    const u32 entries = 32 / bits_of(type);
+    return ((entries * group > 128 ? first : 0) + k) / group % entries * bits_of(type);
   }
 
   /// Calls visit(panel, offset in the tensor, whether it exists, offset among the tables) for a thread's

@@ -1,6 +1,7 @@
 // What is fixed about a kernel when it is compiled.
 #pragma once
 
+#include "gpu/tile/codes.hpp"
 #include "gpu/tile/fragment.hpp"
 
 namespace fusemm::tile {
@@ -12,11 +13,6 @@ enum class Split : int {
   separate,  ///< Each part is stored as a batch of its own, for a second kernel to add.
   cluster,   ///< The parts are the blocks of a cluster, and meet in shared memory.
 };
-
-/// Of a left operand that is decoded in registers. Its elements are then bytes.
-enum class Code : int { none, int4, e2m1, int8, e4m3, e5m2 };
-
-constexpr int bits_of(Code code) { return code == Code::int4 || code == Code::e2m1 ? 4 : 8; }
 
 /// What a product's groups split.
 enum class GroupAxis : int { none, rows, columns, k };
@@ -35,6 +31,8 @@ struct Shape {
   int cluster_rows = 1;
   int cluster_columns = 1;
   int chunk_steps = 0;  ///< Tensor cores add at most this many steps before f32 adds take over. 0: all.
+  /// A chunk of one step may be taken in two halves, one after the other, to spare registers.
+  int chunk_pieces = 1;
   Split split = Split::none;
   bool persists = true;       ///< A block may take more than one item.
   bool interleaves = false;   ///< TileSchedule::interleaved is more than 1.
@@ -50,8 +48,8 @@ struct Shape {
   bool unrolled = true;         ///< False when the program is too long to repeat for each block of columns.
   bool ragged_rows = false;     ///< A reduction must leave out rows past the end.
   bool ragged_columns = false;  ///< The same for columns.
-  Code code = Code::none;
-  int table_bytes = 0;  ///< Of the scales and zero points of one step.
+  Code code = Code::none;  ///< Of a left operand that is decoded in registers. Its elements are then bytes.
+  int table_bytes = 0;     ///< Of the scales and zero points of one step.
   GroupAxis groups = GroupAxis::none;
   /// A block goes along the rows of each of its tiles, in strides of TileSchedule::tile_columns.
   bool sweeps = false;
@@ -64,6 +62,12 @@ struct Shape {
   [[nodiscard]] constexpr int thread_rows() const { return map.rows.per_thread() * left_panels; }
   [[nodiscard]] constexpr int thread_columns() const { return map.columns.per_thread() * right_panels; }
   [[nodiscard]] constexpr int accumulators() const { return thread_rows() * thread_columns(); }
+
+  /// Of a thread's piece of a chunk. Its rows are halved if it has several blocks of them.
+  [[nodiscard]] constexpr int piece_rows() const {
+    return thread_rows() / (thread_rows() % 4 == 0 ? chunk_pieces : 1);
+  }
+  [[nodiscard]] constexpr int piece_columns() const { return accumulators() / chunk_pieces / piece_rows(); }
 
   /// Of one row of codes in one step.
   [[nodiscard]] constexpr int code_bytes() const { return tile_k * bits_of(code) / 8; }

@@ -87,8 +87,8 @@ class TransposedDecoder {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 line = k + 8 * half + 2 * coord_.column.lane;
-      const auto scales = tables_.template two_entries<Left::kScales>(row, line, 1);
-      const auto zeros = tables_.template two_entries<Left::kZeroPoints>(row, line, 0);
+      const auto scales = tables_.left_scales(row, line);
+      const auto zeros = tables_.zero_points(row, line);
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         // A byte of 4-bit codes holds both of the thread's rows.

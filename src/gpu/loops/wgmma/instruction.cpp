@@ -24,7 +24,7 @@ std::string immediates(const Launch& launch, const SegmentPlan& segment) {
 }  // namespace
 
 std::string wgmma_wrapper(const Launch& launch, const SegmentPlan& segment) {
-  const int width = launch.shape.tile_columns();
+  const int width = launch.shape.piece_columns() * launch.shape.map.columns.lanes;
   const int count = width / 2;
   const bool is_integer = launch.work->accumulator == DType::i32;
   std::vector<std::string> places;

@@ -47,6 +47,17 @@ class Multiplier {
   static constexpr int kInstructions = 4;  // To a line of 128 bytes.
   static constexpr int kSlabBytes = tile::kSlabRows * tile::kLineBytes;
 
+  static constexpr int kPieces = kShape.chunk_pieces;
+  static constexpr int kPieceRows = kShape.piece_rows();
+  static constexpr int kPieceColumns = kShape.piece_columns();
+
+  /// The sums of one piece of a chunk. Without pieces, it is as all the accumulators.
+  using Piece = typename Spec::Accumulator[kPieceRows][kPieceColumns];
+
+  // Where a piece starts, among the thread's accumulators.
+  static constexpr int first_row(int piece) { return piece * kPieceRows % kShape.thread_rows(); }
+  static constexpr int first_column(int piece) { return piece * kPieceColumns % kShape.thread_columns(); }
+
   template <class... Arguments>
   static FUSEMM_INLINE void multiply_block(Arguments... arguments) {
 #ifdef FUSEMM_SERIAL_WGMMA  // See cuda::compile.
@@ -98,8 +109,8 @@ class Multiplier {
   /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon. A
   /// chunk is also what one scale applies to. The step's rows of codes start at `first_code`.
   FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left, u32 first_code) {
-    Accumulators<Spec> chunk;
-    if constexpr (!kDecodes && !Operands::kHasTables) {
+    Piece chunk;
+    if constexpr (!kDecodes && !Operands::kHasTables && kPieces == 1) {
       multiply_stages<true>(
           chunk, tile::smaller(steps_left, kShape.chunk_steps), [] {}, [] {});
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
@@ -110,8 +121,13 @@ class Multiplier {
         decode_and_multiply(accumulators, chunk, tables);
         release_stage();
       } else {
-        issue(chunk, false);
-        add_scaled(accumulators, chunk, tables, 0, [&] { release_stage(); });
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          issue<kPieceRows / 2>(chunk, false, piece);
+          add_scaled(accumulators, chunk, piece, tables, 0, [&] {
+            if (piece == kPieces - 1) release_stage();
+          });
+        }
       }
       stage_.advance();
     }
@@ -128,11 +144,13 @@ class Multiplier {
     }
   }
 
-  static FUSEMM_INLINE void pin(Accumulators<Spec>& accumulators) {
-    each_accumulator<Spec>([&](int row, int column) { wgmma::pin(accumulators[row][column]); });
+  static FUSEMM_INLINE void pin(Piece& accumulators) {
+#pragma unroll
+    for (int index = 0; index < kPieceRows * kPieceColumns; ++index)
+      wgmma::pin(accumulators[index / kPieceColumns][index % kPieceColumns]);
   }
 
-  static FUSEMM_INLINE void finish(Accumulators<Spec>& accumulators) {
+  static FUSEMM_INLINE void finish(Piece& accumulators) {
     wgmma::wait<0>();
     pin(accumulators);
   }
@@ -151,18 +169,20 @@ class Multiplier {
   }
 
   template <int kUsed = kBlocks>
-  FUSEMM_INLINE void issue(Accumulators<Spec>& accumulators, bool accumulate) const {
+  FUSEMM_INLINE void issue(Piece& accumulators, bool accumulate, int piece = 0) const {
     constexpr int kBlockBytes = kWarpgroups * kSlabBytes;
     constexpr int kStep = (Left::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
     const u64 left = wgmma::descriptor(Operands::start(stage_.slot) + warpgroup_ * kSlabBytes, kSlabBytes);
+    const int left_offset = first_row(piece) / 2 * kBlockBytes;
+    const int right_offset = first_column(piece) * kShape.map.columns.lanes * tile::kLineBytes;
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kInstructions; ++k) {
 #pragma unroll
       for (int block = 0; block < kUsed; ++block) {
         multiply_block(accumulators[2 * block], accumulators[2 * block + 1],
-                       left + ((block * kBlockBytes + k * kStep) >> 4), right_descriptor(k),
-                       accumulate || k > 0);
+                       left + ((left_offset + block * kBlockBytes + k * kStep) >> 4),
+                       right_descriptor(k) + (right_offset >> 4), accumulate || k > 0);
       }
     }
     wgmma::commit();
@@ -173,27 +193,34 @@ class Multiplier {
   /// Waits for the chunk, whose scales are those at `k` of the step. Calls after_reads() once it is done with
   /// the stage. Where columns share their scales in blocks, each accumulator takes one instruction.
   template <class AfterReads>
-  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk,
+  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Piece& chunk, int piece,
                                 const ScaleTables<Segment>& tables, int k, AfterReads after_reads) const {
-    constexpr int kBlockColumns = Right::kScales.exists() ? Right::kScales.block_rows : kShape.tile_columns();
-    constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kShape.tile_columns();
-    constexpr int kColumnBlocks = kInBlocks ? kShape.tile_columns() / kBlockColumns : 1;
-    f32 scales[kShape.thread_rows()][kColumnBlocks];
+    constexpr int kLanes = kShape.map.columns.lanes;
+    constexpr int kWidth = kPieceColumns * kLanes;
+    constexpr int kBlockColumns =
+        Right::kScales.exists() ? tile::smaller(Right::kScales.block_rows, kWidth) : kWidth;
+    constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kWidth;
+    constexpr int kColumnBlocks = kInBlocks ? kWidth / kBlockColumns : 1;
+    f32 scales[kPieceRows][kColumnBlocks];
 #pragma unroll
-    for (int index = 0; index < kShape.thread_rows() * kColumnBlocks; ++index) {
-      const int block = index % kColumnBlocks;
-      scales[index / kColumnBlocks][block] = tables.left_scale(k, row(index / kColumnBlocks)) *
-                                             (kInBlocks ? tables.right_scale(k, block * kBlockColumns) : 1);
+    for (int index = 0; index < kPieceRows * kColumnBlocks; ++index) {
+      const int column = first_column(piece) * kLanes + index % kColumnBlocks * kBlockColumns;
+      scales[index / kColumnBlocks][index % kColumnBlocks] =
+          tables.left_scale(k, row(first_row(piece) + index / kColumnBlocks)) *
+          (kInBlocks ? tables.right_scale(k, column) : 1);
     }
     finish(chunk);
     if constexpr (kInBlocks) after_reads();
 #pragma unroll
-    for (int j = 0; j < kShape.thread_columns(); ++j) {
-      const f32 own = kInBlocks ? 1 : tables.right_scale(k, kShape.map.columns.position(coord_.column, j));
+    for (int j = 0; j < kPieceColumns; j += 2) {
+      Vector<f32, 2> own = {1, 1};
+      if constexpr (!kInBlocks)
+        own = tables.right_scales(k, kShape.map.columns.position(coord_.column, first_column(piece) + j));
 #pragma unroll
-      for (int i = 0; i < kShape.thread_rows(); ++i) {
-        const f32 scale = scales[i][j * kColumnBlocks / kShape.thread_columns()] * own;
-        accumulators[i][j] = op::fma(chunk[i][j], scale, accumulators[i][j]);
+      for (int index = 0; index < 2 * kPieceRows; ++index) {
+        f32& sum = accumulators[first_row(piece) + index / 2][first_column(piece) + j + index % 2];
+        sum = op::fma(chunk[index / 2][j + index % 2],
+                      scales[index / 2][j * kColumnBlocks / kPieceColumns] * own.at[index % 2], sum);
       }
     }
     if constexpr (!kInBlocks) after_reads();
@@ -232,7 +259,7 @@ class Multiplier {
       }
       wgmma::commit();
       if (kScalesChunks && (first + kSliceK) % kChunkK == 0)
-        add_scaled(accumulators, chunk, tables, first, [] {});
+        add_scaled(accumulators, chunk, 0, tables, first, [] {});
     }
     if constexpr (!kScalesChunks) finish(target);
     if constexpr (kInChunks && !kScalesChunks)

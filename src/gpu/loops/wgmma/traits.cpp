@@ -146,6 +146,7 @@ void share_registers(Launch& launch) {
 void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   constexpr int kLargestCluster = 4;
   constexpr int kMostInClusterSum = 64;
+  constexpr int kHalvedAccumulators = 128;
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
   require_wgmma_types(work, setting);
@@ -163,6 +164,8 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   shape.consumers = *config.pingpong ? 2 : 1;
   shape.chunk_steps = chunk_steps_for(work, config, setting);
   if (decodes) shape.chunk_steps = shape.chunk_steps > 0 || scales_accumulators(launch, setting) ? 1 : 0;
+  if (!decodes && shape.chunk_steps == 1 && shape.accumulators() == kHalvedAccumulators)
+    shape.chunk_pieces = 2;
   shape.cluster_rows = (*config.cluster)[0];
   shape.cluster_columns = (*config.cluster)[1];
   require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLargestCluster &&
