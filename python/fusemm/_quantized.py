@@ -231,12 +231,17 @@ def _load(
     device: object,
     name: str,
 ) -> dict[str, Quantized]:
+    library = _library_named(name)
+    memory = _Memory(library, _gpu_of(device, library))
+    return {key: memory.adopt(held) for key, held in read(_encoded(path), memory.gpu, memory).items()}
+
+
+def _library_named(name: str) -> Library:
     if _name("library", name) not in _TENSOR_TYPES:
         raise InvalidArgument(f"unknown library {name!r}: the known ones are {', '.join(_TENSOR_TYPES)}")
     library = KINDS[getattr(importlib.import_module(name), _TENSOR_TYPES[name])]
     assert isinstance(library, Library)
-    memory = _Memory(library, _gpu_of(device, library))
-    return {key: memory.adopt(held) for key, held in read(_encoded(path), memory.gpu, memory).items()}
+    return library
 
 
 def _unpickle(saved: bytes, device: str, library: str) -> Quantized:
