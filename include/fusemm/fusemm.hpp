@@ -1,6 +1,7 @@
 // All of fusemm.
 #pragma once
 
+#include "fusemm/checkpoint.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/function.hpp"
 #include "fusemm/options.hpp"

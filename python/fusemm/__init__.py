@@ -1,6 +1,7 @@
 """A matrix product and its whole epilogue as one kernel, on NVIDIA GPUs and on CPUs."""
 
 from ._blas import addmm, matmul
+from ._checkpoints import Checkpoint, load_checkpoint
 from ._function import Function, jit, parse
 from ._language import (
     abs,
@@ -98,6 +99,7 @@ from ._tiling import tiling
 __version__ = _VERSION
 
 __all__ = [
+    "Checkpoint",
     "Config",
     "Error",
     "Function",
@@ -148,6 +150,7 @@ __all__ = [
     "leaky_relu",
     "lerp",
     "linear",
+    "load_checkpoint",
     "load_compressed_tensors",
     "load_quantized",
     "log",

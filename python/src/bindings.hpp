@@ -19,6 +19,7 @@ void bind_calls(nb::module_& module);
 void bind_plain_tensors(nb::module_& module);
 void bind_packed(nb::module_& module);
 void bind_quantized(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
 void bind_graphs(nb::module_& module);
 void bind_guards(nb::module_& module);
 

@@ -206,6 +206,7 @@ void bind_module(nb::module_& module) {
   bind_plain_tensors(module);
   bind_packed(module);
   bind_quantized(module);
+  bind_checkpoints(module);
   bind_graphs(module);
   bind_guards(module);
 }

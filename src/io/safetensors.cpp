@@ -52,6 +52,12 @@ void check_coverage(const std::map<std::string, Safetensors::TensorInfo>& entrie
 
 }  // namespace
 
+std::optional<DType> safetensors_dtype(std::string_view type) {
+  const auto* found = std::find(kTypeNames.begin(), kTypeNames.end(), type);
+  if (found == kTypeNames.end()) return std::nullopt;
+  return static_cast<DType>(found - kTypeNames.begin());
+}
+
 Safetensors::Safetensors(const std::string& path) : file_(path, O_RDONLY) {
   naming_json(text("cannot read '{}' as safetensors: ", path), [&] { read_header(); });
 }
@@ -91,15 +97,17 @@ const Safetensors::TensorInfo& Safetensors::entry(const std::string& name) const
 
 Array Safetensors::read(const std::string& name) const {
   const std::string& type = entry(name).type;
-  const auto* found = std::find(kTypeNames.begin(), kTypeNames.end(), type);
-  if (found == kTypeNames.end()) {
+  const std::optional<DType> dtype = safetensors_dtype(type);
+  if (!dtype) {
     throw InvalidArgument(text("tensor '{}' of '{}' has type {}, and the known ones are {}", printable(name),
                                file_.path(), printable(type), join(kTypeNames, ", ")));
   }
-  return read_as(name, static_cast<DType>(found - kTypeNames.begin()));
+  Array array(*dtype, shape_as(name, *dtype));
+  read_into(name, array.bytes.data());
+  return array;
 }
 
-Array Safetensors::read_as(const std::string& name, DType dtype) const {
+Dims Safetensors::shape_as(const std::string& name, DType dtype) const {
   const TensorInfo& found = entry(name);
   return naming([&] { return text("cannot read tensor '{}' of '{}': ", printable(name), file_.path()); },
                 [&] {
@@ -109,10 +117,14 @@ Array Safetensors::read_as(const std::string& name, DType dtype) const {
                     throw InvalidArgument(text("{} {} takes {} bytes, but it has {}", to_string(dtype),
                                                to_string(shape), wanted, found.end - found.begin));
                   }
-                  Array array(dtype, shape);
-                  file_.read_at(data_offset_ + found.begin, array.bytes);
-                  return array;
+                  return shape;
                 });
+}
+
+void Safetensors::read_into(const std::string& name, void* memory) const {
+  const TensorInfo& found = entry(name);
+  file_.read_at(data_offset_ + found.begin,
+                {static_cast<char*>(memory), static_cast<std::size_t>(found.end - found.begin)});
 }
 
 std::string find_loss(const std::string& path, const std::set<std::string>& tensors, std::string_view key) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -17,6 +18,9 @@ namespace fusemm::io {
 using Metadata = std::map<std::string, std::string>;
 using NamedTensors = std::vector<std::pair<std::string, TensorView>>;
 
+/// Ours for a type as a file spells it, if we have one.
+std::optional<DType> safetensors_dtype(std::string_view type);
+
 /// An open file whose header has been checked. Every error is an InvalidArgument that names the file.
 class Safetensors {
  public:
@@ -29,13 +33,16 @@ class Safetensors {
 
   explicit Safetensors(const std::string& path);
 
+  [[nodiscard]] const std::string& path() const { return file_.path(); }
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, TensorInfo>& entries() const { return entries_; }
 
   /// Reads that tensor, and no other.
   [[nodiscard]] Array read(const std::string& name) const;
-  /// The same, with its bits seen as another type of the same size: for types that DType lacks.
-  [[nodiscard]] Array read_as(const std::string& name, DType dtype) const;
+  /// Throws unless elements of `dtype` fill the tensor's bytes.
+  [[nodiscard]] Dims shape_as(const std::string& name, DType dtype) const;
+  /// Its bytes, whatever their type.
+  void read_into(const std::string& name, void* memory) const;
 
  private:
   void read_header();

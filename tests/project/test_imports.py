@@ -21,7 +21,7 @@ LAYERS = [
     "_pytorch",
     "_pytorch.capture _pytorch.inductor",
     "_packed _prepared _quantized",
-    "_function",
+    "_checkpoints _function",
     "_language",
     "_blas",
     "__init__",

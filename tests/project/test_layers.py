@@ -27,6 +27,7 @@ PUBLIC = {
     "value.hpp": "ir",
     "function.hpp": "api",
     "quantized.hpp": "quantization",
+    "checkpoint.hpp": "quantization",
     "fusemm.hpp": "quantization",
     "fusemm.h": "api",
 }

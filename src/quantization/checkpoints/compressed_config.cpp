@@ -1,13 +1,11 @@
-#include "quantization/compressed_config.hpp"
+#include "quantization/checkpoints/compressed_config.hpp"
 
 #include <algorithm>
 
-#include "core/files.hpp"
 #include "core/quantized_form.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "io/json.hpp"
-#include "ir/arguments.hpp"
 
 namespace fusemm::quantization {
 namespace {
@@ -28,21 +26,6 @@ constexpr CompressedFormat kCompressedFormats[] = {
     {"float-quantized", CodeType::e4m3, false},     {"mxfp8-quantized", CodeType::e4m3, false},
     {"mxfp4-pack-quantized", CodeType::e2m1, true}, {"nvfp4-pack-quantized", CodeType::e2m1, true}};
 
-/// Null if it is missing, or if `object` is null.
-json member_of(const json& object, const char* name) {
-  return object.is_null() ? json() : object.value(name, json());
-}
-
-/// A model of several parts keeps the settings of its language model apart.
-json setting_of(const json& file, const char* name, const char* older_name) {
-  for (const json& holder : {file, member_of(file, "text_config")}) {
-    for (const char* key : {name, older_name}) {
-      if (json found = member_of(holder, key); !found.is_null()) return found;
-    }
-  }
-  return {};
-}
-
 BlockShape block_of_strategy(const json& weights) {
   const std::string strategy = weights.at("strategy");
   if (strategy == "tensor") return BlockShape::tensor();
@@ -62,6 +45,7 @@ BlockShape block_of_strategy(const json& weights) {
 void add_schemes(const json& weights, std::string_view format, std::vector<CompressedScheme>& schemes) {
   const std::int64_t bits = io::integer_of(weights.at("num_bits"));
   const std::string kind = weights.at("type");
+  const json order = member_of(weights, "actorder");
   bool is_known = false;
   for (const CompressedFormat& known : kCompressedFormats) {
     const bool holds_bits = bits == bits_of(known.type) || (kind == "int" && !known.is_packed && bits < 8);
@@ -70,12 +54,14 @@ void add_schemes(const json& weights, std::string_view format, std::vector<Compr
       continue;
     }
     is_known = true;
-    const CompressedScheme scheme{.type = known.type,
-                                  .is_packed = known.is_packed,
-                                  .block = block_of_strategy(weights),
-                                  .is_symmetric = weights.at("symmetric").get<bool>(),
-                                  .has_exponent_scales = known.name.starts_with("mx"),
-                                  .has_global_scale = known.name.starts_with("nv")};
+    const CompressedScheme scheme{
+        .type = known.type,
+        .is_packed = known.is_packed,
+        .block = block_of_strategy(weights),
+        .is_symmetric = weights.at("symmetric").get<bool>(),
+        .has_exponent_scales = known.name.starts_with("mx"),
+        .has_global_scale = known.name.starts_with("nv"),
+        .has_group_indices = order == "group" || order == "dynamic" || order == true};
     if (std::ranges::find(schemes, scheme) == schemes.end()) schemes.push_back(scheme);
   }
   if (is_known) return;
@@ -83,31 +69,27 @@ void add_schemes(const json& weights, std::string_view format, std::vector<Compr
                          printable(kind), bits, printable(format)));
 }
 
-void check_weights_are_whole(const json& config) {
-  if (!member_of(config, "transform_config").empty()) {
+void check_weights_are_whole(const ModelConfig& model) {
+  if (!model.find({"transform_config"}).empty()) {
     throw Unsupported("it has a transform_config, so its weights are not the model's own");
   }
-  const json format = member_of(member_of(config, "sparsity_config"), "format");
+  const json format = member_of(model.find({"sparsity_config"}), "format");
   if (!format.is_null() && format != "dense") {
     throw Unsupported(text("its sparsity_config has the format '{}', but only 'dense' is read",
                            printable(format.get<std::string>())));
   }
 }
 
-CompressedConfig to_compressed_config(const json& file) {
-  const json config = setting_of(file, "quantization_config", "compression_config");
-  if (config.is_null()) throw InvalidArgument("it has no quantization_config");
-  check_weights_are_whole(config);
+}  // namespace
+
+CompressedConfig read_compressed_config(const ModelConfig& model) {
+  check_weights_are_whole(model);
   CompressedConfig read;
-  if (const json dtype = setting_of(file, "dtype", "torch_dtype"); !dtype.is_null()) {
-    const std::optional<DType> named = ir::dtype_named(dtype.get<std::string>());
-    if (named >= DType::f16) read.dtype = named;
-  }
-  for (const auto& [name, group] : config.at("config_groups").get<json::object_t>()) {
+  for (const auto& [name, group] : model.get({"config_groups"}).get<json::object_t>()) {
     const json weights = group.value("weights", json());
     if (weights.is_null()) continue;
     const json own_format = member_of(group, "format");
-    const std::string format = own_format.is_null() ? config.at("format") : own_format;
+    const std::string format = own_format.is_null() ? model.get({"format"}) : own_format;
     if (format == "dense") {
       read.has_dense_group = true;
       continue;
@@ -119,13 +101,6 @@ CompressedConfig to_compressed_config(const json& file) {
     }
   }
   return read;
-}
-
-}  // namespace
-
-CompressedConfig read_compressed_config(const std::string& path) {
-  return io::naming_json(text("cannot load '{}': ", path),
-                         [&] { return to_compressed_config(io::parse_json(read_file(path))); });
 }
 
 }  // namespace fusemm::quantization

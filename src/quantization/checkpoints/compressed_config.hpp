@@ -1,12 +1,11 @@
 // What the config.json of a compressed-tensors checkpoint says about its weights.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "fusemm/quantization.hpp"
-#include "fusemm/tensor.hpp"
+#include "quantization/checkpoints/model_config.hpp"
 
 namespace fusemm::quantization {
 
@@ -18,6 +17,7 @@ struct CompressedScheme {
   bool is_symmetric = true;
   bool has_exponent_scales = false;  ///< As in the MX formats.
   bool has_global_scale = false;
+  bool has_group_indices = false;
 
   friend bool operator==(const CompressedScheme&, const CompressedScheme&) = default;
 };
@@ -26,10 +26,8 @@ struct CompressedConfig {
   std::vector<CompressedScheme> schemes;
   std::vector<std::string> refusals;  ///< One for each group that no scheme can stand for.
   bool has_dense_group = false;       ///< Its weights are plain values, though they have scales.
-  std::optional<DType> dtype;         ///< The model's.
 };
 
-/// Every error names the file.
-CompressedConfig read_compressed_config(const std::string& path);
+CompressedConfig read_compressed_config(const ModelConfig& model);
 
 }  // namespace fusemm::quantization
