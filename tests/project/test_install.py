@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from manual import ROOT, snippets
+from manual import MODEL, ROOT, snippets
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # As deep as build/release, so that ccache sees the same relative paths.
@@ -93,6 +93,7 @@ def test_an_outside_program_finds_the_installed_library(tmp_path, prefix, projec
 
 def test_the_cpp_snippets_of_the_manual_run(tmp_path, prefix):
     shutil.copytree(ROOT / "tests/project/snippets", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(MODEL, tmp_path / "model")
     pages = snippets("cpp")
     for page, (snippet,) in pages.items():
         # Up to its last include or function, a snippet is at file scope.

@@ -5,6 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The checkpoint that the snippets call "model".
+MODEL = ROOT / "tests/python/data/checkpoints/modelopt"
 
 
 def snippets(language):

@@ -11,11 +11,13 @@ import safetensors
 import safetensors.numpy
 import torch
 from command import Command
-from manual import PAGES, ROOT, snippets
+from manual import MODEL, PAGES, ROOT, snippets
 
 
 @pytest.mark.parametrize("page", snippets("python"))
-def test_python_snippets(page):
+def test_python_snippets(page, tmp_path, monkeypatch):
+    (tmp_path / "model").symlink_to(MODEL)
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
     for snippet in snippets("python")[page]:
         exec(compile(snippet, page, "exec"), names)

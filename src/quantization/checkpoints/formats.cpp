@@ -79,6 +79,8 @@ StoredWeights describe_weights(const std::set<std::string>& names,
   return weights;
 }
 
+std::string layer_of_weight(const std::string& name) { return name.substr(0, name.rfind("weight")); }
+
 DType acting_dtype(const ModelConfig& config, const StoredPart& scales) {
   return config.dtype().value_or(scales.dtype < DType::f16 ? DType::bf16 : scales.dtype);
 }

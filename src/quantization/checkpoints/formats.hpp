@@ -47,6 +47,9 @@ auto reading_settings(Read read) {
   return io::naming_json("in its quantization config, ", read);
 }
 
+/// "mlp.up_proj." for "mlp.up_proj.weight".
+std::string layer_of_weight(const std::string& name);
+
 /// The model's type, or else that of the scales, or bf16 if they are narrower.
 DType acting_dtype(const ModelConfig& config, const StoredPart& scales);
 

@@ -62,9 +62,6 @@ std::set<std::string> qweight_names(const PartFinder& parts) {
   return names;
 }
 
-/// As in "mlp.up_proj.".
-std::string layer_of_weight(const std::string& name) { return name.substr(0, name.rfind("weight")); }
-
 StoredPart take_transposed(const std::string& name, PartFinder& parts,
                            std::optional<WordPacking> packing = {}) {
   StoredPart part = parts.take(name);

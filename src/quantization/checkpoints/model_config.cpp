@@ -58,6 +58,10 @@ json in_lower_case(json value) {
   return value;
 }
 
+std::int64_t integer_setting(const char* name, const json& value) {
+  return naming([&] { return text("for {}, ", name); }, [&] { return io::integer_of(value); });
+}
+
 ModelConfig::ModelConfig(const std::string& folder) {
   io::naming_json("in config.json, ", [&] { read_model(folder); });
   for (const auto& tool : {std::pair("quantize_config.json", "gptq"), std::pair("quant_config.json", "awq"),
@@ -123,8 +127,7 @@ json ModelConfig::get(Spellings names) const {
 }
 
 std::int64_t ModelConfig::integer(Spellings names) const {
-  const json value = get(names);
-  return naming([&] { return text("for {}, ", *names.begin()); }, [&] { return io::integer_of(value); });
+  return integer_setting(*names.begin(), get(names));
 }
 
 bool ModelConfig::flag(Spellings names) const {

@@ -18,6 +18,9 @@ nlohmann::json member_of(const nlohmann::json& object, const std::string& name);
 /// Anything but text stays as it is.
 nlohmann::json in_lower_case(nlohmann::json value);
 
+/// As io::integer_of(), with an error that names the setting.
+std::int64_t integer_setting(const char* name, const nlohmann::json& value);
+
 /// config.json, and the file that some tools keep their settings in.
 class ModelConfig {
  public:

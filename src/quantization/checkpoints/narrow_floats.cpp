@@ -26,6 +26,9 @@ BlockShape block_of_whole_rows(const StoredWeight& weight) {
   const std::int64_t count = element_count(weight.scales.shape);
   if (count == 1) return BlockShape::tensor();
   if (shape.size() == 3 && count == shape[0]) return BlockShape::tile(shape[1], shape[2]);
+  if (shape.size() == 3 && weight.scales.shape == Dims{shape[0], 2, 1} && shape[1] % 2 == 0) {
+    return BlockShape::tile(shape[1] / 2, shape[2]);  // An expert's gate and up projections have one each.
+  }
   // One for each column of a square weight would pass for one for each row.
   if (weight.scales.shape.size() == shape.size() && weight.scales.matrix_shape()[shape.size() - 1] != 1) {
     weight.scales.refuse("one scale, or one for each output, since the config gives no block size");
@@ -65,8 +68,9 @@ std::optional<BlockShape> read_weight_block_size(const ModelConfig& config) {
 
 /// All of them multiply, whatever their name says.
 StoredPart take_fp8_scales(const std::string& name, PartFinder& parts) {
-  for (const std::string& scales :
-       {name + "_scale_inv", name + "_scale", name.substr(0, name.rfind('.')) + ".scale"}) {
+  std::vector<std::string> spellings = {name + "_scale_inv", name + "_scale"};
+  if (name.ends_with("weight")) spellings.push_back(layer_of_weight(name) + "scale");
+  for (const std::string& scales : spellings) {
     if (parts.shards().contains(scales)) return parts.take(scales);
   }
   throw InvalidArgument(text("there is no tensor '{0}_scale_inv' or '{0}_scale'", printable(name)));
@@ -91,13 +95,13 @@ StoredWeight describe_modelopt(const std::string& name, const nlohmann::json& se
   if (!is_nvfp4 && !has_tiles && algorithm != "fp8" && algorithm != "fp8_per_channel_per_token") {
     throw Unsupported(text("its quant_algo is '{}', which fusemm does not read", printable(algorithm)));
   }
-  const std::string layer = name.ends_with("weight") ? name.substr(0, name.rfind("weight")) : name + "_";
+  const std::string layer = name.ends_with("weight") ? layer_of_weight(name) : name + "_";
   if (parts.shards().contains(layer + "pre_quant_scale")) {
     throw Unsupported("it has a pre_quant_scale, so it is not the model's own weight");
   }
   const auto group_or = [&](std::int64_t usual) {
     const nlohmann::json size = member_of(settings, "group_size");
-    return size.is_null() ? usual : io::integer_of(size);
+    return size.is_null() ? usual : integer_setting("group_size", size);
   };
   StoredPart codes = parts.take(name);
   StoredPart scales = parts.take(layer + "weight_scale");

@@ -1,6 +1,8 @@
 #include "quantization/checkpoints/packing.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -13,15 +15,10 @@ namespace {
 
 constexpr std::int64_t kWordBytes = 4;
 
-/// The field that starts `shift` bits into one byte, and may end in another.
-std::uint8_t field_between(std::uint8_t low, std::uint8_t high, std::int64_t shift, int bits) {
-  return (low | high << 8) >> shift & ((1 << bits) - 1);
-}
-
 void unpack_along(const std::uint8_t* row, int bits, std::span<std::uint8_t> fields) {
-  for (std::int64_t column = 0; column < std::ssize(fields); ++column) {
-    const std::int64_t bit = column * bits;
-    fields[column] = field_between(row[bit / 8], row[(bit + bits - 1) / 8], bit % 8, bits);
+  for (std::size_t column = 0; column < fields.size(); ++column) {
+    const std::size_t bit = column * bits;
+    fields[column] = (row[bit / 8] | row[(bit + bits - 1) / 8] << 8) >> bit % 8;
   }
 }
 
@@ -34,27 +31,37 @@ void unpack_down(const std::uint8_t* matrix, const WordPacking& packing, std::in
   };
   const std::uint8_t* const low = first_column(bit / 8);
   const std::uint8_t* const high = first_column((bit + packing.bits - 1) / 8);
-  for (std::int64_t column = 0; column < std::ssize(fields); ++column) {
-    fields[column] =
-        field_between(low[column * kWordBytes], high[column * kWordBytes], bit % 8, packing.bits);
+  const int shift = static_cast<int>(bit % 8);
+  for (std::size_t column = 0; column < fields.size(); ++column) {
+    fields[column] = (low[column * kWordBytes] | high[column * kWordBytes] << 8) >> shift;
   }
 }
 
-void pack_row(std::span<const std::uint8_t> fields, Repacking to, std::uint8_t* row) {
-  for (std::int64_t column = 0; column < std::ssize(fields); ++column) {
-    const int field = fields[to.columns.empty() ? column : to.columns[column]] + to.addend;
-    row[column * to.bits / 8] |= (field & ((1 << to.bits) - 1)) << column * to.bits % 8;
+void gather_columns(const std::uint8_t* fields, std::span<const std::int32_t> columns,
+                    std::uint8_t* gathered) {
+  for (const std::int32_t column : columns) *gathered++ = fields[column];
+}
+
+/// Each field is in the lowest `field_bits` of a byte, under whatever followed it in its word.
+template <int kBits>
+void pack_row(const std::uint8_t* fields, int field_bits, int addend, std::span<std::uint8_t> row) {
+  const int mask = (1 << field_bits) - 1;
+  for (std::uint8_t& byte : row) {
+    int packed = 0;
+    for (int shift = 0; shift < 8; shift += kBits)
+      packed |= (((*fields++ & mask) + addend) & ((1 << kBits) - 1)) << shift;
+    byte = packed;
   }
 }
 
-/// In tiles, so that both sides use all of each cache line.
-void transpose_matrix(const char* from, char* to, std::int64_t rows, std::int64_t columns,
-                      std::int64_t bytes) {
-  constexpr std::int64_t kBand = 16;
+/// In bands, so that both sides use all of each cache line.
+template <std::int64_t kBytes>
+void transpose_matrix(const char* from, char* to, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t kBand = 64 / kBytes;
   for (std::int64_t top = 0; top < rows; top += kBand) {
     for (std::int64_t column = 0; column < columns; ++column) {
       for (std::int64_t row = top; row < std::min(top + kBand, rows); ++row) {
-        std::memcpy(to + (column * rows + row) * bytes, from + (row * columns + column) * bytes, bytes);
+        std::memcpy(to + (column * rows + row) * kBytes, from + (row * columns + column) * kBytes, kBytes);
       }
     }
   }
@@ -85,7 +92,10 @@ io::Array repack(io::Array packed, const WordPacking& from, const Dims& shape, c
   const std::int64_t pitch = packed.shape[last] * bytes_of(packed.dtype);
   const auto* const source = reinterpret_cast<const std::uint8_t*>(packed.bytes.data());
   auto* const target = reinterpret_cast<std::uint8_t*>(result.bytes.data());
-  std::vector<std::uint8_t> fields(shape[last]);
+  const auto pack = to.bits == 2 ? pack_row<2> : to.bits == 4 ? pack_row<4> : pack_row<8>;
+  std::vector<std::uint8_t> unpacked(in_bytes[last] * 8 / to.bits);
+  std::vector<std::uint8_t> gathered(unpacked.size());
+  const std::span fields = std::span(unpacked).first(shape[last]);
   for (std::int64_t row = 0; row < std::ssize(result.bytes) / in_bytes[last]; ++row) {
     stop_if_interrupted();
     if (from.runs_down) {
@@ -93,7 +103,9 @@ io::Array repack(io::Array packed, const WordPacking& from, const Dims& shape, c
     } else {
       unpack_along(source + row * pitch, from.bits, fields);
     }
-    pack_row(fields, to, target + row * in_bytes[last]);
+    gather_columns(fields.data(), to.columns, gathered.data());
+    pack((to.columns.empty() ? unpacked : gathered).data(), from.bits, to.addend,
+         std::span(target + row * in_bytes[last], in_bytes[last]));
   }
   return result;
 }
@@ -103,8 +115,11 @@ io::Array transposed_copy(const io::Array& array) {
   const std::int64_t rows = array.shape[array.shape.size() - 2];
   const std::int64_t columns = array.shape[array.shape.size() - 1];
   const std::int64_t bytes = bytes_of(array.dtype);
+  const auto transpose =
+      std::array{transpose_matrix<1>, transpose_matrix<2>, transpose_matrix<4>, transpose_matrix<8>}.at(
+          std::countr_zero<std::uint64_t>(bytes));
   for (std::int64_t start = 0; start < std::ssize(array.bytes); start += rows * columns * bytes) {
-    transpose_matrix(&array.bytes[start], &result.bytes[start], rows, columns, bytes);
+    transpose(&array.bytes[start], &result.bytes[start], rows, columns);
   }
   return result;
 }

@@ -38,6 +38,11 @@ const auto layer = fusemm::parse("relu(X @ W.mT + B)");
 const auto x = zeros({4, 256}), weights = zeros({6, 256}), bias = zeros({6}), y = zeros({4, 6});
 }  // namespace quantized
 
+namespace checkpoints {
+const fusemm::Device device = fusemm::Device::cpu();
+inline void use(const std::string& /*name*/, const fusemm::Argument& /*tensor*/) {}
+}  // namespace checkpoints
+
 namespace npu {
 const auto a = zeros({128, 64}), b = zeros({64, 30720}), out = zeros({128, 30720});
 }  // namespace npu
