@@ -85,7 +85,9 @@ void check_weights_are_whole(const ModelConfig& model) {
 CompressedConfig read_compressed_config(const ModelConfig& model) {
   check_weights_are_whole(model);
   CompressedConfig read;
-  for (const auto& [name, group] : model.get({"config_groups"}).get<json::object_t>()) {
+  const json groups = model.find({"config_groups"});
+  if (groups.is_null()) return read;
+  for (const auto& [name, group] : groups.get<json::object_t>()) {
     const json weights = group.value("weights", json());
     if (weights.is_null()) continue;
     const json own_format = member_of(group, "format");
