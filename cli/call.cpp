@@ -63,8 +63,7 @@ std::optional<ir::Term> to_constant(std::string_view value) {
 
 Quantized without_memory(const QuantizedForm& form, DType dtype, Device device) {
   quantization::check_form(form, dtype);
-  return Quantized(
-      std::make_shared<const Quantized::State>(Quantized::State{form, ScaleType::f32, dtype, device}));
+  return Quantized(std::make_shared<const Quantized::State>(Quantized::State{form, dtype, device}));
 }
 
 }  // namespace
