@@ -28,6 +28,18 @@ FUSEMM_INLINE f32 code_value(u32 word, int shift) {
   }
 }
 
+/// Two f16 from two fp8, on compute capability 8.9 and up.
+template <class T>
+FUSEMM_INLINE u32 halves_of(u16 codes) {
+  u32 halves;
+  if constexpr (kSame<T, e4m3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  }
+  return halves;
+}
+
 /// The entry at bit `shift` of a table's word.
 template <tile::TableType kType>
 FUSEMM_INLINE f32 table_value(u32 word, u32 shift) {
@@ -39,7 +51,12 @@ FUSEMM_INLINE f32 table_value(u32 word, u32 shift) {
   } else if constexpr (kType == tile::TableType::bf16) {
     return widen(bf16{static_cast<u16>(bits)});
   } else if constexpr (kType == tile::TableType::ue4m3) {
+#if __CUDA_ARCH__ >= 890
+    // Both entries of a half convert together.
+    return widen(f16{static_cast<u16>(halves_of<e4m3>(word >> (shift & 16)) >> (shift & 8) * 2)});
+#else
     return widen(e4m3{static_cast<u8>(bits)});
+#endif
   } else {
     // Zero times infinity is NaN, and a zero becomes the least scale.
     const f32 power = __uint_as_float((bits & 255) << 23);
@@ -112,12 +129,7 @@ struct Pairs {
       return subtract(with_exponent(word, 0x007f007f), with_exponent(word, 0x00800080));
     } else {
       const auto codes = static_cast<u16>(__byte_perm(low, high, first * 0x11 + 0x10));
-      u32 halves;
-      if constexpr (kCode == Code::e4m3) {
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
-      } else {
-        asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(codes));
-      }
+      const u32 halves = halves_of<Either<kCode == Code::e4m3, e4m3, e5m2>>(codes);
       if constexpr (kHalf) return halves;
       return of(widen(f16{static_cast<u16>(halves)}), widen(f16{static_cast<u16>(halves >> 16)}));
     }
