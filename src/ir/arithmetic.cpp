@@ -79,7 +79,8 @@ Value of_integers(Op op, std::string_view symbol, const Value& a, const Value& b
   const DType dtype = arithmetic_type(a, b);
   if (!is_integer(dtype)) throw Unsupported(text("'{}' takes integers, not {}", symbol, to_string(dtype)));
   const Matched pair = matched(op, a, b, dtype);
-  const auto divisor = ir::literal_of(pair.b);
+  // Every empty tensor is a constant 0.
+  const auto divisor = element_count(pair.b.shape()) > 0 ? ir::literal_of(pair.b) : std::nullopt;
   if ((op == Op::floor_divide || op == Op::remainder) && divisor && divisor->integer == 0)
     throw InvalidArgument(text("'{}' cannot divide an integer by 0", symbol));
   return binary(op, pair);
