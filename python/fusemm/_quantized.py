@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, final
 
@@ -59,6 +60,10 @@ class Quantized:
 
     _held: _native.QuantizedData
     _library: Library
+    # Dynamo cannot ask _held, and a compiled model may ask these of its weights.
+    _dtype: str
+    _shape: Shape
+    _gpu: int | None
 
     def __init__(
         self,
@@ -90,8 +95,36 @@ class Quantized:
         memory.adopt(_native.wrap_quantized(codes, grid, *form, points, factor, order, memory), self)
 
     def _hold(self, held: _native.QuantizedData, library: Library) -> Quantized:
-        self.__dict__.update(_held=held, _library=library)
+        self.__dict__.update(
+            _held=held, _library=library, _dtype=held.dtype, _shape=held.shape, _gpu=held.gpu
+        )
         return self
+
+    def _like(self, held: _native.QuantizedData) -> Quantized:
+        return object.__new__(Quantized)._hold(held, self._library)
+
+    @cached_property
+    def _buffer(self) -> Any:
+        """Its memory, as the tensor that a compiled graph takes."""
+        from ._pytorch.buffers import buffer_of
+
+        return buffer_of(self)
+
+    def _over(self, buffer: Any) -> Quantized:
+        """One of the same form, whose memory is that tensor's."""
+        memory = _Memory(self._library, self._library.gpu_of(buffer))
+        return memory.adopt(self._held.over(self._library.export(buffer, "a buffer", True), memory))
+
+    def _parts(self) -> dict[str, Any]:
+        """What the constructor takes, on the host and by name. A transpose leaves them alone."""
+        library, parts = self._library, {}
+
+        def allocate(name: str, dtype: str, shape: Shape) -> object:
+            parts[name] = library.allocator(dtype, shape, None)()
+            return library.export(parts[name], name, True)
+
+        self._held.write_parts(allocate, _Memory(library, self._held.gpu))
+        return parts
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a Quantized is immutable, so {name} cannot be set")
@@ -113,11 +146,11 @@ class Quantized:
 
     @property
     def dtype(self) -> Any:
-        return self._library.dtype(self._held.dtype)
+        return self._library.dtype(self._dtype)
 
     @property
     def shape(self) -> Shape:
-        return self._held.shape
+        return self._shape
 
     @property
     def ndim(self) -> int:
@@ -125,7 +158,7 @@ class Quantized:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._held.gpu is None else f"cuda:{self._held.gpu}"
+        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
 
     @property
     def nbytes(self) -> int:
@@ -137,7 +170,7 @@ class Quantized:
         """The same memory, with the last two axes swapped."""
         if (tracer := ACTIVE.get()) is not None:
             return tracer.enter(tracer.apply, "mT", self)  # type: ignore[no-any-return]
-        return object.__new__(Quantized)._hold(self._held.transposed(), self._library)
+        return self._like(self._held.transposed())
 
     @property
     def T(self) -> Quantized:

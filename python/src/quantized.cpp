@@ -1,13 +1,19 @@
 // Quantized tensors. Tensors arrive here exported, and fusemm/_quantized.py keeps their libraries.
 #include "quantization/quantized.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
+#include "api/cache.hpp"
 #include "bindings.hpp"
+#include "core/text.hpp"
 #include "dlpack.hpp"
+#include "fusemm/error.hpp"
 #include "native_work.hpp"
 
 namespace fusemm::python {
@@ -69,6 +75,68 @@ Quantized copy_to(const Quantized& quantized, GpuIndex gpu, nb::handle memory) {
                      [&](const MemoryOptions& options) { return quantized.to(device_at(gpu), options); });
 }
 
+/// Equal for two tensors if the memory of one can stand for that of the other.
+std::string form_of(const Quantized& quantized) {
+  api::Key key;
+  key.add(quantized.state()->form);
+  key.add(static_cast<std::int64_t>(quantized.dtype()));
+  return nb::cast<std::string>(nb::bytes(key.bytes().data(), key.bytes().size()).attr("hex")());
+}
+
+/// All its memory, for DLPack. `owner` must keep that alive.
+nb::ndarray<nb::array_api, std::uint8_t> export_memory(const Quantized& quantized, nb::handle owner) {
+  const Device device = quantized.device();
+  const int kind = device.kind == Device::Kind::cpu ? kDLCPU : kDLCUDA;
+  return {quantized.state()->memory.get(),
+          {quantized.bytes()},
+          owner,
+          {},
+          nb::dtype<std::uint8_t>(),
+          kind,
+          device.index};
+}
+
+/// The form alone. It is of use only to view_as().
+Quantized blank_of(const Quantized& quantized) {
+  Quantized::State state = *quantized.state();
+  state.memory = nullptr;
+  state.lease = nullptr;
+  return Quantized(std::make_shared<const Quantized::State>(std::move(state)));
+}
+
+/// Over a copy of what export_memory() gave for a tensor of this form.
+Quantized view_as(const Quantized& like, nb::handle exported, nb::handle memory) {
+  const TensorView bytes = view_of(exported, "the memory of a Quantized");
+  const Dims shape{static_cast<std::int64_t>(like.bytes())};
+  if (bytes.dtype != DType::u8 || bytes.shape != shape || bytes.strides[0] != 1) {
+    throw InvalidArgument(text("the memory of a Quantized is {} {}, but it must be contiguous uint8 {}",
+                               to_string(bytes.dtype), to_string(bytes.shape), to_string(shape)));
+  }
+  Quantized::State state = *like.state();
+  state.device = bytes.device;
+  state.memory = owned_by(exported, bytes.data);
+  return with_memory(memory, [&](const MemoryOptions& options) {
+    return Quantized(quantization::publish(state, options.stream));
+  });
+}
+
+Quantized acting_as(const Quantized& quantized, std::string_view dtype) {
+  Quantized::State state = *quantized.state();
+  state.dtype = parse_dtype(dtype);
+  quantization::check_form(state.form, state.dtype);
+  return Quantized(std::make_shared<const Quantized::State>(std::move(state)));
+}
+
+/// `allocate(name, dtype, shape)` gives a row-major tensor on the host for each part, exported.
+void write_parts(const Quantized& quantized, nb::handle allocate, nb::handle memory) {
+  const auto parts =
+      with_memory(memory, [&](const MemoryOptions& options) { return quantization::parts_of(quantized, options.stream); });
+  for (const auto& [name, part] : parts) {
+    const nb::object exported = allocate(name, to_string(part.dtype), to_tuple(part.shape));
+    std::ranges::copy(part.bytes, static_cast<char*>(view_of(exported, "a part").data));
+  }
+}
+
 void save_all(const nb::bytes& path, const nb::dict& given, bool force) {
   NamedQuantized tensors;
   for (const auto [name, held] : given)
@@ -101,6 +169,16 @@ void bind_quantized(nb::module_& module) {
                      return self.device() == Device::cpu() ? GpuIndex() : self.device().index;
                    })
       .def_prop_ro("bytes", &Quantized::bytes)
+      .def_prop_ro("is_transposed", [](const Quantized& self) { return self.state()->form.transposed; })
+      .def_prop_ro("form", &form_of)
+      .def_prop_ro(
+          "address",
+          [](const Quantized& self) { return reinterpret_cast<std::uintptr_t>(self.state()->at(0)); })
+      .def("export", &export_memory)
+      .def("write_parts", &write_parts)
+      .def("blank", &blank_of)
+      .def("over", &view_as)
+      .def("acting_as", &acting_as)
       .def("transposed", &Quantized::transposed)
       .def("to", &copy_to)
       .def("dequantize", &dequantize_into);

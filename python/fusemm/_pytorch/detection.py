@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from .buffers import QuantizedInput
+
 
 def is_compiling() -> bool:
     """Whether torch.compile is reading the caller's bytecode."""
@@ -52,6 +54,8 @@ def needs_dispatch(values: Sequence[Any]) -> bool:
     for value in values:
         kind = type(value)
         if kind is not tensor and kind is not parameter:
+            if kind is QuantizedInput:
+                return True
             if not issubclass(kind, tensor):
                 continue
             if value.__torch_dispatch__ is not tensor.__torch_dispatch__:

@@ -12,6 +12,7 @@ from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
 from . import autograd, operator
 from .detection import is_distributed, needs_dispatch
+from .operands import tensor_of
 from .updates import check_apart, check_autograd_allows
 
 
@@ -29,7 +30,7 @@ def call(
         raise Unsupported("torch.jit.trace cannot record fusemm: use torch.export or torch.compile")
     if torch._C._are_functorch_transforms_active():
         raise Unsupported("torch.func cannot transform fusemm: use torch.autograd")
-    tensors = {place: operand for place, operand in enumerate(operands) if isinstance(operand, torch.Tensor)}
+    tensors = {place: tensor for place, tensor in enumerate(map(tensor_of, operands)) if tensor is not None}
     if len(tensors) < len(operands):
         operands = tuple(
             float(operand) if KINDS.get(type(operand)) is float else operand for operand in operands

@@ -12,10 +12,18 @@ from .._libraries import Torch
 from .._native import Unsupported
 from .._program import Program, TensorType
 from .._tracing.outline import Number, cached_name_of_dtype
+from .buffers import QuantizedInput
 
 TORCH: Torch = KINDS[torch.Tensor]  # type: ignore[assignment]
 
 Run = Callable[[Program, tuple[Any, ...]], tuple[Any, ...]]
+
+
+def tensor_of(operand: Any) -> Any:
+    """The tensor that PyTorch sees of an operand, or None."""
+    if type(operand) is QuantizedInput:
+        return operand.buffer
+    return operand if isinstance(operand, torch.Tensor) else None
 
 
 def is_symbolic(value: object) -> bool:
@@ -35,6 +43,6 @@ def hint_of(size: Any) -> int:
 
 
 def type_of(value: Any, number: Number = int) -> TensorType | int | None:
-    if isinstance(value, torch.Tensor) or is_held(value):
+    if isinstance(value, torch.Tensor | QuantizedInput) or is_held(value):
         return TensorType(cached_name_of_dtype(value.dtype), tuple(map(number, value.shape)))
     return None if isinstance(value, float) else number(value)

@@ -18,12 +18,14 @@ import torch
 from .._kinds import is_held
 from .._native import MAX_SPECIALIZATIONS, Unsupported
 from .._program import Options, Program
-from .operands import TORCH, hint_of, is_symbolic, type_of
+from .buffers import QuantizedInput, quantized_in
+from .operands import TORCH, hint_of, is_symbolic, tensor_of, type_of
 from .sizes import result_types
 from .updates import check_apart
 
 _VERSION = 1
 _TENSOR = "tensor"
+_QUANTIZED = "quantized"
 _UPDATED = "updated"
 
 # What JSON cannot hold goes by a name that no other process has.
@@ -49,8 +51,9 @@ def _named(name: str) -> Any:
 def describe(source: dict[str, Any], arguments: Sequence[Any], results: Sequence[Any]) -> str:
     """`source` has a program's "text" and "options", or its "name" in this process.
 
-    An argument is "tensor" for the operator's next one, a number, `[i]` for its size i, or the name of a
-    Quantized or Packed. For `run_into` it may be "updated", the next of the outputs that follow the new ones.
+    An argument is "tensor" for the operator's next one, `{"quantized": form}` if that is the buffer of one, a
+    number, `[i]` for its size i, or the name of a Packed or an exported Quantized. For `run_into` it may be
+    "updated", the next of the outputs that follow the new ones.
     A result is a type and a shape, whose sizes are numbers or `[i]`.
     """
     return json.dumps({"version": _VERSION, **source, "arguments": arguments, "results": results})
@@ -64,6 +67,8 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
         if isinstance(value, torch.SymInt):
             sizes.append(value)
             return [len(sizes) - 1]
+        if type(value) is QuantizedInput:
+            return {_QUANTIZED: value.form}
         if is_held(value):
             return _name_of(value)
         return _TENSOR if isinstance(value, torch.Tensor) else value
@@ -78,7 +83,7 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
         operands = [operand for operand in operands if not isinstance(operand, int)]
     shapes = [(kind.dtype, [spell(size) for size in kind.shape]) for kind in results]
     description = describe(source, [spell(operand) for operand in operands], shapes)
-    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    tensors = [tensor for tensor in map(tensor_of, operands) if tensor is not None]
     if not program.updates:
         return tuple(RUN(description, tensors, sizes))
     check_apart(program, values)
@@ -109,10 +114,13 @@ class Description:
         if self._takes_only_tensors:
             return tuple(tensors)
         rest = {_TENSOR: iter(tensors), _UPDATED: iter(updated)}
-        return tuple(
-            next(rest[item]) if item in (_TENSOR, _UPDATED) else _resolve(item, sizes)
-            for item in self._arguments
-        )
+
+        def operand(item: Any) -> Any:
+            if type(item) is dict:
+                return quantized_in(next(rest[_TENSOR]), item[_QUANTIZED])
+            return next(rest[item]) if item in (_TENSOR, _UPDATED) else _resolve(item, sizes)
+
+        return tuple(map(operand, self._arguments))
 
     def results(self, sizes: list[Any]) -> list[tuple[Any, tuple[Any, ...]]]:
         return [

@@ -25,8 +25,9 @@ from ..._tracing.reads import Guards
 from ..._tracing.results import with_constants
 from ..._tracing.trace import Tracing
 from .. import dispatch
+from ..buffers import QuantizedInput, form_of, is_of_form
 from ..operands import is_symbolic
-from .frame import Frame, Recipe
+from .frame import Frame, Recipe, has_buffer
 from .symbolic import AnySize, split_symbols, weakly
 
 _CALLS: dict[str, Callable[..., Any]] = {}
@@ -108,7 +109,10 @@ class _CallSite:
 
         any_size = AnySize(self.trace, outline, sizes, is_guarded=True)
         operands = [*(examples[position] for position in any_size.positions), *captured]
-        inputs = [variables[position] for position in any_size.positions]
+        inputs = [
+            frame.input_at(variables[at].source, examples[at]) if has_buffer(examples[at]) else variables[at]
+            for at in any_size.positions
+        ]
         inputs += frame.inputs_for(self.trace.guards, function, arguments.leaves)
         self.inputs = tuple(
             variable for variable, x in zip(inputs, operands, strict=True) if _fits_in_graph(x)
@@ -133,8 +137,10 @@ class _CompiledCall:
     ) -> None:
         self._any_size, self._guards, self._roots, self._options = any_size, guards, roots, options
         self._count, self._has_symbols = len(operands), any(map(is_symbolic, operands))
-        self._held = {at: weakref.ref(operand) for at, operand in enumerate(operands) if is_held(operand)}
-        self._constants = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x) and not is_held(x)}
+        self._forms = {at: form_of(x) for at, x in enumerate(operands) if has_buffer(x)}
+        outside = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x)}
+        self._held = {at: weakref.ref(x) for at, x in outside.items() if is_held(x)}
+        self._constants = {at: x for at, x in outside.items() if not is_held(x)}
 
     def start_from(self, values: Sequence[Any]) -> None:
         self._chosen = tuple([option(values) for option in self._options])
@@ -148,9 +154,11 @@ class _CompiledCall:
             tuple([option(values) for option in self._options]), self._chosen
         ):
             return False
-        if self._held:
+        if self._held or self._forms:
             operands = [*(leaves[position] for position in self._any_size.positions), *captured]
             if any(operands[at] is not held() for at, held in self._held.items()):
+                return False
+            if not all(is_of_form(operands[at], form) for at, form in self._forms.items()):
                 return False
         if self._has_symbols:
             self._witness(values)
@@ -164,6 +172,9 @@ class _CompiledCall:
         if self._held or self._constants:
             others = self._constants | {at: held() for at, held in self._held.items()}
             given = tuple(with_constants(given, dict(sorted(others.items()))))
+        if self._forms:
+            forms = self._forms
+            given = tuple(QuantizedInput(x, forms[at]) if at in forms else x for at, x in enumerate(given))
         program = self._any_size.program
         operands, out = self._any_size.seeded(given[: self._count]), given[self._count :]
         outputs = dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
@@ -171,7 +182,7 @@ class _CompiledCall:
 
 
 def _fits_in_graph(operand: object) -> bool:
-    return isinstance(operand, torch.Tensor | torch.SymInt)
+    return isinstance(operand, torch.Tensor | torch.SymInt) or has_buffer(operand)
 
 
 def _with_real_class(leaf: Any, variable: Any) -> Any:

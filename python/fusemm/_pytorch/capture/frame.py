@@ -113,18 +113,26 @@ class Frame:
         install_guard(sources.GlobalStateSource().make_guard(FUSEMM_READS))
 
     def inputs_for(self, guards: Guards, function: Any, leaves: tuple[Any, ...]) -> list[Any]:
-        """A variable for each tensor that the guards capture, and None for each other operand."""
+        """A variable for each tensor or buffer that the guards capture, and None for each other operand."""
         values = guards.values(function, leaves)
         assert values is not None
         self._check_unchanged(guards.steps, values)
         inputs: list[Any] = []
         for step in guards.captured:
-            is_tensor = isinstance(values[step], torch.Tensor)
-            source = self._source_of(guards.steps, values, step) if is_tensor else None
-            if is_tensor and self._value_of(source) is not values[step]:
-                raise Unsupported(f"{source.name} is not the tensor that the function reads there")  # type: ignore[union-attr]
-            inputs.append(VariableTracker.build(self._tx, values[step], source) if is_tensor else None)
+            value = values[step]
+            is_input = isinstance(value, torch.Tensor) or has_buffer(value)
+            inputs.append(
+                self.input_at(self._source_of(guards.steps, values, step), value) if is_input else None
+            )
         return inputs
+
+    def input_at(self, source: Any, value: Any) -> Any:
+        """The variable of a tensor, or of a Quantized's buffer."""
+        if self._value_of(source) is not value:
+            raise Unsupported(f"{source.name} is not the tensor that the function reads there")
+        if has_buffer(value):
+            source, value = sources.AttrSource(source, "_buffer"), value._buffer
+        return VariableTracker.build(self._tx, value, source)
 
     def _source_of(self, steps: Sequence[Step], values: Sequence[Any], index: int) -> Any:
         step, value = steps[index], values[index]
@@ -166,6 +174,11 @@ _SOURCES = {
     Load.ATTRIBUTE: sources.AttrSource,
     Load.CLASS_ATTRIBUTE: sources.AttrSource,
 }
+
+
+def has_buffer(operand: object) -> bool:
+    """Not for an exported graph: it would store the bytes, and their layout is free to change."""
+    return hasattr(type(operand), "_buffer") and not torch.compiler.is_exporting()
 
 
 def _is_in_graph(variable: Any) -> bool:
