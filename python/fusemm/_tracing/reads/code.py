@@ -32,6 +32,7 @@ _IGNORED = _modules(
     """fusemm logging warnings _py_warnings importlib _frozen_importlib _frozen_importlib_external pdb bdb
     traceback torch.profiler torch.autograd.profiler torch.cuda.nvtx"""
 )
+_LAYERS = "fusemm._modules.layers"  # These are part of the user's model, and read their own weights.
 _TRUSTED = _modules(
     """abc enum re typing typing_extensions inspect numbers numpy cupy jax ml_dtypes
     einops.einops einops.packing einops.parsing einops._backends einops._torch_specific
@@ -92,7 +93,7 @@ def purity_of_unfollowed(function: FunctionType) -> Purity:
 def treatment_of(module: object) -> Treatment:
     if not isinstance(module, str) or _RANDOM_OR_FILES.match(module):
         return Treatment.FOLLOWED
-    if _IGNORED.match(module):
+    if _IGNORED.match(module) and module != _LAYERS:
         return Treatment.IGNORED
     return Treatment.TRUSTED if _TRUSTED.match(module) else Treatment.FOLLOWED
 
