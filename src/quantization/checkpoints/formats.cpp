@@ -26,7 +26,7 @@ constexpr QuantMethod kQuantMethods[] = {{"awq", find_awq_weights},
                                          {"sparseml", find_compressed_weights}};
 
 StoredWeights find_by_method(const ModelConfig& config, PartFinder& parts) {
-  if (config.method().empty()) return {};
+  if (config.method().empty()) return find_state_dict_weights(parts);
   for (const QuantMethod& method : kQuantMethods) {
     if (method.name == config.method()) return method.find(config, parts);
   }

@@ -59,6 +59,7 @@ StoredWeights find_awq_weights(const ModelConfig& config, PartFinder& parts);
 StoredWeights find_fp8_weights(const ModelConfig& config, PartFinder& parts);
 StoredWeights find_modelopt_weights(const ModelConfig& config, PartFinder& parts);
 StoredWeights find_mxfp4_weights(const ModelConfig& config, PartFinder& parts);
+StoredWeights find_state_dict_weights(PartFinder& parts);
 
 /// In the format that the config names. Throws unless all other tensors are plain.
 StoredWeights find_weights(const ModelConfig& config, PartFinder& parts);

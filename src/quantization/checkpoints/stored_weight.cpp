@@ -189,6 +189,8 @@ Quantized StoredWeight::read(const io::Shards& shards, const MemoryOptions& memo
   parts.tensor_scale = tensor_scale;
   if (points) parts.zero_points = points->view();
   if (!order.empty()) parts.column_order = TensorView(order.data(), DType::i32, {form.k()});
+  std::optional<io::Array> stored_order;
+  if (column_order) parts.column_order = stored_order.emplace(read_part(shards, *column_order)).view();
   return Quantized(parts, memory);
 }
 

@@ -52,6 +52,8 @@ struct StoredWeight {
   bool global_scale_divides = false;
   /// The group of each column.
   std::optional<StoredPart> group_indices;
+  /// As in QuantizedParts: the codes already lie in this order.
+  std::optional<StoredPart> column_order;
 
   /// Throws InvalidArgument unless the types and shapes of its parts agree.
   void check() const;
