@@ -25,7 +25,8 @@ def _kept(formula: Callable[..., Any], /, **options: Any) -> Function:
     return Function(formula, options)
 
 
-def _run(formula: Callable[..., Any], options: dict[str, Any], out: Any, *args: Any) -> Any:
+def run_formula(formula: Callable[..., Any], options: dict[str, Any], out: Any, *args: Any) -> Any:
+    """As one Function for all callers with these options."""
     if is_compiling():
         from ._pytorch.capture import dynamo
 
@@ -43,7 +44,7 @@ def _run_eagerly(formula: Callable[..., Any], options: dict[str, Any], *args: An
 
 def matmul(a: Any, b: Any, out: Any = None, out_dtype: Any = None, **options: Any) -> Any:
     """a @ b, rounded once, to `out_dtype` if that is given."""
-    return _run(_matmul, options, out, a, b, out_dtype)
+    return run_formula(_matmul, options, out, a, b, out_dtype)
 
 
 def addmm(
@@ -51,4 +52,4 @@ def addmm(
 ) -> Any:
     """beta * c + alpha * (a @ b). With beta == 0, c is not read."""
     unread = not isinstance(beta, Proxy) and beta == 0
-    return _run(_addmm, options, out, c, a, b, alpha, 0 if unread else beta)
+    return run_formula(_addmm, options, out, c, a, b, alpha, 0 if unread else beta)

@@ -24,6 +24,7 @@ LAYERS = [
     "_checkpoints _function",
     "_language",
     "_blas",
+    "_modules",
     "__init__",
     "torch",
 ]

@@ -1,0 +1,1 @@
+"""PyTorch modules whose weights are Quantized, and the functions that put them into a model."""

@@ -1,0 +1,213 @@
+"""load_: a model filled from a folder. All is read and checked before anything changes."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.hub import tqdm
+
+from .._checkpoints import Checkpoint
+from .._native import InvalidArgument, Unsupported
+from .._quantized import PathName, Quantized, dequantize
+from . import hugging_face
+from .hugging_face import Target
+from .layers import converted, is_transposed, quantized_weights, replaceable_weights, set_plain, set_quantized
+from .quantizing import Model, check_call
+from .stacking import stacked
+
+# How the checkpoint's tool would quantize activations and attention's cache. The weights need none of it.
+_OF_ACTIVATIONS = re.compile(
+    r"\.((input|output)_(global_scale|scale|zero_point)|(q|k|v|kv|prob)_(scale|zero_point))$"
+)
+
+
+def load_(
+    model: Model,
+    folder: PathName,
+    device: Any = None,
+    *,
+    strict: bool = True,
+    progress: bool = True,
+    **options: Any,
+) -> Model:
+    """Fills the model from a Hugging Face folder, in place, and returns it. Quantized weights stay quantized.
+
+    Without a `device`, tensors stay where they are, and those on the meta device go to the CPU. Unless
+    `strict`, the folder and the model may each have tensors that the other lacks. `options` are those of
+    `jit`, for each quantized layer. If it fails, nothing changes.
+    """
+    check_call(model, options)
+    slots = _slots_of(model)
+    source = _Source(Checkpoint(folder), model, slots)
+    ties: dict[object, list[_Slot]] = defaultdict(list)
+    for slot in slots.values():
+        ties[(slot.module, slot.name) if type(slot.value) is Quantized else id(slot.value)].append(slot)
+    absent = [tied[0] for tied in ties.values() if not any(slot.key in source.pieces for slot in tied)]
+    if missing := [slot.key for slot in absent if strict or _is_meta(slot.value)]:
+        raise InvalidArgument(f"the model has tensors that '{folder}' lacks: {_listed(missing)}")
+    if strict and (unused := source.unused()):
+        raise InvalidArgument(f"'{folder}' has tensors that the model lacks: {_listed(unused)}")
+
+    changes = list(_computed_buffers(model))
+    with tqdm(total=len(ties) or None, desc="Loading", unit=" tensors", disable=not progress) as bar:
+        for tied in ties.values():
+            changes += _read_tied(source, tied, device)
+            bar.update(1)
+    for change in changes:
+        change.make(options)
+    hugging_face.save_as_it_is(model)
+    return model if device is None else model.to(device)  # type: ignore[attr-defined]
+
+
+class _Slot(NamedTuple):
+    key: str
+    module: Any
+    name: str
+    value: Any
+
+
+class _Change(NamedTuple):
+    slots: list[_Slot]  # They share the new value.
+    value: Any
+    keeps_ties: bool = True  # Whether they are all that shared the old one.
+
+    def make(self, options: dict[str, Any]) -> None:
+        _, module, name, old = self.slots[0]
+        if type(self.value) is Quantized:
+            set_quantized(module, name, self.value, options)
+        elif self.keeps_ties and isinstance(old, torch.Tensor) and not old.is_meta:
+            old.data = self.value  # An optimizer may hold it.
+        else:
+            is_buffer, learns = name in module._buffers, getattr(old, "requires_grad", False)
+            new = self.value if is_buffer else torch.nn.Parameter(self.value, learns)
+            for slot in self.slots:
+                set_plain(slot.module, slot.name, new)
+
+
+class _Source:
+    """A checkpoint, by the model's keys."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, keys: Collection[str]) -> None:
+        self._checkpoint, self._model = checkpoint, model
+        renamed = hugging_face.renamer(model, keys)
+        self.pieces: dict[str, dict[Target, str]] = {}
+        self._others: list[str] = []
+        for name in checkpoint.names:
+            # A quantized weight's axes are known, whatever the rules would do to a plain one's.
+            target = Target(name) if name in keys and checkpoint.is_quantized(name) else renamed(name)
+            if target.key not in keys:
+                self._others.append(name)
+            elif (other := self.pieces.setdefault(target.key, {}).setdefault(target, name)) != name:
+                raise InvalidArgument(f"'{other}' and '{name}' are both the model's '{target.key}'")
+
+    def unused(self) -> list[str]:
+        """Those that would have changed the model's results."""
+
+        def is_idle(name: str) -> bool:
+            if _OF_ACTIVATIONS.search(name) or hugging_face.is_ignored(self._model, name):
+                return True
+            return (
+                name.endswith(".bias") and not self._checkpoint.read(name).any()
+            )  # GPTQ's tools give each layer one.
+
+        return [name for name in self._others if not is_idle(name)]
+
+    def read(self, slot: _Slot) -> Any:
+        """On the host, with its axes in the model's order."""
+        pieces = self.pieces[slot.key]
+        name = pieces.get(Target(slot.key))
+        value = self._checkpoint.read(name) if name is not None else self._stack(slot, pieces)
+        if type(value) is not Quantized:
+            return value
+        if value.ndim > 2 and not hasattr(slot.module, "is_transposed"):
+            kind = type(slot.module).__name__
+            raise Unsupported(
+                f"'{slot.key}' is quantized, but a {kind} does not say which axis has the inputs"
+            )
+        return value.mT if is_transposed(slot.module) else value
+
+    def _stack(self, slot: _Slot, pieces: dict[Target, str]) -> Any:
+        count, each = slot.value.shape[0], next(iter(pieces)).pieces
+        experts = [
+            [Target(slot.key, expert, piece, each) for piece in range(each)] for expert in range(count)
+        ]
+        if wrong := set(pieces).symmetric_difference(target for expert in experts for target in expert):
+            number = min(target.expert or 0 for target in wrong)
+            raise InvalidArgument(
+                f"'{slot.key}' has {count} experts, but the folder's differ at number {number}"
+            )
+        try:
+            return stacked(
+                [[self._checkpoint.read(pieces[target]) for target in expert] for expert in experts]
+            )
+        except Unsupported as error:
+            raise Unsupported(f"cannot stack the experts of '{slot.key}': {error}") from None
+
+
+def _slots_of(model: Any) -> dict[str, _Slot]:
+    """All that a checkpoint fills. A module that is in the model twice has two slots for each."""
+    slots = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        tensors = module._parameters | module._buffers | quantized_weights(module)
+        for name, value in tensors.items():
+            if value is not None and name not in module._non_persistent_buffers_set:
+                key = f"{path}.{name}".lstrip(".")
+                slots[key] = _Slot(key, module, name, value)
+    return slots
+
+
+def _read_tied(source: _Source, tied: list[_Slot], device: Any) -> list[_Change]:
+    """Slots that share a tensor go on doing so, unless the checkpoint has other values for them."""
+    given = [(slot, source.read(slot)) for slot in tied if slot.key in source.pieces]
+    if not given:
+        return []
+    first = given[0][1]
+    apart = [(slot, value) for slot, value in given[1:] if not _is_same(value, first)]
+    together = [slot for slot in tied if not any(slot is other for other, _ in apart)]
+    changes = [([slot], value) for slot, value in apart] + [(together, first)]
+    return [_Change(slots, _fitted(slots, value, device), not apart) for slots, value in changes]
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b)
+
+
+def _fitted(slots: list[_Slot], value: Any, device: Any) -> Any:
+    """In the model's type and place. It stays quantized if one layer holds it, and can take that."""
+    key, module, name, old = slots[0]
+    if tuple(value.shape) != tuple(old.shape):
+        raise InvalidArgument(f"'{key}' has shape {list(value.shape)}, but the model's is {list(old.shape)}")
+    if device is None:
+        device = "cpu" if _is_meta(old) else old.device
+    if type(value) is Quantized:
+        if name in replaceable_weights(module) and all(slot.module is module for slot in slots):
+            return converted(value, torch.device(device), old.dtype)
+        value = dequantize(value)
+    if old.dtype.is_floating_point and not value.dtype.is_floating_point:
+        raise InvalidArgument(f"'{key}' is {value.dtype}, but the model's is {old.dtype}")
+    return value.to(device, old.dtype)
+
+
+def _computed_buffers(model: Any) -> Iterator[_Change]:
+    """No checkpoint has these, and on the meta device they have no values."""
+    for path, module in model.named_modules():
+        for name in module._non_persistent_buffers_set:
+            if _is_meta(old := module._buffers.get(name)):
+                key = f"{path}.{name}".lstrip(".")
+                if (values := hugging_face.computed_buffer(model, path, name)) is None:
+                    raise InvalidArgument(
+                        f"'{key}' is on the meta device, and is never saved: give it values first"
+                    )
+                yield _Change([_Slot(key, module, name, old)], values)
+
+
+def _is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and bool(value.is_meta)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if names[5:] else "")
