@@ -51,27 +51,32 @@ class Stages {
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
     int early_steps = kShape.early == tile::OperandSide::none ? 0 : kShape.stages;
     Pace<Spec> pace(params, rank);
-    const Position end = each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item,
-                                                              tile::KRange<int> range, int step, u32 slot) {
-      if constexpr (kShape.paces) pace.before_step();
-      if (early_steps > 0) {
-        --early_steps;
-        load_side<Segment, kShape.early != tile::OperandSide::left>(params, item, range, step, rank, slot);
-      } else {
-        load_boxes<Segment>(params, item, range, step, rank, slot);
-      }
-    });
+    const Position end = each_step<1>(
+        params, 0,
+        [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step, u32 slot) {
+          if constexpr (kShape.paces) pace.before_step();
+          if (early_steps > 0) {
+            --early_steps;
+            load_side<Segment, kShape.early != tile::OperandSide::left>(params, item, range, step, rank,
+                                                                        slot);
+          } else {
+            load_boxes<Segment>(params, item, range, step, rank, slot);
+          }
+        });
     if constexpr (kShape.paces) pace.leave();
     outlive_signals(end);
   }
 
-  /// By one warp.
-  static FUSEMM_INLINE void produce_tables(const Params& params) {
-    each_step(params, [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step,
-                                         u32 slot) {
-      fetch_tables<Segment>(params, item, range, step, slot);
-      full(slot).arrive_after_copies();
-    });
+  /// By kTableWarps warps, which take the steps in turn. With more of them than stages, one might mistake an
+  /// earlier phase for its own.
+  static constexpr int kTableWarps = tile::smaller(tile::kWarpgroupWarps - 1, kShape.stages);
+  static FUSEMM_INLINE void produce_tables(const Params& params, int warp) {
+    each_step<kTableWarps>(
+        params, warp,
+        [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step, u32 slot) {
+          fetch_tables<Segment>(params, item, range, step, slot);
+          full(slot).arrive_after_copies();
+        });
     commit_copies();
     wait_for_copies<0>();
   }
@@ -119,9 +124,10 @@ class Stages {
   }
 
  private:
-  /// Calls fill(segment, item, range, step, slot) for each of the block's steps, once its stage is free.
-  template <class Fill>
-  static FUSEMM_INLINE Position each_step(const Params& params, Fill fill) {
+  /// Calls fill(segment, item, range, step, slot) for one of every kEvery of the block's steps, after
+  /// `skipped` of them, once its stage is free.
+  template <int kEvery, class Fill>
+  static FUSEMM_INLINE Position each_step(const Params& params, int skipped, Fill fill) {
     Position stage;
     auto scheduler = make_scheduler<Spec>(params);
     Item<Spec> item;
@@ -130,6 +136,8 @@ class Stages {
       Spec::Segments::each(params, item, [&](auto segment, tile::KRange<int> range) {
 #pragma unroll 1
         for (int step = range.begin; step < range.end; ++step, stage.advance()) {
+          if (kEvery > 1 && skipped-- > 0) continue;
+          skipped = kEvery - 1;
           empty(stage.slot).wait(stage.phase ^ 1);
           fill(segment, item, range, step, stage.slot);
         }

@@ -92,6 +92,15 @@ struct Pairs {
     return a;
   }
 
+  /// One half of the pair in both. An instruction reads that at no cost.
+  static FUSEMM_INLINE u32 twice(u32 pair, int half) {
+    if (half == 0)
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+    if (half == 1)
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+    return pair;
+  }
+
   /// Whether T holds every entry of such a table.
   static constexpr bool holds(tile::TableType type) {
     using enum tile::TableType;
@@ -108,15 +117,23 @@ struct Pairs {
     return pair;
   }
 
-  /// From the lowest four bits of each half.
+  /// The e2m1 codes in nibble `place` of each half, as the least numbers of the type, where subnormals scale
+  /// as the codes' do: 2^-14 or 2^-126 of their values.
+  static FUSEMM_INLINE u32 least_e2m1(u32 word, int place) {
+    if constexpr (kHalf)
+      return (word >> 4 * place & 0x00070007) << 9 | (word >> 4 * place & 0x00080008) << 12;
+    // One product makes two copies of the code: one has its sign in place, and the other its size.
+    const int shift = place % 2 * 4;
+    return (word >> place / 2 * 8 & 0x000f000f << shift) * (0x1040 >> shift) & 0x81c081c0;
+  }
+
+  /// From nibble `place` of each half.
   template <Code kCode>
-  static FUSEMM_INLINE u32 from_nibbles(u32 word) {
+  static FUSEMM_INLINE u32 from_nibbles(u32 word, int place) {
     if constexpr (kCode == Code::int4) {
-      return subtract(with_exponent(word, 0x000f000f), kUnits | 0x00080008);
+      return subtract(with_exponent(word >> 4 * place, 0x000f000f), kUnits | 0x00080008);
     } else {
-      // As the smallest numbers of the type, where subnormals scale as the code's do.
-      const u32 small = (word & 0x00070007) << (kHalf ? 9 : 6) | (word & 0x00080008) << 12;
-      return multiply(small, kHalf ? 0x74007400 : 0x7e807e80);
+      return multiply(least_e2m1(word, place), kHalf ? 0x74007400 : 0x7e807e80);
     }
   }
 
@@ -159,18 +176,12 @@ struct ScaleTables {
   template <int kThreads, class Params, class Index>
   FUSEMM_INLINE void fetch(const Params& params, const tile::WorkItem<Index>& item, Index first_k, Index k,
                            int thread) const {
-    const auto copy = [&](const tile::TableLoader table, const tile::Loader loader, tile::Span<Index> span) {
-      const auto codes = tile::CodeTile<Index>::of(loader, span, first_k, k);
-      table.each_word(params.digits, item.batch, codes.rows, codes.first, codes.k, thread, kThreads,
-                      [&](int panel, i64 source, bool is_present, u32 to) {
-                        const u32* const base = global_at<u32>(params, table.tensor.slot + panel);
-                        copy_async<sizeof(u32)>(shared_base() + offset + to, base + source,
-                                                is_present ? sizeof(u32) : 0);
-                      });
-    };
-    if constexpr (Left::kScales.exists()) copy(Left::kScales, Left::kLoader, item.rows);
-    if constexpr (Left::kZeroPoints.exists()) copy(Left::kZeroPoints, Left::kLoader, item.rows);
-    if constexpr (Right::kScales.exists()) copy(Right::kScales, Right::kLoader, item.columns);
+    constexpr tile::Loader kLeft = Left::kLoader;
+    const auto left = tile::CodeTile<Index>::of(kLeft, item.rows, first_k, k);
+    copy<Left::kScales, kThreads>(params, item.batch, left, thread);
+    copy<Left::kZeroPoints, kThreads>(params, item.batch, left, thread);
+    copy<Right::kScales, kThreads>(params, item.batch, tile::CodeTile<Index>{item.columns, first_k, k},
+                                   thread);
   }
 
   // Each is that of code `k` of a row of the tile.
@@ -188,6 +199,17 @@ struct ScaleTables {
   }
 
  private:
+  template <tile::TableLoader kTable, int kThreads, class Params, class Index>
+  FUSEMM_INLINE void copy(const Params& params, int batch, tile::CodeTile<Index> codes, int thread) const {
+    constexpr tile::TableLoader kLocal = kTable;
+    constexpr int kBytes = kLocal.tensor.vector * sizeof(u32);
+    kLocal.each_vector(params.digits, batch, codes, thread, kThreads,
+                       [&](int panel, i64 source, int words, u32 to) {
+                         const u32* const base = global_at<u32>(params, kTable.tensor.slot + panel);
+                         copy_async<kBytes>(shared_base() + offset + to, base + source, words * sizeof(u32));
+                       });
+  }
+
   template <tile::TableLoader kTable>
   FUSEMM_INLINE Vector<f32, 2> entries(int k, int row, f32 otherwise) const {
     constexpr tile::TableLoader kLocal = kTable;

@@ -279,11 +279,12 @@ void OperandFeed::apply_tables(const ThreadBlock& block, int panel, tile::KStep<
   for (const tile::TableLoader& table : {loaders_.scales, loaders_.zero_points}) {
     if (!table.exists()) continue;
     const CheckedTensor tensor = parameters_.tensor(table.tensor, sizeof(float), panel);
-    table.each_word(launch.tables.digits.data(), block.item.batch, codes.rows, codes.first, codes.k, 0, 1,
-                    [&](int own, std::int64_t source, bool is_present, tile::u32 to) {
-                      if (own == panel && is_present)
-                        std::memcpy(&tables.at(to), tensor.read(source), sizeof(float));
-                    });
+    table.each_vector(launch.tables.digits.data(), block.item.batch, codes, 0, 1,
+                      [&](int own, std::int64_t source, int words, tile::u32 to) {
+                        if (own == panel && words > 0)
+                          std::memcpy(&tables.at(to), tensor.read(source, words, table.tensor.vector),
+                                      words * sizeof(float));
+                      });
   }
   const DType dtype = launch.work->dtype();
   const bool is_transposed = loader_.has_transposed_codes;

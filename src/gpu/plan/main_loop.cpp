@@ -13,7 +13,7 @@ const MainLoop& main_loop(Mainloop choice) {
   return **found;
 }
 
-std::array<int, 2> start_shape(Launch& launch, const Config& config) {
+std::array<int, 2> start_shape(Launch& launch, const Config& config, const Setting& setting) {
   constexpr int kLargestTile = 1024;
   const auto [rows, columns, k] = *config.tile;
   tile::Shape& shape = launch.shape;
@@ -24,7 +24,7 @@ std::array<int, 2> start_shape(Launch& launch, const Config& config) {
   require(rows % shape.left_panels == 0 && columns % shape.right_panels == 0,
           "the tile does not divide between two panels");
   const std::array panel{rows / shape.left_panels, columns / shape.right_panels};
-  start_segments(launch, panel);
+  start_segments(launch, panel, setting.memory);
   return panel;
 }
 

@@ -92,7 +92,7 @@ inline constexpr int kChunkK = 2048;
 inline constexpr int kSplitChunkK = 64;
 
 /// Sets the panels, the code and tile_k, and gives the rows and columns of one panel.
-std::array<int, 2> start_shape(Launch& launch, const Config& config);
+std::array<int, 2> start_shape(Launch& launch, const Config& config, const Setting& setting);
 /// kLongestTensorSum, or more where the results could not show it.
 std::int64_t longest_tensor_sum(const Work& work, const Setting& setting);
 /// The Shape::chunk_steps that keep a tensor core's sums accurate.

@@ -14,6 +14,7 @@ namespace {
 
 /// The K of one instruction.
 constexpr int kShortestGroup = 16;
+constexpr int kTableVector = 4;
 
 bool suits_fp8_cores(const lower::Decoding& decoding) {
   return (decoding.type == CodeType::e4m3 || decoding.type == CodeType::e5m2) &&
@@ -58,18 +59,34 @@ int rows_in_a_block(const lower::Operand& operand, int rows) {
   return static_cast<int>(count);
 }
 
+/// Whether four words down the rows are one aligned run of memory.
+bool has_row_vectors(const std::vector<lower::Access>& panels, const Memory& memory) {
+  return std::ranges::all_of(panels, [&](lower::Access panel) {
+    std::swap(panel.map.row, panel.map.column);
+    return column_vector(panel, memory, Tail::partial) == kTableVector;
+  });
+}
+
 /// Its columns become parts of a row of codes, several of which may share a word.
-tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, std::int64_t group,
-                            std::array<int, 2> extents, int block_rows) {
+tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, const lower::Operand& operand,
+                            int rows, RaggedAxis ragged, const Memory& memory) {
   if (panels.empty()) return {};
   require(are_alike(panels.front(), panels.back()), "the scales of its two panels are laid out differently");
   const DType dtype = panels.front().dtype;
+  const std::int64_t group = operand.decoding.value().group;
+  const int k = launch.shape.tile_k;
+  const std::array extents = has_transposed_codes(operand) ? std::array{k, rows} : std::array{rows, k};
+  // A group's tile may start at any row. Only fp8 gains from blocks.
+  const bool is_aligned = ragged == RaggedAxis::none;
+  const int block_rows = is_aligned && !is_decoded(operand) ? rows_in_a_block(operand, rows) : 1;
   const std::int64_t word_k = group * sizeof(float) / bytes_of(dtype);
   const auto part_k = static_cast<int>(std::gcd(word_k, kDecodedK));
   for (lower::Access& panel : panels) panel = as_words(panel);
   lower::Digits& columns = panels.front().map.column;
   if (!columns.empty() && word_k > part_k) columns.push_back({word_k / part_k, 0});
-  const tile::TableLoader table{.tensor = add_tensor(launch.tables, panels, 1),
+  const bool has_vectors =
+      is_aligned && block_rows == 1 && extents[0] % kTableVector == 0 && has_row_vectors(panels, memory);
+  const tile::TableLoader table{.tensor = add_tensor(launch.tables, panels, has_vectors ? kTableVector : 1),
                                 .panels = static_cast<int>(panels.size()),
                                 .rows = extents[0],
                                 .parts = std::max(extents[1] / part_k, 1),
@@ -82,18 +99,13 @@ tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, s
   return table;
 }
 
-OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int rows, bool is_left) {
+OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int rows, bool is_left,
+                             const Memory& memory) {
   if (!operand.decoding) return {operand.dtype()};
-  const lower::Decoding& decoding = *operand.decoding;
-  const int k = launch.shape.tile_k;
-  const std::array extents = decoding.is_transposed ? std::array{k, rows} : std::array{rows, k};
-  // Only fp8 gains from blocks, and a group's tile may start within one.
-  const int block_rows = is_decoded(operand) || launch.work->ragged(is_left) != RaggedAxis::none
-                             ? 1
-                             : rows_in_a_block(operand, rows);
+  const RaggedAxis ragged = launch.work->ragged(is_left);
   return {.dtype = operand.dtype(),
-          .scales = add_table(launch, decoding.scales, decoding.group, extents, block_rows),
-          .zero_points = add_table(launch, decoding.zero_points, decoding.group, extents, block_rows)};
+          .scales = add_table(launch, operand.decoding->scales, operand, rows, ragged, memory),
+          .zero_points = add_table(launch, operand.decoding->zero_points, operand, rows, ragged, memory)};
 }
 
 void require_wgmma_layout(const tile::Loader& loader) {
@@ -141,7 +153,7 @@ bool is_plain(const lower::Operand& operand) {
   return !operand.decoding || (!is_decoded(operand) && operand.decoding->scales.empty());
 }
 
-void start_segments(Launch& launch, std::array<int, 2> panel) {
+void start_segments(Launch& launch, std::array<int, 2> panel, const Memory& memory) {
   const Work& work = *launch.work;
   require(!is_decoded(work.first().right),
           "codes are decoded only on the left, which takes a swap of operands");
@@ -150,8 +162,8 @@ void start_segments(Launch& launch, std::array<int, 2> panel) {
   launch.shape.empty_ranges =
       work.step.product->groups || (work.segments().size() > 1 && launch.shape.split != tile::Split::none);
   for (const lower::Segment& segment : work.segments()) {
-    launch.segments.push_back({start_loaders(launch, segment.left, panel[0], true),
-                               start_loaders(launch, segment.right, panel[1], false)});
+    launch.segments.push_back({start_loaders(launch, segment.left, panel[0], true, memory),
+                               start_loaders(launch, segment.right, panel[1], false, memory)});
     if (segment.scale == lower::Scale{}) continue;
     launch.segments.back().scale_slot = add_word(
         launch.tables, {.kind = Word::Kind::scalar, .dtype = work.accumulator, .scale = segment.scale});

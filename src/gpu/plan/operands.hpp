@@ -26,7 +26,7 @@ bool is_plain(const lower::Operand& operand);
 
 /// Adds a plan for each segment, with its scale and its tables, for panels of these rows and columns. Throws
 /// a Rejection if there are codes on the right.
-void start_segments(Launch& launch, std::array<int, 2> panel);
+void start_segments(Launch& launch, std::array<int, 2> panel, const Memory& memory);
 
 /// For all the block's threads, into registers. The launch has its warps.
 tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector);

@@ -242,10 +242,24 @@ struct GatherLoader : Loader {
   }
 };
 
+/// Where one step's codes lie in their operand.
+template <class Index>
+struct CodeTile {
+  Span<Index> rows;
+  Index first = 0;  ///< In each row.
+  Index k = 0;      ///< The codes of a row.
+
+  /// `span` has the item's rows of that operand.
+  static constexpr CodeTile of(const Loader& loader, Span<Index> span, Index step_first, Index whole_k) {
+    if (loader.has_transposed_codes) return {{0, step_first, whole_k}, span.first, span.end};
+    return {span, step_first, whole_k};
+  }
+};
+
 /// Threads copy the scales or zero points of a tile of codes: a 32-bit word for each row and each `part_k`
 /// codes.
 struct TableLoader {
-  TensorRef tensor;  ///< Of words. Its columns are parts.
+  TensorRef tensor;  ///< Of words. Its columns are parts, and its vectors run down the rows.
   int panels = 1;
   int rows = 1;
   int parts = 0;     ///< In a row of the tile. 0: there is no table.
@@ -257,7 +271,7 @@ struct TableLoader {
 
   [[nodiscard]] constexpr bool exists() const { return parts > 0; }
   [[nodiscard]] constexpr int words() const { return parts * panels * rows / block_rows; }
-  [[nodiscard]] constexpr int bytes() const { return 8 * ((words() + 1) / 2); }
+  [[nodiscard]] constexpr int bytes() const { return 16 * ((words() + 3) / 4); }
 
   /// Of the word for code `k` of the tile. `row` runs on through the panels.
   [[nodiscard]] constexpr u32 offset(u32 k, u32 row) const {
@@ -269,41 +283,31 @@ struct TableLoader {
     return ((entries * group > 128 ? first : 0) + k) / group % entries * bits_of(type);
   }
 
-  /// Calls visit(panel, offset in the tensor, whether it exists, offset among the tables) for a thread's
-  /// words. Rows have `k` codes, and the tile starts at `first`.
+  /// Calls visit(panel, offset in the tensor, the words that exist, offset among the tables) for a thread's
+  /// vectors.
   template <class Index, class Visit>
-  constexpr void each_word(const FastDigit* digits, int batch, Span<Index> span, Index first, Index k,
-                           int thread, int threads, Visit visit) const {
+  constexpr void each_vector(const FastDigit* digits, int batch, CodeTile<Index> codes, int thread,
+                             int threads, Visit visit) const {
+    const auto [span, first, k] = codes;
     const i64 in_batch = tensor.batch.offset(digits, batch);
+    const int pitch = block_rows * tensor.vector;
     FUSEMM_PRAGMA(unroll 1)
     for (int part = 0; part < parts; ++part) {
       const Index column = first / part_k + part;
       const i64 in_column = in_batch + tensor.columns.offset(digits, column);
-      const Index rows_left = column * part_k < k ? span.end - span.first : 0;
+      const int rows_left =
+          column * part_k < k ? static_cast<int>(smaller<Index>(span.end - span.first, rows)) : 0;
       FUSEMM_PRAGMA(unroll 4)
-      for (int before = 0; before < rows; before += threads * block_rows) {
-        const int row = before + thread * block_rows;
-        if (rows % (threads * block_rows) != 0 && row >= rows) break;
+      for (int before = 0; before < rows; before += threads * pitch) {
+        const int row = before + thread * pitch;
+        if (rows % (threads * pitch) != 0 && row >= rows) break;
         const i64 source = in_column + tensor.rows.offset(digits, span.first + row);
         FUSEMM_PRAGMA(unroll)
         for (int panel = 0; panel < panels; ++panel)
-          visit(panel, source, row < rows_left, offset(part * part_k, panel * rows + row));
+          visit(panel, source, larger(smaller(rows_left - row, tensor.vector), 0),
+                offset(part * part_k, panel * rows + row));
       }
     }
-  }
-};
-
-/// Where one step's codes lie in their operand.
-template <class Index>
-struct CodeTile {
-  Span<Index> rows;
-  Index first = 0;  ///< In each row.
-  Index k = 0;      ///< The codes of a row.
-
-  /// `span` has the item's rows of that operand, and `step` its K.
-  static constexpr CodeTile of(const Loader& loader, Span<Index> span, Index step_first, Index whole_k) {
-    if (loader.has_transposed_codes) return {{0, step_first, whole_k}, span.first, span.end};
-    return {span, step_first, whole_k};
   }
 };
 

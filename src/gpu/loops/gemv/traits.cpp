@@ -39,7 +39,7 @@ void fit_gemv(Launch& launch, Config& config, const Setting& setting) {
   constexpr int kWarps = 8;
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
-  const auto [rows, columns] = start_shape(launch, config);
+  const auto [rows, columns] = start_shape(launch, config, setting);
   require(shape.right_panels == 1, "two panels must be on its long side");
   require(rows == tile::kWarpSize && columns <= kMostGemvColumns && std::has_single_bit<unsigned>(columns),
           "its tiles are 32 of each panel by 1, 2, 4 or 8");

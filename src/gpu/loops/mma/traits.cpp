@@ -95,7 +95,7 @@ void fit_mma(Launch& launch, Config& config, const Setting& setting) {
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
   require_mma_types(work, setting);
-  const auto [rows, columns] = start_shape(launch, config);
+  const auto [rows, columns] = start_shape(launch, config, setting);
   const auto is_power_of_two = [](int value) { return std::has_single_bit(static_cast<unsigned>(value)); };
   require(is_power_of_two(rows) && is_power_of_two(columns) && is_power_of_two(shape.tile_k),
           "the sides of its tiles are powers of two");

@@ -156,7 +156,7 @@ void fit_naive(Launch& launch, Config& /*config*/, const Setting& setting) {
                   .tile_k = 64};
   launch.threads = launch.shape.warps() * tile::kWarpSize;
   launch.resident_blocks = 8;
-  start_segments(launch, {});
+  start_segments(launch, {}, setting.memory);
   add_loaders(launch, [&](const lower::Operand& operand, bool is_left) {
     tile::VectorLoader loader = vector_loader(launch, operand, is_left, 1);
     loader.threads = 1;

@@ -27,7 +27,7 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
   require(is_plain(work.first().left) && is_plain(work.first().right), "simt does not decode");
-  const auto [rows, columns] = start_shape(launch, config);
+  const auto [rows, columns] = start_shape(launch, config, setting);
   require(std::has_single_bit<unsigned>(rows) && std::has_single_bit<unsigned>(columns) &&
               std::has_single_bit<unsigned>(shape.tile_k) && rows >= kWarpRows && columns >= kWarpColumns &&
               shape.tile_k >= kRun && shape.tile_k <= 64,

@@ -12,7 +12,20 @@ inline constexpr int kDecodedInstructionK = 16;
 /// For codes whose rows run along K. Without kScalesCodes, it leaves the scales to the sums.
 template <class Spec, class Segment, bool kScalesCodes>
 class RowDecoder {
+  using Left = typename Segment::Left;
+  using Element = typename Segment::Right::Element;
+  using Pair = Pairs<Element>;
+  static constexpr tile::Shape kShape = Spec::kShape;
+
  public:
+  /// Its values are too small by this factor. NVFP4 thus takes one multiplication, by a scale that bf16
+  /// holds.
+  static constexpr f32 kShortfall = kScalesCodes && kShape.code == Code::e2m1 && kSame<Element, bf16> &&
+                                            Left::kScales.type == tile::TableType::ue4m3 &&
+                                            Left::kScales.group <= 64 && !Left::kZeroPoints.exists()
+                                        ? 256
+                                        : 1;
+
   FUSEMM_INLINE RowDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
       : coord_(coord), stage_(stage), tables_(tables) {
     if constexpr (bits_of(kShape.code) == 4) {
@@ -27,11 +40,6 @@ class RowDecoder {
   }
 
  private:
-  using Left = typename Segment::Left;
-  using Element = typename Segment::Right::Element;
-  using Pair = Pairs<Element>;
-  static constexpr tile::Shape kShape = Spec::kShape;
-
   FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
 
   /// 16 bytes of one of the thread's rows.
@@ -42,9 +50,19 @@ class RowDecoder {
 
   /// The thread's two codes among the eight from `k` on.
   FUSEMM_INLINE u32 pair(int index, int k) const {
+    if constexpr (kShortfall != 1) {
+      // Two groups' scales convert together.
+      constexpr int kGroup = Left::kScales.group;
+      const int even = k / kGroup / 2 * 2 * kGroup;
+      const u32 both = Pair::multiply(
+          Pair::of(tables_.left_scale(even, row(index)), tables_.left_scale(even + kGroup, row(index))),
+          Pair::of(0x1p126f / kShortfall, 0x1p126f / kShortfall));
+      return Pair::multiply(Pair::least_e2m1(nibbles_[index].at[k / 32], k % 32 / 8),
+                            Pair::twice(both, k / kGroup % 2));
+    }
     u32 value;
     if constexpr (bits_of(kShape.code) == 4) {
-      value = Pair::template from_nibbles<kShape.code>(nibbles_[index].at[k / 32] >> k % 32 / 2);
+      value = Pair::template from_nibbles<kShape.code>(nibbles_[index].at[k / 32], k % 32 / 8);
     } else {
       const Vector<u32, 4> bytes = codes(index, k / 16);
       value = Pair::template from_bytes<kShape.code>(bytes.at[k % 16 / 4], bytes.at[k % 16 / 4 + 1],
@@ -79,6 +97,8 @@ class RowDecoder {
 template <class Spec, class Segment>
 class TransposedDecoder {
  public:
+  static constexpr f32 kShortfall = 1;
+
   FUSEMM_INLINE TransposedDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
       : coord_(coord), stage_(stage), tables_(tables) {}
 

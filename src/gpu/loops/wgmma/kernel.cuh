@@ -68,7 +68,7 @@ class WgmmaKernel {
     } else {
       if (warp == 0 && elected()) Stages<Spec>::produce_operands(params, rank);
       if constexpr (Stages<Spec>::kHasTables) {
-        if (warp == 1) Stages<Spec>::produce_tables(params);
+        if (warp > 0 && warp <= Stages<Spec>::kTableWarps) Stages<Spec>::produce_tables(params, warp - 1);
       }
     }
   }

@@ -32,6 +32,9 @@ class Multiplier {
         add_chunk(accumulators, range.end - step, kTransposed ? rows.first : step * kShape.tile_k);
       }
       after_issue();
+      if constexpr (kDecodes)
+        each_accumulator<Spec>(
+            [&](int row, int column) { accumulators[row][column] *= Decoder::kShortfall; });
     }
   }
 
@@ -53,6 +56,9 @@ class Multiplier {
 
   /// The sums of one piece of a chunk. Without pieces, it is as all the accumulators.
   using Piece = typename Spec::Accumulator[kPieceRows][kPieceColumns];
+
+  using Decoder = Either<kTransposed, TransposedDecoder<Spec, Segment>,
+                         RowDecoder<Spec, Segment, kShape.chunk_steps == 0>>;
 
   // Where a piece starts, among the thread's accumulators.
   static constexpr int first_row(int piece) { return piece * kPieceRows % kShape.thread_rows(); }
@@ -236,8 +242,7 @@ class Multiplier {
     constexpr int kSliceInstructions = kChunkK == kDecodedInstructionK ? 1 : 2;
     constexpr int kSliceK = kSliceInstructions * kDecodedInstructionK;
     Accumulators<Spec>& target = kInChunks ? chunk : accumulators;
-    const Either<kTransposed, TransposedDecoder<Spec, Segment>, RowDecoder<Spec, Segment, !kInChunks>>
-        decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables);
+    const Decoder decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables);
 #pragma unroll
     for (int first = 0; first < kShape.tile_k; first += kSliceK) {
       u32 fragments[kSliceInstructions][kBlocks][4];

@@ -150,7 +150,7 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   const Work& work = *launch.work;
   tile::Shape& shape = launch.shape;
   require_wgmma_types(work, setting);
-  const auto [rows, columns] = start_shape(launch, config);
+  const auto [rows, columns] = start_shape(launch, config, setting);
   const bool decodes = shape.code != tile::Code::none;
   const int k = line_k(work);
   const int width = columns * shape.right_panels;
