@@ -112,8 +112,8 @@ class Canvas {
 
   static std::vector<NodeBox> boxes_of(const ir::Graph& graph) {
     // In the order of ir::OpKind.
-    constexpr std::array<std::string_view, 8> kColors = {"#dbeafe", "#fdba74", "#f3f4f6", "#fef08a",
-                                                         "#dcfce7", "#f5d0fe", "#f5d0fe", "#ffffff"};
+    constexpr std::array<std::string_view, 9> kColors = {
+        "#dbeafe", "#fdba74", "#f3f4f6", "#fef08a", "#dcfce7", "#f5d0fe", "#f5d0fe", "#dcfce7", "#ffffff"};
     static_assert(kColors.size() == static_cast<int>(ir::OpKind::annotation) + 1);
     constexpr int kNoBox = -1;
     std::vector<NodeBox> boxes;

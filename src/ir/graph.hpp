@@ -76,7 +76,7 @@ struct Node {
   /// |------------------|-----------------------------------------------------------|
   /// | input, scalar    | the argument's position; a scalar has rank 0              |
   /// | arange           | start, step; rank 1, i64                                  |
-  /// | reshape          | none; or 1 for `detach`, which keeps the shape            |
+  /// | reshape          | none; or, keeping the shape, 1 for `detach`, 2 for `kept` |
   /// | permute          | for each axis, the operand's axis                         |
   /// | expand           | none; the rank stays, and axes of size 1 grow             |
   /// | slice            | axis, start, step (never 0)                               |
@@ -84,9 +84,11 @@ struct Node {
   /// | an indexing op   | the axis; 1 if negative indices count from the end, or 0  |
   /// | cast             | none; or 1 for `as_stored`                                |
   /// | exp              | none; or 1 where lowering has found the fast form enough  |
+  /// | abs              | none; or 1 where the same holds of all that leads to it   |
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
   /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |
+  /// | quantize         | code type, scale type, and the block's kind and sizes     |
   Dims attributes;
   Literal literal;  ///< Of a constant, which has rank 0.
 
@@ -102,6 +104,8 @@ inline bool has_full_range(DType dtype) {
 inline bool is_much_wider(std::int64_t columns, std::int64_t width) { return columns / 4 > width; }
 
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
+/// Lowering's own mark on a value that goes through memory, in its type.
+inline bool is_kept(const Node& node) { return node.op == Op::reshape && node.attributes == Dims{2}; }
 inline bool is_product(const Node& node) { return info(node.op).kind == OpKind::product; }
 
 /// Whether the node is a `grouped_mm` whose groups are runs of K, and not of rows.

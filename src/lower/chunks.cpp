@@ -281,7 +281,7 @@ std::int64_t rows_that_fit(const WideMatrix& matrix, std::int64_t trial_rows, co
 }  // namespace
 
 std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limits, const Draft& whole,
-                                     const Drafter& drafter) {
+                                     const Drafter& drafter, const Drafter& unquantized) {
   // Phases would have to be ordered around an update.
   if (std::ranges::any_of(problem.results, [](const Layout& result) { return result.updates.has_value(); }))
     return std::nullopt;
@@ -294,13 +294,16 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
   bool is_factored = false;
   const Drafter inside = [&](const Problem& chunk) {
     // Whether a chunk can use its factors depends on all of its rows.
-    std::optional<Draft> factored = limits.is_batch_invariant ? std::nullopt : draft_factored(chunk, drafter);
+    std::optional<Draft> factored =
+        limits.is_batch_invariant ? std::nullopt : draft_factored(chunk, unquantized);
     is_factored |= factored.has_value();
     return factored ? std::move(*factored) : drafter(chunk);
   };
   const Drafter before = [&](const Problem& earlier) {
     Draft plain = drafter(earlier);
-    return loop->follows_another ? draft_in_chunks(earlier, limits, plain, drafter).value_or(plain) : plain;
+    return loop->follows_another
+               ? draft_in_chunks(earlier, limits, plain, drafter, unquantized).value_or(plain)
+               : plain;
   };
 
   ChunkedProblem chunked(problem, *loop);

@@ -28,7 +28,7 @@ std::string name_of(const Operand& operand, const ir::Graph& graph) {
     if (!decoding->scales.empty()) form += text(" in groups of {}", decoding->group);
     if (!decoding->zero_points.empty()) form += " with zero points";
     if (decoding->is_transposed) form += ", transposed";
-    return text("{} ({}, decoded in the main loop)", graph.argument_names[panel.buffer.index], form);
+    return text("{} ({}, decoded in the main loop)", name_of(panel.buffer, graph), form);
   });
 }
 

@@ -33,7 +33,7 @@ class FreeAxes {
       maps_.push_back(term.source.offset);
       if (term.source.lookup) maps_.push_back(term.source.index);
       const std::int64_t size = domain_.count(domain_.variables_of(term.source.offset));
-      if (structure_.fold && op == Op::input && size > largest) {
+      if ((structure_.fold || piece.follows_loads) && op == Op::input && size > largest) {
         largest = size;
         guide = term.source.offset;
       }

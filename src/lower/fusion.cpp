@@ -114,12 +114,18 @@ bool are_coded_alike(const QuantizedForm* a, const QuantizedForm* b) {
          a->scales_whole_rows() == b->scales_whole_rows();
 }
 
+bool are_computed_alike(const std::optional<ComputedCodes>& a, const std::optional<ComputedCodes>& b) {
+  if (!a || !b) return !a && !b;
+  return a->type == b->type && a->group == b->group && a->pitch == b->pitch;
+}
+
 }  // namespace
 
 bool can_pair(const PieceOperands& a, const PieceOperands& b) {
   const auto is_contiguous = [](const Digits& k) { return k.empty() || k.back().stride == 1; };
   return std::ranges::equal(a.views, b.views, [&](const OperandView& x, const OperandView& y) {
-    return x.dtype == y.dtype && is_contiguous(x.k) == is_contiguous(y.k) && are_coded_alike(x.form, y.form);
+    return x.dtype == y.dtype && is_contiguous(x.k) == is_contiguous(y.k) &&
+           are_coded_alike(x.form, y.form) && are_computed_alike(x.computed, y.computed);
   });
 }
 

@@ -74,6 +74,20 @@ bool add_panels(Frame& frame, const Product& product, const PieceProduct& source
   return can_pair(frame.sources.front(), frame.sources.back());
 }
 
+/// Whether both load all of some tensor.
+bool shares_a_load(const Step& step, const Frame& frame) {
+  return std::ranges::any_of(step.loads, [&](const Access& load) {
+    return !is_broadcast(load.map.row) && !is_broadcast(load.map.column) &&
+           std::ranges::count(frame.loads, load) > 0;
+  });
+}
+
+/// Codes that may be stored across the order of their loads need a kernel that is shaped for it.
+bool suits_codes(const Part& part, const Frame& frame) {
+  if (!part.piece->follows_loads || part.step.product || has_reductions(part.step)) return true;
+  return frame.panels.empty() && !frame.reduces_in_program && shares_a_load(part.step, frame);
+}
+
 /// The part with the frame's extents, if it can share a step with it. Adds the part's needs to `frame`.
 std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) {
   const auto& source = part.piece->structure.product;
@@ -106,7 +120,7 @@ bool try_join(Group& group, std::initializer_list<const Part*> parts, const Limi
   Frame frame = group.frame;
   std::vector<Step> steps;
   for (const Part* part : parts) {
-    auto step = adapt(*part, frame, limits);
+    auto step = suits_codes(*part, frame) ? adapt(*part, frame, limits) : std::nullopt;
     if (!step) return false;
     steps.push_back(std::move(*step));
   }
@@ -204,26 +218,11 @@ class Grouper {
   explicit Grouper(const Limits& limits) : limits_(limits) {}
 
   void add(const Part& part) {
-    const int generation = part.piece->generation;
-    const std::int64_t elements = elements_of(part.step);
-    const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
-    const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
-    const auto joins_early = [&](Group* group) { return reads_the_same(part.step, *group) && joins(group); };
-    if (limits_.shares_accesses && can_run_earlier(*part.piece) && !groups_.empty()) {
-      const int earliest = std::min(part.piece->first_dependency - 1, groups_.front().first->generation);
-      for (int earlier = generation + 1; earlier <= earliest; ++earlier) {
-        if (!any_recent(earlier, elements, joins_early)) continue;
-        shares_loads_ = true;
-        return;
-      }
-    }
-    if (any_recent(generation, elements, joins)) return;
-    if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return;
-    Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
-    by_size_[{generation, elements}].push_back(&group);
-    group.updates = part.piece->updates.has_value();
-    group.reductions = part.piece->reductions;
-    group.members.push_back(adapt(part, group.frame, limits_).value());
+    const int generation = place(part);
+    const Buffer target = part.piece->target.buffer;
+    if (target.kind != Buffer::Kind::temporary) return;
+    int& last = written_in_.try_emplace(target.index, generation).first->second;
+    last = std::min(last, generation);
   }
 
   Grouping finish(const std::vector<PlacedStep>& inversions) {
@@ -245,6 +244,49 @@ class Grouper {
   }
 
  private:
+  /// Gives the generation of the group that takes the part.
+  int place(const Part& part) {
+    const int generation = part.piece->generation;
+    const std::int64_t elements = elements_of(part.step);
+    const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
+    const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
+    const auto joins_early = [&](Group* group) {
+      const bool follows = part.piece->follows_loads && shares_a_load(part.step, group->frame);
+      return (follows || reads_the_same(part.step, *group)) && joins(group);
+    };
+    if (limits_.shares_accesses && can_run_earlier(*part.piece) && !groups_.empty()) {
+      const int earliest = std::min(first_dependency(part) - 1, groups_.front().first->generation);
+      // Scales are found as early as they can be, so that their codes can be made beside others.
+      const bool finds_scales = part.piece->follows_loads && part.piece->structure.fold;
+      for (int moved = 1; moved <= earliest - generation; ++moved) {
+        const int earlier = finds_scales ? earliest + 1 - moved : generation + moved;
+        if (!any_recent(earlier, elements, joins_early)) continue;
+        shares_loads_ = true;
+        return earlier;
+      }
+    }
+    if (any_recent(generation, elements, joins)) return generation;
+    if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return generation;
+    Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
+    by_size_[{generation, elements}].push_back(&group);
+    group.updates = part.piece->updates.has_value();
+    group.reductions = part.piece->reductions;
+    group.members.push_back(adapt(part, group.frame, limits_).value());
+    return generation;
+  }
+
+  /// What a piece loads may have moved since the sweep.
+  [[nodiscard]] int first_dependency(const Part& part) const {
+    if (!part.piece->follows_loads || !lookups_of(part.step).empty()) return part.piece->first_dependency;
+    int first = std::numeric_limits<int>::max();
+    for (const Access& load : part.step.loads) {
+      if (load.buffer.kind != Buffer::Kind::temporary) continue;
+      const auto found = written_in_.find(load.buffer.index);
+      first = std::min(first, found == written_in_.end() ? part.piece->first_dependency : found->second);
+    }
+    return first;
+  }
+
   /// In the order of their addresses.
   static std::optional<Product> paired(std::vector<Product> panels) {
     if (panels.empty()) return std::nullopt;
@@ -264,6 +306,7 @@ class Grouper {
 
   Limits limits_;
   bool shares_loads_ = false;
+  std::map<int, int> written_in_;  ///< By temporary: the last generation that writes it.
   std::deque<Group> groups_;
   std::map<std::pair<int, std::int64_t>, std::vector<Group*>> by_size_;  ///< By generation and elements.
 };

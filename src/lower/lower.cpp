@@ -147,10 +147,12 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
 Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
   spell_out_decoding(problem, limits, transposes_codes);
+  const bool has_fp8_operands = quantize_operands(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
   Draft draft = draft_rewritten(problem, limits);
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
+  if (has_fp8_operands) draft.used |= kFp8Operands;
   return draft;
 }
 
@@ -174,12 +176,18 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
+  if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
 
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   const Drafter whole = [&](const Problem& part) { return draft_whole(part, limits); };
+  const Drafter unquantized = [&](const Problem& part) {
+    Limits exact = limits;
+    exact.quantizes_operands = false;
+    return draft_whole(part, exact);
+  };
   Draft draft = whole(problem);
-  if (auto chunked =
-          (omitted & kChunks) != 0 ? std::nullopt : draft_in_chunks(problem, limits, draft, whole)) {
+  if (auto chunked = (omitted & kChunks) != 0 ? std::nullopt
+                                              : draft_in_chunks(problem, limits, draft, whole, unquantized)) {
     draft = std::move(*chunked);
     keep_repeated_values_equal(draft.steps);
   }
@@ -209,6 +217,8 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
       if (pipelines.empty()) throw;
       continue;  // Its further temporaries are too large.
     }
+    // What is worth omitting in 16 bits is found from the most fused lowering in 16 bits.
+    if (omitted != 0) used &= ~kFp8Operands;
     for (Fusions fusion = 1; fusion <= used; fusion *= 2) {
       if ((used & ~omitted & fusion) != 0) waiting.insert(omitted | fusion);
     }

@@ -40,6 +40,10 @@ struct Limits {
   /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
   /// results may be read back.
   bool shares_accesses = true;
+  /// Whether a main loop takes fp8 codes and scales that earlier steps have made.
+  bool takes_computed_codes = false;
+  /// Whether 16-bit operands are quantized to fp8.
+  bool quantizes_operands = false;
   /// Whether several steps may be one kernel.
   bool joins_steps = false;
   /// No choice may depend on the number of rows, if it changes the bits of a row's results.

@@ -94,6 +94,7 @@ void mark_approximations(Step& step) {
     program[reduction.value].may_approximate &= reduction.may_approximate;
   for (auto user = program.rbegin(); user != program.rend(); ++user) {
     if (user->may_approximate && !needs_exact_operands(*user)) continue;
+    if (user->is_rough && user->op == Op::abs) continue;
     for (int i = 0; i < operand_count(*user); ++i) program[user->operands[i]].may_approximate = false;
   }
   for (Instruction& instruction : program) instruction.may_approximate |= instruction.is_rough;

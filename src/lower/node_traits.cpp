@@ -19,7 +19,8 @@ std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
       traits.cost = std::min(traits.cost + operand.cost, kCheapNodes + 1);
     }
     const bool reduces = ir::info(node.op).kind == ir::OpKind::reduction;
-    if (ir::info(node.op).kind == ir::OpKind::indexing || node.op == ir::Op::topk_positions)
+    if (ir::info(node.op).kind == ir::OpKind::indexing || node.op == ir::Op::topk_positions ||
+        ir::is_kept(node))
       traits = {traits.stage + (traits.in_epilogue ? 1 : 0)};
     if (is_product(node) || (reduces && reduction_views(graph, node).count > limits.row_span)) {
       traits = {traits.stage + 1, !reduces, kCheapNodes + 1};

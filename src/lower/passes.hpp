@@ -18,6 +18,10 @@ std::optional<ir::Graph> bare_graph(const ir::Graph& graph);
 /// `transposes`, their K may run down the rows, and a later pass may then throw BrokenRows.
 void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes);
 
+/// Follows spell_out_decoding. Gives products 8-bit codes for operands, where the graph or the limits ask for
+/// them. True if the limits have.
+bool quantize_operands(Problem& problem, const Limits& limits);
+
 /// Rewrites each sum of up to `most` products as one `matmul`, of their operands joined along K. Its
 /// attributes say where the accumulators are scaled, which only segments_of() understands.
 void share_accumulators(Problem& problem, int most);

@@ -76,6 +76,9 @@ struct Piece {
   bool may_approximate = false;
   /// Without a product, what it reduces must be the step's columns, in order, whatever the strides.
   bool keeps_order = false;
+  /// It finds the scales or the codes of an fp8 operand, so it runs in the order of what it loads, and beside
+  /// whatever else loads that.
+  bool follows_loads = false;
   std::set<ReductionUse> reductions;  ///< Those that it computes for its own terms, or for other pieces.
 
   std::optional<int> updates;      ///< The argument whose memory the target is.

@@ -38,6 +38,7 @@ enum Fusion : std::uint16_t {
   kChunks = 256,
   kSplitProducts = 512,
   kDecodedLoads = 1024,
+  kFp8Operands = 2048,
 };
 using Fusions = unsigned;
 

@@ -85,6 +85,8 @@ class SourceFinder {
 
     std::optional<Found> found = in_input(id, position);
     const bool is_in_input = found.has_value();
+    std::optional<ComputedCodes> computed;
+    if (!found && is_coded(problem_, id)) found = in_computed_codes(id, position, computed.emplace());
     if (!found && gathers) found = gathered_operand(id, position);
     if (const ir::NodeId base = rearranged_from(problem_.graph, id).first;
         !found && !shared.empty() && shared[base]) {
@@ -97,6 +99,7 @@ class SourceFinder {
     OperandView view = view_of_found(*found);
     view.groups = domain_.digits(found->offset, domain_.variables_of(group));
     view.is_grouped = product.op == Op::grouped_mm;
+    view.computed = computed;
     if (is_in_input && is_coded(problem_, id))
       view.form = &problem_.arguments[view.buffer.index].quantized.value();
     return view;
@@ -173,6 +176,19 @@ class SourceFinder {
                             : std::nullopt;
     if (!offset) return std::nullopt;
     return Found{{Buffer::Kind::argument, static_cast<int>(input.attributes[0])}, input.dtype, *offset};
+  }
+
+  Found in_computed_codes(ir::NodeId id, AffineId position, ComputedCodes& computed) {
+    const AffineId offset = follow_layouts(problem_.graph, domain_, id, position).value();
+    const ir::Node& node = nodes_[id];
+    const ir::Node& codes = nodes_[node.operands[0]];
+    const ir::Node& scales = nodes_[node.operands[1]];
+    computed = {codes.dtype == DType::e4m3 ? CodeType::e4m3 : CodeType::e5m2, node.shape[1]};
+    if (!scales.shape.empty()) {
+      const StoredNode table = store_(node.operands[1], DType::f32, 1);
+      computed = {computed.type, node.shape[1] / scales.shape[0], table.buffer, table.strides[0]};
+    }
+    return {store_(node.operands[0], codes.dtype, 1).buffer, node.dtype, offset};
   }
 
   /// A broadcast is stored once.
@@ -264,6 +280,20 @@ class SourceFinder {
   AffineId k_ = domain_.add_variable(1);
 };
 
+Operand computed_operand(const OperandView& view, const IndexMap& starts) {
+  const ComputedCodes& codes = view.computed.value();
+  Decoding decoding{codes.type, view.dtype, codes.group};
+  if (codes.scales) {
+    const std::int64_t k = extent_of(view.k);
+    IndexMap table{starts.offset / k, starts.batch, starts.row, normalized({{k / codes.group, codes.pitch}})};
+    for (Digits* axis : {&table.batch, &table.row}) {
+      for (Digit& digit : *axis) digit.stride /= k;
+    }
+    decoding.scales = {{*codes.scales, DType::f32, table}};
+  }
+  return {{{view.buffer, DType::u8, starts}}, decoding};
+}
+
 }  // namespace
 
 std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes) {
@@ -294,6 +324,7 @@ std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes
 Operand make_operand(const OperandView& view, IndexMap starts, IndexMap index_starts) {
   starts.column = view.k;
   if (!view.groups.empty()) starts.batch = view.groups;
+  if (view.computed) return computed_operand(view, starts);
   if (view.form == nullptr) {
     Access panel{view.buffer, view.dtype, std::move(starts)};
     if (view.lookup) {

@@ -17,6 +17,14 @@ struct LookupView {
   }
 };
 
+/// Rows of fp8 codes, without gaps, that earlier steps make.
+struct ComputedCodes {
+  CodeType type = CodeType::e4m3;
+  std::int64_t group = 1;
+  std::optional<Buffer> scales;  ///< f32 [groups][pitch]. Nothing, if the program applies them.
+  std::int64_t pitch = 0;
+};
+
 /// An operand of a product, or with no K the source of an indexing node, in memory.
 struct OperandView {
   Buffer buffer;
@@ -27,6 +35,7 @@ struct OperandView {
   std::optional<LookupView> lookup;
   Digits groups;            ///< From one group of rows to the next.
   bool is_grouped = false;  ///< No program can then apply its scales, since only the product knows the group.
+  std::optional<ComputedCodes> computed;
 };
 
 struct SegmentView {

@@ -63,8 +63,10 @@ class Sweep {
         add_result(result, detours.buffered[result]);
     }
     for (auto id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
-      for (const auto& [form, store] : operand_stores_[id])
-        add_root(id, store.place, form.second, store.generation);
+      for (const auto& [form, store] : operand_stores_[id]) {
+        add_root(id, store.place, form.second, store.generation).follows_loads =
+            limits_.quantizes_operands && form.second == DType::e4m3;
+      }
       const ir::Node& node = graph_.nodes[id];
       if (node.op == Op::topk_positions) {
         visit_topk(id);
@@ -73,7 +75,7 @@ class Sweep {
       } else if (ir::is_topk_values(graph_, node)) {
         topk_values_[node.operands[1]].push_back(id);
       } else {
-        node.op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id]);
+        node.op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id] || ir::is_kept(node));
       }
     }
     out_.spares_transposes = may_spare_transposes() && shared_ != shared_operands(graph_, false);
@@ -282,7 +284,10 @@ class Sweep {
     if (kind == OpKind::reduction || graph_.nodes[id].op == Op::sum_along || traits_[id].in_epilogue)
       return true;
     std::set<int> generations;
-    for (const User& user : users) generations.insert(user.piece->generation);
+    for (const User& user : users) {
+      // The passes that quantize a value are bound by memory.
+      if (!user.piece->follows_loads) generations.insert(user.piece->generation);
+    }
     return !is_cheap(id) && generations.size() > kMostGenerationsPerNode;
   }
 
@@ -350,7 +355,7 @@ class Sweep {
   /// Has the users with no structure load the node, and adds to `users` the pieces that write it.
   void store_for(NodeId id, std::vector<User>& users, int generation) {
     const ir::Node& node = graph_.nodes[id];
-    const DType dtype = register_type(node.dtype);
+    const DType dtype = ir::is_kept(node) ? node.dtype : register_type(node.dtype);
     const Buffer buffer = add_temporary(node.shape, dtype);
     for (const User& user : users) {
       if (!user.structure) load(*user.piece, id, buffer, dtype, generation);
@@ -440,7 +445,8 @@ class Sweep {
       Instruction& instruction = term.instruction;
       instruction = {node.op, converted_type(node), {}, instruction.slot, node.literal};
       instruction.is_as_stored = ir::is_as_stored(node);
-      instruction.is_rough = node.op == Op::exp && !node.attributes.empty();
+      instruction.is_rough = (node.op == Op::exp || node.op == Op::abs) && !node.attributes.empty();
+      piece.follows_loads |= instruction.is_rough && node.op == Op::abs;
       if (kind == OpKind::layout || kind == OpKind::reduction) {
         const int side = std::exchange(instruction.slot, 0);
         instruction.operands[0] = demand(piece, node.operands[side], term.source.offset);

@@ -8,8 +8,6 @@ namespace {
 
 using ir::Op;
 
-bool is_buffer(const ir::Node& input) { return input.attributes.size() > 1; }
-
 Dims zeros_like(Dims dims) {
   std::fill(dims.begin(), dims.end(), 0);
   return dims;
@@ -74,6 +72,7 @@ bool is_coded(const Problem& problem, ir::NodeId id) {
   const ir::Node* node = &problem.graph.nodes[id];
   while (ir::info(node->op).kind == ir::OpKind::layout && node->op != Op::concat)
     node = &problem.graph.nodes[node->operands[0]];
+  if (node->op == Op::scaled_codes) return true;
   return node->op == Op::input && !is_buffer(*node) && problem.arguments[node->attributes[0]].quantized;
 }
 

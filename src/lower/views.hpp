@@ -33,8 +33,10 @@ inline bool reduces_last_axis(const ir::Node& reduction) {
   return reduction.attributes[reduction.attributes.size() - 1] == reduction.shape.size() - 1;
 }
 
-/// Whether the node is a quantized argument under layout ops. An `input` with a second attribute is not: it
-/// is the argument's buffer, as a vector of some plain type.
+/// Whether an `input` is a quantized argument's buffer, as a vector of some plain type.
+inline bool is_buffer(const ir::Node& input) { return input.attributes.size() > 1; }
+
+/// Whether the node is a quantized argument, but not its buffer, or `scaled_codes`, under layout ops.
 bool is_coded(const Problem& problem, ir::NodeId id);
 
 /// With 0 for each axis of size 1.

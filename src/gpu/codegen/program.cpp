@@ -41,9 +41,10 @@ bool is_called(const Launch& launch) {
 
 std::string_view class_of(PortKind kind) {
   constexpr std::string_view kClasses[] = {
-      "DirectLoad",  "DecodedLoad",    "GatheredLoad", "SummedLoad",      "RealignedLoad", "RowLoad",
-      "FoldedLoad",  "ColumnLoad",     "StagedLoad",   "Indices",         "DirectStore",   "ScatteredStore",
-      "StagedStore", "CoalescedStore", "RowReduction", "ColumnReduction", "TileReduction", "TopKSelection"};
+      "DirectLoad",     "DecodedLoad",    "GatheredLoad",    "SummedLoad",      "RealignedLoad",
+      "RowLoad",        "FoldedLoad",     "ColumnLoad",      "StagedLoad",      "Indices",
+      "DirectStore",    "ScatteredStore", "RowStore",        "TransposedStore", "StagedStore",
+      "CoalescedStore", "RowReduction",   "ColumnReduction", "TileReduction",   "TopKSelection"};
   return kClasses[static_cast<int>(kind)];
 }
 

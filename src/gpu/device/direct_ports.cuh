@@ -221,4 +221,54 @@ struct DirectStore : SinkPort<Spec, Value> {
   }
 };
 
+/// A value that is the same all along its row, which the tile spans.
+template <class Spec, class Target, class Value>
+struct RowStore : SinkPort<Spec, Value> {
+  using Base = PortBase<Spec>;
+  using T = typename Target::Element;
+
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
+    if (subtile.column_block > 0 || here.column(0, 0) > 0) return;
+#pragma unroll
+    for (int i = 0; i < Base::kSubtileRows; ++i) {
+      const auto row = here.row(subtile.row_block, i);
+      T* const address =
+          Target::base(here.params) + Target::offset(here.params, here.batch, row, decltype(row){});
+      if (here.has_row(row)) store_words(address, narrow<T>(this->values[i][0]));
+    }
+  }
+};
+
+/// For an output whose memory runs down the columns, where a thread has neighbouring rows.
+template <class Spec, class Target, class Value>
+struct TransposedStore : SinkPort<Spec, Value> {
+  using Base = PortBase<Spec>;
+  using T = typename Target::Element;
+  static constexpr int kVector = Target::kRef.vector;
+
+  FUSEMM_INLINE void write(typename Base::Here here, Subtile subtile, u32) {
+#pragma unroll
+    for (int i = 0; i < Base::kSubtileRows; i += kVector) {
+      const auto row = here.row(subtile.row_block, i);
+#pragma unroll
+      for (int j = 0; j < Base::kSubtileColumns; ++j) {
+        Value run[kVector];
+#pragma unroll
+        for (int v = 0; v < kVector; ++v) run[v] = this->values[i + v][j];
+        const auto packed = narrow_vector<T, kVector>(run);
+        const auto column = here.column(subtile.column_block, j);
+        T* const address = Target::base(here.params) + Target::offset(here.params, here.batch, row, column);
+        if (here.has_column(column) && here.has_row(row + kVector - 1)) store_words(address, packed);
+        if constexpr (Spec::kShape.ragged_rows) {
+          if (!here.has_column(column) || here.has_row(row + kVector - 1)) continue;
+#pragma unroll
+          for (int v = 0; v + 1 < kVector; ++v) {
+            if (here.has_row(row + v)) store_words(address + v, packed.at[v]);
+          }
+        }
+      }
+    }
+  }
+};
+
 }  // namespace fusemm::device

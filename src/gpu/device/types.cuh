@@ -186,7 +186,7 @@ FUSEMM_INLINE T narrow(From value) {
   }
 }
 
-/// The same for neighbours. 16-bit floats take one instruction for two.
+/// The same for neighbours. 16-bit floats and e4m3 take one instruction for two.
 template <class T, int kCount, class From>
 FUSEMM_INLINE Vector<T, kCount> narrow_vector(const From* values) {
   if constexpr (__CUDA_ARCH__ >= 800 && kCount % 2 == 0 && (kSame<T, f16> || kSame<T, bf16>)) {
@@ -200,6 +200,15 @@ FUSEMM_INLINE Vector<T, kCount> narrow_vector(const From* values) {
       } else {
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs.at[pair]) : "f"(high), "f"(low));
       }
+    }
+    return bit_cast<Vector<T, kCount>>(pairs);
+  } else if constexpr (__CUDA_ARCH__ >= 890 && kCount % 2 == 0 && kSame<T, e4m3>) {
+    Vector<u16, kCount / 2> pairs;
+#pragma unroll
+    for (int pair = 0; pair < kCount / 2; ++pair) {
+      const f32 low = round_to_odd(values[2 * pair]);
+      const f32 high = round_to_odd(values[2 * pair + 1]);
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs.at[pair]) : "f"(high), "f"(low));
     }
     return bit_cast<Vector<T, kCount>>(pairs);
   } else {

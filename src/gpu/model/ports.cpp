@@ -88,6 +88,16 @@ void TensorPort::check_kind(const Parameters& parameters) const {
   if (port_.kind == PortKind::row_load) {
     require(ref.columns.count == 0 || launch.grid.columns == 1, "a row load's tensor varies along its rows");
   }
+  if (port_.kind == PortKind::row_store) {
+    require(ref.columns.count == 0 && shape_.map.columns.extent() >= launch.grid.columns,
+            "a row store needs a tile that spans its rows");
+  }
+  if (port_.kind == PortKind::transposed_store) {
+    parameters.check_vector(ref.rows, ref.vector, element_bytes_);
+    require(shape_.map.rows.vector % ref.vector == 0 &&
+                (shape_.ragged_rows || launch.grid.rows % ref.vector == 0),
+            "a run of {} rows is not all one thread's, or not all there", ref.vector);
+  }
   if (port_.kind == PortKind::folded_load) {
     require(dtype_ == DType::f32 && (ref.rows.count == 0 || ref.columns.count == 0),
             "a folded load is of f32 along one axis");
@@ -207,6 +217,9 @@ void TensorPort::load_folded(const Warp& warp, Plane& values) const {
 
 void TensorPort::store(const Warp& warp, const Plane& values, DType type) const {
   if (boxes_) return store_staged(warp, values, type);
+  if (port_.kind == PortKind::row_store) return store_down_columns(warp, values, type, 1);
+  if (port_.kind == PortKind::transposed_store)
+    return store_down_columns(warp, values, type, warp.columns.size());
   const std::int64_t width = warp.columns.size();
   for (std::int64_t i = 0; i < warp.rows.size(); ++i) {
     for (std::int64_t j = 0; j < width; j += vector_) {
@@ -217,6 +230,19 @@ void TensorPort::store(const Warp& warp, const Plane& values, DType type) const 
       std::memset(to, kNanInEveryType, std::int64_t{vector_} * element_bytes_);
       for (std::int64_t v = 0; v < count_inside(j, vector_, width); ++v)
         store_element(to + v * element_bytes_, values[i * width + j + v], type, dtype_);
+    }
+  }
+}
+
+void TensorPort::store_down_columns(const Warp& warp, const Plane& values, DType type,
+                                    std::int64_t columns) const {
+  const std::int64_t height = warp.rows.size();
+  for (std::int64_t j = 0; j < columns; ++j) {
+    for (std::int64_t i = 0, run = 1; i < height; i += run) {
+      run = i + port_.ref.vector <= height ? port_.ref.vector : 1;
+      std::byte* const to = tensor_->write(offset_of(warp, i, j).value(), static_cast<int>(run));
+      for (std::int64_t v = 0; v < run; ++v)
+        store_element(to + v * element_bytes_, values[(i + v) * warp.columns.size() + j], type, dtype_);
     }
   }
 }

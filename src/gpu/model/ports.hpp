@@ -42,6 +42,8 @@ class TensorPort {
   [[nodiscard]] float decoded(std::int64_t first, int place) const;
   void load_folded(const Warp& warp, Plane& values) const;
   void load_staged(const Warp& warp, Plane& values) const;
+  /// Of the warp's first `columns`.
+  void store_down_columns(const Warp& warp, const Plane& values, DType type, std::int64_t columns) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
 
   const tile::Shape& shape_;

@@ -50,7 +50,8 @@ bool runs_down_rows(const lower::Step& step) {
 
 Launch pointwise_launch(Work work, const Setting& setting) {
   const bool keeps_axes = setting.is_batch_invariant && !work.step.reductions.empty();
-  if (!keeps_axes && runs_down_rows(work.step)) work.step = lower::transposed(std::move(work.step));
+  if (!keeps_axes && !transposes_bytes(work) && runs_down_rows(work.step))
+    work.step = lower::transposed(std::move(work.step));
   return plain_launch(std::move(work), kPointwiseLoop, setting);
 }
 

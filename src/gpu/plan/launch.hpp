@@ -144,6 +144,8 @@ enum class PortKind : std::uint8_t {
   indices,
   direct_store,
   scattered_store,
+  row_store,
+  transposed_store,
   staged_store,
   coalesced_store,
   row_reduction,

@@ -310,6 +310,8 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .decodes_loads = true,
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
+                       .takes_computed_codes = gpu.has_wgmma(),
+                       .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
                        .joins_steps = true,
                        .is_batch_invariant = options.batch_invariant,
                        .chunk_rows = options.chunk_rows,
@@ -335,14 +337,19 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
   std::vector<LoweringVerdict> verdicts;
   std::size_t chosen = 0;
   std::string reason;
-  for (const lower::Pipeline& pipeline : lower::lowerings(problem, limits_for(gpu, options))) {
+  const std::vector<lower::Pipeline> pipelines = lower::lowerings(problem, limits_for(gpu, options));
+  const bool has_fp8_lowering = (pipelines.back().omitted & lower::kFp8Operands) != 0;
+  for (const lower::Pipeline& pipeline : pipelines) {
     // A loop is there to save memory, whatever the time.
     if (best && (pipeline.omitted & lower::kChunks) != 0) continue;
     LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
       GpuPlan plan = plan_pipeline(problem, options, gpu, pipeline, choices);
       verdict.estimate_ns = call_ns(plan.steps);
-      if (best && verdict.estimate_ns * kLeastGain >= verdicts[chosen].estimate_ns) continue;
+      // Lowerings that quantize differ in their passes over memory, and the most fused is often the slower.
+      const bool quantizes = (pipeline.omitted & lower::kFp8Operands) == 0 && has_fp8_lowering;
+      if (best && verdict.estimate_ns * (quantizes ? 1 : kLeastGain) >= verdicts[chosen].estimate_ns)
+        continue;
       best = std::move(plan);
       chosen = verdicts.size() - 1;
       if (is_pinned) break;

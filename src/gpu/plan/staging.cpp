@@ -99,7 +99,7 @@ class Routes {
 
   PortKind route_store(const lower::Store& store) {
     const lower::Access& target = store.target;
-    if (target.lookup) return PortKind::direct_store;
+    if (target.lookup || lower::is_broadcast(target.map.column)) return PortKind::direct_store;
     if (has_room(stores, PortKind::staged_store) && (store.ends_in_padding || ends_on_a_chunk(target)) &&
         admits(target)) {
       return PortKind::staged_store;

@@ -70,6 +70,27 @@ std::vector<bool> runs_for_each_element(const lower::Step& step) {
   return runs;
 }
 
+/// The largest of a row's equal values is any of them, which a tile that spans the row can store at once. So
+/// the scales of codes need no second kernel.
+void store_row_values(lower::Step& step) {
+  if (!reduces_in_program(step)) return;
+  std::vector<bool> is_row_value;
+  for (const lower::Instruction& instruction : step.program) {
+    const bool varies =
+        instruction.op == Op::matmul || instruction.op == Op::arange || instruction.op == Op::input;
+    is_row_value.push_back(
+        ir::info(instruction.op).kind == ir::OpKind::reduction ||
+        (!varies && std::ranges::all_of(operands_of(instruction), [&](int at) { return is_row_value[at]; })));
+  }
+  std::erase_if(step.reductions, [&](const lower::Reduction& reduction) {
+    if (reduction.op != Op::amax || reduction.over_rows || !is_row_value[reduction.value] ||
+        distinct(reduction.target.map.batch) != step.batches)
+      return false;
+    step.stores.push_back({reduction.value, reduction.target});
+    return true;
+  });
+}
+
 /// A dense tensor of `lines` lines for each batch, each padded to whole cache lines or, if short, vectors.
 struct Padded {
   std::int64_t pitch;
@@ -87,6 +108,7 @@ struct Padded {
 
 Work work_of(lower::Step step) {
   Work work{std::move(step)};
+  store_row_values(work.step);
   for (lower::Store& store : work.step.stores) store.target.map = with_unit_digits(store.target.map);
   if (!work.step.product) return work;
   for (auto& [k, left, right, scale] : work.step.product->segments) {
@@ -157,6 +179,18 @@ int program_weight(const lower::Step& step) {
     weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);
   }
   return lower::reduces_in_program(step) ? 2 * weight : weight;
+}
+
+bool transposes_bytes(const Work& work) {
+  const lower::Step& step = work.step;
+  const auto stores_across = [](const lower::Store& store) {
+    return is_transposed(store.target.map) && bytes_of(store.target.dtype) == 1 && !store.target.lookup;
+  };
+  const auto loads_along = [](const lower::Access& load) {
+    return is_contiguous(load.map.column) && !is_broadcast(load.map.row);
+  };
+  return !work.is_pack && !reduces_in_program(step) && !selects(step) &&
+         std::ranges::any_of(step.stores, stores_across) && std::ranges::any_of(step.loads, loads_along);
 }
 
 Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, RaggedAxis ragged,

@@ -26,6 +26,9 @@ std::optional<PickedColumn> picked_column(const lower::Step& step, const lower::
 /// About how many instructions the program takes for one element.
 int program_weight(const lower::Step& step);
 
+/// Whether a step without a product loads along its rows, and stores bytes down its columns.
+bool transposes_bytes(const Work& work);
+
 /// The copy of `operand`, which has `rows` rows, into aligned scratch. Points the operand at the copy.
 Work pack(std::vector<lower::Access>& operand, std::int64_t rows, std::int64_t k, RaggedAxis ragged,
           Memory& memory);

@@ -102,8 +102,8 @@ TEST(Builder, VisitsASharedValueOnce) {
 
 TEST(Vocabulary, KnowsEveryPrimitiveThatHasNoSyntaxOfItsOwn) {
   for (const OpInfo& op : kOps) {
-    const bool has_other_spelling =
-        op.kind == OpKind::source || op.name == "equal" || op.name == "topk_positions";
+    const bool has_other_spelling = op.kind == OpKind::source || op.name == "equal" ||
+                                    op.name == "topk_positions" || op.name == "scaled_codes";
     EXPECT_TRUE(has_other_spelling || is_known(op.name)) << op.name;
   }
 }

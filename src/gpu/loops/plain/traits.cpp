@@ -98,6 +98,32 @@ void fit_long_rows(Launch& launch, const Setting& setting) {
   add_direct_ports(launch, setting.memory);
 }
 
+/// A thread takes a patch of several rows, so that it has neighbours to store down each column as well as
+/// along each row. A warp's accesses then fill whole sectors both ways.
+void fit_transposing(Launch& launch, int vector, const Setting& setting) {
+  constexpr int kWarps = 8;
+  const lower::Step& step = launch.work->step;
+  const int height = program_weight(step) > 16 || step.stores.size() > 2 ? 4 : 8;
+  auto& [rows, columns] = launch.shape.map;
+  rows = {.vector = height, .lanes = 8, .warps = tile::kLineBytes / (8 * height)};
+  columns = {.vector = vector, .lanes = 4, .repeats = 8 / vector, .warps = kWarps / rows.warps};
+  launch.threads = kWarps * tile::kWarpSize;
+  launch.resident_blocks = 2;
+  for (const lower::Access& load : step.loads)
+    launch.loads.push_back(direct_load(launch, load, setting.memory));
+  for (const lower::Store& store : step.stores) {
+    const lower::Access& target = store.target;
+    if (!is_transposed(target.map) || target.lookup) {
+      launch.stores.push_back(direct_store(launch, target, setting.memory));
+      continue;
+    }
+    const int run =
+        std::min(operand_vector(only(target), setting.memory, Tail::partial, RaggedAxis::none), height);
+    launch.shape.ragged_rows |= step.rows % run != 0;
+    launch.stores.push_back({PortKind::transposed_store, add_tensor(launch.tables, only(target), run)});
+  }
+}
+
 void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   constexpr int kWidestVector = 8;
   constexpr int kLanesBesideRows = 4;
@@ -119,6 +145,8 @@ void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   const bool spans_rows = lower::reduces_in_program(step);
   auto& [rows, columns] = launch.shape.map;
   columns.vector = std::min({traffic.widest, 2 * traffic.narrowest, kWidestVector, elements});
+  if (transposes_bytes(*launch.work) && !is_ordered && elements > 1)
+    return fit_transposing(launch, columns.vector, setting);
   const int most_lanes = traffic.runs_down_rows && !spans_rows ? kLanesBesideRows : tile::kWarpSize;
   columns.lanes = covering(ceil_div(step.columns, columns.vector), most_lanes);
   rows.lanes = tile::kWarpSize / columns.lanes;

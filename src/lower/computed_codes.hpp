@@ -1,0 +1,43 @@
+// The codes and scales of an operand, as expressions of its values.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "fusemm/value.hpp"
+#include "lower/lower.hpp"
+
+namespace fusemm::lower {
+
+/// The K that fp8 tensor cores sum before a scale can apply.
+inline constexpr std::int64_t kFp8Group = 128;
+
+/// A matrix whose rows run along K.
+struct CodeMatrix {
+  Value codes;   ///< [rows, k]
+  Value scales;  ///< [rows, groups], in f32.
+};
+
+/// `x`, which one step stores in its own type and later ones load.
+Value kept(const Value& x);
+
+/// Of `scale`, which has one value for each row of `rows` and follows from a reduction along it. Stored so,
+/// it comes from the step that has made it, and not from a second one.
+Value from_the_step_of(const Value& rows, const Value& scale);
+
+/// Whether one step can reduce runs of this length, and then use the result.
+inline bool spans(const Limits& limits, std::int64_t length) {
+  return length > 1 && length <= std::max(limits.row_span, limits.long_row_span);
+}
+
+/// Both of these give e4m3, whose largest code stands for the largest magnitude. They are cheaper than
+/// quantize(), and need not round as it does.
+
+/// In one step, which holds each run of `group` elements.
+CodeMatrix fp8_in_one_pass(const Value& matrix, std::int64_t group);
+
+/// One step finds each row's magnitude in `measured`, and a later one the codes of `loaded`. The two are the
+/// same matrix but for rounding.
+CodeMatrix fp8_in_two_passes(const Value& measured, const Value& loaded);
+
+}  // namespace fusemm::lower

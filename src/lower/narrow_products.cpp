@@ -1,0 +1,353 @@
+// Products of 8-bit codes that the function itself makes.
+#include <algorithm>
+#include <map>
+
+#include "core/dtype.hpp"
+#include "ir/builder.hpp"
+#include "ir/expression.hpp"
+#include "ir/shapes.hpp"
+#include "lower/computed_codes.hpp"
+#include "lower/digits.hpp"
+#include "lower/node_traits.hpp"
+#include "lower/passes.hpp"
+#include "lower/sources.hpp"
+#include "lower/stored_values.hpp"
+
+namespace fusemm::lower {
+namespace {
+
+using ir::NodeId;
+using ir::Op;
+
+/// A product with a shorter side is bound by its memory, to which quantizing would only add.
+constexpr std::int64_t kShortestFp8Side = 128;
+
+/// One axis of a node.
+struct NodeAxis {
+  NodeId id = 0;
+  int axis = 0;
+};
+
+/// What the nodes before one, or after it, say of its fitness for fp8.
+struct Lineage {
+  bool follows_product = false;
+  bool follows_groups = false;  ///< The last of those products is a grouped one.
+  bool reads_codes = false;     ///< It is made from a quantized tensor.
+  bool reads_values = false;    ///< It is made from any other.
+  bool is_exponent = false;     ///< As logits are. An error in it grows into a factor.
+};
+
+std::vector<Lineage> lineages_of(const ir::Graph& graph) {
+  std::vector<Lineage> all;
+  for (const ir::Node& node : graph.nodes) {
+    Lineage own;
+    for (const NodeId operand : operands_of(node)) {
+      own.follows_product |= all[operand].follows_product;
+      own.follows_groups |= all[operand].follows_groups;
+      own.reads_codes |= all[operand].reads_codes;
+      own.reads_values |= all[operand].reads_values;
+    }
+    if (node.op == Op::input) (is_buffer(node) ? own.reads_codes : own.reads_values) = true;
+    if (is_product(node)) own = {true, node.op == Op::grouped_mm, false, true};
+    all.push_back(own);
+  }
+  for (std::size_t id = all.size(); id-- > 0;) {
+    const ir::Node& node = graph.nodes[id];
+    const bool raises = node.op == Op::exp || node.op == Op::logsumexp || node.op == Op::sumexp;
+    if (is_product(node) || !(raises || all[id].is_exponent)) continue;
+    for (const NodeId operand : operands_of(node)) all[operand].is_exponent = true;
+  }
+  return all;
+}
+
+/// How an operand comes by its codes.
+struct NarrowSide {
+  enum class Origin : std::uint8_t {
+    values,     ///< It is 16 bits wide, and is quantized on the way.
+    converted,  ///< It is a conversion of 8-bit numbers.
+    argument,   ///< It is a quantized argument, whose scales for whole rows are applied already.
+  };
+  Origin origin = Origin::values;
+  NodeId operand = 0;
+  NodeAxis source;  ///< What the operand is a view of, and K there.
+  DType codes = DType::e4m3;
+  std::int64_t group = 0;  ///< 0 if the program applies the scales.
+  OperandView view;        ///< Of an argument.
+};
+
+using NarrowSides = std::array<NarrowSide, 2>;
+
+class Narrower {
+ public:
+  Narrower(const Problem& problem, const Limits& limits)
+      : problem_(problem),
+        nodes_(problem.graph.nodes),
+        limits_(limits),
+        traits_(traits_of(problem.graph, limits)),
+        lineages_(lineages_of(problem.graph)),
+        is_read_across_(nodes_.size()) {
+    for (NodeId id = 0; id < std::ssize(nodes_); ++id) {
+      if (const std::optional<NarrowSides> sides = sides_of(id)) products_[id] = *sides;
+    }
+    for (const auto& [id, sides] : products_) {
+      for (const NarrowSide& side : sides) {
+        if (side.origin == Origin::values && !is_contiguous(side.source))
+          is_read_across_[unshaped(side.source.id)] = true;
+      }
+    }
+    for (auto& [id, sides] : products_) choose_groups(nodes_[id], sides);
+  }
+
+  [[nodiscard]] bool has_work() const { return !products_.empty(); }
+
+  ir::Graph run() {
+    return ir::flattened(ir::rewritten(problem_.graph, [&](NodeId id, const std::vector<Value>& operands) {
+      const auto found = products_.find(id);
+      return values_.emplace_back(found == products_.end() ? ir::make(nodes_[id], operands)
+                                                           : product(nodes_[id], found->second, operands));
+    }));
+  }
+
+ private:
+  using Origin = NarrowSide::Origin;
+
+  // Which products are narrow
+
+  [[nodiscard]] std::int64_t k_of(const ir::Node& product) const {
+    const Dims& left = nodes_[product.operands[0]].shape;
+    return left[left.size() - 1];
+  }
+
+  /// The same axis in what the node is a view of. Nothing, unless the view keeps all axes whole.
+  [[nodiscard]] std::optional<NodeAxis> viewed(NodeAxis at) const {
+    const ir::Node& node = nodes_[at.id];
+    const NodeId inner = node.operands[0];
+    if (node.op == Op::permute) return NodeAxis{inner, static_cast<int>(node.attributes[at.axis])};
+    const int added = node.shape.size() - nodes_[inner].shape.size();
+    const bool pads = node.op == Op::reshape && added >= 0 && at.axis >= added &&
+                      ir::with_rank(nodes_[inner].shape, node.shape.size()) == node.shape;
+    const bool repeats = node.op == Op::expand && nodes_[inner].shape[at.axis] == node.shape[at.axis];
+    return pads || repeats ? std::optional(NodeAxis{inner, at.axis - added}) : std::nullopt;
+  }
+
+  [[nodiscard]] NodeAxis source_of(const ir::Node& product, int index) const {
+    NodeAxis source{product.operands[index], nodes_[product.operands[index]].shape.size() - 1 - index};
+    while (const std::optional<NodeAxis> inner = viewed(source)) source = *inner;
+    return source;
+  }
+
+  [[nodiscard]] NodeId unshaped(NodeId id) const {
+    while (nodes_[id].op == Op::reshape) id = nodes_[id].operands[0];
+    return id;
+  }
+
+  /// In the argument that it converts, or else as a step would compute it.
+  [[nodiscard]] bool is_contiguous(NodeAxis at) const {
+    for (;; at.id = nodes_[at.id].operands[0]) {
+      const ir::Node& node = nodes_[at.id];
+      const bool is_last = at.axis == node.shape.size() - 1;
+      if (node.op == Op::input && !is_buffer(node))
+        return problem_.arguments[node.attributes[0]].strides[at.axis] == 1;
+      if (node.op == Op::permute) {
+        at.axis = static_cast<int>(node.attributes[at.axis]);
+      } else if (node.op != Op::cast && node.op != Op::promote && node.op != Op::slice) {
+        return is_last;
+      }
+    }
+  }
+
+  [[nodiscard]] std::optional<NarrowSide> side_of(const ir::Node& product, int index) const {
+    const NodeId operand = product.operands[index];
+    NarrowSide side{.operand = operand, .source = source_of(product, index)};
+    if (is_coded(problem_, operand)) return argument_side(product, index, side);
+    const ir::Node& source = nodes_[side.source.id];
+    const DType converted = nodes_[source.operands[0]].dtype;
+    if (source.op == Op::promote && (converted == DType::e4m3 || converted == DType::e5m2)) {
+      side.origin = Origin::converted;
+      side.codes = converted;
+      return side;
+    }
+    // What has been quantized once is not rounded again.
+    const Lineage& lineage = lineages_[operand];
+    if (bits_of(source.dtype) != 16 || (lineage.reads_codes && !lineage.reads_values)) return std::nullopt;
+    return side;
+  }
+
+  [[nodiscard]] std::optional<NarrowSide> argument_side(const ir::Node& product, int index,
+                                                        NarrowSide side) const {
+    const StoreNode anywhere = [&](NodeId id, DType /*dtype*/, int /*axis*/) {
+      return StoredNode{{Buffer::Kind::temporary}, contiguous_strides(nodes_[id].shape)};
+    };
+    side.view = product_operands(problem_, product, anywhere).front().operands[index];
+    const QuantizedForm& form = *side.view.form;
+    if (bits_of(form.type) != 8 || side.view.k != normalized({{form.k(), 1}})) return std::nullopt;
+    side.origin = Origin::argument;
+    side.codes = dtype_of_codes(form.type);
+    side.group = make_operand(side.view, {}).decoding->scales.empty() ? 0 : form.group();
+    while (nodes_[side.source.id].op != Op::input) side.source.id = nodes_[side.source.id].operands[0];
+    return side;
+  }
+
+  [[nodiscard]] bool is_worth_quantizing(NodeId id) const {
+    const ir::Node& product = nodes_[id];
+    if (!limits_.quantizes_operands || lineages_[id].is_exponent || k_of(product) < kShortestFp8Side)
+      return false;
+    // Either side may count the rows.
+    if (limits_.is_batch_invariant) return true;
+    const NodeId right = source_of(product, 1).id;
+    const std::int64_t rows =
+        element_count(product.shape) / (element_count(nodes_[right].shape) / k_of(product));
+    return std::min(rows, product.shape[product.shape.size() - 1]) >= kShortestFp8Side;
+  }
+
+  /// Whether a main loop takes them, with the scales that it has to apply itself.
+  [[nodiscard]] bool takes_tables(const ir::Node& product, const NarrowSides& sides) const {
+    const auto as_operand = [&](const NarrowSide& side) {
+      if (side.origin == Origin::argument) return make_operand(side.view, {});
+      const CodeType type = side.codes == DType::e4m3 ? CodeType::e4m3 : CodeType::e5m2;
+      return make_operand({.dtype = nodes_[side.operand].dtype, .computed = ComputedCodes{type, kFp8Group}},
+                          {});
+    };
+    return limits_.takes_computed_codes && limits_.decodes && k_of(product) % kFp8Group == 0 &&
+           limits_.decodes(as_operand(sides[0]), as_operand(sides[1]));
+  }
+
+  static bool needs_tables(const ir::Node& product, const NarrowSides& sides) {
+    return product.op == Op::grouped_mm || sides[0].group > 0 || sides[1].group > 0;
+  }
+
+  [[nodiscard]] std::optional<NarrowSides> sides_of(NodeId id) const {
+    const ir::Node& product = nodes_[id];
+    if (!is_product(product) || groups_split_k(product) || !is_worth_quantizing(id)) return std::nullopt;
+    const std::optional<NarrowSide> left = side_of(product, 0);
+    const std::optional<NarrowSide> right = side_of(product, 1);
+    if (!left || !right) return std::nullopt;
+    const NarrowSides sides{*left, *right};
+    if (std::ranges::count(sides, Origin::values, &NarrowSide::origin) == 0 ||
+        std::ranges::count(sides, DType::i8, &NarrowSide::codes) > 0)
+      return std::nullopt;
+    return !needs_tables(product, sides) || takes_tables(product, sides) ? std::optional(sides)
+                                                                         : std::nullopt;
+  }
+
+  /// Whether the epilogue that makes the side can reduce runs of this length, and store their codes.
+  [[nodiscard]] bool fits_its_epilogue(const NarrowSide& side, std::int64_t length) const {
+    const NodeId id = unshaped(side.source.id);
+    return traits_[id].in_epilogue && !lineages_[id].follows_groups && !is_read_across_[id] &&
+           length <= limits_.row_span;
+  }
+
+  /// A tile holds no long row, but it does hold a group of one.
+  void choose_groups(const ir::Node& product, NarrowSides& sides) const {
+    if (!limits_.column_blocks || limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
+    for (NarrowSide& side : sides) {
+      if (side.origin == Origin::values && fits_its_epilogue(side, kFp8Group) && takes_tables(product, sides))
+        side.group = kFp8Group;
+    }
+  }
+
+  // Their expressions
+
+  /// With a row for each run along K. `x` has the source's elements.
+  [[nodiscard]] Value as_matrix(const NarrowSide& side, const Value& x) const {
+    const Value runs = movedim(reshape(x, nodes_[side.source.id].shape), {side.source.axis}, {-1});
+    return reshape(runs, {-1, runs.size(-1)});
+  }
+
+  /// The reverse, and on to the operand.
+  [[nodiscard]] Value as_operand(const NarrowSide& side, const Value& matrix) const {
+    const auto& [id, axis] = side.source;
+    const Dims& shape = nodes_[id].shape;
+    const Dims runs = ir::spliced(ir::spliced(shape, axis, 1), shape.size() - 1, 0, {shape[axis]});
+    return viewed_as(side.operand, id, movedim(reshape(matrix, runs), {-1}, {axis}));
+  }
+
+  /// The layout ops that lead from `source` to the node, applied to `x` instead.
+  [[nodiscard]] Value viewed_as(NodeId id, NodeId source, const Value& x) const {
+    if (id == source) return x;
+    ir::Node node = nodes_[id];
+    node.dtype = x.dtype();
+    return ir::make(node, {viewed_as(node.operands[0], source, x)});
+  }
+
+  [[nodiscard]] CodeMatrix quantized_on_the_way(const NarrowSide& side, std::int64_t k) const {
+    const NodeId id = unshaped(side.source.id);
+    // An f16 may overflow where it is stored, and a row's bits must not depend on whether it is.
+    const bool rounds = nodes_[id].dtype == DType::f16 || limits_.is_batch_invariant;
+    const Value x = rounds ? cast(values_[id], nodes_[id].dtype) : values_[id];
+    const std::int64_t run = side.group > 0 ? side.group : k;
+    if (!is_read_across_[id] && spans(limits_, run)) {
+      const bool is_kept = traits_[id].in_epilogue && !fits_its_epilogue(side, run);
+      return fp8_in_one_pass(as_matrix(side, is_kept ? kept(x) : x), run);
+    }
+    // Arithmetic on arguments is cheaper to do twice than to store.
+    const Value loaded = lineages_[id].follows_product ? kept(x) : x;
+    return fp8_in_two_passes(as_matrix(side, lineages_[id].follows_groups ? loaded : x),
+                             as_matrix(side, loaded));
+  }
+
+  struct NarrowOperand {
+    Value codes;
+    std::optional<Value> scales;  ///< That the program is to apply.
+  };
+
+  [[nodiscard]] NarrowOperand operand_of(const ir::Node& product, const NarrowSide& side,
+                                         bool has_tables) const {
+    const NodeId source = side.source.id;
+    if (side.origin == Origin::argument) {
+      if (has_tables) return {values_[side.operand]};
+      return {viewed_as(side.operand, source, StoredValues(*side.view.form, side.view.buffer.index).codes())};
+    }
+    const auto for_main_loop = [&](const Value& codes, const std::optional<Value>& scales) {
+      if (!has_tables) return as_operand(side, codes);
+      const ir::Node node{.op = Op::scaled_codes, .dtype = nodes_[source].dtype, .shape = codes.shape()};
+      return as_operand(side,
+                        ir::make(node, {codes, scales ? transpose(*scales) : ir::filled({}, DType::f32)}));
+    };
+    if (side.origin == Origin::converted)
+      return {for_main_loop(as_matrix(side, values_[nodes_[source].operands[0]]), {})};
+    const auto [codes, scales] = quantized_on_the_way(side, k_of(product));
+    if (side.group > 0 || product.op == Op::grouped_mm) return {for_main_loop(codes, scales)};
+    return {for_main_loop(codes, {}), as_operand(side, expand(kept(scales), codes.shape()))};
+  }
+
+  [[nodiscard]] Value product(const ir::Node& original, const NarrowSides& sides,
+                              std::vector<Value> operands) const {
+    const bool has_tables = needs_tables(original, sides);
+    std::optional<Value> scale;
+    for (const int index : {0, 1}) {
+      const auto [codes, scales] = operand_of(original, sides[index], has_tables);
+      operands[index] = codes;
+      if (!scales) continue;
+      // One may be huge where the other is tiny, so they meet each other first.
+      const Value own = slice(*scales, -1 - index, 0, 1);
+      scale = scale ? *scale * own : own;
+    }
+    ir::Node node = original;
+    if (!has_tables) node.dtype = DType::f32;
+    const Value sums = ir::promote(ir::make(node, operands), DType::f32);
+    return ir::promote(scale ? sums * *scale : sums, original.dtype);
+  }
+
+  const Problem& problem_;
+  const std::vector<ir::Node>& nodes_;
+  const Limits& limits_;
+  /// These four are by node.
+  std::vector<Traits> traits_;
+  std::vector<Lineage> lineages_;
+  std::vector<bool> is_read_across_;  ///< Some product's K runs across its memory.
+  std::vector<Value> values_;
+  std::map<NodeId, NarrowSides> products_;
+};
+
+}  // namespace
+
+bool quantize_operands(Problem& problem, const Limits& limits) {
+  if (!limits.quantizes_operands) return false;
+  Narrower narrower(problem, limits);
+  if (!narrower.has_work()) return false;
+  problem.graph = narrower.run();
+  return true;
+}
+
+}  // namespace fusemm::lower
