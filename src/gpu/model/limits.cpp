@@ -48,8 +48,9 @@ void check_registers(const gpu::Launch& launch) {
     available = claimed;
   }
   if (launch.segments.empty()) return;
-  const std::int64_t accumulators = launch.shape.accumulators() * bytes_of(launch.work->accumulator) / 4 *
-                                    (launch.shape.chunk_steps > 0 ? 2 : 1);
+  const tile::Shape& shape = launch.shape;
+  const int chunk = shape.chunk_steps > 0 ? shape.accumulators() / shape.chunk_pieces : 0;
+  const std::int64_t accumulators = (shape.accumulators() + chunk) * bytes_of(launch.work->accumulator) / 4;
   require(accumulators < available,
           "the register file is over-full: a thread's accumulators take {} of its {}", accumulators,
           available);
