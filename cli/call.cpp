@@ -10,6 +10,7 @@
 #include "core/words.hpp"
 #include "devices.hpp"
 #include "ir/parse.hpp"
+#include "ir/quantizing.hpp"
 #include "quantization/quantized.hpp"
 
 namespace fusemm::cli {
@@ -138,6 +139,10 @@ ProgramCall::ProgramCall(const ProgramRequest& request, const TensorReader& read
     terms.emplace_back(api::declare(builder, name, arguments_.back()));
   }
   traced_ = std::make_unique<api::Specialization>(builder.finish(program.evaluate(terms)), options_);
+  for (const ir::NodeId result : traced_->graph().results) {
+    if (ir::is_quantized_as(traced_->graph().nodes[result], ir::QuantizedAs::memory))
+      throw Unsupported("the command has no file for a quantized result: return dequantize() of it");
+  }
   for (const TensorType& type : traced_->result_types())
     results_.emplace_back(nullptr, type.dtype, type.shape, device_);
 }

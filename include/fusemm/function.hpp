@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -69,6 +70,16 @@ struct TensorType {
   friend bool operator==(const TensorType&, const TensorType&) = default;
 };
 
+/// What a Quantized is, but for its memory.
+struct QuantizedType {
+  CodeType type = CodeType::int8;
+  BlockShape block;
+  ScaleType scale_type = ScaleType::f32;
+  TensorType acts_as;
+
+  friend bool operator==(const QuantizedType&, const QuantizedType&) = default;
+};
+
 /// The alignment of a caller's workspace, in bytes.
 inline constexpr std::size_t kWorkspaceAlignment = 256;
 
@@ -117,8 +128,11 @@ class Function {
   /// In the order in which a call takes the arguments.
   [[nodiscard]] const std::vector<std::string>& argument_names() const;
 
-  // These four touch no memory, so addresses may be null.
+  // These five touch no memory, so addresses may be null.
   [[nodiscard]] std::vector<TensorType> result_types(List<Argument> arguments) const;
+  /// By result: what it is, if quantize() has made it. Its result type is then a vector of bytes, which must be
+  /// contiguous and aligned to 16. A Quantized can take those over.
+  [[nodiscard]] std::vector<std::optional<QuantizedType>> quantized_types(List<Argument> arguments) const;
   /// Without results, plans for row-major ones.
   [[nodiscard]] Plan plan(List<Argument> arguments, List<TensorView> results = {}) const;
   /// The program in the text form.

@@ -50,6 +50,9 @@ class Quantized {
   /// Copies the parts, on their device.
   explicit Quantized(const QuantizedParts& parts, const MemoryOptions& memory = {});
 
+  /// Takes over the memory of a function's quantized result, once the call has been queued on `stream`.
+  Quantized(const QuantizedType& type, std::shared_ptr<void> memory, Device device = {}, void* stream = nullptr);
+
   // There is no move, so that no Quantized is ever empty.
   Quantized(const Quantized&) = default;
   Quantized& operator=(const Quantized&) = default;

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "fusemm/quantization.hpp"
 #include "fusemm/tensor.hpp"
 
 namespace fusemm {
@@ -111,6 +112,11 @@ Value lerp(const Value& start, const Value& end, const Value& weight);
 /// Rounds to nearest even. To fp8 it saturates. From floating point to an integer it truncates and saturates,
 /// and NaN gives 0. Between integers it wraps.
 Value cast(const Value& x, DType dtype);
+/// Acts as the Quantized that `x` would become, and as a result is the memory of one: see
+/// Function::quantized_types. A block whose scale overflows its type becomes NaN. It has no gradient.
+Value quantize(const Value& x, CodeType type, const BlockShape& block, ScaleType scale_type = ScaleType::f32);
+/// Of that or of a quantized argument, transposed or not: its values, as f32.
+Value dequantize(const Value& quantized);
 
 // Conditions
 

@@ -8,6 +8,7 @@
 #include "ir/builder.hpp"
 #include "ir/graph.hpp"
 #include "ir/parse.hpp"
+#include "ir/quantizing.hpp"
 
 namespace fusemm {
 
@@ -70,6 +71,20 @@ const std::vector<std::string>& Function::argument_names() const { return state_
 
 std::vector<TensorType> Function::result_types(List<Argument> arguments) const {
   return state_->specialize(arguments)->result_types();
+}
+
+std::vector<std::optional<QuantizedType>> Function::quantized_types(List<Argument> arguments) const {
+  const auto traced = state_->specialize(arguments);
+  const ir::Graph& graph = traced->graph();
+  std::vector<std::optional<QuantizedType>> types(graph.results.size());
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    const ir::Node& node = graph.nodes[graph.results[index]];
+    if (!ir::is_quantized_as(node, ir::QuantizedAs::memory)) continue;
+    const ir::Node& source = graph.nodes[node.operands[0]];
+    const QuantizedForm form = ir::form_of(node, source.shape);
+    types[index] = {form.type, form.block, form.scale_type, {source.dtype, source.shape}};
+  }
+  return types;
 }
 
 Plan Function::plan(List<Argument> arguments, List<TensorView> results) const {

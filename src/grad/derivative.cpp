@@ -62,6 +62,16 @@ std::vector<bool> active_nodes(const ir::Graph& graph, const std::vector<int>& p
   return active;
 }
 
+/// Rounding to codes has a slope of 0, which would stop all learning before it in silence.
+void refuse_quantizing(const ir::Graph& graph, const std::vector<int>& positions) {
+  const std::vector<bool> active = active_nodes(graph, positions);
+  for (const Node& node : graph.nodes) {
+    if (ir::info(node.op).kind != ir::OpKind::quantization || !active[node.operands[0]]) continue;
+    throw Unsupported(text("{} has no gradient, but its operand needs one: detach that, or train with precision=fp8",
+                           ir::info(node.op).name));
+  }
+}
+
 /// Makes a node again, on the values of another trace.
 Value rebuilt(const Node& node, const NodeValues& nodes, const NodeValues& arguments) {
   if (node.op == Op::scalar) return ir::promote(arguments[position_of(node)].value(), node.dtype);
@@ -94,6 +104,8 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
   if (std::ranges::count(graph_.nodes, Op::update, &Node::op) > 0)
     throw Unsupported(
         "a function that updates an argument cannot be differentiated: return the new value instead");
+
+  refuse_quantizing(graph_, positions_);
 
   if (std::optional<ir::Graph> sliced = with_operands_sliced(graph_)) graph_ = std::move(*sliced);
   if (std::optional<EarlyGradients> early = with_early_gradients(graph_, active_nodes(graph_, positions_))) {

@@ -47,7 +47,7 @@ class Chooser {
         sources_.stored[node.operands[0]].is_needed = true;
       } else if (is_worth_gathering_again(node)) {
         for (const NodeId operand : ir::operands_of(node)) sources_.stored[operand].is_needed = true;
-      } else if (is_cheap_operand(id)) {
+      } else if (kind == OpKind::quantization || is_cheap_operand(id)) {
         sources_.stored[id].is_value = sources_.values[id].is_needed = true;
       } else if (kind != OpKind::source) {
         sources_.stored[id].output = save({id, node.dtype});
@@ -118,6 +118,11 @@ class Chooser {
   /// The output that holds the node's value, or -1 to compute it again.
   int choose(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
+    // Codes are made again from what they were made from, since as a result they would be a Quantized.
+    if (node.op == Op::quantize) {
+      sources_.stored[node.operands[0]].is_needed = true;
+      return -1;
+    }
     const Output exact{id, register_type(node.dtype)};
     const Output enough = must_be_exact_[id] ? exact : Output{id, node.dtype};
     // A comparison with a reduced value may come out differently a second time, unless it is of integers.

@@ -30,7 +30,7 @@ struct ValueSources {
 
 /// Whether the backward pass computes the node again from the stored form of its operands.
 inline bool reads_stored_operands(const ir::Node& node) {
-  return is_product(node) || node.op == ir::Op::gather_along;
+  return is_product(node) || node.op == ir::Op::gather_along || node.op == ir::Op::quantize;
 }
 
 /// Takes what the chain rule needs, and marks all that this needs in turn. `outputs` starts as the graph's

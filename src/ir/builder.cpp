@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "ir/expression.hpp"
+#include "ir/quantizing.hpp"
 #include "ir/roundings.hpp"
 #include "ir/types.hpp"
 #include "ir/updates.hpp"
@@ -119,7 +120,7 @@ Graph Builder::finish(const std::vector<Value>& results) {
   std::vector<Value> tensors;
   for (const Value& result : results) {
     check_trace(result, trace_.get());
-    tensors.push_back(settled(result));
+    tensors.push_back(as_result(settled(result)));
   }
   Graph graph = Flattener(kMaxNodes).graph_of(tensors);
   if (const auto rounded = with_needed_roundings(graph)) graph = flattened(*rounded);

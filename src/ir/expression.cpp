@@ -70,7 +70,7 @@ Expression::~Expression() {
 
 Value make(const Node& node, std::span<const Value> operands) {
   const Expression expression = linked(node, operands);
-  if (info(node.op).kind == OpKind::annotation) return expression.to_value();
+  if (info(node.op).kind == OpKind::annotation || node.op == Op::quantize) return expression.to_value();
   if (element_count(node.shape) == 0 && node.op != Op::input) {
     Value empty = filled(node.shape, node.dtype);
     for (const Value& operand : operands)

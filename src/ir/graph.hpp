@@ -88,7 +88,7 @@ struct Node {
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
   /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |
-  /// | quantize         | code type, scale type, and the block's kind and sizes     |
+  /// | quantize         | role, code type, scale type, the block's kind and sizes   |
   Dims attributes;
   Literal literal;  ///< Of a constant, which has rank 0.
 

@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "ir/graph.hpp"
+#include "ir/quantizing.hpp"
 #include "ir/shapes.hpp"
 #include "ir/tokens.hpp"
 
@@ -172,6 +173,12 @@ class Printer {
       case Op::topk_positions:
         return text("topk({}, {}, largest={})[1]", operands, defined.shape[defined.shape.size() - 1],
                     attributes[0] != 0 ? "True" : "False");
+      case Op::quantize: {
+        const QuantizedForm form = form_of(defined, {});
+        const std::string call = text(R"(quantize({}, "{}", "{}", "{}"))", operands, to_string(form.type),
+                                      to_string(form.block), to_string(form.scale_type));
+        return role_of(defined) == QuantizedAs::values ? text("dequantize({})", call) : call;
+      }
       case Op::update: return text("update({}, {})", words[1], words[0]);
       case Op::concat: return text("cat([{}], {})", operands, attributes[0]);
       case Op::promote:

@@ -7,6 +7,7 @@
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/quantizing.hpp"
 #include "ir/shapes.hpp"
 #include "lower/row_runs.hpp"
 #include "lower/views.hpp"
@@ -285,6 +286,9 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
   // Phases would have to be ordered around an update.
   if (std::ranges::any_of(problem.results, [](const Layout& result) { return result.updates.has_value(); }))
     return std::nullopt;
+  // The memory of a Quantized has no rows to loop over.
+  const auto is_memory = [](const ir::Node& node) { return ir::is_quantized_as(node, ir::QuantizedAs::memory); };
+  if (std::ranges::any_of(problem.graph.nodes, is_memory)) return std::nullopt;
   const std::optional<RowLoop> loop = find_row_loop(problem.graph);
   if (!loop) return std::nullopt;
   const WideMatrix& matrix = loop->matrix;

@@ -22,6 +22,8 @@ class FreeAxes {
         structure_(piece.structure),
         maps_{piece.target.offset},
         keeps_order_(piece.keeps_order || piece.structure.top) {
+    // A row's scale is stored once, so a further digit costs it next to nothing.
+    if (structure_.span && structure_.fold && piece.reducer == Op::amax) maps_.clear();
     if (piece.target.lookup) maps_.push_back(piece.target.index);
     // Stores set the order, but a reduction writes little: there it is the largest load.
     AffineId guide = piece.target.offset;

@@ -146,13 +146,15 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
 
 Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
+  spell_out_dequantize(problem);
   spell_out_decoding(problem, limits, transposes_codes);
-  const bool has_fp8_operands = quantize_operands(problem, limits);
+  const Quantizing quantizing = spell_out_quantizing(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
   Draft draft = draft_rewritten(problem, limits);
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
-  if (has_fp8_operands) draft.used |= kFp8Operands;
+  if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
+  place_quantized_parts(quantizing, draft.steps);
   return draft;
 }
 

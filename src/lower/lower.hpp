@@ -40,8 +40,10 @@ struct Limits {
   /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
   /// results may be read back.
   bool shares_accesses = true;
-  /// Whether a main loop takes fp8 codes and scales that earlier steps have made.
+  /// Whether tensor cores take fp8 codes, and their scales, that earlier steps have made.
   bool takes_computed_codes = false;
+  /// Whether it costs next to nothing to work out a value from a row's reduction, and to store it.
+  bool stores_row_values = false;
   /// Whether 16-bit operands are quantized to fp8.
   bool quantizes_operands = false;
   /// Whether several steps may be one kernel.

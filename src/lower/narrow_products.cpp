@@ -1,15 +1,16 @@
-// Products of 8-bit codes that the function itself makes.
+#include "lower/narrow_products.hpp"
+
 #include <algorithm>
 #include <map>
 
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/quantizing.hpp"
 #include "ir/shapes.hpp"
 #include "lower/computed_codes.hpp"
 #include "lower/digits.hpp"
-#include "lower/node_traits.hpp"
-#include "lower/passes.hpp"
+#include "lower/encoding.hpp"
 #include "lower/sources.hpp"
 #include "lower/stored_values.hpp"
 
@@ -28,42 +29,11 @@ struct NodeAxis {
   int axis = 0;
 };
 
-/// What the nodes before one, or after it, say of its fitness for fp8.
-struct Lineage {
-  bool follows_product = false;
-  bool follows_groups = false;  ///< The last of those products is a grouped one.
-  bool reads_codes = false;     ///< It is made from a quantized tensor.
-  bool reads_values = false;    ///< It is made from any other.
-  bool is_exponent = false;     ///< As logits are. An error in it grows into a factor.
-};
-
-std::vector<Lineage> lineages_of(const ir::Graph& graph) {
-  std::vector<Lineage> all;
-  for (const ir::Node& node : graph.nodes) {
-    Lineage own;
-    for (const NodeId operand : operands_of(node)) {
-      own.follows_product |= all[operand].follows_product;
-      own.follows_groups |= all[operand].follows_groups;
-      own.reads_codes |= all[operand].reads_codes;
-      own.reads_values |= all[operand].reads_values;
-    }
-    if (node.op == Op::input) (is_buffer(node) ? own.reads_codes : own.reads_values) = true;
-    if (is_product(node)) own = {true, node.op == Op::grouped_mm, false, true};
-    all.push_back(own);
-  }
-  for (std::size_t id = all.size(); id-- > 0;) {
-    const ir::Node& node = graph.nodes[id];
-    const bool raises = node.op == Op::exp || node.op == Op::logsumexp || node.op == Op::sumexp;
-    if (is_product(node) || !(raises || all[id].is_exponent)) continue;
-    for (const NodeId operand : operands_of(node)) all[operand].is_exponent = true;
-  }
-  return all;
-}
-
 /// How an operand comes by its codes.
 struct NarrowSide {
   enum class Origin : std::uint8_t {
     values,     ///< It is 16 bits wide, and is quantized on the way.
+    quantized,  ///< It is what a `quantize` gives.
     converted,  ///< It is a conversion of 8-bit numbers.
     argument,   ///< It is a quantized argument, whose scales for whole rows are applied already.
   };
@@ -83,8 +53,7 @@ class Narrower {
       : problem_(problem),
         nodes_(problem.graph.nodes),
         limits_(limits),
-        traits_(traits_of(problem.graph, limits)),
-        lineages_(lineages_of(problem.graph)),
+        lineages_(lineages_of(problem, limits)),
         is_read_across_(nodes_.size()) {
     for (NodeId id = 0; id < std::ssize(nodes_); ++id) {
       if (const std::optional<NarrowSides> sides = sides_of(id)) products_[id] = *sides;
@@ -99,6 +68,9 @@ class Narrower {
   }
 
   [[nodiscard]] bool has_work() const { return !products_.empty(); }
+  [[nodiscard]] bool quantizes_values() const {
+    return std::ranges::any_of(products_, [](const auto& each) { return has(each.second, Origin::values); });
+  }
 
   ir::Graph run() {
     return ir::flattened(ir::rewritten(problem_.graph, [&](NodeId id, const std::vector<Value>& operands) {
@@ -112,6 +84,10 @@ class Narrower {
   using Origin = NarrowSide::Origin;
 
   // Which products are narrow
+
+  static bool has(const NarrowSides& sides, Origin origin) {
+    return sides[0].origin == origin || sides[1].origin == origin;
+  }
 
   [[nodiscard]] std::int64_t k_of(const ir::Node& product) const {
     const Dims& left = nodes_[product.operands[0]].shape;
@@ -161,8 +137,10 @@ class Narrower {
     NarrowSide side{.operand = operand, .source = source_of(product, index)};
     if (is_coded(problem_, operand)) return argument_side(product, index, side);
     const ir::Node& source = nodes_[side.source.id];
+    if (ir::is_quantized_as(source, ir::QuantizedAs::tensor)) return quantized_side(side);
     const DType converted = nodes_[source.operands[0]].dtype;
-    if (source.op == Op::promote && (converted == DType::e4m3 || converted == DType::e5m2)) {
+    if (source.op == Op::promote &&
+        (converted == DType::e4m3 || converted == DType::e5m2 || converted == DType::i8)) {
       side.origin = Origin::converted;
       side.codes = converted;
       return side;
@@ -170,6 +148,18 @@ class Narrower {
     // What has been quantized once is not rounded again.
     const Lineage& lineage = lineages_[operand];
     if (bits_of(source.dtype) != 16 || (lineage.reads_codes && !lineage.reads_values)) return std::nullopt;
+    return side;
+  }
+
+  [[nodiscard]] std::optional<NarrowSide> quantized_side(NarrowSide side) const {
+    const ir::Node& source = nodes_[side.source.id];
+    const QuantizedForm form = ir::form_of(source, source.shape);
+    if (bits_of(form.type) != 8 || side.source.axis != source.shape.size() - 1 ||
+        (form.groups() > 1 && form.k() % form.group() != 0))
+      return std::nullopt;
+    side.origin = Origin::quantized;
+    side.codes = dtype_of_codes(form.type);
+    side.group = form.groups() > 1 ? form.group() : 0;
     return side;
   }
 
@@ -205,7 +195,8 @@ class Narrower {
     const auto as_operand = [&](const NarrowSide& side) {
       if (side.origin == Origin::argument) return make_operand(side.view, {});
       const CodeType type = side.codes == DType::e4m3 ? CodeType::e4m3 : CodeType::e5m2;
-      return make_operand({.dtype = nodes_[side.operand].dtype, .computed = ComputedCodes{type, kFp8Group}},
+      return make_operand({.dtype = nodes_[side.operand].dtype,
+                           .computed = ComputedCodes{type, side.group > 0 ? side.group : kFp8Group}},
                           {});
     };
     return limits_.takes_computed_codes && limits_.decodes && k_of(product) % kFp8Group == 0 &&
@@ -218,28 +209,33 @@ class Narrower {
 
   [[nodiscard]] std::optional<NarrowSides> sides_of(NodeId id) const {
     const ir::Node& product = nodes_[id];
-    if (!is_product(product) || groups_split_k(product) || !is_worth_quantizing(id)) return std::nullopt;
+    if (!is_product(product) || groups_split_k(product) || product.dtype == DType::f64) return std::nullopt;
     const std::optional<NarrowSide> left = side_of(product, 0);
     const std::optional<NarrowSide> right = side_of(product, 1);
     if (!left || !right) return std::nullopt;
     const NarrowSides sides{*left, *right};
-    if (std::ranges::count(sides, Origin::values, &NarrowSide::origin) == 0 ||
-        std::ranges::count(sides, DType::i8, &NarrowSide::codes) > 0)
-      return std::nullopt;
-    return !needs_tables(product, sides) || takes_tables(product, sides) ? std::optional(sides)
-                                                                         : std::nullopt;
+    const bool is_wanted =
+        has(sides, Origin::values) ? is_worth_quantizing(id) : has(sides, Origin::quantized);
+    return is_wanted && can_multiply(product, sides) ? std::optional(sides) : std::nullopt;
+  }
+
+  [[nodiscard]] bool can_multiply(const ir::Node& product, const NarrowSides& sides) const {
+    const auto integers = std::ranges::count(sides, DType::i8, &NarrowSide::codes);
+    if (integers > 0)
+      return integers == 2 && !needs_tables(product, sides) && k_of(product) <= kLongestIntegerSum;
+    return needs_tables(product, sides) ? takes_tables(product, sides) : limits_.takes_computed_codes;
   }
 
   /// Whether the epilogue that makes the side can reduce runs of this length, and store their codes.
-  [[nodiscard]] bool fits_its_epilogue(const NarrowSide& side, std::int64_t length) const {
+  [[nodiscard]] bool fits_its_epilogue(const NarrowSide& side, std::int64_t run) const {
     const NodeId id = unshaped(side.source.id);
-    return traits_[id].in_epilogue && !lineages_[id].follows_groups && !is_read_across_[id] &&
-           length <= limits_.row_span;
+    return !is_read_across_[id] &&
+           epilogue_spans(lineages_[id], run, nodes_[side.source.id].shape[side.source.axis], limits_);
   }
 
   /// A tile holds no long row, but it does hold a group of one.
   void choose_groups(const ir::Node& product, NarrowSides& sides) const {
-    if (!limits_.column_blocks || limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
+    if (limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
     for (NarrowSide& side : sides) {
       if (side.origin == Origin::values && fits_its_epilogue(side, kFp8Group) && takes_tables(product, sides))
         side.group = kFp8Group;
@@ -277,13 +273,19 @@ class Narrower {
     const Value x = rounds ? cast(values_[id], nodes_[id].dtype) : values_[id];
     const std::int64_t run = side.group > 0 ? side.group : k;
     if (!is_read_across_[id] && spans(limits_, run)) {
-      const bool is_kept = traits_[id].in_epilogue && !fits_its_epilogue(side, run);
+      const bool is_kept = lineages_[id].in_epilogue && !fits_its_epilogue(side, run);
       return fp8_in_one_pass(as_matrix(side, is_kept ? kept(x) : x), run);
     }
     // Arithmetic on arguments is cheaper to do twice than to store.
     const Value loaded = lineages_[id].follows_product ? kept(x) : x;
     return fp8_in_two_passes(as_matrix(side, lineages_[id].follows_groups ? loaded : x),
                              as_matrix(side, loaded));
+  }
+
+  [[nodiscard]] CodeMatrix quantized_by_node(const ir::Node& quantize) const {
+    const NodeId x = quantize.operands[0];
+    const Encoding encoding(quantize, values_[x], lineages_[x], limits_);
+    return {encoding.codes(), encoding.scales()};
   }
 
   struct NarrowOperand {
@@ -306,7 +308,8 @@ class Narrower {
     };
     if (side.origin == Origin::converted)
       return {for_main_loop(as_matrix(side, values_[nodes_[source].operands[0]]), {})};
-    const auto [codes, scales] = quantized_on_the_way(side, k_of(product));
+    const auto [codes, scales] = side.origin == Origin::values ? quantized_on_the_way(side, k_of(product))
+                                                               : quantized_by_node(nodes_[source]);
     if (side.group > 0 || product.op == Op::grouped_mm) return {for_main_loop(codes, scales)};
     return {for_main_loop(codes, {}), as_operand(side, expand(kept(scales), codes.shape()))};
   }
@@ -324,7 +327,7 @@ class Narrower {
       scale = scale ? *scale * own : own;
     }
     ir::Node node = original;
-    if (!has_tables) node.dtype = DType::f32;
+    if (!has_tables) node.dtype = sides[0].codes == DType::i8 ? DType::i32 : DType::f32;
     const Value sums = ir::promote(ir::make(node, operands), DType::f32);
     return ir::promote(scale ? sums * *scale : sums, original.dtype);
   }
@@ -332,8 +335,7 @@ class Narrower {
   const Problem& problem_;
   const std::vector<ir::Node>& nodes_;
   const Limits& limits_;
-  /// These four are by node.
-  std::vector<Traits> traits_;
+  /// These three are by node.
   std::vector<Lineage> lineages_;
   std::vector<bool> is_read_across_;  ///< Some product's K runs across its memory.
   std::vector<Value> values_;
@@ -342,12 +344,10 @@ class Narrower {
 
 }  // namespace
 
-bool quantize_operands(Problem& problem, const Limits& limits) {
-  if (!limits.quantizes_operands) return false;
+bool narrow_products(Problem& problem, const Limits& limits) {
   Narrower narrower(problem, limits);
-  if (!narrower.has_work()) return false;
-  problem.graph = narrower.run();
-  return true;
+  if (narrower.has_work()) problem.graph = narrower.run();
+  return narrower.quantizes_values();
 }
 
 }  // namespace fusemm::lower

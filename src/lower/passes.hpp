@@ -13,14 +13,30 @@ namespace fusemm::lower {
 /// rounded only to be held against a number, the number moves instead. Nothing, if that would change nothing.
 std::optional<ir::Graph> bare_graph(const ir::Graph& graph);
 
+/// Has the argument of each `dequantize` act as f32 in its place.
+void spell_out_dequantize(Problem& problem);
+
 /// Puts arithmetic on codes and scales in place of each use of a quantized argument, but for the operands
 /// that a main loop will decode. For those, it gives the argument strides that count codes. With
 /// `transposes`, their K may run down the rows, and a later pass may then throw BrokenRows.
 void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes);
 
-/// Follows spell_out_decoding. Gives products 8-bit codes for operands, where the graph or the limits ask for
-/// them. True if the limits have.
-bool quantize_operands(Problem& problem, const Limits& limits);
+struct Quantizing {
+  /// Where a result that has been added lies in a quantized one.
+  struct Place {
+    int result = 0;
+    std::int64_t offset = 0;  ///< In its own elements.
+  };
+  std::map<int, Place> places;    ///< By the added result.
+  bool has_fp8_operands = false;  ///< For the sake of Limits::quantizes_operands.
+};
+
+/// Follows spell_out_decoding. Puts arithmetic in place of `quantize`, and gives products 8-bit codes for
+/// operands where they can take them. Each part of a quantized result becomes a result of its own.
+Quantizing spell_out_quantizing(Problem& problem, const Limits& limits);
+
+/// Has the steps write those parts where they belong.
+void place_quantized_parts(const Quantizing& quantizing, std::vector<Step>& steps);
 
 /// Rewrites each sum of up to `most` products as one `matmul`, of their operands joined along K. Its
 /// attributes say where the accumulators are scaled, which only segments_of() understands.

@@ -5,9 +5,6 @@
 namespace fusemm::lower {
 namespace {
 
-/// An axis is narrowed for the sake of a reduction only if this much of it is left to fill a tile.
-constexpr std::int64_t kNarrowestAxis = 32;
-
 /// If `reduced` runs along only the innermost part of `axis`, moves the rest into `batch`. False if it runs
 /// along another part, or too narrow a one.
 bool narrow_to(const Domain& domain, AffineId reduced, Variables& axis, Variables& batch) {

@@ -14,6 +14,9 @@ namespace fusemm::lower {
 
 using TermId = int;
 
+/// An axis is narrowed for the sake of a reduction only if this much of it is left to fill a tile.
+inline constexpr std::int64_t kNarrowestAxis = 32;
+
 /// An Access over a piece's domain.
 struct AffineAccess {
   Buffer buffer;

@@ -14,9 +14,6 @@
 namespace fusemm::lower {
 namespace {
 
-/// The most int8 products whose sum always fits an int32.
-constexpr std::int64_t kLongestIntegerSum = (std::int64_t{1} << 17) - 1;
-
 Dims strides_in_codes(const QuantizedForm& form) {
   const int last = form.shape.size() - 1;
   Dims padded = form.shape;

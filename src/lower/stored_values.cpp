@@ -30,12 +30,6 @@ Value fields_in_order(const Value& bytes, int bits) {
   return reshape(permute(reshape(fields, {bytes.size(0), -1, 4, 4, 2, 4}), {0, 1, 3, 5, 2, 4}), runs);
 }
 
-Value e2m1_value(const Value& field) {
-  const Value index = where(field < 8, field, field - 8);
-  const Value magnitude = maximum(maximum(index * 0.5, index - 2), 2 * index - 8);
-  return where(field < 8, magnitude, -magnitude);
-}
-
 /// No function of the language gives powers of two exactly. No factor here is subnormal.
 Value ue8m0_value(const Value& byte) {
   const Value exponent = cast(byte, DType::i32);
@@ -49,6 +43,12 @@ Value ue8m0_value(const Value& byte) {
 }
 
 }  // namespace
+
+Value e2m1_value(const Value& field) {
+  const Value index = where(field < 8, field, field - 8);
+  const Value magnitude = maximum(maximum(index * 0.5, index - 2), 2 * index - 8);
+  return where(field < 8, magnitude, -magnitude);
+}
 
 Value table_values(const Value& entries, const std::optional<Value>& tensor_scale) {
   const Value values = entries.dtype() == DType::u8 ? ue8m0_value(entries) : ir::promote(entries, DType::f32);

@@ -37,8 +37,14 @@ class StoredValues {
   int position_;
 };
 
+/// The most int8 products whose sum always fits an int32.
+inline constexpr std::int64_t kLongestIntegerSum = (std::int64_t{1} << 17) - 1;
+
 /// i8, e4m3 or e5m2, for a type of 8 bits.
 DType dtype_of_codes(CodeType type);
+
+/// From the four bits of a code, as f32, to its number.
+Value e2m1_value(const Value& field);
 
 /// The entries of a table, of any shape, as f32.
 Value table_values(const Value& entries, const std::optional<Value>& tensor_scale);

@@ -10,9 +10,11 @@
 #include "gpu/cuda/device.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "ir/vocabulary.hpp"
+#include "lower/encoding.hpp"
+#include "lower/problem.hpp"
+#include "lower/scaling.hpp"
 #include "lower/stored_values.hpp"
 #include "quantization/quantized.hpp"
-#include "quantization/scaling.hpp"
 
 namespace fusemm {
 namespace {
@@ -24,65 +26,27 @@ struct Recipe {
   QuantizedForm form;
 
   [[nodiscard]] quantization::BlockGrid grid() const { return quantization::BlockGrid(form); }
-  [[nodiscard]] bool has_one_block() const { return form.block.kind == BlockShape::Kind::tensor; }
   [[nodiscard]] int bits() const { return bits_of(form.type); }
-  /// How a zero is held.
-  [[nodiscard]] int zero_field() const { return is_integer(form.type) && bits() < 8 ? 1 << (bits() - 1) : 0; }
-  [[nodiscard]] Value as_matrices(const Value& x) const {
-    return reshape(cast(x, DType::f32), {grid().matrices, grid().rows, form.k()});
-  }
 };
 
 using QuantizePass = Values (*)(const Recipe&, std::span<const Value>);
 
-Value padded(const Value& x, std::int64_t columns, int filler) {
-  Dims rest = x.shape();
-  rest[x.rank() - 1] = columns - x.size(-1);
-  return cat({x, full(rest, filler, x.dtype())}, -1);
+Values encode(const Recipe& recipe, std::span<const Value> arguments) {
+  return {quantize(arguments[0], recipe.form.type, recipe.form.block, recipe.form.scale_type)};
 }
 
 // Scales and zero points
 
-Value largest_of_each(const Value& x, int axis, std::int64_t length) {
-  if (length == 1) return x;
-  const std::int64_t whole = x.size(axis) / length * length;
-  Values parts;
-  if (whole > 0) parts.push_back(amax(unflatten(slice(x, axis, 0, whole), axis, {-1, length}), {axis + 1}));
-  if (whole < x.size(axis)) parts.push_back(amax(slice(x, axis, whole, {}), {axis}, true));
-  return cat(parts, axis);
-}
-
 /// From a value for each block to the words of each row, and the zeros of the rows that are padding.
 Values table_of(const Recipe& recipe, const Value& blocks) {
   const QuantizedForm& form = recipe.form;
-  const quantization::BlockGrid grid = recipe.grid();
-  const std::int64_t lines = form.table_lines();
-  const std::int64_t per_word = form.groups_per_word();
-  const Value entries = cast(blocks, form.table_dtype());
-  const Value rows = recipe.has_one_block()
-                         ? expand(reshape(entries, {}), {grid.matrices, grid.rows, 1})
-                         : lower::repeated(reshape(entries, {grid.matrices, -1, form.groups()}), 1,
-                                           grid.block_rows, grid.rows);
-  return {unflatten(padded(rows, lines * per_word, 0), 2, {lines, per_word}),
-          full({form.padded_rows() - form.rows(), lines, per_word}, 0, entries.dtype())};
+  return {lower::table_of(form, blocks),
+          full({form.padded_rows() - form.rows(), form.table_lines(), form.groups_per_word()}, 0, form.table_dtype())};
 }
 
 Values largest_finite(const Recipe& /*recipe*/, std::span<const Value> arguments) {
   const Value magnitudes = abs(arguments[0]);
   return {cast(amax(where(magnitudes < HUGE_VAL, magnitudes, 0)), DType::f64)};
-}
-
-Values choose_scales(const Recipe& recipe, std::span<const Value> arguments) {
-  const Value magnitudes = abs(recipe.as_matrices(arguments[0]));
-  const Value largest =
-      recipe.has_one_block()
-          ? amax(magnitudes)
-          : largest_of_each(largest_of_each(magnitudes, 2, recipe.form.group()), 1, recipe.grid().block_rows);
-  const quantization::ChosenScales scales =
-      quantization::scales_for(largest, recipe.form.type, recipe.form.scale_type);
-  Values results = table_of(recipe, lower::table_entries(recipe.form, scales.of_blocks, scales.of_tensor));
-  if (scales.of_tensor) results.push_back(*scales.of_tensor);
-  return results;
 }
 
 Values copy_zero_points(const Recipe& recipe, std::span<const Value> arguments) {
@@ -101,51 +65,23 @@ Values copy_scales(const Recipe& recipe, std::span<const Value> arguments) {
   return results;
 }
 
-// Codes. These passes give padded rows with one byte for each code.
+// Codes
 
-Value e2m1_field(const Value& x) {
-  const Value size = minimum(abs(x), 6);
-  const Value index = where(size < 2, round(2 * size), where(size < 4, round(size) + 2, round(size / 2) + 4));
-  return where(x < 0, index + 8, index);
-}
-
-Values choose_codes(const Recipe& recipe, std::span<const Value> arguments) {
-  const QuantizedForm& form = recipe.form;
-  const Value table = lower::table_values(
-      arguments[1], form.has_relative_scales() ? std::optional(arguments[2]) : std::nullopt);
-  const Value scales = lower::spread_over_codes(form, table);
-  Value fields = flatten(
-      quantization::codes_for(recipe.as_matrices(arguments[0]), scales, form.type, form.scale_type), 0, 1);
-  if (form.type == CodeType::e2m1) fields = e2m1_field(fields);
-  // NaN becomes a zero code, which times its scale is NaN again.
-  if (is_integer(form.type)) fields = where(abs(fields) <= HUGE_VAL, fields, 0) + recipe.zero_field();
-  return {cast(padded(fields, form.padded_k(), recipe.zero_field()),
-               recipe.bits() == 8 ? lower::dtype_of_codes(form.type) : DType::i8)};
-}
-
+/// Gives padded rows with one byte for each code.
 Values copy_codes(const Recipe& recipe, std::span<const Value> arguments) {
   const QuantizedForm& form = recipe.form;
   const Value used =
       slice(reshape(arguments[0], {form.rows(), -1}), 1, 0, ceil_div(form.k() * recipe.bits(), 8));
-  const Value bytes = padded(used, form.row_bytes(), 0);
+  const Value bytes = lower::padded(used, form.row_bytes(), 0);
   if (recipe.bits() == 8) return {bytes};
-  const int zero = recipe.zero_field();
+  const int zero = lower::zero_field(form.type);
   const Value given = flatten(lower::bit_fields(bytes, recipe.bits()), 1);
   const Value fields = where(given < zero, given + zero, given - zero);
   return {cast(where(arange(form.padded_k()) < form.k(), fields, zero), DType::i8)};
 }
 
 Values pack_codes(const Recipe& recipe, std::span<const Value> arguments) {
-  const QuantizedForm& form = recipe.form;
-  Value fields = cast(arguments[0], DType::f32);
-  // From the digits w, p, q, e of nibble_of() to q, w, e, p.
-  if (recipe.bits() == 4)
-    fields = permute(reshape(fields, {form.rows(), -1, 4, 4, 4, 2}), {0, 1, 4, 2, 5, 3});
-  const Values places = unbind(reshape(fields, {form.rows(), form.row_bytes(), -1}), 2);
-  Value bytes = places[0];
-  for (int place = 1; place < std::ssize(places); ++place)
-    bytes = bytes + places[place] * (1 << place * recipe.bits());
-  return {cast(where(bytes < 128, bytes, bytes - 256), DType::i8)};
+  return {lower::packed_fields(recipe.form, arguments[0])};
 }
 
 Values copy_tensor(const Recipe& /*recipe*/, std::span<const Value> arguments) { return {arguments[0]}; }
@@ -189,11 +125,7 @@ class Filler {
   std::shared_ptr<const Quantized::State> quantize(const TensorView& tensor) {
     if (element_count(form_.shape) == 0) return finish();
     check_range(tensor);
-    const std::vector<TensorView> scales = scale_views();
-    run(choose_scales, {"tensor"}, {tensor}, scales);
-    const DType dtype = recipe_.bits() == 8 ? lower::dtype_of_codes(form_.type) : DType::i8;
-    write_codes(choose_codes, {"tensor", "scales", "tensor_scale"}, {tensor, scales[0], tensor_scale_view()},
-                dtype);
+    run(encode, {"tensor"}, {tensor}, {TensorView(state_.at(0), DType::u8, {form_.bytes()}, state_.device)});
     return finish();
   }
 
@@ -204,7 +136,7 @@ class Filler {
         scale_views());
     if (parts.zero_points)
       run(copy_zero_points, {"zero_points"}, {*parts.zero_points}, table_views(form_.zero_points_at()));
-    write_codes(copy_codes, {"data"}, {as_bytes(parts.data)}, DType::i8);
+    write_codes(as_bytes(parts.data));
     return finish();
   }
 
@@ -219,7 +151,7 @@ class Filler {
   /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
   void check_range(const TensorView& tensor) {
     const auto overflows = [&](double x) {
-      return quantization::overflows_scale(x, form_.type, form_.scale_type);
+      return lower::overflows_scale(x, form_.type, form_.scale_type);
     };
     if (!overflows(largest_value_of(tensor.dtype))) return;
     if (is_on_gpu() && cuda::is_capturing(state_.device.index, memory_.stream)) return;
@@ -298,11 +230,11 @@ class Filler {
     return views;
   }
 
-  void write_codes(QuantizePass pass, std::vector<std::string> names, List<Argument> arguments, DType dtype) {
-    const TensorView codes(state_.at(0), dtype, {form_.rows(), form_.row_bytes()}, state_.device);
-    if (recipe_.bits() == 8) return run(pass, std::move(names), arguments, {codes});
-    const TensorView fields = temporary(dtype, {form_.rows(), form_.padded_k()});
-    run(pass, std::move(names), arguments, {fields});
+  void write_codes(const TensorView& data) {
+    const TensorView codes(state_.at(0), DType::i8, {form_.rows(), form_.row_bytes()}, state_.device);
+    if (recipe_.bits() == 8) return run(copy_codes, {"data"}, {data}, {codes});
+    const TensorView fields = temporary(DType::i8, {form_.rows(), form_.padded_k()});
+    run(copy_codes, {"data"}, {data}, {fields});
     run(pack_codes, {"fields"}, {fields}, {codes});
   }
 
@@ -328,6 +260,14 @@ class Filler {
 
 Quantized::Quantized(const QuantizedParts& parts, const MemoryOptions& memory) {
   state_ = Filler({quantization::form_of(parts)}, parts.dtype, parts.data.device, memory).copy(parts);
+}
+
+Quantized::Quantized(const QuantizedType& type, std::shared_ptr<void> memory, Device device, void* stream) {
+  const QuantizedForm form{type.type, type.acts_as.shape, type.block, type.scale_type};
+  quantization::check_form(form, type.acts_as.dtype);
+  if (!memory || reinterpret_cast<std::uintptr_t>(memory.get()) % lower::kMaxAlignment != 0)
+    throw InvalidArgument(text("memory is at {}, but a quantized result is aligned to 16 bytes", memory.get()));
+  state_ = quantization::publish({form, type.acts_as.dtype, device, std::move(memory)}, stream);
 }
 
 Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& block, ScaleType scale_type,

@@ -7,6 +7,7 @@
 #include <memory>
 #include <set>
 
+#include "core/quantized_blocks.hpp"
 #include "core/quantized_form.hpp"
 #include "fusemm/quantized.hpp"
 #include "io/array.hpp"
@@ -29,20 +30,6 @@ namespace quantization {
 
 /// Where, in the metadata of a safetensors file, its quantized tensors are described.
 inline constexpr const char* kQuantizedKey = "fusemm.quantized";
-
-/// A tensor as matrices, and its blocks as a grid over each.
-struct BlockGrid {
-  explicit BlockGrid(const QuantizedForm& form);
-
-  /// Of one scale for each block, with the rank of the tensor; with one block in all, of rank 0.
-  Dims shape;
-  std::int64_t matrices = 1;
-  std::int64_t rows = 1;        ///< Of one matrix.
-  std::int64_t block_rows = 1;  ///< At most `rows`, and at least 1.
-};
-
-/// Throws InvalidArgument unless a tensor can have this form and act as this type.
-void check_form(const QuantizedForm& form, DType dtype);
 
 /// Throws InvalidArgument unless the parts agree with each other.
 QuantizedForm form_of(const QuantizedParts& parts);

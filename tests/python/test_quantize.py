@@ -322,7 +322,7 @@ def test_misuse_is_explained():
     with pytest.raises(fusemm.InvalidArgument, match="one library"):
         jit(lambda x: x @ q.mT)(x.numpy())
     with pytest.raises(fusemm.Unsupported, match="outside the function"):
-        jit(lambda x: fusemm.quantize(x, "int8", "row"))(x)
+        jit(lambda x: fusemm.Quantized(x, x, "int8", "row", x.shape, x.dtype))(x)
     with pytest.raises(fusemm.InvalidArgument, match="f16 and f32"):
         fusemm.matmul(x.half(), q.mT)
     with pytest.raises(fusemm.InvalidArgument, match="made for PyTorch"):

@@ -311,6 +311,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
                        .takes_computed_codes = gpu.has_wgmma(),
+                       .stores_row_values = true,
                        .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
                        .joins_steps = true,
                        .is_batch_invariant = options.batch_invariant,
@@ -338,7 +339,8 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
   std::size_t chosen = 0;
   std::string reason;
   const std::vector<lower::Pipeline> pipelines = lower::lowerings(problem, limits_for(gpu, options));
-  const bool has_fp8_lowering = (pipelines.back().omitted & lower::kFp8Operands) != 0;
+  const bool has_fp8_lowering = std::ranges::any_of(
+      pipelines, [](const lower::Pipeline& each) { return (each.omitted & lower::kFp8Operands) != 0; });
   for (const lower::Pipeline& pipeline : pipelines) {
     // A loop is there to save memory, whatever the time.
     if (best && (pipeline.omitted & lower::kChunks) != 0) continue;
@@ -346,10 +348,12 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
     try {
       GpuPlan plan = plan_pipeline(problem, options, gpu, pipeline, choices);
       verdict.estimate_ns = call_ns(plan.steps);
-      // Lowerings that quantize differ in their passes over memory, and the most fused is often the slower.
-      const bool quantizes = (pipeline.omitted & lower::kFp8Operands) == 0 && has_fp8_lowering;
-      if (best && verdict.estimate_ns * (quantizes ? 1 : kLeastGain) >= verdicts[chosen].estimate_ns)
-        continue;
+      // Among those with fp8 operands, the most fused often moves its work into an epilogue that nothing
+      // hides.
+      const bool quantizes = has_fp8_lowering && (pipeline.omitted & lower::kFp8Operands) == 0;
+      const bool is_shorter = best && !has_fp8_lowering && pipeline.steps.size() < best->steps.size();
+      const double gain = quantizes || is_shorter ? 1 : kLeastGain;
+      if (best && verdict.estimate_ns * gain >= verdicts[chosen].estimate_ns) continue;
       best = std::move(plan);
       chosen = verdicts.size() - 1;
       if (is_pinned) break;

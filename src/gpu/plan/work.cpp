@@ -70,18 +70,22 @@ std::vector<bool> runs_for_each_element(const lower::Step& step) {
   return runs;
 }
 
+/// By instruction: whether it follows from the program's reductions and from numbers alone.
+std::vector<bool> row_values_of(const lower::Step& step) {
+  std::vector<bool> found;
+  for (const lower::Instruction& instruction : step.program) {
+    const bool varies = instruction.op == Op::matmul || instruction.op == Op::arange || instruction.op == Op::input;
+    found.push_back(ir::info(instruction.op).kind == ir::OpKind::reduction ||
+        (!varies && std::ranges::all_of(operands_of(instruction), [&](int at) { return found[at]; })));
+  }
+  return found;
+}
+
 /// The largest of a row's equal values is any of them, which a tile that spans the row can store at once. So
 /// the scales of codes need no second kernel.
 void store_row_values(lower::Step& step) {
   if (!reduces_in_program(step)) return;
-  std::vector<bool> is_row_value;
-  for (const lower::Instruction& instruction : step.program) {
-    const bool varies =
-        instruction.op == Op::matmul || instruction.op == Op::arange || instruction.op == Op::input;
-    is_row_value.push_back(
-        ir::info(instruction.op).kind == ir::OpKind::reduction ||
-        (!varies && std::ranges::all_of(operands_of(instruction), [&](int at) { return is_row_value[at]; })));
-  }
+  const std::vector<bool> is_row_value = row_values_of(step);
   std::erase_if(step.reductions, [&](const lower::Reduction& reduction) {
     if (reduction.op != Op::amax || reduction.over_rows || !is_row_value[reduction.value] ||
         distinct(reduction.target.map.batch) != step.batches)
@@ -165,9 +169,14 @@ int program_weight(const lower::Step& step) {
   // The compiler works out once what is the same for all elements, such as dropout's keys.
   std::vector<bool> is_uniform;
   const std::vector<bool> runs = runs_for_each_element(step);
+  // Nor does it repeat the long way from a row's magnitude to its scale.
+  const auto is_for_a_row = [](const lower::Store& store) { return is_broadcast(store.target.map.column); };
+  const bool stores_scales = reduces_in_program(step) && std::ranges::any_of(step.stores, is_for_a_row);
+  const std::vector<bool> is_scale = stores_scales ? row_values_of(step) : std::vector<bool>(runs.size());
   for (const lower::Instruction& instruction : step.program) {
     is_uniform.push_back(is_same_throughout(step, instruction, is_uniform));
-    if (!runs[is_uniform.size() - 1]) continue;
+    const std::size_t at = is_uniform.size() - 1;
+    if (!runs[at] || (is_scale[at] && ir::info(instruction.op).kind != ir::OpKind::reduction)) continue;
     if (divides_by_constant(step, instruction)) {
       weight += 5;
     } else if (is_floating(instruction.dtype) || !is_uniform.back()) {

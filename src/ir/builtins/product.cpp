@@ -86,6 +86,18 @@ Value kron(const Value& a, const Value& b) {
   return factors * repeat(b, blocks);
 }
 
+/// The text form reads some of these names as types.
+std::string name_at(Args a, int index) {
+  if (!a.is<DType>(index)) return a.word(index);
+  return std::string(a.dtype(index) == DType::i8 ? "int8" : to_string(a.dtype(index)));
+}
+
+Outcome call_quantize(Args a) {
+  const std::string block = a.is<std::string>(2) ? a.word(2) : join(a.integers(2), "x");
+  return quantize(a.value(0), parse_code_type(name_at(a, 1)), parse_block_shape(block),
+                  a.has(3) ? parse_scale_type(name_at(a, 3)) : ScaleType::f32);
+}
+
 // clang-format off
 constexpr Builtin kProductTable[] = {
     {"matmul mm bmm mv dot vdot", "input|x1 other|mat2|vec|x2 out_dtype", call_product},
@@ -101,6 +113,8 @@ constexpr Builtin kProductTable[] = {
     {"einsum", "equation operands...", call_einsum},
     {"tensordot", "a b dims|axes other_dims", call_tensordot},
     {"grouped_mm _grouped_mm", "a|mat_a|input b|mat_b|mat2 offsets|offs bias out_dtype", call_grouped_mm},
+    {"quantize", "t type block scale_dtype", call_quantize},
+    {"dequantize", "q", of_one<dequantize>},
 };
 // clang-format on
 

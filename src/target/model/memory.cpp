@@ -135,7 +135,10 @@ void GlobalMemory::end_kernel() {
 }
 
 void GlobalMemory::end_call() const {
-  for (const Region& result : results_) result.check_all_written();
+  for (std::size_t index = 0; index < results_.size(); ++index) {
+    // The memory of a Quantized has gaps.
+    if (problem_.graph.nodes[problem_.graph.results[index]].op != ir::Op::quantize) results_[index].check_all_written();
+  }
 }
 
 }  // namespace fusemm::model

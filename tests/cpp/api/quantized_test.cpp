@@ -72,6 +72,28 @@ TEST_F(QuantizedWeights, LiveInTheCallersMemory) {
                InvalidArgument);
 }
 
+TEST_F(QuantizedWeights, AreResultsOfFunctions) {
+  const Function encode = jit([](const Value& w) {
+    return std::tuple{w, quantize(w, CodeType::int4, BlockShape::group(32), ScaleType::f16)};
+  });
+  const auto types = encode.quantized_types({view});
+  ASSERT_EQ(types, (decltype(types){
+                       std::nullopt,
+                       QuantizedType{CodeType::int4, q.block(), ScaleType::f16, {view.dtype, view.shape}}}));
+  const TensorType bytes = encode.result_types({view})[1];
+  const std::shared_ptr<void> memory = quantization::allocate(bytes.shape[0] + 1, {}, {});
+  std::vector<float> values(weights.size());
+  const TensorView copy(values.data(), DType::f32, view.shape);
+  EXPECT_THROW(encode({view}, {copy, {static_cast<char*>(memory.get()) + 1, bytes.dtype, bytes.shape}}),
+               InvalidArgument);
+
+  encode({view}, {copy, {memory.get(), bytes.dtype, bytes.shape}});
+  values.assign(values.size(), 0);
+  dequantize(Quantized(types[1].value(), memory), copy);
+  EXPECT_EQ(values, weights);
+  EXPECT_THROW(Quantized(types[1].value(), nullptr), InvalidArgument);
+}
+
 TEST_F(QuantizedWeights, ASliceOfRowsTakesItsCodesAndScalesAlong) {
   const lower::Limits decodes_all{.decodes = [](auto, auto) { return true; }};
   const lower::Pipeline pipeline = lowered(decodes_all, 2);

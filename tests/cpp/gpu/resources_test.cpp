@@ -60,6 +60,9 @@ constexpr const char* kMovedNorm = "D = gelu(rms_norm(X + A @ mT(O), (2048,), G)
 const Layer kBlock{kMovedNorm, {kSquare, kSquare, kSquare, {kSize}, kSquare}};
 const Layer kDecodeBlock{kMovedNorm, {{16, kSize}, {16, kSize}, kSquare, {kSize}, kSquare}};
 
+const Layer kFp8Gradients{"return G @ W, mT(G) @ X", {{2047, kSize}, kSquare, {2047, kSize}}};
+const Layer kQuantizedResult{"D = quantize(relu(X @ mT(W)), e4m3, 128)", {kSquare, kSquare}};
+
 const Dims kExperts{8, kSize, kSize};
 const Layer kGathered{"G, U = chunk(grouped_mm(X[places], mT(W), ends), 2, axis=-1); D = silu(G) * U",
                       {kSquare, {kSize}, kExperts, {8}}};
@@ -108,6 +111,9 @@ const Case kCases[] = {
     {"AmpereSplitF32", 80, "", kPlain, DType::f32, Precision::split},
     {"WgmmaInt4", 90, "mainloop=wgmma", kGelu, DType::bf16, Precision::strict, CodeType::int4},
     {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
+    {"TransposedFp8Operands", 90, "mainloop=wgmma tile=128x128x128", kFp8Gradients, DType::bf16,
+     Precision::fp8},
+    {"WgmmaQuantizedResult", 90, "mainloop=wgmma tile=128x128x64", kQuantizedResult},
     {"MmaF64", 90, "mainloop=mma", kPlain, DType::f64},
     {"AmpereGelu", 80, "mainloop=mma", kGelu},
     {"AmpereDropout", 80, "mainloop=mma", kDropout},

@@ -96,6 +96,7 @@ bool is_valid(const Node& node, const std::vector<Node>& operands) {
     case OpKind::layout: return is_valid_layout(node, operands[0]);
     case OpKind::indexing:
       return is_integer(operands[1].dtype) && operands[1].shape.size() == node.shape.size();
+    case OpKind::quantization: return is_floating(operands[0].dtype);
     case OpKind::annotation: return node.dtype == operands[0].dtype && node.shape == operands[0].shape;
     default: return node.op == Op::input || node.shape.size() == (node.op == Op::arange ? 1 : 0);
   }

@@ -6,7 +6,7 @@
 #include "fusemm/quantization.hpp"
 #include "fusemm/value.hpp"
 
-namespace fusemm::quantization {
+namespace fusemm::lower {
 
 struct ChosenScales {
   Value of_blocks;  ///< As f32. They include the tensor's.
@@ -23,4 +23,4 @@ bool overflows_scale(double largest, CodeType type, ScaleType scale_type);
 /// stays.
 Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleType scale_type);
 
-}  // namespace fusemm::quantization
+}  // namespace fusemm::lower

@@ -1,12 +1,12 @@
-#include "quantization/scaling.hpp"
+#include "lower/scaling.hpp"
 
 #include <array>
 #include <cmath>
 #include <limits>
 
-#include "quantization/quantized.hpp"
+#include "core/quantized_form.hpp"
 
-namespace fusemm::quantization {
+namespace fusemm::lower {
 namespace {
 
 constexpr double kLargestFloat = std::numeric_limits<float>::max();
@@ -94,4 +94,4 @@ Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleTy
   return is_integer(type) ? clamp(round(ratio), -range.largest, range.largest) : ratio;
 }
 
-}  // namespace fusemm::quantization
+}  // namespace fusemm::lower

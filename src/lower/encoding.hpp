@@ -1,0 +1,62 @@
+// What quantize() makes of a tensor, as expressions of it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/quantized_form.hpp"
+#include "fusemm/value.hpp"
+#include "lower/lineage.hpp"
+
+namespace fusemm::lower {
+
+/// One of the tensors in the buffer of a Quantized.
+struct BufferPart {
+  Value value;
+  std::int64_t byte = 0;
+  Dims strides;
+};
+
+class Encoding {
+ public:
+  /// Of a `quantize` node whose operand is `x`, which is not empty and has this lineage.
+  Encoding(const ir::Node& quantize, const Value& x, const Lineage& lineage, const Limits& limits);
+
+  /// [rows, k], for a type of 8 bits.
+  [[nodiscard]] Value codes() const;
+  /// [rows, groups], in f32.
+  [[nodiscard]] Value scales() const;
+  /// In f32, with the shape of `x`.
+  [[nodiscard]] Value decoded() const;
+  /// The codes come first. They leave out what no kernel reads.
+  [[nodiscard]] std::vector<BufferPart> parts() const;
+
+ private:
+  /// The step that finds the scale of a run also makes its codes.
+  void scale_in_one_pass(const Value& matrix, std::int64_t run);
+  void scale_in_two_passes(const Value& matrix);
+  /// [rows, k] in f32, as they are held.
+  [[nodiscard]] Value fields() const;
+
+  QuantizedForm form_;
+  Value ratios_ = 0;   ///< [rows, k]: the codes, of which only integers are rounded yet.
+  Value spread_ = 0;   ///< [rows, k]: their scales.
+  Value blocks_ = 0;   ///< A scale for each block.
+  Value entries_ = 0;  ///< The same, as the table holds them.
+  std::optional<Value> tensor_scale_;
+};
+
+/// `x` with so many columns.
+Value padded(const Value& x, std::int64_t columns, int filler);
+
+/// From an entry for each block to [matrices, rows of one, table_lines, groups_per_word].
+Value table_of(const QuantizedForm& form, const Value& entries);
+
+/// How a zero code is held.
+int zero_field(CodeType type);
+
+/// From padded rows with an element for each code under 8 bits to their bytes, as i8.
+Value packed_fields(const QuantizedForm& form, const Value& fields);
+
+}  // namespace fusemm::lower
