@@ -77,6 +77,7 @@ class _Kinds(dict[type, object]):
 
 KINDS = _Kinds()
 HELD: set[type] = set()  # Quantized and Packed, which act as tensors.
+HOLDERS: dict[type, Any] = {}  # The same, by the class of what they hold.
 
 
 _ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"), ("jax", "Array"))
@@ -87,6 +88,7 @@ def register_held(kind: Any, native: type) -> None:
     kind.__torch_function__ = classmethod(lambda *args, **kwargs: NotImplemented)
     KINDS[kind] = native
     HELD.add(kind)
+    HOLDERS[native] = kind
 
 
 def is_held(value: object) -> bool:

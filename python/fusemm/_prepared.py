@@ -19,6 +19,8 @@ class Prepared:
         self._library, self._gpu, _ = trace.context
         if not self._library.is_mutable:
             raise Unsupported(f"prepare reuses its outputs, but {self._library.name}'s arrays are immutable")
+        if trace.results.quantized:
+            raise Unsupported("prepare reuses its outputs, but a result is a Quantized, which is immutable")
         self._seed = None
         if trace.needs_seed:
             from ._pytorch import seeds

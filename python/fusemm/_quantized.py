@@ -15,9 +15,11 @@ from typing import Any, final
 
 from . import _native
 from ._kinds import KINDS, name_of_dtype, register_held
+from ._language import apply
 from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
 from ._program import point_at_nvrtc
+from ._pytorch.detection import is_compiling
 from ._tracing.tracer import ACTIVE
 
 Block = str | int | tuple[int, int]
@@ -58,12 +60,12 @@ class Quantized:
     tensor's column `column_order[j]`.
     """
 
-    _held: _native.QuantizedData
     _library: Library
     # Dynamo cannot ask _held, and a compiled model may ask these of its weights.
     _dtype: str
     _shape: Shape
     _gpu: int | None
+    _form: str | None = None  # Of one that a compiled graph has made, from its _buffer.
 
     def __init__(
         self,
@@ -102,6 +104,14 @@ class Quantized:
 
     def _like(self, held: _native.QuantizedData) -> Quantized:
         return object.__new__(Quantized)._hold(held, self._library)
+
+    @cached_property
+    def _held(self) -> _native.QuantizedData:
+        """Any other has it from the start."""
+        from ._pytorch.buffers import quantized_in
+
+        assert self._form is not None
+        return quantized_in(self._buffer, self._form)._held  # type: ignore[no-any-return]
 
     @cached_property
     def _buffer(self) -> Any:
@@ -211,23 +221,27 @@ register_held(Quantized, _native.QuantizedData)
 
 
 def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quantized:
-    """Quantizes symmetrically, where the tensor lives.
+    """Quantizes symmetrically, where the tensor lives. It also works inside a traced function.
 
     `type` is "int8", "int4", "int2", "e4m3", "e5m2" or "e2m1". `block` is "tensor", "row", a group length
     along the last axis, or (rows, columns). `scale_dtype` is "f32", "f16", "bf16", "ue8m0" or "ue4m3".
     """
+    scale_type = scale_dtype if isinstance(scale_dtype, str) else name_of_dtype(scale_dtype)
+    if is_compiling():  # As below, no gradient reaches the tensor.
+        return apply("quantize", t.detach(), type, block, scale_type)  # type: ignore[no-any-return]
+    form = _name("type", type), _spell_block(block), scale_type
+    if ACTIVE.get() is not None:
+        return apply("quantize", t, *form)  # type: ignore[no-any-return]
     library = _library_of("tensor", t)
     exported = library.export(t, "tensor", True)
     memory = _Memory(library, _native.gpu_of(exported, "tensor"))
-    scale_type = scale_dtype if isinstance(scale_dtype, str) else name_of_dtype(scale_dtype)
-    return memory.adopt(
-        _native.quantize(exported, _name("type", type), _spell_block(block), scale_type, memory)
-    )
+    return memory.adopt(_native.quantize(exported, *form, memory))
 
 
 def dequantize(q: Quantized) -> Any:
     """Its values, as an f32 tensor of the library and device that it came from."""
-    _refuse_in_trace()
+    if is_compiling() or ACTIVE.get() is not None:
+        return apply("dequantize", q)
     held, library = _checked("q", q)._held, q._library
     result = library.allocator("f32", held.shape, held.gpu)()
     held.dequantize(library.export(result, "the result", True), _Memory(library, held.gpu))
@@ -283,16 +297,12 @@ def _unpickle(saved: bytes, device: str, library: str) -> Quantized:
         return load_quantized(Path(folder, "saved"), device, library.lower().replace("pytorch", "torch"))[""]
 
 
-def _refuse_in_trace() -> None:
+def _library_of(name: str, tensor: object) -> Library:
     if ACTIVE.get() is not None:
         raise Unsupported(
-            "quantize, dequantize and Quantized are not part of the language: "
-            "call them outside the function, and pass the result as an argument"
+            "Quantized is not part of the language: call it outside the function, "
+            "and pass the result as an argument"
         )
-
-
-def _library_of(name: str, tensor: object) -> Library:
-    _refuse_in_trace()
     library = KINDS[type(tensor)]
     if not isinstance(library, Library):
         raise InvalidArgument(f"{name} is a {type(tensor).__name__}, but it must be a tensor")

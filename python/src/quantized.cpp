@@ -14,6 +14,8 @@
 #include "core/text.hpp"
 #include "dlpack.hpp"
 #include "fusemm/error.hpp"
+#include "ir/expression.hpp"
+#include "ir/quantizing.hpp"
 #include "native_work.hpp"
 
 namespace fusemm::python {
@@ -120,6 +122,18 @@ Quantized view_as(const Quantized& like, nb::handle exported, nb::handle memory)
   });
 }
 
+/// If quantize() has made the value, transposed or not: its memory as a result, and a blank of its form.
+nb::object quantized_result(const Value& value, GpuIndex gpu) {
+  const bool is_transposed = ir::inside(value).node.op == ir::Op::permute;
+  const Value made = is_transposed ? transpose(value) : value;
+  const ir::Node& node = ir::inside(made).node;
+  if (!ir::is_quantized_as(node, ir::QuantizedAs::tensor)) return nb::none();
+  Quantized::State blank{ir::form_of(node, node.shape), node.dtype, device_at(gpu)};
+  blank.form.transposed = is_transposed;
+  return nb::make_tuple(ir::as_result(made),
+                        Quantized(std::make_shared<const Quantized::State>(std::move(blank))));
+}
+
 Quantized acting_as(const Quantized& quantized, std::string_view dtype) {
   Quantized::State state = *quantized.state();
   state.dtype = parse_dtype(dtype);
@@ -129,8 +143,9 @@ Quantized acting_as(const Quantized& quantized, std::string_view dtype) {
 
 /// `allocate(name, dtype, shape)` gives a row-major tensor on the host for each part, exported.
 void write_parts(const Quantized& quantized, nb::handle allocate, nb::handle memory) {
-  const auto parts =
-      with_memory(memory, [&](const MemoryOptions& options) { return quantization::parts_of(quantized, options.stream); });
+  const auto parts = with_memory(memory, [&](const MemoryOptions& options) {
+    return quantization::parts_of(quantized, options.stream);
+  });
   for (const auto& [name, part] : parts) {
     const nb::object exported = allocate(name, to_string(part.dtype), to_tuple(part.shape));
     std::ranges::copy(part.bytes, static_cast<char*>(view_of(exported, "a part").data));
@@ -183,6 +198,7 @@ void bind_quantized(nb::module_& module) {
       .def("to", &copy_to)
       .def("dequantize", &dequantize_into);
   module.def("quantize", &quantize_tensor);
+  module.def("quantized_result", &quantized_result, nb::arg(), nb::arg().none());
   module.def("wrap_quantized", &wrap_parts);
   module.def("save_quantized", &save_all);
   module.def("load_quantized", &load_all<load_quantized>);

@@ -65,7 +65,9 @@ def test_values_with_exact_codes_give_exact_products_and_gradients(gpu, left, ri
 
 @pytest.mark.parametrize("across", [False, True])
 def test_each_run_along_k_has_its_own_scale(gpu, across):
-    sizes = torch.tensor([0, 2.0**-120, 2.0**-20, 1, 2.0**60, 2.0**120], device=gpu.device).repeat(22)[:, None]
+    sizes = torch.tensor([0, 2.0**-120, 2.0**-20, 1, 2.0**60, 2.0**120], device=gpu.device).repeat(22)[
+        :, None
+    ]
     x, w = sevenths(gpu, 132, 256) * sizes.to(BF16), sevenths(gpu, 128, 256) * 2.0**-12
     x[7, 9], x[8, 200] = torch.nan, torch.inf
     x = x.mT.contiguous().mT if across else x
@@ -126,7 +128,11 @@ def test_experts_ignore_rows_past_the_last_group(gpu, is_quantized):
 
 
 def test_a_row_has_the_same_bits_in_any_batch(gpu):
-    x, *weights = normal(gpu, 140, 128), normal(gpu, 128), *(normal(gpu, 128, 128, scale=0.1) for _ in range(3))
+    x, *weights = (
+        normal(gpu, 140, 128),
+        normal(gpu, 128),
+        *(normal(gpu, 128, 128, scale=0.1) for _ in range(3)),
+    )
     layer = gpu.jit(mlp, precision="fp8", batch_invariant=True)
     assert set(operand_types(layer.plan(x[:1], *weights))) == {("e4m3", "e4m3")}
     assert torch.equal(layer(x[5:6], *weights), layer(x, *weights)[5:6])

@@ -103,6 +103,8 @@ class Sharding:
             return self._reduction(node)
         if node.op == "reshape":
             return self._reshape(node)
+        if node.op == "quantize":
+            raise _native.Unsupported("quantize does not take a DTensor: quantize each rank's local tensor")
         if node.op == "topk_positions":
             return self._topk_positions(node)
         if node.op in _INDEXED:

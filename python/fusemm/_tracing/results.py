@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
 from .. import _native
-from .._kinds import is_array
-from .._native import InvalidArgument, Unsupported, Value
+from .._kinds import HOLDERS, is_array
+from .._native import InvalidArgument, QuantizedData, Unsupported, Value
 from .._nested import Tree, flatten, is_flat, unflatten
 from .proxy import Proxy
 from .reads import is_constant
@@ -25,16 +25,22 @@ class Results:
     count: int  # Of the tensors that it returns.
     # The output that each of those is, if some are updated operands or some updates are not returned.
     order: tuple[int, ...] | None = None
+    # For each of those that is the memory of a Quantized, one of that form with no memory.
+    quantized: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def forms(self) -> dict[int, str]:
+        return {index: blank._held.form for index, blank in self.quantized.items()}
 
     def packer(self) -> Callable[[tuple[Any, ...]], Any]:
-        if self.order is not None:
+        if self.order is not None or self.quantized:
             return self._pack
         if self.tree is None:
             return itemgetter(0)
         return tuple if self.tree == (tuple, *[None] * self.count) else self._pack
 
     def is_same_as(self, other: Results) -> bool:
-        return (self.tree, self.order) == (other.tree, other.order) and _is_same(
+        return (self.tree, self.order, self.forms) == (other.tree, other.order, other.forms) and _is_same(
             (*self.constants.items(),), (*other.constants.items(),)
         )
 
@@ -42,7 +48,10 @@ class Results:
         return outputs if self.order is None else tuple(outputs[index] for index in self.order)
 
     def _pack(self, outputs: tuple[Any, ...]) -> Any:
-        return unflatten(self.tree, with_constants(self.returned(outputs), self.constants))
+        leaves = list(self.returned(outputs))
+        for index, blank in self.quantized.items():
+            leaves[index] = blank._over(leaves[index])
+        return unflatten(self.tree, with_constants(tuple(leaves), self.constants))
 
     def outputs_in(self, out: object) -> tuple[Any, ...]:
         """`out` has the results' own form, or is a sequence of their tensors."""
@@ -76,7 +85,8 @@ def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results, 
     leaves: list[Any] = []
     tree = flatten(returned, leaves)
     values: list[Value] = []
-    order, constants = [], {}  # Updates count from the end.
+    order: list[int] = []  # Updates count from the end.
+    constants, quantized = {}, {}
     for position, leaf in enumerate(leaves):
         if tracer.is_stand_in(leaf) or is_array(leaf):
             if tracer.sees_uses_of(leaf) and tracer.is_stand_in(leaf) and vars(leaf):
@@ -86,6 +96,10 @@ def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results, 
             result = tracer.inward(leaf)
             if result._is_operand and result._memory in updated.values():
                 order.append([*updated.values()].index(result._memory) - len(updated))
+            elif made := _native.quantized_result(result._value, tracer.gpu):
+                quantized[len(order)] = object.__new__(HOLDERS[QuantizedData])._hold(made[1], tracer.library)
+                order.append(len(values))
+                values.append(made[0])
             else:
                 order.append(len(values))
                 values.append(_stored(tracer, result))
@@ -101,7 +115,8 @@ def results_of(tracer: Tracer, returned: object) -> tuple[list[Value], Results, 
         raise InvalidArgument(
             f"the function returned {returned!r}, but it must return at least one tensor, or update one"
         )
-    return values, Results(tree, constants, len(order), tuple(order) if updated else None), list(updated)
+    results = Results(tree, constants, len(order), tuple(order) if updated else None, quantized)
+    return values, results, list(updated)
 
 
 def _stored(tracer: Tracer, result: Proxy) -> Value:

@@ -58,6 +58,8 @@ class Trace:
     def outputs_in(self, out: object) -> tuple[Any, ...]:
         if not self.context.library.is_mutable:
             raise InvalidArgument(f"out cannot be given: {self.context.library.name}'s arrays are immutable")
+        if self.results.quantized:
+            raise InvalidArgument("out cannot be given: a result is a Quantized, which is immutable")
         if min(self.results.order or [0]) < 0 or not self.results.count:
             raise InvalidArgument("out cannot be given: the function's results are arguments that it updates")
         if self.results.tree is None and not isinstance(out, (tuple, list)):

@@ -329,6 +329,8 @@ class Tracer(Observer):
         )
 
     def check_type_test(self, stand_in: Any, classes: list[Any] | None = None) -> None:
+        if _native.quantized_result(self.proxy_of(stand_in)._value, self.gpu):
+            raise Unsupported("the class of what quantize gives cannot be tested inside a traced function")
         kind = self._arguments.get(id(stand_in), (None, stand_in.__class__))[1]
         if classes is None and type(stand_in) is not kind:
             self._ask_the_argument(stand_in, "type(), unlike isinstance(),")

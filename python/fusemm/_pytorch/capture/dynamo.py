@@ -15,9 +15,9 @@ import torch
 from torch._dynamo.comptime import comptime
 
 from ..._arguments import Arguments
-from ..._kinds import is_held
+from ..._kinds import HOLDERS, is_held
 from ..._libraries import Torch, first_foreign
-from ..._native import Unsupported, are_equal
+from ..._native import QuantizedData, Unsupported, are_equal
 from ..._nested import flatten, unflatten
 from ..._program import Options
 from ..._tracing.outline import TensorOutline
@@ -26,11 +26,13 @@ from ..._tracing.results import with_constants
 from ..._tracing.trace import Tracing
 from .. import dispatch
 from ..buffers import QuantizedInput, form_of, is_of_form
-from ..operands import is_symbolic
+from ..operands import TORCH, is_symbolic
 from .frame import Frame, Recipe, has_buffer
 from .symbolic import AnySize, split_symbols, weakly
 
 _CALLS: dict[str, Callable[..., Any]] = {}
+# By form and GPU, what stands for a Quantized that a graph makes while the calls that take it are traced.
+_MADE: dict[tuple[str, int | None], Any] = {}
 
 
 def call(
@@ -52,8 +54,27 @@ def call(
     if node is None:
         torch._dynamo.graph_break(msg=obstacle)
         return _without_dynamo(eagerly, args, kwargs, out)
-    name, operands, tree, constants = node
-    return unflatten(tree, with_constants(_node(name, *operands), constants))
+    name, operands, tree, constants, quantized = node
+    results = list(_node(name, *operands))
+    for index, *description in quantized:
+        results[index] = _quantized_over(results[index], *description)
+    return unflatten(tree, with_constants(tuple(results), constants))
+
+
+def _quantized_over(buffer: Any, form: str, dtype: str, shape: tuple[int, ...], gpu: int | None) -> Any:
+    """Dynamo can follow this, and makes the object again if it leaves the graph."""
+    made = object.__new__(HOLDERS[QuantizedData])
+    known = {
+        "_buffer": buffer,
+        "_form": form,
+        "_dtype": dtype,
+        "_shape": shape,
+        "_gpu": gpu,
+        "_library": TORCH,
+    }
+    for name, value in known.items():
+        object.__setattr__(made, name, value)
+    return made
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -87,7 +108,10 @@ def _trace_call(context: Any) -> None:
     name = uuid.uuid4().hex
     _CALLS[name] = site.node.run
     frame.guard(site.node.holds)
-    frame.set_local("node", (name, inputs, site.trace.results.tree, site.trace.results.constants))
+    results = site.trace.results
+    _MADE.update({(form_of(blank), blank._gpu): blank for blank in results.quantized.values()})
+    quantized = tuple((at, form_of(q), q._dtype, q._shape, q._gpu) for at, q in results.quantized.items())
+    frame.set_local("node", (name, inputs, results.tree, results.constants, quantized))
 
 
 class _CallSite:
@@ -95,7 +119,7 @@ class _CallSite:
 
     def __init__(self, frame: Frame, body: Any, arguments: Arguments, options: dict[str, Any]) -> None:
         variables = arguments.leaves
-        roots = [frame.recipe(body), *map(frame.recipe_of_argument, variables)]
+        roots = [frame.recipe(body), *(_recipe_of_leaf(frame, variable) for variable in variables)]
         choices = {name: frame.recipe(option) for name, option in options.items()}
         function, *found = (root(frame.values) for root in roots)
         examples = [frame.example(variable, leaf) for variable, leaf in zip(variables, found, strict=True)]
@@ -110,7 +134,7 @@ class _CallSite:
         any_size = AnySize(self.trace, outline, sizes, is_guarded=True)
         operands = [*(examples[position] for position in any_size.positions), *captured]
         inputs = [
-            frame.input_at(variables[at].source, examples[at]) if has_buffer(examples[at]) else variables[at]
+            _buffer_of(frame, variables[at], examples[at]) if has_buffer(examples[at]) else variables[at]
             for at in any_size.positions
         ]
         inputs += frame.inputs_for(self.trace.guards, function, arguments.leaves)
@@ -179,6 +203,19 @@ class _CompiledCall:
         operands, out = self._any_size.seeded(given[: self._count]), given[self._count :]
         outputs = dispatch.call(program, operands, out) if out else dispatch.run(program, operands)
         return self._any_size.results.returned(outputs)
+
+
+def _recipe_of_leaf(frame: Frame, variable: Any) -> Recipe:
+    if variable.source is not None or variable.python_type() is not HOLDERS[QuantizedData]:
+        return frame.recipe_of_argument(variable)
+    form, gpu = (frame.constant(frame.attribute_set(variable, name)) for name in ("_form", "_gpu"))
+    return lambda values: _MADE[form, gpu]
+
+
+def _buffer_of(frame: Frame, variable: Any, example: Any) -> Any:
+    if variable.source is None:
+        return frame.attribute_set(variable, "_buffer")
+    return frame.input_at(variable.source, example)
 
 
 def _fits_in_graph(operand: object) -> bool:

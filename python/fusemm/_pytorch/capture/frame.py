@@ -52,6 +52,10 @@ class Frame:
     def constant_if_any(self, variable: Any) -> Any:
         return variable.as_python_constant() if variable.is_python_constant() else variable
 
+    def attribute_set(self, variable: Any, name: str) -> Any:
+        """The variable that the compiled code has assigned to an object's attribute."""
+        return self._tx.output.side_effects.load_attr(variable, name)
+
     def function_modes(self) -> list[type]:
         return [mode.python_type() for mode in self._tx.symbolic_torch_function_state.mode_stack]
 

@@ -28,6 +28,8 @@ def call(body: Callable[..., Any], options: Options, arguments: Arguments, out: 
     leaves = tuple(map(_fixed_unless_a_size, arguments.leaves))
     example, outline, sizes = split_symbols(body, arguments._replace(leaves=leaves))
     trace, captured = Tracing(body, options, example, outline, sizes=sizes).run()
+    if trace.results.quantized:
+        raise Unsupported("a Quantized cannot be the result of an exported call: use it inside the function")
     any_size = AnySize(trace, outline, sizes, is_guarded=False)
     any_size.witness = partial(tuple, (body, *example.leaves))
     remember(_EXPORTED, any_size, any_size)
