@@ -107,13 +107,14 @@ struct Pairs {
     return type == ue4m3 || (kHalf ? type == f16 : type == bf16 || type == ue8m0);
   }
 
-  /// With one rounding, although `factor` itself may be no bf16.
-  static FUSEMM_INLINE u32 scaled(u32 pair, f32 factor) {
-    static_assert(!kHalf, "f16 lacks the range of a scale");
-    const f32 rest = factor - widen(narrow<T>(factor));
-    asm("{ .reg .b32 low; mul.bf16x2 low, %0, %2; fma.rn.bf16x2 %0, %0, %1, low; }"
-        : "+r"(pair)
-        : "r"(of(factor, factor)), "r"(of(rest, rest)));
+  /// With one rounding, although the scales themselves may be no bf16.
+  template <tile::TableType kType>
+  static FUSEMM_INLINE u32 scaled(u32 pair, f32 low, f32 high) {
+    const u32 factors = of(low, high);
+    if constexpr (holds(kType)) return multiply(pair, factors);
+    static_assert(holds(kType) || !kHalf, "f16 lacks the range of a scale");
+    const u32 rests = of(low - __uint_as_float(factors << 16), high - __uint_as_float(factors & 0xffff0000));
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(multiply(pair, rests)));
     return pair;
   }
 

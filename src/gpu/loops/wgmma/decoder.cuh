@@ -34,7 +34,11 @@ class RowDecoder {
     }
   }
 
-  FUSEMM_INLINE void decode(u32 (&words)[4], int block, int k) const {
+  /// It has read a step's 4-bit codes at once.
+  struct Fetched {};
+  FUSEMM_INLINE Fetched fetch(int /*block*/, int /*k*/) const { return {}; }
+
+  FUSEMM_INLINE void decode(u32 (&words)[4], Fetched /*fetched*/, int block, int k) const {
 #pragma unroll
     for (int word = 0; word < 4; ++word) words[word] = pair(2 * block + word % 2, k + word / 2 * 8);
   }
@@ -77,11 +81,7 @@ class RowDecoder {
     }
     if constexpr (kScalesCodes && Left::kScales.exists()) {
       const f32 scale = tables_.left_scale(k, row(index));
-      if constexpr (Pair::holds(Left::kScales.type)) {
-        value = Pair::multiply(value, Pair::of(scale, scale));
-      } else {
-        value = Pair::scaled(value, scale);
-      }
+      value = Pair::template scaled<Left::kScales.type>(value, scale, scale);
     }
     return value;
   }
@@ -93,54 +93,77 @@ class RowDecoder {
 };
 
 /// For codes whose K runs down their rows. A stage has a line for each k, in slices of 128 codes. Neighbours
-/// along K have different scales, so it decodes in f32.
+/// along K have different scales.
 template <class Spec, class Segment>
 class TransposedDecoder {
+  using Left = typename Segment::Left;
+  using Element = typename Segment::Right::Element;
+  using Pair = Pairs<Element>;
+  static constexpr tile::Shape kShape = Spec::kShape;
+  static constexpr bool kNibbles = bits_of(kShape.code) == 4;
+
  public:
   static constexpr f32 kShortfall = 1;
 
   FUSEMM_INLINE TransposedDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
       : coord_(coord), stage_(stage), tables_(tables) {}
 
-  FUSEMM_INLINE void decode(u32 (&words)[4], int block, int k) const {
+  /// By half of the instruction's K. A byte of 4-bit codes holds both of the thread's rows.
+  struct Fetched {
+    u32 bytes[2][kNibbles ? 1 : 2][2];
+    Vector<f32, 2> scales[2];
+    Vector<f32, 2> zero_points[2];
+  };
+
+  FUSEMM_INLINE Fetched fetch(int block, int k) const {
     const u32 row = kShape.map.rows.position(coord_.row, 2 * block);
+    Fetched fetched;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 line = k + 8 * half + 2 * coord_.column.lane;
-      const auto scales = tables_.left_scales(row, line);
-      const auto zeros = tables_.zero_points(row, line);
+      fetched.scales[half] = tables_.left_scales(row, line);
+      fetched.zero_points[half] = tables_.zero_points(row, line);
 #pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        // A byte of 4-bit codes holds both of the thread's rows.
-        const Vector<u32, 2> bytes = two_bytes(kNibbles ? row : row + 8 * lower, k + 8 * half);
-        const auto value = [&](int at) {
-          return (code_value<kShape.code>(bytes.at[at], kNibbles ? 4 * lower : 0) - zeros.at[at]) *
-                 scales.at[at];
-        };
-        words[2 * half + lower] = Pairs<typename Segment::Right::Element>::of(value(0), value(1));
+      for (int index = 0; index < (kNibbles ? 2 : 4); ++index)
+        fetched.bytes[half][index / 2][index % 2] =
+            byte_of(row + index / 2 * 8, k + 8 * half, index % 2 ^ flips());
+    }
+    return fetched;
+  }
+
+  FUSEMM_INLINE void decode(u32 (&words)[4], const Fetched& fetched, int /*block*/, int /*k*/) const {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const int half = word / 2;
+      const u32(&bytes)[2] = fetched.bytes[half][kNibbles ? 0 : word % 2];
+      const u32 both = __byte_perm(bytes[0], bytes[1], flips() != 0 ? 0x1014 : 0x1410);
+      const auto value = [&](int at) {
+        const f32 code = code_value<kShape.code>(both, 16 * at + (kNibbles ? word % 2 * 4 : 0));
+        return (code - fetched.zero_points[half].at[at]) * fetched.scales[half].at[at];
+      };
+      if constexpr (kNibbles && kSame<Element, bf16> && !Left::kZeroPoints.exists()) {
+        const auto [low, high] = fetched.scales[half].at;
+        words[word] = Pair::template scaled<Left::kScales.type>(
+            Pair::template from_nibbles<kShape.code>(both, word % 2), low, high);
+      } else {
+        words[word] = Pair::of(value(0), value(1));
       }
     }
   }
 
  private:
-  using Left = typename Segment::Left;
-  static constexpr tile::Shape kShape = Spec::kShape;
-  static constexpr bool kNibbles = bits_of(kShape.code) == 4;
+  /// Even lines of 64 bytes have only half the banks, so every other lane starts with its odd line.
+  FUSEMM_INLINE u32 flips() const { return kNibbles ? coord_.column.lane % 2 : 0; }
 
-  /// Those that hold a row's code, in the thread's two lines among the eight from `k` on.
-  FUSEMM_INLINE Vector<u32, 2> two_bytes(u32 row, u32 k) const {
+  /// The one that holds a row's code, in the first or second of the thread's lines among the eight from `k`
+  /// on.
+  FUSEMM_INLINE u32 byte_of(u32 row, u32 k, u32 second) const {
     constexpr tile::BoxLoader kLoader = Left::kLoader;
-    const u32 byte = kNibbles ? row / 2 % 4 * 16 + row / 32 % 4 * 4 + row % 2 * 2 + row / 16 % 2 : row % 128;
-    // Even lines of 64 bytes have only half the banks, so every other lane starts with its odd line.
-    const u32 flips = kNibbles ? coord_.column.lane % 2 : 0;
-    const auto load = [&](u32 from) -> u32 {
-      // The swizzle repeats after eight lines.
-      return shared_at<u8>(stage_ + row / 128 * kLoader.slice_bytes() + k * kLoader.line_bytes +
-                           tile::swizzled(2 * coord_.column.lane + from, byte, kLoader.line_bytes));
-    };
-    const u32 first = load(flips);
-    const u32 second = load(flips ^ 1);
-    return {flips != 0 ? second : first, flips != 0 ? first : second};
+    const tile::Field field = tile::field_of(kShape.code, row % 128);
+    // The swizzle repeats after eight lines.
+    return shared_at<u8>(stage_ + row / 128 * kLoader.slice_bytes() + k * kLoader.line_bytes +
+                         tile::swizzled(2 * coord_.column.lane + second, 4 * field.word + field.shift / 8,
+                                        kLoader.line_bytes));
   }
 
   tile::ThreadCoord coord_;

@@ -57,6 +57,16 @@ class Multiplier {
   /// The sums of one piece of a chunk. Without pieces, it is as all the accumulators.
   using Piece = typename Spec::Accumulator[kPieceRows][kPieceColumns];
 
+  /// Where a piece's columns share their scales in a few blocks, each accumulator takes one instruction.
+  static constexpr int kPieceWidth = kPieceColumns * kShape.map.columns.lanes;
+  static constexpr int kBlockColumns =
+      Right::kScales.exists() ? tile::smaller(Right::kScales.block_rows, kPieceWidth) : kPieceWidth;
+  static constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kPieceWidth;
+  static constexpr int kColumnBlocks = kInBlocks ? kPieceWidth / kBlockColumns : 1;
+  struct PieceScales {
+    f32 at[kPieceRows][kColumnBlocks];
+  };
+
   using Decoder = Either<kTransposed, TransposedDecoder<Spec, Segment>,
                          RowDecoder<Spec, Segment, kShape.chunk_steps == 0>>;
 
@@ -127,13 +137,18 @@ class Multiplier {
         decode_and_multiply(accumulators, chunk, tables);
         release_stage();
       } else {
+        // A load that follows a wgmma waits for it.
+        PieceScales scales[kPieces];
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) scales[piece] = scales_of(piece, tables, 0);
 #pragma unroll
         for (int piece = 0; piece < kPieces; ++piece) {
           issue<kPieceRows / 2>(chunk, false, piece);
-          add_scaled(accumulators, chunk, piece, tables, 0, [&] {
-            if (piece == kPieces - 1) release_stage();
-          });
+          finish(chunk);
+          if (kInBlocks && piece == kPieces - 1) release_stage();
+          add_scaled(accumulators, chunk, piece, scales[piece], tables);
         }
+        if constexpr (!kInBlocks) release_stage();
       }
       stage_.advance();
     }
@@ -196,40 +211,34 @@ class Multiplier {
 
   FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
 
-  /// Waits for the chunk, whose scales are those at `k` of the step. Calls after_reads() once it is done with
-  /// the stage. Where columns share their scales in blocks, each accumulator takes one instruction.
-  template <class AfterReads>
-  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, Piece& chunk, int piece,
-                                const ScaleTables<Segment>& tables, int k, AfterReads after_reads) const {
-    constexpr int kLanes = kShape.map.columns.lanes;
-    constexpr int kWidth = kPieceColumns * kLanes;
-    constexpr int kBlockColumns =
-        Right::kScales.exists() ? tile::smaller(Right::kScales.block_rows, kWidth) : kWidth;
-    constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kWidth;
-    constexpr int kColumnBlocks = kInBlocks ? kWidth / kBlockColumns : 1;
-    f32 scales[kPieceRows][kColumnBlocks];
+  /// Those at `k` of the step.
+  FUSEMM_INLINE PieceScales scales_of(int piece, const ScaleTables<Segment>& tables, int k) const {
+    PieceScales scales;
 #pragma unroll
     for (int index = 0; index < kPieceRows * kColumnBlocks; ++index) {
-      const int column = first_column(piece) * kLanes + index % kColumnBlocks * kBlockColumns;
-      scales[index / kColumnBlocks][index % kColumnBlocks] =
+      const int column =
+          first_column(piece) * kShape.map.columns.lanes + index % kColumnBlocks * kBlockColumns;
+      scales.at[index / kColumnBlocks][index % kColumnBlocks] =
           tables.left_scale(k, row(first_row(piece) + index / kColumnBlocks)) *
           (kInBlocks ? tables.right_scale(k, column) : 1);
     }
-    finish(chunk);
-    if constexpr (kInBlocks) after_reads();
+    return scales;
+  }
+
+  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, const Piece& chunk, int piece,
+                                const PieceScales& scales, const ScaleTables<Segment>& tables) const {
 #pragma unroll
     for (int j = 0; j < kPieceColumns; j += 2) {
       Vector<f32, 2> own = {1, 1};
       if constexpr (!kInBlocks)
-        own = tables.right_scales(k, kShape.map.columns.position(coord_.column, first_column(piece) + j));
+        own = tables.right_scales(0, kShape.map.columns.position(coord_.column, first_column(piece) + j));
 #pragma unroll
       for (int index = 0; index < 2 * kPieceRows; ++index) {
         f32& sum = accumulators[first_row(piece) + index / 2][first_column(piece) + j + index % 2];
         sum = op::fma(chunk[index / 2][j + index % 2],
-                      scales[index / 2][j * kColumnBlocks / kPieceColumns] * own.at[index % 2], sum);
+                      scales.at[index / 2][j * kColumnBlocks / kPieceColumns] * own.at[index % 2], sum);
       }
     }
-    if constexpr (!kInBlocks) after_reads();
   }
 
   /// Codes enter the tensor cores from registers. Scales apply to the f32 sums of chunks, or else to the
@@ -243,17 +252,27 @@ class Multiplier {
     constexpr int kSliceK = kSliceInstructions * kDecodedInstructionK;
     Accumulators<Spec>& target = kInChunks ? chunk : accumulators;
     const Decoder decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables);
+    typename Decoder::Fetched fetched[kSliceInstructions * kBlocks];
+    const auto fetch = [&](int first) {
+#pragma unroll
+      for (int index = 0; index < kSliceInstructions * kBlocks; ++index)
+        fetched[index] = decoder.fetch(index % kBlocks, first + index / kBlocks * kDecodedInstructionK);
+    };
+    fetch(0);
 #pragma unroll
     for (int first = 0; first < kShape.tile_k; first += kSliceK) {
       u32 fragments[kSliceInstructions][kBlocks][4];
 #pragma unroll
       for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
         u32(&words)[4] = fragments[index / kBlocks][index % kBlocks];
-        decoder.decode(words, index % kBlocks, first + index / kBlocks * kDecodedInstructionK);
+        decoder.decode(words, fetched[index], index % kBlocks,
+                       first + index / kBlocks * kDecodedInstructionK);
         // Computed before the fence that lets the tensor cores read it.
 #pragma unroll
         for (u32& word : words) word = opaque(word);
       }
+      // A load that follows a wgmma waits for it.
+      if (first + kSliceK < kShape.tile_k) fetch(first + kSliceK);
       wgmma::fence();
 #pragma unroll
       for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
@@ -263,8 +282,11 @@ class Multiplier {
                        right_descriptor(k / kDecodedInstructionK), !kInChunks || k % kChunkK > 0);
       }
       wgmma::commit();
-      if (kScalesChunks && (first + kSliceK) % kChunkK == 0)
-        add_scaled(accumulators, chunk, 0, tables, first, [] {});
+      if (kScalesChunks && (first + kSliceK) % kChunkK == 0) {
+        const PieceScales scales = scales_of(0, tables, first);
+        finish(chunk);
+        add_scaled(accumulators, chunk, 0, scales, tables);
+      }
     }
     if constexpr (!kScalesChunks) finish(target);
     if constexpr (kInChunks && !kScalesChunks)

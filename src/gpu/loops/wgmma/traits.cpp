@@ -203,10 +203,11 @@ double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const
   const double busy = std::max({multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows(),
                                 gathering_cycles(segment.left), gathering_cycles(segment.right)});
   if (!decodes && shape.chunk_steps != 1) return busy;
-  // A warpgroup that waits for its chunk leaves the tensor cores to the others.
+  // A warpgroup that waits for its chunk leaves the tensor cores to the others, unless it is their turn
+  // alone.
   const double adding = shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes : 0;
   const double decoding = adding + (decodes ? shape.tile_rows() * costs.wgmma_decoded_row : 0);
-  const double warpgroups = neighbours * shape.warps() / tile::kWarpgroupWarps;
+  const double warpgroups = neighbours * shape.map.warps() / tile::kWarpgroupWarps;
   return blend(blend(busy, decoding), (busy + decoding) / warpgroups + costs.wgmma_chunk_wait / neighbours);
 }
 
