@@ -280,9 +280,10 @@ class Grouper {
     if (!part.piece->follows_loads || !lookups_of(part.step).empty()) return part.piece->first_dependency;
     int first = std::numeric_limits<int>::max();
     for (const Access& load : part.step.loads) {
-      if (load.buffer.kind != Buffer::Kind::temporary) continue;
-      const auto found = written_in_.find(load.buffer.index);
-      first = std::min(first, found == written_in_.end() ? part.piece->first_dependency : found->second);
+      if (load.buffer.kind == Buffer::Kind::argument) continue;
+      const bool is_known =
+          load.buffer.kind == Buffer::Kind::temporary && written_in_.contains(load.buffer.index);
+      first = std::min(first, is_known ? written_in_.at(load.buffer.index) : part.piece->first_dependency);
     }
     return first;
   }
