@@ -85,6 +85,7 @@ struct Node {
   /// | cast             | none; or 1 for `as_stored`                                |
   /// | exp              | none; or 1 where lowering has found the fast form enough  |
   /// | abs              | none; or 1 where the same holds of all that leads to it   |
+  /// | div              | none; or 1 where lowering needs it exact                  |
   /// | maximum, minimum | a Tie, unless that is `shared`                            |
   /// | a reduction      | the axes, ascending                                       |
   /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |

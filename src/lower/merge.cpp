@@ -47,7 +47,8 @@ Signature key_of(const Instruction& instruction) {
           std::bit_cast<std::int64_t>(instruction.literal.real),
           instruction.literal.integer,
           instruction.is_as_stored ? 1 : 0,
-          instruction.is_rough ? 1 : 0};
+          instruction.is_rough ? 1 : 0,
+          instruction.is_exact ? 1 : 0};
 }
 
 /// Adds to a list only what it does not yet hold.
@@ -87,7 +88,7 @@ bool needs_exact_operands(const Instruction& instruction) {
 
 void mark_approximations(Step& step) {
   std::vector<Instruction>& program = step.program;
-  for (Instruction& instruction : program) instruction.may_approximate = true;
+  for (Instruction& instruction : program) instruction.may_approximate = !instruction.is_exact;
   for (const Store& store : step.stores)
     program[store.value].may_approximate &= is_narrow_float(store.target.dtype);
   for (const Reduction& reduction : step.reductions)

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/quantized_form.hpp"
+#include "ir/expression.hpp"
 
 namespace fusemm::lower {
 namespace {
@@ -90,7 +91,10 @@ Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleTy
         is_integer(type) ? 2 * (0x1p127 - scales / 2) : Value(range.last_mantissa * 0x1p127);
     kept = maximum(minimum(values, ceiling), -ceiling);
   }
-  const Value ratio = where(scales == 0, 0, kept / scales);
+  // Many quotients lie next to a tie between two codes, where an approximate one could fall on either side.
+  const Value quotient = ir::make(
+      {.op = ir::Op::div, .dtype = DType::f32, .shape = values.shape(), .attributes = {1}}, {kept, scales});
+  const Value ratio = where(scales == 0, 0, quotient);
   return is_integer(type) ? clamp(round(ratio), -range.largest, range.largest) : ratio;
 }
 

@@ -19,8 +19,8 @@ ChosenScales scales_for(const Value& largest, CodeType type, ScaleType scale_typ
 /// Whether a block with this largest magnitude needs a scale that the type cannot hold.
 bool overflows_scale(double largest, CodeType type, ScaleType scale_type);
 
-/// As f32. Integer codes are rounded and clamped, and the others are left for their conversion to round. NaN
-/// stays.
+/// All three are f32, of one shape. Integer codes are rounded and clamped, and the others are left for their
+/// conversion to round. NaN stays.
 Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleType scale_type);
 
 }  // namespace fusemm::lower

@@ -212,6 +212,7 @@ struct Instruction {
   /// Only stores of 16 bits or fewer depend on it, and through no comparison, rounding or exact reduction.
   bool may_approximate = false;
   bool is_rough = false;      ///< It, or what leads to an `abs`, may be approximated whatever depends on it.
+  bool is_exact = false;      ///< It may not be, whatever depends on it.
   bool is_as_stored = false;  ///< A `cast` that the numerical rules ask for, and not the program.
 };
 

@@ -446,6 +446,7 @@ class Sweep {
       instruction = {node.op, converted_type(node), {}, instruction.slot, node.literal};
       instruction.is_as_stored = ir::is_as_stored(node);
       instruction.is_rough = (node.op == Op::exp || node.op == Op::abs) && !node.attributes.empty();
+      instruction.is_exact = node.op == Op::div && !node.attributes.empty();
       piece.follows_loads |= instruction.is_rough && node.op == Op::abs;
       if (kind == OpKind::layout || kind == OpKind::reduction) {
         const int side = std::exchange(instruction.slot, 0);

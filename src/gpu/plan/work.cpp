@@ -74,8 +74,10 @@ std::vector<bool> runs_for_each_element(const lower::Step& step) {
 std::vector<bool> row_values_of(const lower::Step& step) {
   std::vector<bool> found;
   for (const lower::Instruction& instruction : step.program) {
-    const bool varies = instruction.op == Op::matmul || instruction.op == Op::arange || instruction.op == Op::input;
-    found.push_back(ir::info(instruction.op).kind == ir::OpKind::reduction ||
+    const bool varies =
+        instruction.op == Op::matmul || instruction.op == Op::arange || instruction.op == Op::input;
+    found.push_back(
+        ir::info(instruction.op).kind == ir::OpKind::reduction ||
         (!varies && std::ranges::all_of(operands_of(instruction), [&](int at) { return found[at]; })));
   }
   return found;
@@ -165,29 +167,34 @@ std::optional<PickedColumn> picked_column(const lower::Step& step, const lower::
 }
 
 int program_weight(const lower::Step& step) {
-  int weight = static_cast<int>(step.stores.size());
+  const int repeats = reduces_in_program(step) ? 2 : 1;
+
+  int weight = static_cast<int>(step.stores.size()) * repeats;
   // The compiler works out once what is the same for all elements, such as dropout's keys.
   std::vector<bool> is_uniform;
   const std::vector<bool> runs = runs_for_each_element(step);
   // Nor does it repeat the long way from a row's magnitude to its scale.
   const auto is_for_a_row = [](const lower::Store& store) { return is_broadcast(store.target.map.column); };
-  const bool stores_scales = reduces_in_program(step) && std::ranges::any_of(step.stores, is_for_a_row);
+  const bool stores_scales = repeats > 1 && std::ranges::any_of(step.stores, is_for_a_row);
   const std::vector<bool> is_scale = stores_scales ? row_values_of(step) : std::vector<bool>(runs.size());
+  const std::vector<int> passes = stores_scales ? passes_of(step) : std::vector<int>();
   for (const lower::Instruction& instruction : step.program) {
     is_uniform.push_back(is_same_throughout(step, instruction, is_uniform));
     const std::size_t at = is_uniform.size() - 1;
     if (!runs[at] || (is_scale[at] && ir::info(instruction.op).kind != ir::OpKind::reduction)) continue;
+    // Codes are made in the second pass alone.
+    const int times = stores_scales && passes[at] > 0 ? 1 : repeats;
     if (divides_by_constant(step, instruction)) {
-      weight += 5;
+      weight += 5 * times;
     } else if (is_floating(instruction.dtype) || !is_uniform.back()) {
-      weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1);
+      weight += weight_of(instruction) * (instruction.dtype == DType::f64 ? 3 : 1) * times;
     }
   }
   for (const lower::Reduction& reduction : step.reductions) {
     if (picked_column(step, reduction)) continue;
-    weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2);
+    weight += weight_of({.op = reduction.op}) * (reduction.over_columns ? 1 : 2) * repeats;
   }
-  return lower::reduces_in_program(step) ? 2 * weight : weight;
+  return weight;
 }
 
 bool transposes_bytes(const Work& work) {
