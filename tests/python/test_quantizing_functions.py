@@ -75,7 +75,7 @@ def test_short_transposed_and_empty_results(target):
         (("e4m3", "row"), ("e4m3", "row"), r"\(e4m3\) times v \(e4m3\)"),
         (("int8", "row"), ("int8", "tensor"), r"\(int8\) times v \(int8\)"),
         (("e4m3", 128), ("e4m3", (128, 128)), r"\(e4m3 codes in groups of 128.* times v \(e4m3 codes"),
-        (("e5m2", (8, 128)), ("e4m3", "row"), r"\(e5m2 codes in groups of 128.* times v \(e4m3 codes"),
+        (("e5m2", (10, 128)), ("e4m3", "row"), r"\(e5m2 codes in groups of 128.* times v \(e4m3 codes"),
         (("int4", 32), ("int8", "row"), r"\(bf16\) times v \(int8 codes"),
     ],
 )
@@ -172,3 +172,11 @@ def test_compiled_layers_hand_on_their_operands(target):
         (hidden, *got), (wanted_hidden, *want) = compiled(*args), model(*args)
         assert_same(hidden, wanted_hidden)
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_codes_are_rounded_from_an_exact_quotient():
+    """bf16 values over their scale often lie next to a tie, and the model never approximates."""
+    layer = fusemm.jit(lambda x: fusemm.quantize(x, "e4m3", 128), platform="h100")
+    source = layer.plan(torch.empty(64, 256, dtype=BF16)).source
+    assert "op::div(" in source
+    assert "fast::" not in source
