@@ -20,7 +20,7 @@ def project(x, weight, bias):
 
 def feed_forward(x, mixed, out, up, down):
     x = x + F.linear(mixed.transpose(1, 2).flatten(2), out)
-    gate, value = F.linear(F.rms_norm(x, (WIDTH,), eps=1e-5), up).chunk(2, -1)
+    gate, value = F.linear(F.rms_norm(x, x.shape[-1:], eps=1e-5), up).chunk(2, -1)
     return x + F.linear(F.gelu(gate) * value, down)
 
 
@@ -31,14 +31,14 @@ def cross_entropy(x, weight, targets):
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, width=WIDTH, depth=2):
         super().__init__()
-        sizes = [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (2 * WIDTH, WIDTH)]
+        sizes = [(width, 3 * width), (width, width), (width, 4 * width), (2 * width, width)]
         self.blocks = nn.ModuleList(
-            nn.ModuleList(nn.Linear(*size, bias=size == sizes[0]) for size in sizes) for _ in range(2)
+            nn.ModuleList(nn.Linear(*size, bias=size == sizes[0]) for size in sizes) for _ in range(depth)
         )
-        self.bytes, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256, bias=False)
+        self.bytes, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256, bias=False)
         self.parts = (project, feed_forward, cross_entropy)
 
     def forward(self, tokens):
@@ -52,11 +52,11 @@ class Transformer(nn.Module):
         return cross_entropy(self.norm(x), self.head.weight, tokens[:, 1:])
 
 
-def losses(model, autocast):
+def losses(model, autocast, batch=BATCH):
     optimizer, generator = torch.optim.AdamW(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
     curve = []
     for _ in range(STEPS):
-        starts = torch.randint(len(TEXT) - CONTEXT, (BATCH, 1), generator=generator)
+        starts = torch.randint(len(TEXT) - CONTEXT, (batch, 1), generator=generator)
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             loss = model(TEXT[starts + torch.arange(CONTEXT + 1)])
         optimizer.zero_grad()
@@ -86,3 +86,23 @@ def test_the_loss_follows_eager_s(way, autocast):
     assert gap < (5e-2 if autocast else 1e-3)
     # Nine layers, each with one product forward and two backward.
     assert way != "backend" or [decision.program is not None for decision in decisions] == [True] * 27
+
+
+def test_fp8_learns_as_bf16_does():
+    """Without a GPU, the model of one does its arithmetic. The pin keeps fp8 at so small a size."""
+    torch.manual_seed(0)
+    plain = Transformer(width=128, depth=1).to(DEVICE)
+    narrow = copy.deepcopy(plain)
+    backend, config = "model" if DEVICE == "cpu" else "auto", fusemm.Config(mainloop="wgmma")
+    layers = [fusemm.jit(part, precision="fp8", backend=backend, config=config) for part in plain.parts[:2]]
+    narrow.parts = (*layers, cross_entropy)
+
+    got, wanted = losses(narrow, True, batch=4), losses(plain, True, batch=4)
+    final, wanted_final = got[-50:].mean(), wanted[-50:].mean()
+    print(f"from {wanted[0]:.3f} to {wanted_final:.4f} in bf16, and to {final:.4f} in fp8")
+    qkv = narrow.blocks[0][0]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        plan = layers[0].plan(torch.empty(4, CONTEXT, 128, device=DEVICE), qkv.weight, qkv.bias)
+    assert "(e4m3) times" in str(plan) and "(e4m3) times" in str(plan.backward)
+    assert wanted_final < wanted[0] / 2
+    assert abs(final / wanted_final - 1) < 0.01

@@ -38,6 +38,10 @@ const auto layer = fusemm::parse("relu(X @ W.mT + B)");
 const auto x = zeros({4, 256}), weights = zeros({6, 256}), bias = zeros({6}), y = zeros({4, 6});
 }  // namespace quantized
 
+namespace precision {
+const auto x = zeros({4, 8}), w = zeros({256, 8});
+}  // namespace precision
+
 namespace checkpoints {
 const fusemm::Device device = fusemm::Device::cpu();
 inline void use(const std::string& /*name*/, const fusemm::Argument& /*tensor*/) {}
