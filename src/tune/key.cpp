@@ -70,38 +70,38 @@ void add_operations(const lower::Instruction& instruction, WordList& operations)
 class ScaleWork {
  public:
   ScaleWork(const lower::Problem& problem, const lower::Step& step) : problem_(problem) {
-    std::vector<Source> sources;
+    std::vector<Provenance> provenances;
     for (const lower::Instruction& instruction : step.program) {
-      Source source = instruction.op == ir::Op::input ? source_of(step.loads[instruction.slot])
-                      : instruction.op == ir::Op::constant || lower::operand_count(instruction) > 0
-                          ? Source::constant
-                          : Source::other;
+      Provenance provenance = instruction.op == ir::Op::input ? provenance_of(step.loads[instruction.slot])
+                              : instruction.op == ir::Op::constant || lower::operand_count(instruction) > 0
+                                  ? Provenance::constant
+                                  : Provenance::other;
       bool reads_tensor_scale = false;
       for (const int operand : operands_of(instruction)) {
-        source = std::max(source, sources[operand]);
-        reads_tensor_scale |= sources[operand] == Source::tensor_scale;
+        provenance = std::max(provenance, provenances[operand]);
+        reads_tensor_scale |= provenances[operand] == Provenance::tensor_scale;
       }
-      sources.push_back(source);
-      includes_.push_back(reads_tensor_scale || source == Source::narrow_scales);
+      provenances.push_back(provenance);
+      includes_.push_back(reads_tensor_scale || provenance == Provenance::narrow_scales);
     }
   }
 
   [[nodiscard]] bool includes(std::size_t instruction) const { return includes_[instruction]; }
   [[nodiscard]] bool includes(const lower::Access& load) const {
-    return source_of(load) == Source::tensor_scale;
+    return provenance_of(load) == Provenance::tensor_scale;
   }
 
  private:
-  enum class Source : std::uint8_t { constant, tensor_scale, narrow_scales, other };
+  enum class Provenance : std::uint8_t { constant, tensor_scale, narrow_scales, other };
 
-  [[nodiscard]] Source source_of(const lower::Access& load) const {
-    if (load.buffer.kind != lower::Buffer::Kind::argument || load.is_decoded) return Source::other;
+  [[nodiscard]] Provenance provenance_of(const lower::Access& load) const {
+    if (load.buffer.kind != lower::Buffer::Kind::argument || load.is_decoded) return Provenance::other;
     const auto& form = problem_.arguments[load.buffer.index].quantized;
     const std::int64_t byte = load.map.offset * bytes_of(load.dtype);
-    if (!form || byte < form->scales_at()) return Source::other;
-    return byte == form->tensor_scale_at() ? Source::tensor_scale
-           : bytes_of(load.dtype) < 4      ? Source::narrow_scales
-                                           : Source::other;
+    if (!form || byte < form->scales_at()) return Provenance::other;
+    return byte == form->tensor_scale_at() ? Provenance::tensor_scale
+           : bytes_of(load.dtype) < 4      ? Provenance::narrow_scales
+                                           : Provenance::other;
   }
 
   const lower::Problem& problem_;

@@ -107,14 +107,30 @@ struct Pairs {
     return type == ue4m3 || (kHalf ? type == f16 : type == bf16 || type == ue8m0);
   }
 
-  /// With one rounding, although the scales themselves may be no bf16.
+  /// The two entries from bit `shift` on of a table's word, which T holds.
   template <tile::TableType kType>
-  static FUSEMM_INLINE u32 scaled(u32 pair, f32 low, f32 high) {
-    const u32 factors = of(low, high);
-    if constexpr (holds(kType)) return multiply(pair, factors);
+  static FUSEMM_INLINE u32 from_entries(u32 word, u32 shift) {
+    if constexpr (kType == tile::TableType::ue8m0) {
+      // As table_value() does.
+      u32 powers = __byte_perm(word, 0, shift == 0 ? 0x4140 : 0x4342) << 7;
+      asm("fma.rn.bf16x2 %0, %0, %1, %0; max.u16x2 %0, %0, %2;" : "+r"(powers) : "r"(0), "r"(0x00400040));
+      return powers;
+    } else if constexpr (kType == tile::TableType::ue4m3) {
+      return from_halves(halves_of<e4m3>(word >> shift));
+    } else {
+      return word;
+    }
+  }
+
+  /// With one rounding, although the scale itself may be no bf16.
+  template <tile::TableType kType>
+  static FUSEMM_INLINE u32 scaled(u32 pair, f32 scale) {
+    if constexpr (holds(kType)) return multiply(pair, of(scale, scale));
     static_assert(holds(kType) || !kHalf, "f16 lacks the range of a scale");
-    const u32 rests = of(low - __uint_as_float(factors << 16), high - __uint_as_float(factors & 0xffff0000));
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(multiply(pair, rests)));
+    const f32 rest = scale - widen(narrow<T>(scale));
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;"
+        : "+r"(pair)
+        : "r"(of(scale, scale)), "r"(multiply(pair, of(rest, rest))));
     return pair;
   }
 
@@ -147,15 +163,18 @@ struct Pairs {
       return subtract(with_exponent(word, 0x007f007f), with_exponent(word, 0x00800080));
     } else {
       const auto codes = static_cast<u16>(__byte_perm(low, high, first * 0x11 + 0x10));
-      const u32 halves = halves_of<Either<kCode == Code::e4m3, e4m3, e5m2>>(codes);
-      if constexpr (kHalf) return halves;
-      return of(widen(f16{static_cast<u16>(halves)}), widen(f16{static_cast<u16>(halves >> 16)}));
+      return from_halves(halves_of<Either<kCode == Code::e4m3, e4m3, e5m2>>(codes));
     }
   }
 
  private:
   /// The power of two, 1024 or 128, whose lowest bit is worth 1.
   static constexpr u32 kUnits = kHalf ? 0x64006400 : 0x43004300;
+
+  static FUSEMM_INLINE u32 from_halves(u32 halves) {
+    return kHalf ? halves
+                 : of(widen(f16{static_cast<u16>(halves)}), widen(f16{static_cast<u16>(halves >> 16)}));
+  }
 
   /// (word & mask) | kUnits. The compiler would take two instructions.
   static FUSEMM_INLINE u32 with_exponent(u32 word, u32 mask) {
@@ -190,7 +209,15 @@ struct ScaleTables {
   FUSEMM_INLINE f32 zero_point(int k, int row) const { return entry<Left::kZeroPoints>(k, row, 0); }
   FUSEMM_INLINE f32 right_scale(int k, int column) const { return entry<Right::kScales>(k, column, 1); }
 
-  // The same of an even row and the next.
+  /// Of the even group at `k` and the next, as a pair of T.
+  template <class T>
+  FUSEMM_INLINE u32 left_scales_along(int k, int row) const {
+    constexpr tile::TableLoader kLocal = Left::kScales;
+    return Pairs<T>::template from_entries<kLocal.type>(shared_at<u32>(offset + kLocal.offset(k, row)),
+                                                        kLocal.shift(first, k));
+  }
+
+  // Each is of an even row and the next.
   FUSEMM_INLINE Vector<f32, 2> left_scales(int k, int row) const { return entries<Left::kScales>(k, row, 1); }
   FUSEMM_INLINE Vector<f32, 2> zero_points(int k, int row) const {
     return entries<Left::kZeroPoints>(k, row, 0);

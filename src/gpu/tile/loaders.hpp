@@ -270,6 +270,7 @@ struct TableLoader {
   int block_rows = 1;  ///< So many rows in a row share their words, which are copied once.
 
   [[nodiscard]] constexpr bool exists() const { return parts > 0; }
+  [[nodiscard]] constexpr bool is_in_few_blocks() const { return block_rows >= 32 && block_rows % 8 == 0; }
   [[nodiscard]] constexpr int words() const { return parts * panels * rows / block_rows; }
   [[nodiscard]] constexpr int bytes() const { return 16 * ((words() + 3) / 4); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/device/box_loader.cuh"
+#include "gpu/loops/wgmma/chunk_scales.cuh"
 #include "gpu/loops/wgmma/decoder.cuh"
 
 namespace fusemm::device {
@@ -25,11 +26,18 @@ class Multiplier {
     if constexpr (kIsStreamed) {
       multiply_rows<kOverwrites, kBlocks>(accumulators, range.end - range.begin, rows.end - rows.first,
                                           each_step, after_issue);
+    } else if constexpr (!kDecodes && (Operands::kHasTables || kPieces > 1)) {
+      add_pieces(accumulators, range, each_step);
+      after_issue();
     } else {
 #pragma unroll 1
       for (int step = range.begin; step < range.end; step += tile::larger(kShape.chunk_steps, 1)) {
         each_step();
-        add_chunk(accumulators, range.end - step, kTransposed ? rows.first : step * kShape.tile_k);
+        if constexpr (kDecodes) {
+          add_decoded_step(accumulators, kTransposed ? rows.first : step * kShape.tile_k);
+        } else {
+          add_chunk(accumulators, range.end - step);
+        }
       }
       after_issue();
       if constexpr (kDecodes)
@@ -57,22 +65,9 @@ class Multiplier {
   /// The sums of one piece of a chunk. Without pieces, it is as all the accumulators.
   using Piece = typename Spec::Accumulator[kPieceRows][kPieceColumns];
 
-  /// Where a piece's columns share their scales in a few blocks, each accumulator takes one instruction.
-  static constexpr int kPieceWidth = kPieceColumns * kShape.map.columns.lanes;
-  static constexpr int kBlockColumns =
-      Right::kScales.exists() ? tile::smaller(Right::kScales.block_rows, kPieceWidth) : kPieceWidth;
-  static constexpr bool kInBlocks = kBlockColumns % 32 == 0 || kBlockColumns == kPieceWidth;
-  static constexpr int kColumnBlocks = kInBlocks ? kPieceWidth / kBlockColumns : 1;
-  struct PieceScales {
-    f32 at[kPieceRows][kColumnBlocks];
-  };
-
+  using Scales = ChunkScales<Spec, Segment>;
   using Decoder = Either<kTransposed, TransposedDecoder<Spec, Segment>,
                          RowDecoder<Spec, Segment, kShape.chunk_steps == 0>>;
-
-  // Where a piece starts, among the thread's accumulators.
-  static constexpr int first_row(int piece) { return piece * kPieceRows % kShape.thread_rows(); }
-  static constexpr int first_column(int piece) { return piece * kPieceColumns % kShape.thread_columns(); }
 
   template <class... Arguments>
   static FUSEMM_INLINE void multiply_block(Arguments... arguments) {
@@ -122,35 +117,43 @@ class Multiplier {
     if (kOverwrites || steps > 0) Operands::release(previous);
   }
 
-  /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon. A
-  /// chunk is also what one scale applies to. The step's rows of codes start at `first_code`.
-  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left, u32 first_code) {
-    Piece chunk;
-    if constexpr (!kDecodes && !Operands::kHasTables && kPieces == 1) {
-      multiply_stages<true>(
-          chunk, tile::smaller(steps_left, kShape.chunk_steps), [] {}, [] {});
-      each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
-    } else {
+  /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon.
+  FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left) {
+    Accumulators<Spec> chunk;
+    multiply_stages<true>(
+        chunk, tile::smaller(steps_left, kShape.chunk_steps), [] {}, [] {});
+    each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
+  }
+
+  /// Each step is a chunk, which is also what one scale applies to. While this warpgroup adds a piece, the
+  /// tensor cores have only the other's piece to do. So the next step's barrier and scales are read under a
+  /// wgmma.
+  template <class EachStep>
+  FUSEMM_INLINE void add_pieces(Accumulators<Spec>& accumulators, tile::KRange<int> range,
+                                EachStep each_step) {
+    Scales next;
+    const auto open = [&](int step) {
       Operands::wait_until_full(stage_);
-      const ScaleTables<Segment> tables{static_cast<u32>(Operands::kMemory.tables(stage_.slot)), first_code};
-      if constexpr (kDecodes) {
-        decode_and_multiply(accumulators, chunk, tables);
-        release_stage();
-      } else {
-        // A load that follows a wgmma waits for it.
-        PieceScales scales[kPieces];
+      next.read(tables(step * kShape.tile_k), coord_, 0);
+    };
+    if (range.begin < range.end) open(range.begin);
+#pragma unroll 1
+    for (int step = range.begin; step < range.end; ++step) {
+      const Scales scales = next;
+      const u32 slot = stage_.slot;
+      Piece chunk;
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) scales[piece] = scales_of(piece, tables, 0);
-#pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          issue<kPieceRows / 2>(chunk, false, piece);
-          finish(chunk);
-          if (kInBlocks && piece == kPieces - 1) release_stage();
-          add_scaled(accumulators, chunk, piece, scales[piece], tables);
-        }
-        if constexpr (!kInBlocks) release_stage();
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const bool is_last = piece == kPieces - 1;
+        issue<kPieceRows / 2>(chunk, false, piece);
+        if (piece == 0) each_step();
+        if (is_last) stage_.advance();
+        if (is_last && step + 1 < range.end) open(step + 1);
+        finish(chunk);
+        if (is_last && Scales::kHoldsAll) release(slot);
+        scales.add(accumulators, chunk, piece, coord_);
       }
-      stage_.advance();
+      if constexpr (!Scales::kHoldsAll) release(slot);
     }
   }
 
@@ -176,10 +179,15 @@ class Multiplier {
     pin(accumulators);
   }
 
-  /// Once every lane has read its tables.
-  FUSEMM_INLINE void release_stage() const {
+  /// Of the stage, whose rows of codes start at `first_code`.
+  FUSEMM_INLINE ScaleTables<Segment> tables(u32 first_code) const {
+    return {static_cast<u32>(Operands::kMemory.tables(stage_.slot)), first_code};
+  }
+
+  /// Once every lane has read its codes and tables.
+  static FUSEMM_INLINE void release(u32 slot) {
     __syncwarp();
-    Operands::release(stage_.slot);
+    Operands::release(slot);
   }
 
   FUSEMM_INLINE u64 right_descriptor(int instruction) const {
@@ -194,8 +202,8 @@ class Multiplier {
     constexpr int kBlockBytes = kWarpgroups * kSlabBytes;
     constexpr int kStep = (Left::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
     const u64 left = wgmma::descriptor(Operands::start(stage_.slot) + warpgroup_ * kSlabBytes, kSlabBytes);
-    const int left_offset = first_row(piece) / 2 * kBlockBytes;
-    const int right_offset = first_column(piece) * kShape.map.columns.lanes * tile::kLineBytes;
+    const int left_offset = Scales::first_row(piece) / 2 * kBlockBytes;
+    const int right_offset = Scales::first_column(piece) * kShape.map.columns.lanes * tile::kLineBytes;
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kInstructions; ++k) {
@@ -209,70 +217,29 @@ class Multiplier {
     wgmma::commit();
   }
 
-  FUSEMM_INLINE int row(int index) const { return kShape.map.rows.position(coord_.row, index); }
-
-  /// Those at `k` of the step.
-  FUSEMM_INLINE PieceScales scales_of(int piece, const ScaleTables<Segment>& tables, int k) const {
-    PieceScales scales;
-#pragma unroll
-    for (int index = 0; index < kPieceRows * kColumnBlocks; ++index) {
-      const int column =
-          first_column(piece) * kShape.map.columns.lanes + index % kColumnBlocks * kBlockColumns;
-      scales.at[index / kColumnBlocks][index % kColumnBlocks] =
-          tables.left_scale(k, row(first_row(piece) + index / kColumnBlocks)) *
-          (kInBlocks ? tables.right_scale(k, column) : 1);
-    }
-    return scales;
-  }
-
-  FUSEMM_INLINE void add_scaled(Accumulators<Spec>& accumulators, const Piece& chunk, int piece,
-                                const PieceScales& scales, const ScaleTables<Segment>& tables) const {
-#pragma unroll
-    for (int j = 0; j < kPieceColumns; j += 2) {
-      Vector<f32, 2> own = {1, 1};
-      if constexpr (!kInBlocks)
-        own = tables.right_scales(0, kShape.map.columns.position(coord_.column, first_column(piece) + j));
-#pragma unroll
-      for (int index = 0; index < 2 * kPieceRows; ++index) {
-        f32& sum = accumulators[first_row(piece) + index / 2][first_column(piece) + j + index % 2];
-        sum = op::fma(chunk[index / 2][j + index % 2],
-                      scales.at[index / 2][j * kColumnBlocks / kPieceColumns] * own.at[index % 2], sum);
-      }
-    }
-  }
-
   /// Codes enter the tensor cores from registers. Scales apply to the f32 sums of chunks, or else to the
   /// codes. Each slice of a step is decoded while the one before it is multiplied.
-  FUSEMM_INLINE void decode_and_multiply(Accumulators<Spec>& accumulators, Accumulators<Spec>& chunk,
-                                         const ScaleTables<Segment>& tables) const {
+  FUSEMM_INLINE void add_decoded_step(Accumulators<Spec>& accumulators, u32 first_code) {
     constexpr bool kInChunks = kShape.chunk_steps > 0;
     constexpr bool kScalesChunks = kInChunks && !kTransposed;
     constexpr int kChunkK = kScalesChunks ? tile::smaller(Left::kScales.group, kShape.tile_k) : kShape.tile_k;
     constexpr int kSliceInstructions = kChunkK == kDecodedInstructionK ? 1 : 2;
     constexpr int kSliceK = kSliceInstructions * kDecodedInstructionK;
+    Operands::wait_until_full(stage_);
+    Accumulators<Spec> chunk;
     Accumulators<Spec>& target = kInChunks ? chunk : accumulators;
-    const Decoder decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables);
-    typename Decoder::Fetched fetched[kSliceInstructions * kBlocks];
-    const auto fetch = [&](int first) {
-#pragma unroll
-      for (int index = 0; index < kSliceInstructions * kBlocks; ++index)
-        fetched[index] = decoder.fetch(index % kBlocks, first + index / kBlocks * kDecodedInstructionK);
-    };
-    fetch(0);
+    const Decoder decoder(coord_, stage_.slot * Operands::kMemory.stage_bytes(), tables(first_code));
 #pragma unroll
     for (int first = 0; first < kShape.tile_k; first += kSliceK) {
       u32 fragments[kSliceInstructions][kBlocks][4];
 #pragma unroll
       for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
         u32(&words)[4] = fragments[index / kBlocks][index % kBlocks];
-        decoder.decode(words, fetched[index], index % kBlocks,
-                       first + index / kBlocks * kDecodedInstructionK);
+        decoder.decode(words, index % kBlocks, first + index / kBlocks * kDecodedInstructionK);
         // Computed before the fence that lets the tensor cores read it.
 #pragma unroll
         for (u32& word : words) word = opaque(word);
       }
-      // A load that follows a wgmma waits for it.
-      if (first + kSliceK < kShape.tile_k) fetch(first + kSliceK);
       wgmma::fence();
 #pragma unroll
       for (int index = 0; index < kSliceInstructions * kBlocks; ++index) {
@@ -283,14 +250,17 @@ class Multiplier {
       }
       wgmma::commit();
       if (kScalesChunks && (first + kSliceK) % kChunkK == 0) {
-        const PieceScales scales = scales_of(0, tables, first);
+        Scales scales;
+        scales.read(tables(first_code), coord_, first);
         finish(chunk);
-        add_scaled(accumulators, chunk, 0, scales, tables);
+        scales.add(accumulators, chunk, 0, coord_);
       }
     }
     if constexpr (!kScalesChunks) finish(target);
     if constexpr (kInChunks && !kScalesChunks)
       each_accumulator<Spec>([&](int row, int column) { accumulators[row][column] += chunk[row][column]; });
+    release(stage_.slot);
+    stage_.advance();
   }
 
   u32 warpgroup_;
