@@ -17,9 +17,11 @@ class RowDecoder {
   using Pair = Pairs<Element>;
   static constexpr tile::Shape kShape = Spec::kShape;
 
+  static constexpr int kGroup = Left::kScales.group;
+  static constexpr int kPairs = tile::larger(kShape.tile_k / kGroup / 2, 1);
   /// Two groups' scales then convert together.
   static constexpr bool kScalesInPairs =
-      kScalesCodes && Pair::holds(Left::kScales.type) && Left::kScales.group < kShape.tile_k;
+      kScalesCodes && Pair::holds(Left::kScales.type) && kGroup < kShape.tile_k;
 
  public:
   /// Its values are too small by this factor. NVFP4 thus takes one multiplication, by a scale that bf16
@@ -34,6 +36,15 @@ class RowDecoder {
     if constexpr (bits_of(kShape.code) == 4) {
 #pragma unroll
       for (int i = 0; i < kShape.thread_rows(); ++i) nibbles_[i] = codes(i, coord.column.lane);
+    }
+    if constexpr (kScalesInPairs) {
+#pragma unroll
+      for (int index = 0; index < kShape.thread_rows() * kPairs; ++index) {
+        u32& both = scales_[index / kPairs][index % kPairs];
+        both = tables.template left_scales_along<Element>(index % kPairs * 2 * kGroup, row(index / kPairs));
+        if constexpr (kShortfall != 1)
+          both = Pair::multiply(both, Pair::of(0x1p126f / kShortfall, 0x1p126f / kShortfall));
+      }
     }
   }
 
@@ -52,11 +63,7 @@ class RowDecoder {
   }
 
   FUSEMM_INLINE u32 scale_twice(int index, int k) const {
-    constexpr int kGroup = Left::kScales.group;
-    u32 both = tables_.template left_scales_along<Element>(k / kGroup / 2 * 2 * kGroup, row(index));
-    if constexpr (kShortfall != 1)
-      both = Pair::multiply(both, Pair::of(0x1p126f / kShortfall, 0x1p126f / kShortfall));
-    return Pair::twice(both, k / kGroup % 2);
+    return Pair::twice(scales_[index][k / kGroup / 2], k / kGroup % 2);
   }
 
   /// The thread's two codes among the eight from `k` on.
@@ -90,6 +97,7 @@ class RowDecoder {
   u32 stage_;
   ScaleTables<Segment> tables_;
   Vector<u32, 4> nibbles_[kShape.thread_rows()];
+  u32 scales_[kShape.thread_rows()][kPairs];
 };
 
 /// For codes whose K runs down their rows. A stage has a line for each k, in slices of 128 codes. Neighbours
