@@ -69,11 +69,6 @@ struct Shape {
   }
   [[nodiscard]] constexpr int piece_columns() const { return accumulators() / chunk_pieces / piece_rows(); }
 
-  /// For those of two steps, beside a chunk.
-  [[nodiscard]] constexpr bool has_room_for_column_scales() const {
-    return accumulators() + thread_columns() <= (warps() > 8 ? 48 : 96);
-  }
-
   /// Of one row of codes in one step.
   [[nodiscard]] constexpr int code_bytes() const { return tile_k * bits_of(code) / 8; }
 

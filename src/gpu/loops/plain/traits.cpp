@@ -69,6 +69,8 @@ void fit_long_rows(Launch& launch, const Setting& setting) {
   constexpr int kVector = 8;
   constexpr int kMostWarps = 16;
   constexpr int kMostHeldRegisters = 72;
+  constexpr int kFewRegisters = 16;
+  constexpr int kLightProgram = 32;
   constexpr int kLargestState = 16;
   const lower::Step& step = launch.work->step;
   auto& [rows, columns] = launch.shape.map;
@@ -95,6 +97,11 @@ void fit_long_rows(Launch& launch, const Setting& setting) {
   const bool gathers =
       std::ranges::any_of(step.loads, [](const lower::Access& load) { return load.lookup.has_value(); });
   launch.shape.holds_loads = columns.blocks == 1 && registers <= kMostHeldRegisters && !gathers;
+  // Alone on its SM, a block would leave the memory idle while it reduces its row.
+  const bool is_light =
+      launch.shape.holds_loads && registers <= kFewRegisters && program_weight(step) <= kLightProgram;
+  if (columns.warps == kMostWarps && is_light && launch.work->prologue_warps == 0)
+    launch.promised_blocks = launch.resident_blocks = 2;
   add_direct_ports(launch, setting.memory);
 }
 

@@ -11,14 +11,11 @@ class ChunkScales {
   static constexpr tile::TableLoader kRight = Segment::Right::kScales;
   static constexpr int kRows = kShape.thread_rows();
   static constexpr int kColumns = kShape.thread_columns();
-  /// Where columns share their scales in a few blocks, each accumulator takes one instruction.
-  static constexpr int kBlocks = !kRight.exists()            ? 1
-                                 : kRight.is_in_few_blocks() ? kShape.tile_columns() / kRight.block_rows
-                                                             : kColumns;
 
  public:
-  /// Otherwise there is no room for the columns' scales, and add() reads them from the stage.
-  static constexpr bool kHoldsAll = kBlocks < kColumns || kShape.has_room_for_column_scales();
+  /// Where columns share their scales in a few blocks, each accumulator takes one instruction. Otherwise
+  /// add() reads the columns' scales from the stage.
+  static constexpr bool kHoldsAll = !kRight.exists() || kRight.is_in_few_blocks();
 
   // Where a piece starts, among the thread's accumulators.
   static constexpr int first_row(int piece) { return piece * kShape.piece_rows() % kRows; }
@@ -29,14 +26,9 @@ class ChunkScales {
     tables_ = tables;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) left_[i] = tables.left_scale(k, kShape.map.rows.position(coord.row, i));
-    if constexpr (kBlocks < kColumns) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        right_[block] = tables.right_scale(k, block * kShape.tile_columns() / kBlocks);
-    } else if constexpr (kHoldsAll) {
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) right_[j] = of_column(coord, j);
-    }
+    for (int block = 0; block < kBlocks; ++block)
+      right_[block] = tables.right_scale(k, block * kRight.block_rows);
   }
 
   FUSEMM_INLINE void add(Accumulators<Spec>& accumulators, const auto& sums, int piece,
@@ -54,6 +46,8 @@ class ChunkScales {
   }
 
  private:
+  static constexpr int kBlocks = kRight.is_in_few_blocks() ? kShape.tile_columns() / kRight.block_rows : 1;
+
   /// Two neighbours share a load.
   FUSEMM_INLINE f32 of_column(tile::ThreadCoord coord, int j) const {
     return tables_.right_scales(0, kShape.map.columns.position(coord.column, j / 2 * 2)).at[j % 2];

@@ -196,10 +196,10 @@ double gathering_cycles(const OperandLoaders& operand) {
 }
 
 /// One of a chunk's sums. This was measured on an H200, and is not part of the fit.
-double cycles_to_add(const tile::Shape& shape, const SegmentPlan& segment) {
+double cycles_to_add(const SegmentPlan& segment) {
+  constexpr double kWithColumnScales = 6;
   const tile::TableLoader& right = segment.right.scales;
-  if (!right.exists() || right.is_in_few_blocks()) return 1;
-  return shape.has_room_for_column_scales() ? 2 : 6;
+  return !right.exists() || right.is_in_few_blocks() ? 1 : kWithColumnScales;
 }
 
 double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
@@ -212,9 +212,8 @@ double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const
   if (!decodes && shape.chunk_steps != 1) return busy;
   // A warpgroup that waits for its chunk leaves the tensor cores to the others, unless it is their turn
   // alone.
-  const double adding = shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes *
-                                                    cycles_to_add(shape, segment)
-                                              : 0;
+  const double adding =
+      shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes * cycles_to_add(segment) : 0;
   const double decoding = adding + (decodes ? shape.tile_rows() * costs.wgmma_decoded_row : 0);
   const double warpgroups = neighbours * shape.map.warps() / tile::kWarpgroupWarps;
   return blend(blend(busy, decoding), (busy + decoding) / warpgroups + costs.wgmma_chunk_wait / neighbours);
