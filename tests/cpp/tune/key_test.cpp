@@ -1,5 +1,6 @@
 #include "tune/key.hpp"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "core/text.hpp"
@@ -24,6 +25,29 @@ TEST(Key, LeavesOutWhatOnlyGradientsAndTheNumericalRulesAdd) {
   EXPECT_EQ(description_of("log10(h)"), description_of("log(h) * 0.43"));
   EXPECT_EQ(description_of("isinf(h)"), description_of("abs(h) == 1"));
   EXPECT_NE(description_of("isinf(half(h))"), description_of("isinf(h)"));
+}
+
+/// Of all its lowerings.
+std::vector<std::string> descriptions_with(std::string_view product, const QuantizedForm& form) {
+  lower::Problem problem{test::graph_of(product, {{32, 512}, {512, 512}}, DType::f16)};
+  problem.arguments = {{.strides = {512, 1}}, {.quantized = form}};
+  problem.results = {{.strides = {512, 1}}};
+  const lower::Limits limits{.decodes = [](const auto&, const auto&) { return true; }, .decodes_loads = true};
+  std::vector<std::string> descriptions;
+  for (const lower::Pipeline& pipeline : lower::lowerings(problem, limits))
+    descriptions.push_back(describe_problem(problem, pipeline, Sizes::bucketed));
+  return descriptions;
+}
+
+TEST(Key, MatchesTheRecordsOfQuantizedProductsThatTheFirstReleaseStored) {
+  for (const ScaleType scales : {ScaleType::f32, ScaleType::f16, ScaleType::ue8m0, ScaleType::ue4m3}) {
+    const QuantizedForm form{CodeType::e2m1, {512, 512}, BlockShape::group(32), scales};
+    EXPECT_THAT(descriptions_with("y = x @ transpose(w)", form),
+                testing::Contains("32x512x512 f16/k/16 @ e2m1/32, stores f16/n/16"));
+    EXPECT_THAT(descriptions_with("y = x @ w", form),
+                testing::Contains("16 of 32x512, loads e2m1/32*2, does equal floor*2 less maximum*2 mul*6 neg "
+                                  "promote sub*4 where*3, stores f16/n/16; 32x512x512 f16/k/16 @ f16/k/16, stores f16/n/16"));
+  }
 }
 
 }  // namespace
