@@ -118,6 +118,17 @@ def test_zero_points_and_an_order_of_columns_are_saved(tmp_path):
         assert torch.equal(fusemm.dequantize(other), fusemm.dequantize(weight))
 
 
+@pytest.mark.parametrize("inputs", [16, 32])
+def test_a_weight_that_is_grouped_by_outputs_is_saved(inputs, tmp_path):
+    layer, restored = (quantize_(nn.Linear(inputs, 16), "int8", "row") for _ in range(2))
+    layer.weight, x = fusemm.quantize(torch.randn(inputs, 16), "int4", 8).mT, torch.randn(5, inputs)
+    write(tmp_path, layer.state_dict())
+    restored.load_state_dict(layer.state_dict())
+    assert fusemm.Checkpoint(tmp_path).shape("weight") == (16, inputs)
+    for other in (restored, load_(nn.Linear(inputs, 16), tmp_path)):
+        assert torch.equal(other(x), layer(x))
+
+
 def test_a_state_dict_holds_the_documented_parts():
     layer = nn.Linear(4, 1, bias=False)
     layer.weight.data = torch.tensor([[1.0, -2, 7, 0]])

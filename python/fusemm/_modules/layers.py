@@ -37,7 +37,7 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, weight in quantized_weights(self).items():
-            destination.update(entries_of(prefix + name, weight))
+            destination.update(entries_of(prefix + name, oriented(self, weight)))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -60,7 +60,7 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
             own = {key, *(f"{key}.{part}" for part in PARTS)}
             unexpected[:] = [other for other in unexpected if other not in own]
             try:
-                new = weight_from(key, entries)
+                new = oriented(self, weight_from(key, entries))
             except Error as error:
                 errors.append(str(error))
                 continue
@@ -200,10 +200,10 @@ def _is_whole(layer: Any, name: str) -> bool:
     return name in quantized_weights(layer) or type(layer._parameters.get(name)) is torch.nn.Parameter
 
 
-def is_transposed(module: Any) -> bool:
-    """Whether it holds its weights as [inputs, outputs]."""
+def oriented(module: Any, weight: Any) -> Any:
+    """From [outputs, inputs] to the order in which the module holds its weights, or back."""
     is_conv1d = any(_kind_of(base) is _Conv1D for base in type(module).__mro__ if hasattr(base, "forward"))
-    return is_conv1d or bool(getattr(module, "is_transposed", False))
+    return weight.mT if is_conv1d or getattr(module, "is_transposed", False) else weight
 
 
 def quantized_weights(module: Any) -> dict[str, Quantized]:

@@ -15,7 +15,7 @@ from .._native import InvalidArgument, Unsupported
 from .._quantized import PathName, Quantized, dequantize
 from . import hugging_face
 from .hugging_face import Target
-from .layers import converted, is_transposed, quantized_weights, replaceable_weights, set_plain, set_quantized
+from .layers import converted, oriented, quantized_weights, replaceable_weights, set_plain, set_quantized
 from .quantizing import Model, check_call
 from .stacking import stacked
 
@@ -128,7 +128,7 @@ class _Source:
             raise Unsupported(
                 f"'{slot.key}' is quantized, but a {kind} does not say which axis has the inputs"
             )
-        return value.mT if is_transposed(slot.module) else value
+        return oriented(slot.module, value)
 
     def _stack(self, slot: _Slot, pieces: dict[Target, str]) -> Any:
         count, each = slot.value.shape[0], next(iter(pieces)).pieces

@@ -14,7 +14,7 @@ from .._native import Error, InvalidArgument
 from .._program import Options
 from .._quantized import Block, Quantized, quantize
 from . import hugging_face
-from .layers import is_transposed, replaceable_weights, set_quantized
+from .layers import oriented, replaceable_weights, set_quantized
 from .stored import aligned
 
 Model = TypeVar("Model")
@@ -42,12 +42,12 @@ def quantize_(
     total = sum(getattr(*place).numel() for place in chosen.values())
     with tqdm(total=total or None, desc="Quantizing", unit="", unit_scale=True, disable=not progress) as bar:
         for key, (layer, name) in chosen.items():
-            plain, transposes = aligned(getattr(layer, name).detach()), is_transposed(layer)
+            plain = oriented(layer, aligned(getattr(layer, name).detach()))
             try:
-                weight = quantize(plain.mT if transposes else plain, type, block, scale_dtype)
+                weight = quantize(plain, type, block, scale_dtype)
             except Error as error:
                 raise error.__class__(f"cannot quantize '{key}': {error}") from None
-            done.append((layer, name, weight.mT if transposes else weight))
+            done.append((layer, name, oriented(layer, weight)))
             bar.update(plain.numel())
     for layer, name, weight in done:
         set_quantized(layer, name, weight, options)

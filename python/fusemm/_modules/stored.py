@@ -21,7 +21,7 @@ PARTS = ("data", "scales", "zero_points", "tensor_scale", "column_order")
 
 
 def entries_of(key: str, weight: Quantized) -> dict[str, Any]:
-    """All are on the host."""
+    """Of a weight as [outputs, inputs]. All are on the host."""
     held, parts = weight._held, weight._parts()
     description = {
         "version": _VERSION,

@@ -73,7 +73,7 @@ bool Checkpoint::is_quantized(const std::string& name) const {
 
 Dims Checkpoint::shape(const std::string& name) const {
   return state_->with_tensor(name, [&](const auto* weight) {
-    return weight ? weight->form.shape : state_->shards.describe(name).shape;
+    return weight ? weight->shape() : state_->shards.describe(name).shape;
   });
 }
 

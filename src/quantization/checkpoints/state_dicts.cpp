@@ -32,6 +32,7 @@ StoredWeight describe_layer_weight(const std::string& name, PartFinder& parts) {
   weight.form.block = parse_block_shape(description.at("block").get<std::string>());
   weight.form.shape = Dims(io::integers_of(description.at("shape")));
   weight.dtype = parse_dtype(description.at("dtype").get<std::string>());
+  weight.is_grouped_by_outputs = description.at("transposed").get<bool>();
   weight.zero_points = take_if_listed("zero_points");
   weight.global_scale = take_if_listed("tensor_scale");
   weight.column_order = take_if_listed("column_order");

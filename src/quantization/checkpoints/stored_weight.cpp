@@ -143,6 +143,8 @@ void StoredPart::require(DType wanted_dtype, const Dims& wanted_shape) const {
     refuse(text("{} {}", to_string(wanted_dtype), to_string(wanted)));
 }
 
+Dims StoredWeight::shape() const { return is_grouped_by_outputs ? transposed_shape(form.shape) : form.shape; }
+
 void StoredWeight::check() const {
   check_form(form, dtype);
   const BlockGrid grid(form);
@@ -191,7 +193,8 @@ Quantized StoredWeight::read(const io::Shards& shards, const MemoryOptions& memo
   if (!order.empty()) parts.column_order = TensorView(order.data(), DType::i32, {form.k()});
   std::optional<io::Array> stored_order;
   if (column_order) parts.column_order = stored_order.emplace(read_part(shards, *column_order)).view();
-  return Quantized(parts, memory);
+  const Quantized weight(parts, memory);
+  return is_grouped_by_outputs ? weight.transposed() : weight;
 }
 
 std::vector<std::int64_t> read_integers(const io::Shards& shards, const StoredPart& part) {

@@ -42,7 +42,8 @@ struct StoredWeight {
   StoredPart codes;
   StoredPart scales;
   QuantizedForm form;
-  DType dtype = DType::f32;  ///< What it acts as.
+  DType dtype = DType::f32;            ///< What it acts as.
+  bool is_grouped_by_outputs = false;  ///< `form` and the parts are those of its transpose.
 
   std::optional<StoredPart> zero_points;
   ZeroPointBias zero_point_bias = ZeroPointBias::none;
@@ -55,6 +56,8 @@ struct StoredWeight {
   /// As in QuantizedParts: the codes already lie in this order.
   std::optional<StoredPart> column_order;
 
+  /// With the outputs first.
+  [[nodiscard]] Dims shape() const;
   /// Throws InvalidArgument unless the types and shapes of its parts agree.
   void check() const;
   /// On the host.
