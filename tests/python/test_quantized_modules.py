@@ -223,6 +223,19 @@ def test_load_keeps_a_checkpoint_s_codes_and_the_model_s_ties(tmp_path):
         load_(model, tmp_path)
 
 
+@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: quantize_(model, "int4", 8)])
+def test_a_layer_that_is_in_the_model_twice_takes_one_weight(prepare, tmp_path):
+    def twice():
+        return nn.Sequential(*[nn.Linear(8, 8, bias=False)] * 2)
+
+    saved, x = prepare(twice()), torch.randn(5, 8)
+    write(tmp_path, {key: part.clone() for key, part in saved.state_dict().items()})
+    assert torch.equal(load_(twice(), tmp_path)(x), saved(x))
+    write(tmp_path, prepare(nn.Sequential(twice()[0], twice()[0])).state_dict())
+    with pytest.raises(fusemm.InvalidArgument, match=r"'0\.weight' and '1\.weight' differ"):
+        load_(twice(), tmp_path)
+
+
 @on_each_device
 def test_equal_layers_share_a_graph_and_keep_their_own_weights(device):
     torch.compiler.reset()

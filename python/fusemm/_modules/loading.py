@@ -19,6 +19,8 @@ from .layers import converted, oriented, quantized_weights, replaceable_weights,
 from .quantizing import Model, check_call
 from .stacking import stacked
 
+_Place = tuple[Any, str]  # A module, and the name of its attribute.
+
 # How the checkpoint's tool would quantize activations and attention's cache. The weights need none of it.
 _OF_ACTIVATIONS = re.compile(
     r"\.((input|output)_(global_scale|scale|zero_point)|(q|k|v|kv|prob)_(scale|zero_point))$"
@@ -45,7 +47,7 @@ def load_(
     source = _Source(Checkpoint(folder), model, slots)
     ties: dict[object, list[_Slot]] = defaultdict(list)
     for slot in slots.values():
-        ties[(slot.module, slot.name) if type(slot.value) is Quantized else id(slot.value)].append(slot)
+        ties[slot.place if type(slot.value) is Quantized else id(slot.value)].append(slot)
     absent = [tied[0] for tied in ties.values() if not any(slot.key in source.pieces for slot in tied)]
     if missing := [slot.key for slot in absent if strict or _is_meta(slot.value)]:
         raise InvalidArgument(f"the model has tensors that '{folder}' lacks: {_listed(missing)}")
@@ -68,6 +70,10 @@ class _Slot(NamedTuple):
     module: Any
     name: str
     value: Any
+
+    @property
+    def place(self) -> _Place:
+        return self.module, self.name
 
 
 class _Change(NamedTuple):
@@ -162,18 +168,30 @@ def _slots_of(model: Any) -> dict[str, _Slot]:
 
 def _read_tied(source: _Source, tied: list[_Slot], device: Any) -> list[_Change]:
     """Slots that share a tensor go on doing so, unless the checkpoint has other values for them."""
-    given = [(slot, source.read(slot)) for slot in tied if slot.key in source.pieces]
+    given: dict[_Place, tuple[_Slot, Any]] = {}
+    for slot in tied:
+        if slot.key in source.pieces:
+            value = source.read(slot)
+            other, known = given.setdefault(slot.place, (slot, value))
+            if other is not slot and not _is_same(value, known):
+                raise InvalidArgument(
+                    f"'{other.key}' and '{slot.key}' differ in the folder, but belong to one module"
+                )
     if not given:
         return []
-    first = given[0][1]
-    apart = [(slot, value) for slot, value in given[1:] if not _is_same(value, first)]
-    together = [slot for slot in tied if not any(slot is other for other, _ in apart)]
-    changes = [([slot], value) for slot, value in apart] + [(together, first)]
+    (_, first), *rest = given.values()
+    # Each layer keeps a quantized weight of its own, since a shared one would have to be plain.
+    apart = {slot.place: ([slot], x) for slot, x in rest if type(x) is Quantized or not _is_same(x, first)}
+    changes = [*apart.values(), ([slot for slot in tied if slot.place not in apart], first)]
     return [_Change(slots, _fitted(slots, value, device), not apart) for slots, value in changes]
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b)
+    if type(a) is not type(b) or a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    if type(a) is Quantized:
+        a, b = dequantize(a), dequantize(b)
+    return bool(a.flatten().view(torch.uint8).equal(b.flatten().view(torch.uint8)))  # NaN equals NaN.
 
 
 def _fitted(slots: list[_Slot], value: Any, device: Any) -> Any:
