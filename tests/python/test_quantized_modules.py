@@ -236,6 +236,17 @@ def test_a_layer_that_is_in_the_model_twice_takes_one_weight(prepare, tmp_path):
         load_(twice(), tmp_path)
 
 
+def test_load_changes_no_integer(tmp_path):
+    model = nn.Module()
+    model.register_buffer("steps", torch.zeros(2, dtype=torch.int8))
+    write(tmp_path, {"steps": torch.tensor([-3, 100])})
+    assert load_(model, tmp_path).steps.tolist() == [-3, 100]
+    for wrong in ([1, 300], [1, 0.5]):
+        write(tmp_path, {"steps": torch.tensor(wrong)})
+        with pytest.raises(fusemm.InvalidArgument, match=r"but the model's is torch\.int8"):
+            load_(model, tmp_path)
+
+
 @on_each_device
 def test_equal_layers_share_a_graph_and_keep_their_own_weights(device):
     torch.compiler.reset()

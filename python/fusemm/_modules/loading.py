@@ -205,9 +205,16 @@ def _fitted(slots: list[_Slot], value: Any, device: Any) -> Any:
         if name in replaceable_weights(module) and all(slot.module is module for slot in slots):
             return converted(value, torch.device(device), old.dtype)
         value = dequantize(value)
-    if old.dtype.is_floating_point and not value.dtype.is_floating_point:
+    if not _converts(value, old.dtype):
         raise InvalidArgument(f"'{key}' is {value.dtype}, but the model's is {old.dtype}")
     return value.to(device, old.dtype)
+
+
+def _converts(value: Any, dtype: Any) -> bool:
+    """Only floats may be rounded. Integers in the place of floats would be codes without their scales."""
+    if dtype.is_floating_point:
+        return bool(value.dtype.is_floating_point)
+    return _is_same(value.to(dtype).to(value.dtype), value)
 
 
 def _computed_buffers(model: Any) -> Iterator[_Change]:
