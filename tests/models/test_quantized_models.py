@@ -154,6 +154,16 @@ def test_experts_that_are_stored_one_by_one(pack, method, tmp_path):
         load_(model, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["modelopt", "modelopt_fp8"])
+def test_a_whole_export_of_modelopt(name):
+    folder = Path(__file__).parents[1] / "python" / "data" / "checkpoints" / name
+    model = load_(empty_like(folder), folder, DEVICE)
+    key = "model.layers.0.mlp.experts.down_proj"
+    stored = fusemm.load_checkpoint(folder, DEVICE)[key]
+    assert torch.equal(fusemm.dequantize(weights_of(model)[key]), fusemm.dequantize(stored).mT)
+    assert model(TOKENS % 4).logits.isfinite().all()
+
+
 def test_the_example(tmp_path, monkeypatch, capsys):
     build("gpt2").save_pretrained(tmp_path)
     ByT5Tokenizer().save_pretrained(tmp_path)

@@ -236,6 +236,16 @@ def test_a_layer_that_is_in_the_model_twice_takes_one_weight(prepare, tmp_path):
         load_(twice(), tmp_path)
 
 
+def test_only_a_quantized_folder_has_scales_to_pass_over(tmp_path):
+    names = ["0.input_scale", "0.input_scale_ub", "0.activation_scale", "0.up_proj_input_scale", "0.q_scale"]
+    scales = {name: torch.ones(1) for name in names}
+    write(tmp_path, quantize_(mlp(), "int8", "row").state_dict() | scales)
+    assert quantized_names(load_(mlp(), tmp_path)) == ["0", "2"]
+    write(tmp_path, mlp().state_dict() | scales)
+    with pytest.raises(fusemm.InvalidArgument, match=r"the model lacks: .*'0\.q_scale'"):
+        load_(mlp(), tmp_path)
+
+
 def test_load_changes_no_integer(tmp_path):
     model = nn.Module()
     model.register_buffer("steps", torch.zeros(2, dtype=torch.int8))

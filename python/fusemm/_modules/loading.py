@@ -23,7 +23,7 @@ _Place = tuple[Any, str]  # A module, and the name of its attribute.
 
 # How the checkpoint's tool would quantize activations and attention's cache. The weights need none of it.
 _OF_ACTIVATIONS = re.compile(
-    r"\.((input|output)_(global_scale|scale|zero_point)|(q|k|v|kv|prob)_(scale|zero_point))$"
+    r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|scale_ub|zero_point)$"
 )
 
 
@@ -112,13 +112,15 @@ class _Source:
 
     def unused(self) -> list[str]:
         """Those that would have changed the model's results."""
+        checkpoint = self._checkpoint
+        # In a plain checkpoint, a tensor such as q_scale is a parameter like any other.
+        is_quantized = any(map(checkpoint.is_quantized, checkpoint.names))
 
         def is_idle(name: str) -> bool:
-            if _OF_ACTIVATIONS.search(name) or hugging_face.is_ignored(self._model, name):
+            if hugging_face.is_ignored(self._model, name) or (is_quantized and _OF_ACTIVATIONS.search(name)):
                 return True
-            return (
-                name.endswith(".bias") and not self._checkpoint.read(name).any()
-            )  # GPTQ's tools give each layer one.
+            # GPTQ's tools give a bias of zeros to a layer that has none.
+            return name.endswith(".bias") and not checkpoint.read(name).any()
 
         return [name for name in self._others if not is_idle(name)]
 
