@@ -21,6 +21,7 @@ CONFIGS = {
     "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
     "llama": LLAMA | {"tie_word_embeddings": True},
     "mixtral": LLAMA | EXPERTS,
+    "gemma3_text": LLAMA | {"head_dim": 32},
     "gpt_oss": LLAMA | EXPERTS | {"head_dim": 32},
 }
 TOKENS = torch.arange(12, device=DEVICE).view(2, 6) * 7
@@ -162,6 +163,17 @@ def test_a_whole_export_of_modelopt(name):
     stored = fusemm.load_checkpoint(folder, DEVICE)[key]
     assert torch.equal(fusemm.dequantize(weights_of(model)[key]), fusemm.dequantize(stored).mT)
     assert model(TOKENS % 4).logits.isfinite().all()
+
+
+def test_computing_a_buffer_changes_no_parameter(tmp_path):
+    model = build("gemma3_text")
+    table, wanted = model.model.embed_tokens, model(TOKENS).logits
+    table.embed_scale = table.embed_scale.to("meta")
+    model.model.rotary_emb.to("meta")
+    save_file({"model.norm.weight": model.model.norm.weight.data}, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        load_(model, tmp_path, DEVICE, strict=False)
+    assert_close(model(TOKENS).logits, wanted)
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):

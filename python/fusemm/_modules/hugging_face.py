@@ -81,12 +81,10 @@ def computed_buffer(model: Any, path: str, name: str) -> Any:
         return None
 
     def initialized(fill: int) -> Any:
-        twin = copy.copy(ancestors[0])
+        twin = copy.deepcopy(ancestors[0]).to("meta")  # Its parameters are initialized too.
         buffers = twin.named_buffers(recurse=False, remove_duplicate=False)
-        twin._buffers = twin._buffers | {
-            key: torch.full_like(old, fill, device="cpu") for key, old in buffers
-        }
-        with torch.no_grad():
+        twin._buffers |= {key: torch.full_like(old, fill, device="cpu") for key, old in buffers}
+        with torch.no_grad(), torch.device("cpu"):
             owner._init_weights(twin)
         return twin._buffers[name]
 
