@@ -121,14 +121,14 @@ def nvfp4(weight):
 
 
 @pytest.mark.parametrize(
-    ("pack", "method"),
+    ("pack", "settings"),
     [
-        (fp8_blocks, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
-        (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
-        (lambda weight: ({"": weight}, weight), None),
+        (fp8_blocks, {"compression_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+        (nvfp4, {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
+        (lambda weight: ({"": weight}, weight), {}),
     ],
 )
-def test_experts_that_are_stored_one_by_one(pack, method, tmp_path):
+def test_experts_that_are_stored_one_by_one(pack, settings, tmp_path):
     build("mixtral").save_pretrained(tmp_path)
     file, config = tmp_path / "model.safetensors", json.loads((tmp_path / "config.json").read_text())
     values, packed = {key: x.clone() for key, x in load_file(file).items()}, {}
@@ -141,11 +141,9 @@ def test_experts_that_are_stored_one_by_one(pack, method, tmp_path):
         wanted = AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False).to(DEVICE)(TOKENS).logits
 
     save_file(values | packed, file)
-    (tmp_path / "config.json").write_text(
-        json.dumps(config | ({"quantization_config": method} if method else {}))
-    )
+    (tmp_path / "config.json").write_text(json.dumps(config | settings))
     model = load_(empty_like(tmp_path), tmp_path, DEVICE)
-    assert len(weights_of(model)) == (2 if method else 0)
+    assert len(weights_of(model)) == (2 if settings else 0)
     assert_close(model(TOKENS).logits, wanted)
     model.save_pretrained(tmp_path / "again")
     assert_close(load_(empty_like(tmp_path / "again"), tmp_path / "again", DEVICE)(TOKENS).logits, wanted)

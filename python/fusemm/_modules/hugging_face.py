@@ -30,7 +30,8 @@ def save_as_it_is(model: Any) -> None:
     """save_pretrained would split and rename tensors as the first checkpoint did, and claim its format."""
     for module in filter(_is_pretrained, model.modules()):
         module._weight_conversions = []
-        vars(module.config).pop("quantization_config", None)
+        for name in ("quantization_config", "compression_config"):
+            vars(module.config).pop(name, None)
 
 
 def renamer(model: Any, keys: Collection[str]) -> Callable[[str], Target]:
