@@ -22,8 +22,9 @@ BATCHES = [
 )
 def test_every_linear_layer_runs_on_fusemm_and_gives_eager_s_logits(name, kind):
     torch.compiler.reset()
-    tokenizer, model = AutoTokenizer.from_pretrained(name), kind.from_pretrained(name).to(DEVICE)
-    exact = kind.from_pretrained(name, dtype=torch.float64).to(DEVICE)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = kind.from_pretrained(name, use_kernels=False).to(DEVICE)
+    exact = kind.from_pretrained(name, dtype=torch.float64, use_kernels=False).to(DEVICE)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     layers = sum(isinstance(module, torch.nn.Linear | Conv1D) for module in model.modules())
     compiled = torch.compile(model, backend="fusemm", fullgraph=True, options={"report": print})
