@@ -7,7 +7,7 @@ from typing import Any, final
 from . import _native
 from ._libraries import Library, Shape
 from ._native import Unsupported
-from ._quantized import PathName, _encoded, _gpu_of, _library_named, _Memory, _name
+from ._quantized import Memory, PathName, checked_name, encoded_path, gpu_named, library_named
 
 
 @final
@@ -18,7 +18,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: PathName) -> None:
-        self._held = _native.CheckpointData(_encoded(folder))
+        self._held = _native.CheckpointData(encoded_path(folder))
 
     @property
     def names(self) -> list[str]:
@@ -26,17 +26,17 @@ class Checkpoint:
         return self._held.names
 
     def is_quantized(self, name: str) -> bool:
-        return self._held.is_quantized(_name("name", name))
+        return self._held.is_quantized(checked_name("name", name))
 
     def shape(self, name: str) -> Shape:
-        return self._held.shape(_name("name", name))
+        return self._held.shape(checked_name("name", name))
 
     def read(self, name: str, device: object = "cpu", library: str = "torch") -> Any:
         """A Quantized as [outputs, inputs], or a plain tensor of "torch", "numpy", "cupy" or "jax"."""
-        owner = _library_named(library)
-        gpu = _gpu_of(device, owner)
+        owner = library_named(library)
+        gpu = gpu_named(device, owner)
         if self.is_quantized(name):
-            return _Memory(owner, None).adopt(self._held.read_quantized(name)).to(device)
+            return Memory(owner, None).adopt(self._held.read_quantized(name)).to(device)
         return self._read_plain(name, owner, gpu)
 
     def _read_plain(self, name: str, library: Library, gpu: int | None) -> Any:

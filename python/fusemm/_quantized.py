@@ -30,7 +30,7 @@ _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax"
 _BIT_TYPES = {"uint32": "int32", "float8_e8m0fnu": "uint8", "float4_e2m1fn_x2": "uint8"}
 
 
-class _Memory:
+class Memory:
     """The stream and the GPU memory of one operation, both from the tensors' library."""
 
     def __init__(self, library: Library, gpu: int | None) -> None:
@@ -91,8 +91,8 @@ class Quantized:
             raise InvalidArgument(f"tensor_scale is {tensor_scale!r}, but it must be a float")
         codes, grid = (library.export(_as_bits(tensors[n], library), n, True) for n in ("data", "scales"))
         points, order = (() if t is None else (library.export(t, n, True),) for n, t in optional.items())
-        memory = _Memory(library, _native.gpu_of(codes, "data"))
-        form = _name("type", type), _spell_block(block), _sizes(shape), name_of_dtype(dtype)
+        memory = Memory(library, _native.gpu_of(codes, "data"))
+        form = checked_name("type", type), _spell_block(block), _sizes(shape), name_of_dtype(dtype)
         factor = None if tensor_scale is None else float(tensor_scale)
         memory.adopt(_native.wrap_quantized(codes, grid, *form, points, factor, order, memory), self)
 
@@ -122,7 +122,7 @@ class Quantized:
 
     def _over(self, buffer: Any) -> Quantized:
         """One of the same form, whose memory is that tensor's."""
-        memory = _Memory(self._library, self._library.gpu_of(buffer))
+        memory = Memory(self._library, self._library.gpu_of(buffer))
         return memory.adopt(self._held.over(self._library.export(buffer, "a buffer", True), memory))
 
     def _parts(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Quantized:
             parts[name] = library.allocator(dtype, shape, None)()
             return library.export(parts[name], name, True)
 
-        self._held.write_parts(allocate, _Memory(library, self._held.gpu))
+        self._held.write_parts(allocate, Memory(library, self._held.gpu))
         return parts
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -190,12 +190,12 @@ class Quantized:
 
     def to(self, device: object) -> Quantized:
         """A copy on "cpu" or a GPU such as "cuda:0", unless it is there already."""
-        source, target = self._held.gpu, _gpu_of(device, self._library)
+        source, target = self._held.gpu, gpu_named(device, self._library)
         if source == target:
             return self
         if source is not None and target is not None:
             return self.to("cpu").to(device)
-        memory = _Memory(self._library, source if target is None else target)
+        memory = Memory(self._library, source if target is None else target)
         return memory.adopt(self._held.to(target, memory))
 
     def __deepcopy__(self, memo: object) -> Quantized:
@@ -229,12 +229,12 @@ def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quant
     scale_type = scale_dtype if isinstance(scale_dtype, str) else name_of_dtype(scale_dtype)
     if is_compiling():  # As below, no gradient reaches the tensor.
         return apply("quantize", t.detach(), type, block, scale_type)  # type: ignore[no-any-return]
-    form = _name("type", type), _spell_block(block), scale_type
+    form = checked_name("type", type), _spell_block(block), scale_type
     if ACTIVE.get() is not None:
         return apply("quantize", t, *form)  # type: ignore[no-any-return]
     library = _library_of("tensor", t)
     exported = library.export(t, "tensor", True)
-    memory = _Memory(library, _native.gpu_of(exported, "tensor"))
+    memory = Memory(library, _native.gpu_of(exported, "tensor"))
     return memory.adopt(_native.quantize(exported, *form, memory))
 
 
@@ -244,7 +244,7 @@ def dequantize(q: Quantized) -> Any:
         return apply("dequantize", q)
     held, library = _checked("q", q)._held, q._library
     result = library.allocator("f32", held.shape, held.gpu)()
-    held.dequantize(library.export(result, "the result", True), _Memory(library, held.gpu))
+    held.dequantize(library.export(result, "the result", True), Memory(library, held.gpu))
     library.finish(held.gpu, ())
     return result
 
@@ -256,8 +256,10 @@ def save_quantized(path: PathName, tensors: Mapping[str, Quantized], force: bool
     """
     if not isinstance(tensors, Mapping):
         raise InvalidArgument(f"tensors is a {type(tensors).__name__}, but it must map names to Quantized")
-    held = {_name("a name", name): _checked(repr(name), q).to("cpu")._held for name, q in tensors.items()}
-    _native.save_quantized(_encoded(path), held, bool(force))
+    held = {
+        checked_name("a name", name): _checked(repr(name), q).to("cpu")._held for name, q in tensors.items()
+    }
+    _native.save_quantized(encoded_path(path), held, bool(force))
 
 
 def load_quantized(path: PathName, device: object = "cpu", library: str = "torch") -> dict[str, Quantized]:
@@ -278,13 +280,13 @@ def _load(
     device: object,
     name: str,
 ) -> dict[str, Quantized]:
-    library = _library_named(name)
-    memory = _Memory(library, _gpu_of(device, library))
-    return {key: memory.adopt(held) for key, held in read(_encoded(path), memory.gpu, memory).items()}
+    library = library_named(name)
+    memory = Memory(library, gpu_named(device, library))
+    return {key: memory.adopt(held) for key, held in read(encoded_path(path), memory.gpu, memory).items()}
 
 
-def _library_named(name: str) -> Library:
-    if _name("library", name) not in _TENSOR_TYPES:
+def library_named(name: str) -> Library:
+    if checked_name("library", name) not in _TENSOR_TYPES:
         raise InvalidArgument(f"unknown library {name!r}: the known ones are {', '.join(_TENSOR_TYPES)}")
     library = KINDS[getattr(importlib.import_module(name), _TENSOR_TYPES[name])]
     assert isinstance(library, Library)
@@ -320,7 +322,7 @@ def _as_bits(tensor: Any, library: Library) -> Any:
     return tensor if plain is None else tensor.view(library.dtype(plain))
 
 
-def _name(what: str, name: object) -> str:
+def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str):
         raise InvalidArgument(f"{what} is {name!r}, but it must be a str")
     return name
@@ -345,7 +347,7 @@ def _spell_block(block: Any) -> str:
     )
 
 
-def _gpu_of(device: object, library: Library) -> int | None:
+def gpu_named(device: object, library: Library) -> int | None:
     found = re.fullmatch(r"cpu|(cuda)(?::(\d{1,4}))?", str(device))
     if found is None:
         raise InvalidArgument(f"device is {device!r}, but it must be 'cpu', 'cuda' or such as 'cuda:0'")
@@ -356,7 +358,7 @@ def _gpu_of(device: object, library: Library) -> int | None:
     return library.current_gpu() if found[2] is None else int(found[2])
 
 
-def _encoded(path: PathName) -> bytes:
+def encoded_path(path: PathName) -> bytes:
     if not isinstance(path, str | os.PathLike) or b"\0" in os.fsencode(path):
         raise InvalidArgument(f"{path!r} is not a path")
     return os.fsencode(path)
