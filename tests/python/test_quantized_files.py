@@ -77,6 +77,17 @@ def test_version_1_of_the_format(small_file):
     }
 
 
+def test_files_and_pickles_of_version_1_keep_their_values():
+    folder = CHECKPOINT.parent / "version_1"
+    wanted = np.load(folder / "values.npz")
+    pickled = pickle.loads((folder / "saved.pickle").read_bytes())
+    for loaded in (fusemm.load_quantized(folder / "saved.safetensors", library="numpy"), pickled):
+        assert loaded.keys() == wanted.keys()
+        assert {q.scale_dtype for q in loaded.values()} == {"f32", "f16", "bf16", "ue8m0", "ue4m3"}
+        for name, q in loaded.items():
+            np.testing.assert_array_equal(fusemm.dequantize(q), wanted[name], name, strict=True)
+
+
 @pytest.mark.parametrize(
     ("tensors", "fields", "message"),
     [
