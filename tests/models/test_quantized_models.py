@@ -163,11 +163,12 @@ def test_a_whole_export_of_modelopt(name):
     assert model(TOKENS % 4).logits.isfinite().all()
 
 
-def test_computing_a_buffer_changes_no_parameter(tmp_path):
+def test_buffers_are_computed_and_parameters_are_left(tmp_path):
     model = build("gemma3_text")
     table, wanted = model.model.embed_tokens, model(TOKENS).logits
     table.embed_scale = table.embed_scale.to("meta")
-    model.model.rotary_emb.to("meta")
+    for buffer in model.model.rotary_emb.buffers():
+        buffer.zero_()  # As to_empty may leave it.
     save_file({"model.norm.weight": model.model.norm.weight.data}, tmp_path / "model.safetensors")
     with torch.device("meta"):
         load_(model, tmp_path, DEVICE, strict=False)

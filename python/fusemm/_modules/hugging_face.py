@@ -82,7 +82,9 @@ def computed_buffer(model: Any, path: str, name: str) -> Any:
         return None
 
     def initialized(fill: int) -> Any:
-        twin = copy.deepcopy(ancestors[0]).to("meta")  # Its parameters are initialized too.
+        # _init_weights overwrites parameters too, so it gets ones without memory.
+        blanks = {id(old): torch.nn.Parameter(old.to("meta"), False) for old in ancestors[0].parameters()}
+        twin = copy.deepcopy(ancestors[0], blanks)
         buffers = twin.named_buffers(recurse=False, remove_duplicate=False)
         twin._buffers |= {key: torch.full_like(old, fill, device="cpu") for key, old in buffers}
         with torch.no_grad(), torch.device("cpu"):

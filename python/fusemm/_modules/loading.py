@@ -220,16 +220,18 @@ def _converts(value: Any, dtype: Any) -> bool:
 
 
 def _computed_buffers(model: Any) -> Iterator[_Change]:
-    """No checkpoint has these, and on the meta device they have no values."""
+    """No checkpoint has these. They have no values on the meta device, and arbitrary ones after to_empty."""
     for path, module in model.named_modules():
-        for name in module._non_persistent_buffers_set:
-            if _is_meta(old := module._buffers.get(name)):
-                key = f"{path}.{name}".lstrip(".")
-                if (values := hugging_face.computed_buffer(model, path, name)) is None:
-                    raise InvalidArgument(
-                        f"'{key}' is on the meta device, and is never saved: give it values first"
-                    )
-                yield _Change([_Slot(key, module, name, old)], values)
+        for name, old in module.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in module._non_persistent_buffers_set:
+                continue
+            slot = _Slot(f"{path}.{name}".lstrip("."), module, name, old)
+            if (values := hugging_face.computed_buffer(model, path, name)) is not None:
+                yield _Change([slot], values if old.is_meta else values.to(old.device))
+            elif old.is_meta:
+                raise InvalidArgument(
+                    f"'{slot.key}' is on the meta device, and is never saved: give it values first"
+                )
 
 
 def _is_meta(value: object) -> bool:
