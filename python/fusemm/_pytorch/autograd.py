@@ -20,14 +20,14 @@ Flags = tuple[bool, ...]
 def call(program: Program, values: Sequence[Any], run: Run, types: Types = ()) -> tuple[Any, ...]:
     """`run` runs each pass. A caller that knows the operands' types saves the time of finding them."""
     wanted = tuple([getattr(value, "requires_grad", False) for value in values])
-    passes = _passes(program, types or tuple([type_of(value, hint_of) for value in values]), wanted)
+    passes = passes_of(program, types or tuple([type_of(value, hint_of) for value in values]), wanted)
     if not types and any(map(is_symbolic, values)):
         fixed = passes
         passes = program.derived(("any size", fixed.outline), lambda: _PassesOfAnySize(program, fixed))
     return tuple(_Node.apply(run, passes, *values)[: passes.results])
 
 
-def _passes(program: Program, types: Types, wanted: Flags) -> _Passes:
+def passes_of(program: Program, types: Types, wanted: Flags) -> _Passes:
     return program.derived(("passes", types, wanted), lambda: _Passes(program, types, wanted))
 
 
@@ -115,7 +115,7 @@ class _PassesOfAnySize(_Passes):
         self._program = program
 
     def _for(self, types: Types) -> _Passes:
-        passes = _passes(self._program, types, self.wanted)
+        passes = passes_of(self._program, types, self.wanted)
         if passes.outline != self.outline:
             raise Unsupported("the function saves other values at these sizes: compile it with dynamic=False")
         return passes

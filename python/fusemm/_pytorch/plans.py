@@ -11,7 +11,7 @@ import torch
 from .._libraries import Shape
 from .._native import Plan
 from .._program import Compiled, Program, TensorType, Types
-from .autograd import _passes
+from .autograd import passes_of
 from .operands import TORCH
 
 
@@ -20,7 +20,7 @@ class ForwardPlan(Plan):
 
     def __init__(self, program: Program, operands: tuple[Any, ...], types: Types) -> None:
         wanted = tuple(getattr(operand, "requires_grad", False) for operand in operands)
-        self._passes = _passes(program.without_updates() if program.updates else program, types, wanted)
+        self._passes = passes_of(program.without_updates() if program.updates else program, types, wanted)
         self._operands = operands
         plan, compiled = _plan(self._passes.forward, operands)
         super().__init__(plan)
