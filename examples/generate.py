@@ -29,6 +29,17 @@ TEXT = (
 )
 
 
+def checked_format(form: str) -> str:
+    """So that a mistake shows before the download."""
+    if form.count(":") not in (1, 2):
+        raise argparse.ArgumentTypeError(f"{form!r} is not such as int8:row or int4:32:f16")
+    try:
+        fusemm.quantize(torch.zeros(1, 1), *form.split(":"))
+    except fusemm.Error as error:
+        raise argparse.ArgumentTypeError(error) from None
+    return form
+
+
 def quantized(original: Any, form: str) -> Any:
     code_type, block, *scale_dtype = form.split(":")
     return fusemm.torch.quantize_(copy.deepcopy(original), code_type, block, *scale_dtype)
@@ -85,6 +96,7 @@ def main() -> None:
     parser.add_argument(
         "--format",
         action="append",
+        type=checked_format,
         metavar="TYPE:BLOCK[:SCALE_DTYPE]",
         help="int8:row and int4:32:f16 by default",
     )

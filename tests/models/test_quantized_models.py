@@ -186,3 +186,9 @@ def test_the_example(tmp_path, monkeypatch, capsys):
         [*map(float, row.split()[1:])] for row in capsys.readouterr().out.splitlines()[-3:]
     )
     assert original[0] > int8[0] >= int4[0] and original[-1] == 0 < int8[-1] < int4[-1]
+
+    for wrong, cause in {"int4": "is not such as", "int5:row": "int5"}.items():
+        monkeypatch.setattr("sys.argv", ["generate.py", str(tmp_path), "--format", wrong])
+        with pytest.raises(SystemExit):
+            runpy.run_path(str(examples / "generate.py"), run_name="__main__")
+        assert cause in capsys.readouterr().err
