@@ -338,3 +338,14 @@ def test_gradients_pass_through_frozen_weights(target, block):
     )
     target.jit(lambda x, w: (x @ w.mT).relu())(x.requires_grad_(), q).sum().backward()
     assert torch.equal(x.grad.cpu().double(), (x.detach().cpu().double() @ plain.mT > 0).double() @ plain)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [lambda w: w[3:], lambda w: w.flip(0), lambda w: w.view(2, 128, -1).transpose(0, 1).flatten(0, 1)],
+    ids=["sliced", "flipped", "interleaved"],
+)
+def test_packed_fp8_rows_keep_the_scales_of_their_blocks(gpu, rows):
+    x, w = known(gpu, "e4m3", 128, (8, 256)), known(gpu, "e4m3", (32, 128), (256, 256), scale_dtype="bf16")
+    config = fusemm.Config(pack_a=True, pack_b=True)
+    assert str(check(gpu, lambda x, w: linear(x, rows(w)), x, w, config=config)).count(DECODED) == 2

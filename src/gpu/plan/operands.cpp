@@ -44,17 +44,20 @@ lower::Access as_words(lower::Access table) {
   return table;
 }
 
-/// How many of a tile's `rows` in a row are sure to share their scales. Rows of codes count from the start
-/// of their buffer.
-int rows_in_a_block(const lower::Operand& operand, int rows) {
-  std::int64_t count = std::gcd(operand.decoding->block_rows, rows);
-  for (const lower::Access& panel : operand.panels) {
-    const std::int64_t pitch = lower::extent_of(panel.map.column);
-    const lower::Digits& down = panel.map.row;
-    if (down.back().stride != pitch) return 1;
-    count = std::gcd(count, std::gcd(panel.map.offset / pitch, down.size() > 1 ? down.back().extent : 0));
-    for (const lower::Digit& digit : lower::joined(panel.map.batch, {down.begin(), down.end() - 1}))
-      count = std::gcd(count, digit.stride / pitch);
+/// How many of a tile's `rows` in a row are sure to share their scales, if blocks have `block_rows`. Only the
+/// tables, which have a word for each row, tell where rows lie in their blocks: the codes may be a packed
+/// copy.
+int rows_in_a_block(const std::vector<lower::Access>& tables, std::int64_t block_rows, int rows,
+                    const Memory& memory) {
+  std::int64_t count = std::gcd(block_rows, rows);
+  for (const lower::Access& table : tables) {
+    const lower::Digits& down = table.map.row;
+    if (count == 1 || down.empty() || down.back().stride != 1) return 1;
+    const std::int64_t first_row =
+        table.map.offset - memory.form_of(table.buffer).scales_at() / bytes_of(table.dtype);
+    count = std::gcd(count, std::gcd(first_row, down.size() > 1 ? down.back().extent : 0));
+    for (const lower::Digit& digit : lower::joined(table.map.batch, {down.begin(), down.end() - 1}))
+      count = std::gcd(count, digit.stride);
   }
   return static_cast<int>(count);
 }
@@ -76,12 +79,14 @@ tile::TableLoader add_table(Launch& launch, std::vector<lower::Access> panels, c
   const std::int64_t group = operand.decoding.value().group;
   const int k = launch.shape.tile_k;
   const std::array extents = has_transposed_codes(operand) ? std::array{k, rows} : std::array{rows, k};
-  // A group's tile may start at any row. Only fp8 gains from blocks.
-  const bool is_aligned = ragged == RaggedAxis::none;
-  const int block_rows = is_aligned && !is_decoded(operand) ? rows_in_a_block(operand, rows) : 1;
   const std::int64_t word_k = group * sizeof(float) / bytes_of(dtype);
   const auto part_k = static_cast<int>(std::gcd(word_k, kDecodedK));
   for (lower::Access& panel : panels) panel = as_words(panel);
+  // A group's tile may start at any row. Only fp8 gains from blocks.
+  const bool is_aligned = ragged == RaggedAxis::none;
+  const int block_rows = is_aligned && !is_decoded(operand)
+                             ? rows_in_a_block(panels, operand.decoding->block_rows, rows, memory)
+                             : 1;
   lower::Digits& columns = panels.front().map.column;
   if (!columns.empty() && word_k > part_k) columns.push_back({word_k / part_k, 0});
   const bool has_vectors =
