@@ -102,7 +102,10 @@ class Function:
         """The traced program, in the form that `parse` takes."""
         arguments = Arguments.of(args, kwargs)
         outline = outline_of(self._body, arguments)
-        return Tracing(self._body, self._options, arguments, outline, is_for_a_call=False).run()[0].text
+        trace = Tracing(self._body, self._options, arguments, outline, is_for_a_call=False).run()[0]
+        if any(blank._held.is_transposed for blank in trace.results.quantized.values()):
+            raise Unsupported("the text form has no transposed Quantized as a result: take mT of it outside")
+        return trace.text
 
     def _trace_for(self, arguments: Arguments, **how: Any) -> tuple[Trace, tuple[Any, ...]]:
         """One that is valid now, and its operands. `how` is for Tracing."""

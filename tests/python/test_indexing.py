@@ -193,6 +193,17 @@ def test_every_main_loop_gathers(gpu, loop, axis):
         assert (plan.launches, plan.workspace_bytes) == (1, 0)
 
 
+@pytest.mark.parametrize("loop", ["wgmma", "wgmma_swapped", "mma", "simt"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_main_loop_scatters(gpu, loop, axis):
+    x, w, base = (gpu.grid(*shape, dtype=torch.bfloat16) for shape in [(72, 136), (72, 136), (72, 72)])
+    index = torch.randperm(72).to(gpu.device)
+    config = fusemm.Config(**LOOPS[loop])
+    check_exactly(
+        gpu, lambda x, w, base, i: base.index_copy(axis, i, x @ w.mT), x, w, base, index, config=config
+    )
+
+
 @pytest.mark.parametrize(("count", "size"), [(5000, 3), (3000, 70_000), (300, 1500)])
 def test_repeated_indices_add_in_order_and_the_last_copy_wins(target, count, size):
     values, index = torch.randn(count, 2), torch.randint(size, (count,)) // 2 * 2

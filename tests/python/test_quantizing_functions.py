@@ -116,6 +116,8 @@ def test_the_text_form_parses_back():
         fusemm.dequantize(written) == fusemm.dequantize(fusemm.quantize(x * 2, "e2m1", (2, 16), "ue8m0"))
     ).all()
     assert fusemm.parse("return quantize(X, int8, 8, f16)")(X=x).scale_dtype == "f16"
+    with pytest.raises(fusemm.Unsupported, match="transposed Quantized"):
+        fusemm.jit(lambda x: fusemm.quantize(x, "int8", 8).mT).text(x)
 
 
 def test_a_gradient_passes_a_quantized_operand_but_not_through_it(target):

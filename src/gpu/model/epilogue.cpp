@@ -19,6 +19,10 @@ void check_ports(const gpu::Launch& launch) {
   check_ports("loads", launch.loads, step.loads.size(), direct_load, staged_load);
   check_ports("indices", launch.indices, step.indices.size(), indices, indices);
   check_ports("stores", launch.stores, step.stores.size(), direct_store, coalesced_store);
+  for (std::size_t index = 0; index < step.stores.size(); ++index) {
+    require(launch.stores[index].lookup.exists() == step.stores[index].target.lookup.has_value(),
+            "a store and its lookup do not belong together");
+  }
   check_ports("reductions", launch.reductions, step.reductions.size(), row_reduction, top_k);
   require(launch.folds.size() == step.reductions.size(), "it has {} folds for {} reductions",
           launch.folds.size(), step.reductions.size());

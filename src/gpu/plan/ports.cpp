@@ -200,7 +200,7 @@ Port direct_load(Launch& launch, const lower::Access& load, const Memory& memory
 }
 
 Port direct_store(Launch& launch, const lower::Access& target, const Memory& memory) {
-  if (lower::is_broadcast(target.map.column))
+  if (!target.lookup && lower::is_broadcast(target.map.column))
     return {PortKind::row_store, add_tensor(launch.tables, only(target), 1)};
   const int vector = store_vector(*launch.work, target, memory);
   Port port{target.lookup ? PortKind::scattered_store : PortKind::direct_store,

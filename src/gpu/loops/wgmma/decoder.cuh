@@ -30,6 +30,7 @@ class RowDecoder {
                                             Left::kScales.type == tile::TableType::ue4m3
                                         ? 256
                                         : 1;
+  static_assert(kShortfall == 1 || !Left::kZeroPoints.exists(), "8-bit tables never have zero points");
 
   FUSEMM_INLINE RowDecoder(tile::ThreadCoord coord, u32 stage, const ScaleTables<Segment>& tables)
       : coord_(coord), stage_(stage), tables_(tables) {
