@@ -173,9 +173,16 @@ bool is_short_of_registers(const Launch& launch) {
          spare_registers(launch);
 }
 
-/// Two tiles' worth is all that a short K can use.
+/// Two tiles' worth is all that a short K can use. Codes for a few tokens stream faster with less in flight.
 int useful_stages(const Launch& launch) {
-  return static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, launch.shape.tile_k), 4, 16));
+  constexpr int kFewTokens = 16;
+  constexpr int kStreamedCodeBytes = 110 << 10;
+  const tile::Shape& shape = launch.shape;
+  const bool streams_codes = shape.code != tile::Code::none && shape.tile_columns() <= kFewTokens;
+  const int most =
+      streams_codes ? std::clamp(kStreamedCodeBytes / tile::TmaMemory{shape}.stage_bytes(), 3, 16) : 16;
+  return std::min(
+      most, static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, shape.tile_k), 4, 16)));
 }
 
 /// Whether a few rows meet a long K. One block then draws all that an SM can, and the other half of the SM is
