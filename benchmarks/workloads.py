@@ -186,7 +186,6 @@ GPU_SUITES = {
     "wide": [
         linear(4096, 4096, 4096).typed(torch.float32, "f32"),
         linear(4096, 4096, 4096).typed(torch.float32, "TF32", precision="tf32"),
-        linear(4096, 4096, 4096).typed(torch.float32, "split f32", precision="split"),
         linear(4096, 4096, 4096).typed(torch.float64, "f64"),
     ],
     "quantized": [
