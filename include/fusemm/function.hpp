@@ -130,8 +130,8 @@ class Function {
 
   // These five touch no memory, so addresses may be null.
   [[nodiscard]] std::vector<TensorType> result_types(List<Argument> arguments) const;
-  /// By result: what it is, if quantize() has made it. Its result type is then a vector of bytes, which must be
-  /// contiguous and aligned to 16. A Quantized can take those over.
+  /// By result: what it is, if quantize() has made it. Its result type is then a vector of bytes, which must
+  /// be contiguous and aligned to 16. A Quantized can take those over.
   [[nodiscard]] std::vector<std::optional<QuantizedType>> quantized_types(List<Argument> arguments) const;
   /// Without results, plans for row-major ones.
   [[nodiscard]] Plan plan(List<Argument> arguments, List<TensorView> results = {}) const;

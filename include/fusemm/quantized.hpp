@@ -51,7 +51,8 @@ class Quantized {
   explicit Quantized(const QuantizedParts& parts, const MemoryOptions& memory = {});
 
   /// Takes over the memory of a function's quantized result, once the call has been queued on `stream`.
-  Quantized(const QuantizedType& type, std::shared_ptr<void> memory, Device device = {}, void* stream = nullptr);
+  Quantized(const QuantizedType& type, std::shared_ptr<void> memory, Device device = {},
+            void* stream = nullptr);
 
   // There is no move, so that no Quantized is ever empty.
   Quantized(const Quantized&) = default;

@@ -67,8 +67,9 @@ void refuse_quantizing(const ir::Graph& graph, const std::vector<int>& positions
   const std::vector<bool> active = active_nodes(graph, positions);
   for (const Node& node : graph.nodes) {
     if (ir::info(node.op).kind != ir::OpKind::quantization || !active[node.operands[0]]) continue;
-    throw Unsupported(text("{} has no gradient, but its operand needs one: detach that, or train with precision=fp8",
-                           ir::info(node.op).name));
+    throw Unsupported(
+        text("{} has no gradient, but its operand needs one: detach that, or train with precision=fp8",
+             ir::info(node.op).name));
   }
 }
 

@@ -81,8 +81,8 @@ enum class OpKind : std::uint8_t {
   OP(logsumexp, reduction, 1)                                                                              \
   OP(sumexp, reduction, 1)          /* sum(exp(x - amax(x))) in one pass: the denominator of softmax */    \
   OP(topk_positions, selection, 1)  /* of the best few along the last axis, best first */                  \
-  OP(quantize, quantization, 1)     /* see ir/quantizing.hpp */    \
-  OP(dequantize, quantization, 1)   /* of an input: its values as f32, even if it is quantized */    \
+  OP(quantize, quantization, 1)     /* see ir/quantizing.hpp */                                            \
+  OP(dequantize, quantization, 1)   /* of an input: its values as f32, even if it is quantized */          \
   OP(scaled_codes, quantization, 2) /* lowering's own: fp8 codes and their scales, for a main loop */      \
   OP(update, annotation, 2)         /* operand 0, as a result that overwrites the argument in operand 1 */ \
   OP(with_gradient, annotation, 2)  /* operand 0, differentiated as operand 1 */                           \

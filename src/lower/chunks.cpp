@@ -287,7 +287,9 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
   if (std::ranges::any_of(problem.results, [](const Layout& result) { return result.updates.has_value(); }))
     return std::nullopt;
   // The memory of a Quantized has no rows to loop over.
-  const auto is_memory = [](const ir::Node& node) { return ir::is_quantized_as(node, ir::QuantizedAs::memory); };
+  const auto is_memory = [](const ir::Node& node) {
+    return ir::is_quantized_as(node, ir::QuantizedAs::memory);
+  };
   if (std::ranges::any_of(problem.graph.nodes, is_memory)) return std::nullopt;
   const std::optional<RowLoop> loop = find_row_loop(problem.graph);
   if (!loop) return std::nullopt;

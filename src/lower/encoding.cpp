@@ -35,7 +35,8 @@ Value largest_of_blocks(const QuantizedForm& form, const Value& matrix) {
 /// From a value for each block to [matrices, rows of one, groups].
 Value for_each_row(const QuantizedForm& form, const Value& blocks) {
   const BlockGrid grid(form);
-  if (form.block.kind == BlockShape::Kind::tensor) return expand(reshape(blocks, {}), {grid.matrices, grid.rows, 1});
+  if (form.block.kind == BlockShape::Kind::tensor)
+    return expand(reshape(blocks, {}), {grid.matrices, grid.rows, 1});
   return repeated(reshape(blocks, {grid.matrices, -1, form.groups()}), 1, grid.block_rows, grid.rows);
 }
 
@@ -68,7 +69,8 @@ Value packed_fields(const QuantizedForm& form, const Value& fields) {
   if (bits == 4) ordered = permute(reshape(ordered, {form.rows(), -1, 4, 4, 4, 2}), {0, 1, 4, 2, 5, 3});
   const std::vector<Value> places = unbind(reshape(ordered, {form.rows(), form.row_bytes(), -1}), 2);
   Value bytes = places[0];
-  for (int place = 1; place < std::ssize(places); ++place) bytes = bytes + places[place] * (1 << place * bits);
+  for (int place = 1; place < std::ssize(places); ++place)
+    bytes = bytes + places[place] * (1 << place * bits);
   return cast(where(bytes < 128, bytes, bytes - 256), DType::i8);
 }
 
@@ -80,7 +82,8 @@ Encoding::Encoding(const ir::Node& quantize, const Value& x, const Lineage& line
   const bool in_one_pass = has_lone_runs && limits.stores_row_values && spans(limits, run);
   // It is rounded first, as it would be if it were quantized afterwards.
   Value rounded = cast(x, x.dtype());
-  if (lineage.in_epilogue && !(in_one_pass && epilogue_spans(lineage, run, form_.k(), limits))) rounded = kept(rounded);
+  if (lineage.in_epilogue && !(in_one_pass && epilogue_spans(lineage, run, form_.k(), limits)))
+    rounded = kept(rounded);
   const Value matrix = reshape(cast(rounded, DType::f32), {form_.rows(), form_.k()});
   in_one_pass ? scale_in_one_pass(matrix, run) : scale_in_two_passes(matrix);
   ratios_ = codes_for(matrix, spread_, form_.type, form_.scale_type);
@@ -105,7 +108,8 @@ void Encoding::scale_in_two_passes(const Value& matrix) {
 Value Encoding::fields() const {
   if (form_.type == CodeType::e2m1) return e2m1_field(ratios_);
   // NaN becomes a zero code, which times its scale is NaN again.
-  return is_integer(form_.type) ? where(abs(ratios_) <= HUGE_VAL, ratios_, 0) + zero_field(form_.type) : ratios_;
+  return is_integer(form_.type) ? where(abs(ratios_) <= HUGE_VAL, ratios_, 0) + zero_field(form_.type)
+                                : ratios_;
 }
 
 Value Encoding::codes() const { return cast(fields(), dtype_of_codes(form_.type)); }
@@ -126,7 +130,8 @@ std::vector<BufferPart> Encoding::parts() const {
   const Value table = flatten(table_of(form_, entries_), 0, 1);
   const Dims strides{form_.table_entry(1, 0), form_.table_entry(0, form_.groups_per_word()), 1};
   // Kernels may load the scales of four rows at once.
-  const Value padding = full({round_up(form_.rows(), 4) - form_.rows(), table.size(1), table.size(2)}, 0, table.dtype());
+  const Value padding =
+      full({round_up(form_.rows(), 4) - form_.rows(), table.size(1), table.size(2)}, 0, table.dtype());
   std::vector<BufferPart> parts{
       {bytes, 0, contiguous_strides(bytes.shape())},
       {table, form_.scales_at(), strides},

@@ -5,8 +5,8 @@
 
 namespace fusemm::lower {
 
-/// Gives a product codes for operands where `quantize` makes them, or where the limits ask for fp8. True if the
-/// limits have.
+/// Gives a product codes for operands where `quantize` makes them, or where the limits ask for fp8. True if
+/// the limits have.
 bool narrow_products(Problem& problem, const Limits& limits);
 
 }  // namespace fusemm::lower

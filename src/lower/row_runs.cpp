@@ -71,7 +71,8 @@ Dims mixed_axes(const Node& node) {
   if (node.op == Op::quantize) {
     const QuantizedForm form = ir::form_of(node, node.shape);
     const int last = node.shape.size() - 1;
-    if (form.block.kind == BlockShape::Kind::tensor || form.scale_type == ScaleType::ue4m3) return ir::all_axes(last + 1);
+    if (form.block.kind == BlockShape::Kind::tensor || form.scale_type == ScaleType::ue4m3)
+      return ir::all_axes(last + 1);
     return form.block.rows > 1 && last > 0 ? Dims{last - 1, last} : Dims{last};
   }
   const bool has_axis = kind == OpKind::indexing || node.op == Op::slice || node.op == Op::concat;

@@ -41,7 +41,8 @@ Values encode(const Recipe& recipe, std::span<const Value> arguments) {
 Values table_of(const Recipe& recipe, const Value& blocks) {
   const QuantizedForm& form = recipe.form;
   return {lower::table_of(form, blocks),
-          full({form.padded_rows() - form.rows(), form.table_lines(), form.groups_per_word()}, 0, form.table_dtype())};
+          full({form.padded_rows() - form.rows(), form.table_lines(), form.groups_per_word()}, 0,
+               form.table_dtype())};
 }
 
 Values largest_finite(const Recipe& /*recipe*/, std::span<const Value> arguments) {
@@ -150,9 +151,7 @@ class Filler {
 
   /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
   void check_range(const TensorView& tensor) {
-    const auto overflows = [&](double x) {
-      return lower::overflows_scale(x, form_.type, form_.scale_type);
-    };
+    const auto overflows = [&](double x) { return lower::overflows_scale(x, form_.type, form_.scale_type); };
     if (!overflows(largest_value_of(tensor.dtype))) return;
     if (is_on_gpu() && cuda::is_capturing(state_.device.index, memory_.stream)) return;
     double largest = 0;
@@ -266,7 +265,8 @@ Quantized::Quantized(const QuantizedType& type, std::shared_ptr<void> memory, De
   const QuantizedForm form{type.type, type.acts_as.shape, type.block, type.scale_type};
   quantization::check_form(form, type.acts_as.dtype);
   if (!memory || reinterpret_cast<std::uintptr_t>(memory.get()) % lower::kMaxAlignment != 0)
-    throw InvalidArgument(text("memory is at {}, but a quantized result is aligned to 16 bytes", memory.get()));
+    throw InvalidArgument(
+        text("memory is at {}, but a quantized result is aligned to 16 bytes", memory.get()));
   state_ = quantization::publish({form, type.acts_as.dtype, device, std::move(memory)}, stream);
 }
 

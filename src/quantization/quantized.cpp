@@ -17,7 +17,6 @@ namespace fusemm {
 namespace quantization {
 namespace {
 
-
 Dims without_ones(const Dims& shape) {
   Dims sizes;
   for (const std::int64_t size : shape) {

@@ -137,7 +137,8 @@ void GlobalMemory::end_kernel() {
 void GlobalMemory::end_call() const {
   for (std::size_t index = 0; index < results_.size(); ++index) {
     // The memory of a Quantized has gaps.
-    if (problem_.graph.nodes[problem_.graph.results[index]].op != ir::Op::quantize) results_[index].check_all_written();
+    if (problem_.graph.nodes[problem_.graph.results[index]].op != ir::Op::quantize)
+      results_[index].check_all_written();
   }
 }
 

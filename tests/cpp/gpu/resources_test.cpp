@@ -32,6 +32,7 @@ constexpr std::int64_t kSize = 2048;
 const Dims kSquare{kSize, kSize};
 const Layer kPlain{"D = X @ mT(W)", {kSquare, kSquare}};
 const Layer kTransposed{"D = mT(X) @ W", {kSquare, kSquare}};
+const Layer kBackward{"D = G @ W", {kSquare, kSquare}};
 const Layer kGelu{"D = gelu(X @ mT(W) + B)", {kSquare, kSquare, {kSize}}};
 const Layer kGated{"D = silu(X @ mT(W)) * (X @ mT(V))", {kSquare, kSquare, kSquare}};
 const Layer kResidual{"H = X @ mT(W) + R; return H, H * G, sum(square(cast(H, f32)), axis=1)",
@@ -110,6 +111,7 @@ const Case kCases[] = {
     {"WgmmaSplitF32", 90, "", kTransposed, DType::f32, Precision::split},
     {"AmpereSplitF32", 80, "", kPlain, DType::f32, Precision::split},
     {"WgmmaInt4", 90, "mainloop=wgmma", kGelu, DType::bf16, Precision::strict, CodeType::int4},
+    {"WgmmaTransposedInt4", 90, "mainloop=wgmma", kBackward, DType::bf16, Precision::strict, CodeType::int4},
     {"WgmmaFp8", 90, "mainloop=wgmma", kPlain, DType::e4m3},
     {"TransposedFp8Operands", 90, "mainloop=wgmma tile=128x128x128", kFp8Gradients, DType::bf16,
      Precision::fp8},

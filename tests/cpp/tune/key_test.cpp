@@ -44,9 +44,11 @@ TEST(Key, MatchesTheRecordsOfQuantizedProductsThatTheFirstReleaseStored) {
     const QuantizedForm form{CodeType::e2m1, {512, 512}, BlockShape::group(32), scales};
     EXPECT_THAT(descriptions_with("y = x @ transpose(w)", form),
                 testing::Contains("32x512x512 f16/k/16 @ e2m1/32, stores f16/n/16"));
-    EXPECT_THAT(descriptions_with("y = x @ w", form),
-                testing::Contains("16 of 32x512, loads e2m1/32*2, does equal floor*2 less maximum*2 mul*6 neg "
-                                  "promote sub*4 where*3, stores f16/n/16; 32x512x512 f16/k/16 @ f16/k/16, stores f16/n/16"));
+    EXPECT_THAT(
+        descriptions_with("y = x @ w", form),
+        testing::Contains(
+            "16 of 32x512, loads e2m1/32*2, does equal floor*2 less maximum*2 mul*6 neg "
+            "promote sub*4 where*3, stores f16/n/16; 32x512x512 f16/k/16 @ f16/k/16, stores f16/n/16"));
   }
 }
 
