@@ -128,11 +128,15 @@ test: lint-packages .venv/tools
 test-cpp: release
 	$(CTEST) build/release
 
-# The tests skip where they cannot load NVRTC, so the command shows first that they can.
+# The tests skip where they cannot load NVRTC, so the command shows first that they can. The workarounds are
+# for wgmma and for chips newer than it.
 test-old-nvrtc: release $(OLD_NVRTC)
 	$(WITH_OLD_NVRTC) build/release/bin/fusemm info | grep 'NVRTC.* 12\.8'
-	$(WITH_OLD_NVRTC) build/release/tests/cpp/gpu/gpu_test --gtest_brief=1
+	$(WITH_OLD_NVRTC) build/release/tests/cpp/gpu/gpu_test --gtest_brief=1 \
+	  --gtest_filter='-*/Ampere*:*/SmallAmpere*:*/Ada*:*/Turing*:*/Simt*:*/Gemv*:*/Mma*:*/Long*'
 
+# The two longest searches run the same code as the others, and test-cpp has them.
+test-sanitize: export GTEST_FILTER := -RandomLayers.MatchTheOracleUnderEvery*:RandomGraphs.LongOnes*
 test-sanitize: build/sanitize/build.ninja $(NVRTC)
 	cmake --build build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) build/sanitize

@@ -97,9 +97,9 @@ def test_the_cpp_snippets_of_the_manual_run(tmp_path, prefix):
     pages = snippets("cpp")
     for page, (snippet,) in pages.items():
         # Up to its last include or function, a snippet is at file scope.
-        outside, inside = re.fullmatch(r"(?s)(.*^(?:#include[^\n]*|})$)?(.*)", snippet, re.MULTILINE).groups(
-            ""
-        )
+        outside, inside = re.fullmatch(
+            r"(?s)(.*^(?:#include[^\n]*|}(?=\n\n))$)?(.*)", snippet, re.MULTILINE
+        ).groups("")
         (tmp_path / f"{page}.cpp").write_text(
             f'#include "given.hpp"\nusing namespace given::{page};\n{outside}\nint main() {{{inside}}}\n'
         )
