@@ -47,15 +47,17 @@ def measure(
         plain.append(
             [fusemm.dequantize(coded[i]).to(dtype) if i in coded else v for i, v in enumerate(values)]
         )
-    contenders = {"eager": (function, plain), "fusemm": (fusemm.jit(function, precision=precision), narrow)}
-    runs = {
-        who: captured(partial(in_turn, [partial(step, f, arguments) for arguments in copies]))
-        for who, (f, copies) in contenders.items()
-    }
-    eager, ours = (time / len(plain) for time in race(runs).values())
+    ours: Callable[..., Any] = fusemm.jit(function, precision=precision)
+    contenders = {"eager": (function, plain), "fusemm": (ours, narrow)}
+    runs = {}
+    for who, (f, copies) in contenders.items():
+        run = partial(in_turn, [partial(step, f, arguments) for arguments in copies])
+        run()  # cuBLAS cannot start under capture.
+        runs[who] = captured(run)
+    eager, fused = (time / len(plain) for time in race(runs).values())
     pairs = zip(runs["fusemm"](), runs["eager"](), strict=True)
     difference = max((found - wanted).float().norm() / wanted.float().norm() for found, wanted in pairs)
-    print(f"| {name} | {eager:,.1f} | {ours:,.1f} | {eager / ours:.2f}x | {difference:.1e} |", flush=True)
+    print(f"| {name} | {eager:,.1f} | {fused:,.1f} | {eager / fused:.2f}x | {difference:.1e} |", flush=True)
 
 
 def main() -> None:

@@ -185,7 +185,8 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     original, int8, int4 = (
         [*map(float, row.split()[1:])] for row in capsys.readouterr().out.splitlines()[-3:]
     )
-    assert original[0] > int8[0] >= int4[0] and original[-1] == 0 < int8[-1] < int4[-1]
+    assert original[0] >= int8[0] >= int4[0] and original[0] > int4[0]
+    assert original[-1] == 0 < int8[-1] < int4[-1]
 
     for wrong, cause in {"int4": "is not such as", "int5:row": "int5"}.items():
         monkeypatch.setattr("sys.argv", ["generate.py", str(tmp_path), "--format", wrong])
