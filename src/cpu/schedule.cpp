@@ -213,7 +213,13 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
       }
     }
   };
-  for (const bool swapped : flag_choices(pinned.swap_operands)) {
+  // Transposed codes decode 128 lines at a time, and a streamed operand is packed a few at a time.
+  const lower::Segment& first = step.product->segments.front();
+  std::optional<bool> swaps = pinned.swap_operands;
+  const bool is_free = !swaps && !pinned.pack_a && !pinned.pack_b && order != SumOrder::fixed;
+  if (is_free && has_transposed_codes(first.left) != has_transposed_codes(first.right))
+    swaps = has_transposed_codes(first.left);
+  for (const bool swapped : flag_choices(swaps)) {
     for (const bool pack_a : flag_choices(pinned.pack_a)) {
       for (const bool pack_b : flag_choices(pinned.pack_b)) {
         config.swap_operands = swapped;
