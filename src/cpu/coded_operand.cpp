@@ -75,8 +75,8 @@ void CodedOperand::widen(const std::byte* from, std::int64_t line_step, Extent e
     __builtin_prefetch(from + line * line_step * widen_.from_bytes() + line_bytes + kCacheLine, 0, 2);
   if (table_dtype_ != DType::u8)
     return widen_.move({from, line_step}, {reinterpret_cast<std::byte*>(to), extent.columns}, extent);
-  constexpr std::uint32_t kHighestFractionBit =
-      1 << 22;  // Alone it is 2^-127, and with the largest exponent NaN.
+  // Alone it is 2^-127, and with the largest exponent NaN.
+  constexpr std::uint32_t kHighestFractionBit = 1 << 22;
   for (std::int64_t line = 0; line < extent.rows; ++line, from += line_step, to += extent.columns) {
 #pragma omp simd
     for (std::int64_t at = 0; at < extent.columns; ++at) {

@@ -23,9 +23,6 @@ class CodedOperand {
     alignas(kCacheLine) float zero_points[kEntries];
   };
 
-  /// The most codes of a row whose tables WideTables can hold.
-  [[nodiscard]] std::int64_t longest_k() const;
-
   /// The first of the block's rows of codes, as far as they are evenly spaced and `wide` holds their tables.
   [[nodiscard]] simd::CodeRows rows(const Call& call, const Block& block, WideTables& wide) const;
 
@@ -36,6 +33,8 @@ class CodedOperand {
   [[nodiscard]] Block bytes_of(Block block) const;
 
  private:
+  /// The most codes of a row whose tables WideTables can hold.
+  [[nodiscard]] std::int64_t longest_k() const;
   void decode_rows(const Call& call, const Block& block, Target to) const;
   void widen(const std::byte* from, std::int64_t line_step, Extent extent, float* to) const;
 

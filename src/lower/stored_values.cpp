@@ -21,6 +21,12 @@ Value merged_axes(const Value& x, int axis, std::int64_t size) {
   return cat({whole, slice(select(x, axis, size / piece), axis, 0, size % piece)}, axis);
 }
 
+/// From [..., table_lines, groups_per_word] to [..., k].
+Value spread_over_codes(const QuantizedForm& form, const Value& table) {
+  const int axis = table.rank() - 2;
+  return repeated(merged_axes(table, axis, form.groups()), axis, form.group(), form.k());
+}
+
 /// [rows, runs, kCodeRun], in the order of K.
 Value fields_in_order(const Value& bytes, int bits) {
   const Value fields = bit_fields(bytes, bits);
@@ -61,11 +67,6 @@ Value table_entries(const QuantizedForm& form, const Value& scales,
     return cast(where(scales < HUGE_VAL, round(log(scales) * std::numbers::log2e) + 127, 255), DType::u8);
   return cast(form.has_relative_scales() ? where(scales == 0, 0, scales / tensor_scale.value()) : scales,
               form.table_dtype());
-}
-
-Value spread_over_codes(const QuantizedForm& form, const Value& table) {
-  const int axis = table.rank() - 2;
-  return repeated(merged_axes(table, axis, form.groups()), axis, form.group(), form.k());
 }
 
 DType dtype_of_codes(CodeType type) {

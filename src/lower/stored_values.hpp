@@ -52,9 +52,6 @@ Value table_values(const Value& entries, const std::optional<Value>& tensor_scal
 /// The entries that give these f32 scales, which include the tensor's.
 Value table_entries(const QuantizedForm& form, const Value& scales, const std::optional<Value>& tensor_scale);
 
-/// From [..., table_lines, groups_per_word] to [..., k].
-Value spread_over_codes(const QuantizedForm& form, const Value& table);
-
 /// The fields of each byte, lowest first, as f32 along a new last axis.
 Value bit_fields(const Value& bytes, int bits);
 
