@@ -27,9 +27,9 @@ CONFIGS = {
 TOKENS = torch.arange(12, device=DEVICE).view(2, 6) * 7
 
 
-def build(name):
+def build(name, **sizes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(name, **SIZES, **CONFIGS[name], initializer_range=0.2)
+    config = AutoConfig.for_model(name, **SIZES | sizes, **CONFIGS[name], initializer_range=0.2)
     model = AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):
@@ -176,7 +176,8 @@ def test_buffers_are_computed_and_parameters_are_left(tmp_path):
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):
-    build("gpt2").save_pretrained(tmp_path)
+    # Wide enough for the sizes to differ as printed, in 16 bits too.
+    build("gpt2", hidden_size=256).save_pretrained(tmp_path)
     ByT5Tokenizer().save_pretrained(tmp_path)
     examples = Path(__file__).parents[2] / "examples"
     monkeypatch.syspath_prepend(examples)
@@ -185,8 +186,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     original, int8, int4 = (
         [*map(float, row.split()[1:])] for row in capsys.readouterr().out.splitlines()[-3:]
     )
-    assert original[0] >= int8[0] >= int4[0] and original[0] > int4[0]
-    assert original[-1] == 0 < int8[-1] < int4[-1]
+    assert original[0] > int8[0] > int4[0] and original[-1] == 0 < int8[-1] < int4[-1]
 
     for wrong, cause in {"int4": "is not such as", "int5:row": "int5"}.items():
         monkeypatch.setattr("sys.argv", ["generate.py", str(tmp_path), "--format", wrong])
