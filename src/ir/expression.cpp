@@ -101,6 +101,15 @@ std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite) {
   return values_at(graph.results);
 }
 
+Value laid_out(const Graph& graph, NodeId id, const Value& x, std::optional<NodeId> source) {
+  Node node = graph.nodes[id];
+  if (id == source || node.op == Op::input) return x;
+  Value operand = laid_out(graph, node.operands[0], x, source);
+  if (info(node.op).kind != OpKind::layout) return operand;
+  node.dtype = x.dtype();
+  return make(node, {operand});
+}
+
 std::vector<Value> values_of(const Graph& graph) {
   std::vector<Value> values;
   rewritten(graph, [&](NodeId id, const std::vector<Value>& operands) {

@@ -55,6 +55,10 @@ using Rewrite = std::function<Value(NodeId, std::vector<Value>)>;
 /// The results of a graph whose nodes are each rewritten, in order.
 std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite);
 
+/// The layout ops that lead from `source`, or else from an input, to the node, applied to `x` instead. Casts
+/// are left out.
+Value laid_out(const Graph& graph, NodeId id, const Value& x, std::optional<NodeId> source = {});
+
 /// By node.
 std::vector<Value> values_of(const Graph& graph);
 

@@ -7,15 +7,12 @@
 #include "lower/digits.hpp"
 
 namespace fusemm::lower {
-namespace {
 
 bool takes_whole_rows(const QuantizedForm& form, const IndexMap& codes) {
   const auto is_row = [&](std::int64_t offset) { return offset % form.padded_k() == 0; };
   return codes.column == normalized({{form.k(), 1}}) && is_row(codes.offset) &&
          std::ranges::all_of(joined(codes.batch, codes.row), is_row, &Digit::stride);
 }
-
-}  // namespace
 
 Operand coded_operand(Buffer buffer, DType dtype, const QuantizedForm& form, IndexMap codes,
                       bool keeps_row_scales) {
@@ -25,11 +22,9 @@ Operand coded_operand(Buffer buffer, DType dtype, const QuantizedForm& form, Ind
 
   // The same rows in a part of the buffer that starts at `byte`, and whose rows are `pitch` elements apart.
   const auto part = [&](DType type, std::int64_t byte, std::int64_t pitch, const Digits& columns) {
-    const auto rescale = [&](std::int64_t offset) { return offset / form.padded_k() * pitch; };
-    IndexMap map{byte / bytes_of(type) + rescale(codes.offset), codes.batch, codes.row, normalized(columns)};
-    for (Digits* axis : {&map.batch, &map.row}) {
-      for (Digit& digit : *axis) digit.stride = rescale(digit.stride);
-    }
+    IndexMap map = with_pitch(codes, form.padded_k(), pitch);
+    map.offset += byte / bytes_of(type);
+    map.column = normalized(columns);
     return std::vector<Access>{{buffer, type, map}};
   };
   const auto table = [&](std::int64_t byte) {

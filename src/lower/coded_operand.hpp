@@ -8,6 +8,9 @@ namespace fusemm::lower {
 /// Thrown where a step would take only parts of rows of codes, which has no addresses.
 struct BrokenRows {};
 
+/// Whether the columns of `codes`, which counts codes, run through exactly one row, wherever they start.
+bool takes_whole_rows(const QuantizedForm& form, const IndexMap& codes);
+
 /// Whether the scales are the same all along K. K runs down the rows of a transposed operand.
 inline bool leaves_scales_to_program(const QuantizedForm& form, bool is_transposed) {
   return form.scales_whole_rows() && (!is_transposed || form.block.kind == BlockShape::Kind::tensor);

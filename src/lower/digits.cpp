@@ -25,6 +25,14 @@ Digits joined(Digits outer, const Digits& inner) {
   return normalized(outer);
 }
 
+IndexMap with_pitch(IndexMap map, std::int64_t old_pitch, std::int64_t pitch) {
+  map.offset = map.offset / old_pitch * pitch;
+  for (Digits* axis : {&map.batch, &map.row}) {
+    for (Digit& digit : *axis) digit.stride = digit.stride / old_pitch * pitch;
+  }
+  return map;
+}
+
 std::optional<SplitDigits> split_digits(Digits digits, std::int64_t inner_extent) {
   Digits inner;
   while (inner_extent > 1) {

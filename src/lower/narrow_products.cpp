@@ -255,15 +255,7 @@ class Narrower {
     const auto& [id, axis] = side.source;
     const Dims& shape = nodes_[id].shape;
     const Dims runs = ir::spliced(ir::spliced(shape, axis, 1), shape.size() - 1, 0, {shape[axis]});
-    return viewed_as(side.operand, id, movedim(reshape(matrix, runs), {-1}, {axis}));
-  }
-
-  /// The layout ops that lead from `source` to the node, applied to `x` instead.
-  [[nodiscard]] Value viewed_as(NodeId id, NodeId source, const Value& x) const {
-    if (id == source) return x;
-    ir::Node node = nodes_[id];
-    node.dtype = x.dtype();
-    return ir::make(node, {viewed_as(node.operands[0], source, x)});
+    return ir::laid_out(problem_.graph, side.operand, movedim(reshape(matrix, runs), {-1}, {axis}), id);
   }
 
   [[nodiscard]] CodeMatrix quantized_on_the_way(const NarrowSide& side, std::int64_t k) const {
@@ -298,7 +290,8 @@ class Narrower {
     const NodeId source = side.source.id;
     if (side.origin == Origin::argument) {
       if (has_tables) return {values_[side.operand]};
-      return {viewed_as(side.operand, source, StoredValues(*side.view.form, side.view.buffer.index).codes())};
+      const Value codes = StoredValues(*side.view.form, side.view.buffer.index).codes();
+      return {ir::laid_out(problem_.graph, side.operand, codes, source)};
     }
     const auto for_main_loop = [&](const Value& codes, const std::optional<Value>& scales) {
       if (!has_tables) return as_operand(side, codes);

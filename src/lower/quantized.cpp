@@ -25,9 +25,8 @@ Dims strides_in_codes(const QuantizedForm& form) {
 
 /// Whether K runs through exactly one row, wherever in the product.
 bool runs_along_rows(const OperandView& operand) {
-  const auto is_row = [&](std::int64_t codes) { return codes % operand.form->padded_k() == 0; };
-  return operand.k == normalized({{operand.form->k(), 1}}) && is_row(operand.start.offset) &&
-         std::ranges::all_of(joined(operand.groups, operand.start.digits), is_row, &Digit::stride);
+  return takes_whole_rows(*operand.form,
+                          {operand.start.offset, operand.groups, operand.start.digits, operand.k});
 }
 
 /// Whether K runs from row to row, and the operand's last axis through exactly one.
@@ -37,16 +36,6 @@ bool runs_down_rows(const OperandView& operand) {
   std::erase_if(across, is_row);
   return across == normalized({{operand.form->k(), 1}}) && is_row({1, operand.start.offset}) &&
          std::ranges::all_of(joined(operand.groups, operand.k), is_row);
-}
-
-/// The layout ops that lead from an input to the node, applied to `source` instead. Casts are left out.
-Value laid_out(const ir::Graph& graph, ir::NodeId id, const Value& source) {
-  ir::Node node = graph.nodes[id];
-  if (node.op == ir::Op::input) return source;
-  Value operand = laid_out(graph, node.operands[0], source);
-  if (ir::info(node.op).kind != ir::OpKind::layout) return operand;
-  node.dtype = source.dtype();
-  return ir::make(node, {operand});
 }
 
 /// The quantized argument that a node is, but for its layout and for casts that cost it no more than decoding
@@ -74,7 +63,7 @@ ir::Graph without_operand_casts(const Problem& problem) {
     for (int side = 0; side < 2 && is_product(node) && node.dtype != DType::f64; ++side) {
       if (std::optional<ir::Node> argument = cast_argument(problem, node.operands[side])) {
         argument->dtype = operands[side].dtype();
-        operands[side] = laid_out(graph, node.operands[side], ir::make(*argument));
+        operands[side] = ir::laid_out(graph, node.operands[side], ir::make(*argument));
       }
     }
     return ir::make(node, operands);
@@ -147,12 +136,12 @@ class Rewriter {
   [[nodiscard]] std::optional<Value> scales_after(const Side& side, bool is_coded, int k_axis) const {
     if (!side.is_scaled_later) return is_coded ? stored(side).tensor_scale() : std::nullopt;
     const Value scales = stored(side).row_scales();
-    return scales.rank() > 0 ? slice(laid_out(problem_.graph, side.node, scales), k_axis, 0, 1) : scales;
+    return scales.rank() > 0 ? slice(ir::laid_out(problem_.graph, side.node, scales), k_axis, 0, 1) : scales;
   }
 
   [[nodiscard]] Value sum_of_codes(ir::Node node, const std::array<Side, 2>& sides, DType dtype) const {
     const auto codes = [&](const Side& side) {
-      return laid_out(problem_.graph, side.node, stored(side).codes());
+      return ir::laid_out(problem_.graph, side.node, stored(side).codes());
     };
     node.dtype = dtype;
     return ir::make(node, {codes(sides[0]), codes(sides[1])});
@@ -227,10 +216,10 @@ class Rewriter {
     if (is_coded) {
       ir::NodeId id = side.node;
       while (nodes_[id].op != ir::Op::input) id = nodes_[id].operands[0];
-      return laid_out(problem_.graph, side.node, ir::make(nodes_[id]));
+      return ir::laid_out(problem_.graph, side.node, ir::make(nodes_[id]));
     }
     if (!side.is_scaled_later) return values_[side.node];
-    return laid_out(problem_.graph, side.node, cast(stored(side).codes(), nodes_[side.node].dtype));
+    return ir::laid_out(problem_.graph, side.node, cast(stored(side).codes(), nodes_[side.node].dtype));
   }
 
   static StoredValues stored(const Side& side) { return {*side.view.form, side.view.buffer.index}; }

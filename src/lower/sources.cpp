@@ -285,10 +285,8 @@ Operand computed_operand(const OperandView& view, const IndexMap& starts) {
   Decoding decoding{codes.type, view.dtype, codes.group};
   if (codes.scales) {
     const std::int64_t k = extent_of(view.k);
-    IndexMap table{starts.offset / k, starts.batch, starts.row, normalized({{k / codes.group, codes.pitch}})};
-    for (Digits* axis : {&table.batch, &table.row}) {
-      for (Digit& digit : *axis) digit.stride /= k;
-    }
+    IndexMap table = with_pitch(starts, k, 1);
+    table.column = normalized({{k / codes.group, codes.pitch}});
     decoding.scales = {{*codes.scales, DType::f32, table}};
   }
   return {{{view.buffer, DType::u8, starts}}, decoding};
