@@ -28,7 +28,7 @@ class Stages {
 #pragma unroll
     for (int slot = 0; slot < kShape.stages; ++slot) {
       full(slot).init(1 + (kShape.gathers ? tile::kWarpgroupWarps : kHasTables ? 1 : 0) * tile::kWarpSize);
-      empty(slot).init(kShape.map.warps() * kShape.cluster_size());
+      empty(slot).init(kShape.map.warps() * (kIsDebug ? tile::kWarpSize : 1) * kShape.cluster_size());
     }
   }
 
@@ -40,7 +40,13 @@ class Stages {
 
   /// Tells every producer that writes to the stage that this warp is done with it.
   static FUSEMM_INLINE void release(u32 slot) {
-    if constexpr (kShape.cluster_size() == 1) {
+    if constexpr (kIsDebug) {
+      // Racecheck sees only the accesses of the lane that arrives, and not those that __syncwarp() puts
+      // before it.
+      empty(slot).arrive();
+      for (int other = 1; other < kShape.cluster_size(); ++other)
+        empty(slot).arrive_in((blockIdx.x + other) % kShape.cluster_size());
+    } else if constexpr (kShape.cluster_size() == 1) {
       if (lane_index() == 0) empty(slot).arrive();
     } else if (lane_index() < kShape.cluster_size()) {
       empty(slot).arrive_in(lane_index());

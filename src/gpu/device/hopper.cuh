@@ -6,6 +6,12 @@
 
 namespace fusemm::device {
 
+#ifdef FUSEMM_DEBUG
+constexpr bool kIsDebug = true;
+#else
+constexpr bool kIsDebug = false;
+#endif
+
 /// True in one lane, the same one every time.
 FUSEMM_INLINE bool elected() {
   u32 chosen;
@@ -45,15 +51,15 @@ struct Barrier {
 
   /// Until the phase of this parity is complete. A new barrier counts as having completed an odd one.
   FUSEMM_INLINE void wait(u32 parity) const {
-#ifdef FUSEMM_DEBUG
-    constexpr i64 kPatienceCycles = 4'000'000'000;
-    for (const i64 start = clock64(); !passed(parity);) {
-      if (clock64() - start > kPatienceCycles) __trap();
+    if constexpr (kIsDebug) {
+      constexpr i64 kPatienceCycles = 4'000'000'000;
+      for (const i64 start = clock64(); !passed(parity);) {
+        if (clock64() - start > kPatienceCycles) __trap();
+      }
+    } else {
+      while (!passed(parity)) {
+      }
     }
-#else
-    while (!passed(parity)) {
-    }
-#endif
   }
 
  private:
