@@ -165,16 +165,12 @@ class Narrower {
 
   [[nodiscard]] std::optional<NarrowSide> argument_side(const ir::Node& product, int index,
                                                         NarrowSide side) const {
-    const StoreNode anywhere = [&](NodeId id, DType /*dtype*/, int /*axis*/) {
-      return StoredNode{{Buffer::Kind::temporary}, contiguous_strides(nodes_[id].shape)};
-    };
-    side.view = product_operands(problem_, product, anywhere).front().operands[index];
+    side.view = unplaced_operands(problem_, product)[index];
     const QuantizedForm& form = *side.view.form;
     if (bits_of(form.type) != 8 || side.view.k != normalized({{form.k(), 1}})) return std::nullopt;
     side.origin = Origin::argument;
     side.codes = dtype_of_codes(form.type);
     side.group = make_operand(side.view, {}).decoding->scales.empty() ? 0 : form.group();
-    while (nodes_[side.source.id].op != Op::input) side.source.id = nodes_[side.source.id].operands[0];
     return side;
   }
 
@@ -287,12 +283,12 @@ class Narrower {
 
   [[nodiscard]] NarrowOperand operand_of(const ir::Node& product, const NarrowSide& side,
                                          bool has_tables) const {
-    const NodeId source = side.source.id;
     if (side.origin == Origin::argument) {
       if (has_tables) return {values_[side.operand]};
       const Value codes = StoredValues(*side.view.form, side.view.buffer.index).codes();
-      return {ir::laid_out(problem_.graph, side.operand, codes, source)};
+      return {ir::laid_out(problem_.graph, side.operand, codes)};
     }
+    const NodeId source = side.source.id;
     const auto for_main_loop = [&](const Value& codes, const std::optional<Value>& scales) {
       if (!has_tables) return as_operand(side, codes);
       const ir::Node node{.op = Op::scaled_codes, .dtype = nodes_[source].dtype, .shape = codes.shape()};

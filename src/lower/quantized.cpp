@@ -161,12 +161,10 @@ class Rewriter {
   }
 
   [[nodiscard]] std::array<Side, 2> sides_of(const ir::Node& node) const {
-    const auto segments = product_operands(problem_, node, [&](ir::NodeId id, DType /*dtype*/, int /*axis*/) {
-      return StoredNode{{Buffer::Kind::temporary}, contiguous_strides(nodes_[id].shape)};
-    });
+    const std::array<OperandView, 2> views = unplaced_operands(problem_, node);
     std::array<Side, 2> sides;
     for (int index = 0; index < 2; ++index) {
-      Side& side = sides[index] = {node.operands[index], segments.front().operands[index]};
+      Side& side = sides[index] = {node.operands[index], views[index]};
       if (side.view.form == nullptr) continue;
       const bool is_along_rows = runs_along_rows(side.view);
       const Dims& shape = nodes_[side.node].shape;

@@ -356,6 +356,13 @@ std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node
   return views;
 }
 
+std::array<OperandView, 2> unplaced_operands(const Problem& problem, const ir::Node& product) {
+  const StoreNode anywhere = [&](ir::NodeId id, DType /*dtype*/, int /*axis*/) {
+    return StoredNode{{Buffer::Kind::temporary}, contiguous_strides(problem.graph.nodes[id].shape)};
+  };
+  return product_operands(problem, product, anywhere).front().operands;
+}
+
 OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype,
                            const StoreNode& store) {
   return SourceFinder(problem, node.shape, store).source(node, dtype);

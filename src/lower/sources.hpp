@@ -68,6 +68,9 @@ std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node
                                           const StoreNode& store, const std::vector<bool>& shared = {},
                                           bool gathers = false);
 
+/// Those of the first segment, for a pass that runs before any temporary has a place.
+std::array<OperandView, 2> unplaced_operands(const Problem& problem, const ir::Node& product);
+
 /// Where the elements of a `gather_along` lie. A source that must be stored is stored as `dtype`. Of a
 /// `sum_along` it gives the values, whose index is the table of an Inversion that is yet to be named.
 OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype, const StoreNode& store);

@@ -21,47 +21,39 @@ namespace {
 
 using ir::Values;
 
-/// All that a pass depends on, beyond the types and shapes of its arguments.
-struct Recipe {
-  QuantizedForm form;
+/// The form is all that a pass depends on, beyond the types and shapes of its arguments.
+using QuantizePass = Values (*)(const QuantizedForm&, std::span<const Value>);
 
-  [[nodiscard]] quantization::BlockGrid grid() const { return quantization::BlockGrid(form); }
-  [[nodiscard]] int bits() const { return bits_of(form.type); }
-};
-
-using QuantizePass = Values (*)(const Recipe&, std::span<const Value>);
-
-Values encode(const Recipe& recipe, std::span<const Value> arguments) {
-  return {quantize(arguments[0], recipe.form.type, recipe.form.block, recipe.form.scale_type)};
+Values encode(const QuantizedForm& form, std::span<const Value> arguments) {
+  return {quantize(arguments[0], form.type, form.block, form.scale_type)};
 }
 
 // Scales and zero points
 
 /// From a value for each block to the words of each row, and the zeros of the rows that are padding.
-Values table_of(const Recipe& recipe, const Value& blocks) {
-  const QuantizedForm& form = recipe.form;
+Values padded_table(const QuantizedForm& form, const Value& blocks) {
   return {lower::table_of(form, blocks),
           full({form.padded_rows() - form.rows(), form.table_lines(), form.groups_per_word()}, 0,
                form.table_dtype())};
 }
 
-Values largest_finite(const Recipe& /*recipe*/, std::span<const Value> arguments) {
+Values largest_finite(const QuantizedForm& /*form*/, std::span<const Value> arguments) {
   const Value magnitudes = abs(arguments[0]);
   return {cast(amax(where(magnitudes < HUGE_VAL, magnitudes, 0)), DType::f64)};
 }
 
-Values copy_zero_points(const Recipe& recipe, std::span<const Value> arguments) {
-  return table_of(recipe, arguments[0]);
+Values copy_zero_points(const QuantizedForm& form, std::span<const Value> arguments) {
+  return padded_table(form, arguments[0]);
 }
 
-Values copy_scales(const Recipe& recipe, std::span<const Value> arguments) {
+Values copy_scales(const QuantizedForm& form, std::span<const Value> arguments) {
   const Value tensor_scale = cast(arguments[1], DType::f32);
-  const bool is_relative = recipe.form.scale_type == ScaleType::ue4m3;
-  const bool is_as_given = arguments[0].dtype() == recipe.form.table_dtype();
-  Values results = table_of(
-      recipe, is_as_given ? arguments[0]
-                          : lower::table_values(arguments[0],
-                                                is_relative ? std::optional(tensor_scale) : std::nullopt));
+  const bool is_relative = form.scale_type == ScaleType::ue4m3;
+  const bool is_as_given = arguments[0].dtype() == form.table_dtype();
+  Values results = padded_table(
+      form, is_as_given ? arguments[0]
+                        : lower::table_values(arguments[0],
+                                              is_relative ? std::optional(tensor_scale) : std::nullopt));
   if (is_relative) results.push_back(tensor_scale);
   return results;
 }
@@ -69,40 +61,39 @@ Values copy_scales(const Recipe& recipe, std::span<const Value> arguments) {
 // Codes
 
 /// Gives padded rows with one byte for each code.
-Values copy_codes(const Recipe& recipe, std::span<const Value> arguments) {
-  const QuantizedForm& form = recipe.form;
+Values copy_codes(const QuantizedForm& form, std::span<const Value> arguments) {
   const Value used =
-      slice(reshape(arguments[0], {form.rows(), -1}), 1, 0, ceil_div(form.k() * recipe.bits(), 8));
+      slice(reshape(arguments[0], {form.rows(), -1}), 1, 0, ceil_div(form.k() * bits_of(form.type), 8));
   const Value bytes = lower::padded(used, form.row_bytes(), 0);
-  if (recipe.bits() == 8) return {bytes};
+  if (bits_of(form.type) == 8) return {bytes};
   const int zero = lower::zero_field(form.type);
-  const Value given = flatten(lower::bit_fields(bytes, recipe.bits()), 1);
+  const Value given = flatten(lower::bit_fields(bytes, bits_of(form.type)), 1);
   const Value fields = where(given < zero, given + zero, given - zero);
   return {cast(where(arange(form.padded_k()) < form.k(), fields, zero), DType::i8)};
 }
 
-Values pack_codes(const Recipe& recipe, std::span<const Value> arguments) {
-  return {lower::packed_fields(recipe.form, arguments[0])};
+Values pack_codes(const QuantizedForm& form, std::span<const Value> arguments) {
+  return {lower::packed_fields(form, arguments[0])};
 }
 
-Values copy_tensor(const Recipe& /*recipe*/, std::span<const Value> arguments) { return {arguments[0]}; }
+Values copy_tensor(const QuantizedForm& /*form*/, std::span<const Value> arguments) { return {arguments[0]}; }
 
-Values widen_indices(const Recipe& /*recipe*/, std::span<const Value> arguments) {
+Values widen_indices(const QuantizedForm& /*form*/, std::span<const Value> arguments) {
   return {cast(arguments[0], DType::i64)};
 }
 
 /// Keeps the function, since activations are quantized again and again.
-void run_pass(QuantizePass pass, const Recipe& recipe, std::vector<std::string> names,
+void run_pass(QuantizePass pass, const QuantizedForm& form, std::vector<std::string> names,
               List<Argument> arguments, List<TensorView> results, const CallOptions& call) {
   // Never destroyed: at exit, a GPU's driver may be gone before its kernels are.
   static const auto* const functions = new api::Cache<Function>(256);
 
   api::Key key;
   key.add(reinterpret_cast<std::intptr_t>(pass));
-  key.add(recipe.form);
+  key.add(form);
   for (const char letter : names.front()) key.add(letter);
   const auto function = functions->get(key, [&] {
-    auto body = [pass, recipe](std::span<const Value> values) { return pass(recipe, values); };
+    auto body = [pass, form](std::span<const Value> values) { return pass(form, values); };
     return std::make_shared<const Function>(std::move(names), body, Options{.strategy = Strategy::automatic});
   });
   (*function)(arguments, results, call);
@@ -117,9 +108,8 @@ double largest_value_of(DType dtype) {
 /// Allocates a buffer, and runs the passes that fill it.
 class Filler {
  public:
-  Filler(const Recipe& recipe, DType dtype, Device device, const MemoryOptions& memory)
-      : recipe_(recipe),
-        form_(recipe.form),
+  Filler(const QuantizedForm& form, DType dtype, Device device, const MemoryOptions& memory)
+      : form_(form),
         memory_(memory),
         state_{form_, dtype, device, quantization::allocate(form_.bytes(), device, memory)} {}
 
@@ -146,7 +136,7 @@ class Filler {
 
   void run(QuantizePass pass, std::vector<std::string> names, List<Argument> arguments,
            List<TensorView> results) const {
-    run_pass(pass, recipe_, std::move(names), arguments, results, {.stream = memory_.stream});
+    run_pass(pass, form_, std::move(names), arguments, results, {.stream = memory_.stream});
   }
 
   /// On a GPU this waits for the stream, so it looks only where the types allow an overflow.
@@ -201,9 +191,9 @@ class Filler {
     cuda::synchronize(state_.device.index, memory_.stream);
   }
 
-  /// Where the results of table_of() go.
+  /// Where the results of padded_table() go.
   [[nodiscard]] std::vector<TensorView> table_views(std::int64_t byte) const {
-    const quantization::BlockGrid grid = recipe_.grid();
+    const quantization::BlockGrid grid(form_);
     const DType dtype = form_.table_dtype();
     const std::int64_t word = form_.groups_per_word();
     const std::int64_t line = form_.padded_rows() * word;
@@ -219,19 +209,16 @@ class Filler {
              state_.device}};
   }
 
-  [[nodiscard]] TensorView tensor_scale_view() const {
-    return {state_.at(form_.tensor_scale_at()), DType::f32, Dims{}, state_.device};
-  }
-
   [[nodiscard]] std::vector<TensorView> scale_views() const {
     std::vector<TensorView> views = table_views(form_.scales_at());
-    if (form_.scale_type == ScaleType::ue4m3) views.push_back(tensor_scale_view());
+    if (form_.scale_type == ScaleType::ue4m3)
+      views.emplace_back(state_.at(form_.tensor_scale_at()), DType::f32, Dims{}, state_.device);
     return views;
   }
 
   void write_codes(const TensorView& data) {
     const TensorView codes(state_.at(0), DType::i8, {form_.rows(), form_.row_bytes()}, state_.device);
-    if (recipe_.bits() == 8) return run(copy_codes, {"data"}, {data}, {codes});
+    if (bits_of(form_.type) == 8) return run(copy_codes, {"data"}, {data}, {codes});
     const TensorView fields = temporary(DType::i8, {form_.rows(), form_.padded_k()});
     run(copy_codes, {"data"}, {data}, {fields});
     run(pack_codes, {"fields"}, {fields}, {codes});
@@ -244,11 +231,10 @@ class Filler {
       data.shape[data.shape.size() - 1] *= bytes_of(DType::i32);
       data = {words.data, DType::u8, data.shape, data.device};
     }
-    data.dtype = recipe_.bits() == 8 ? DType::i8 : DType::u8;
+    data.dtype = bits_of(form_.type) == 8 ? DType::i8 : DType::u8;
     return data;
   }
 
-  Recipe recipe_;
   QuantizedForm form_;
   const MemoryOptions& memory_;
   Quantized::State state_;
@@ -258,7 +244,7 @@ class Filler {
 }  // namespace
 
 Quantized::Quantized(const QuantizedParts& parts, const MemoryOptions& memory) {
-  state_ = Filler({quantization::form_of(parts)}, parts.dtype, parts.data.device, memory).copy(parts);
+  state_ = Filler(quantization::form_of(parts), parts.dtype, parts.data.device, memory).copy(parts);
 }
 
 Quantized::Quantized(const QuantizedType& type, std::shared_ptr<void> memory, Device device, void* stream) {
@@ -274,7 +260,7 @@ Quantized quantize(const TensorView& tensor, CodeType type, const BlockShape& bl
                    const MemoryOptions& memory) {
   const QuantizedForm form{type, tensor.shape, block, scale_type};
   quantization::check_form(form, tensor.dtype);
-  return Quantized(Filler({form}, tensor.dtype, tensor.device, memory).quantize(tensor));
+  return Quantized(Filler(form, tensor.dtype, tensor.device, memory).quantize(tensor));
 }
 
 void dequantize(const Quantized& quantized, const TensorView& out, const CallOptions& call) {
