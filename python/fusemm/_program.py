@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,13 +132,16 @@ class Program:
         """
         self.updates, self._ownership = tuple(updates), (has_new_results, list(spent))
         self.build, self.options, self._names = body, options, tuple(names)
+        self.source: dict[str, Any] | None = None  # JSON from which any process can make it, for any size.
         self._derived: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
 
     @staticmethod
     def from_text(text: str, options: Options, updates: Sequence[int] = ()) -> Program:
         parsed = _native.ParsedProgram(text)
-        return Program(parsed.evaluate, options, parsed.argument_names, updates)
+        program = Program(parsed.evaluate, options, parsed.argument_names, updates)
+        program.source = {"text": text}
+        return program
 
     def without_updates(self) -> Program:
         """The same, but the new contents are results like any other."""
@@ -190,6 +193,11 @@ class Program:
     def run_if_warm(self, operands: tuple[Any, ...]) -> Any:
         """The results, or NotImplemented."""
         return _native.run_if_warm(KINDS, self._shortcuts, (), None, operands, None)
+
+    def bound(self) -> Callable[[tuple[Any, ...], tuple[Any, ...] | None], tuple[Any, ...] | None]:
+        """A native function of the operands and the outputs, if they are given. It repeats what `run` has
+        done for such operands, and gives None for others."""
+        return partial(_native.run_bound, KINDS, self._shortcuts)
 
     def run(self, operands: tuple[Any, ...], given: tuple[Any, ...] = ()) -> tuple[Any, ...]:
         """On the operands' memory, unseen by their library."""

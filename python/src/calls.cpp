@@ -353,6 +353,13 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   return shortcut.pack(outputs);
 }
 
+/// The same for a program, which always has results. None, unless it has run.
+nb::object run_bound(const nb::object& kinds, const nb::dict& shortcuts, const nb::tuple& values,
+                     nb::handle out) {
+  const nb::object results = run_if_warm(kinds, shortcuts, nb::tuple(), nb::none(), values, out);
+  return results.is(nb::not_implemented()) ? nb::none() : results;
+}
+
 void finish_trace(api::Specialization* self, ir::Builder& builder, const nb::list& results,
                   const Options& options, bool has_new_results, std::vector<int> spent_arguments) {
   std::vector<Value> values;
@@ -397,6 +404,7 @@ void bind_calls(nb::module_& module) {
   module.def("shortcut_key", &shortcut_key);
   module.def("run_if_warm", &run_if_warm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::arg().none());
+  module.def("run_bound", &run_bound, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("can_exchange", &can_exchange);
   module.attr("MAX_SPECIALIZATIONS") = api::kMaxSpecializations;
 }

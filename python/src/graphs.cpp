@@ -1,10 +1,12 @@
-// What the PyTorch integration asks of a traced graph: its derivative, its nodes and how it fuses.
+// What the PyTorch integration asks of a traced graph: its derivative, its nodes and its time.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "api/backends.hpp"
 #include "api/specialization.hpp"
+#include "api/unfused.hpp"
 #include "bindings.hpp"
 #include "core/dtype.hpp"
 #include "grad/derivative.hpp"
@@ -36,14 +38,25 @@ std::vector<Value> replay(const api::Specialization& traced, const std::vector<V
   return results;
 }
 
-/// As the device's planner would cut the graph, for aligned arguments and row-major results.
-std::size_t count_steps(const api::Specialization& traced, const nb::list& strides, const Options& options,
-                        std::optional<int> gpu) {
+/// The estimated times of a call and of the same work unfused, in nanoseconds, for row-major results.
+std::optional<std::pair<double, double>> estimate_times(const api::Specialization& traced,
+                                                        const nb::list& strides, std::optional<int> gpu) {
   lower::Problem problem{traced.graph()};
   for (const nb::handle argument : strides) problem.arguments.push_back({to_dims(argument)});
-  for (const TensorType& result : traced.result_types())
-    problem.results.push_back({contiguous_strides(result.shape)});
-  return api::make_kernel(problem, options, device_at(gpu), {})->pipeline().steps.size();
+  for (const TensorType& result : traced.result_types()) {
+    const std::optional<int> updated = updated_argument(traced.graph(), problem.results.size());
+    problem.results.push_back(
+        {.strides = updated ? problem.arguments[*updated].strides : contiguous_strides(result.shape),
+         .updates = updated});
+  }
+  const auto estimate = [&](const lower::Problem& some) {
+    return api::make_kernel(some, traced.options(), device_at(gpu), {})->estimate();
+  };
+  const std::optional<target::Estimate> fused = estimate(problem);
+  if (!fused) return std::nullopt;
+  return std::pair(fused->ns, api::unfused_ns(traced.graph(), fused->rates, [&](const lower::Problem& bare) {
+                     return estimate(bare).value().ns;
+                   }));
 }
 
 }  // namespace
@@ -67,7 +80,7 @@ void bind_graphs(nb::module_& module) {
       .def_prop_ro("dependencies", &Derivative::dependencies);
   module.def("replay", &replay);
   module.def("list_nodes", &list_nodes);
-  module.def("count_steps", &count_steps, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("estimate_times", &estimate_times, nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace fusemm::python

@@ -96,6 +96,10 @@ class CpuKernel final : public target::Kernel {
     return plan;
   }
 
+  [[nodiscard]] std::optional<target::Estimate> estimate() const override {
+    return estimate_of(pipeline_, machine_);
+  }
+
   void compile(bool /*works_in_place*/) const override { thread_memory(scratch_bytes_); }
 
   void run(const target::Arguments& given) const override {

@@ -155,6 +155,20 @@ double least_cycles(const lower::Step& step, const Machine& machine) {
   return cycles * real(step.batches);
 }
 
+target::Estimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine) {
+  constexpr double kCyclesPerNs = 5;
+  constexpr double kCallNs = 4000;
+  const double pace = kCyclesPerNs * machine.threads;
+  target::Estimate estimate{kCallNs, {kCallNs, kBytesPerCycle * pace, pace / kInstruction}};
+  if (machine.has_bf16_tiles) {
+    estimate.rates.library_lead = [](DType dtype) { return dtype == DType::bf16 ? 8.0 : 1.0; };
+  } else if (machine.has_bf16_vectors) {
+    estimate.rates.library_lead = [](DType dtype) { return dtype == DType::bf16 ? 2.0 : 1.0; };
+  }
+  for (const lower::Step& step : pipeline.steps) estimate.ns += least_cycles(step, machine) / pace;
+  return estimate;
+}
+
 double estimate(const lower::Step& step, const Machine& machine, const Schedule& schedule) {
   const TileCost cost(step, machine, schedule);
   const auto tiles_across = [&](std::int64_t rows) {

@@ -3,6 +3,9 @@
 #include <array>
 #include <fstream>
 #include <vector>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "core/text.hpp"
 #include "cpu/threads.hpp"
@@ -28,6 +31,19 @@ std::vector<SimdLevel> detect_levels() {
   levels.push_back({"neon", &simd::kNeon});
 #endif
   return levels;
+}
+
+Machine with_bf16_units(Machine machine) {
+#if defined(__x86_64__)
+  const auto leaf_7 = [](unsigned subleaf) {
+    std::array<unsigned, 4> words{};
+    __get_cpuid_count(7, subleaf, words.data(), &words[1], &words[2], &words[3]);
+    return words;
+  };
+  machine.has_bf16_vectors = (leaf_7(1)[0] & (1U << 5)) != 0;
+  machine.has_bf16_tiles = (leaf_7(0)[3] & (1U << 22)) != 0;
+#endif
+  return machine;
 }
 
 /// Linux lists the caches on every architecture. Where it does not, the defaults stay.
@@ -64,7 +80,7 @@ SimdLevel find_simd_level(std::string_view name) {
 }
 
 Machine this_machine() {
-  static const Machine hardware = with_cache_sizes({});
+  static const Machine hardware = with_cache_sizes(with_bf16_units({}));
   Machine machine = hardware;
   const std::string forced = environment("FUSEMM_SIMD");
   machine.simd = forced.empty() ? simd_levels().back() : find_simd_level(forced);

@@ -19,6 +19,9 @@ struct Machine {
   int threads = 1;
   std::int64_t l1_bytes = 32 << 10;  ///< One core's data cache.
   std::int64_t l2_bytes = 512 << 10;
+  /// AVX-512 BF16 and AMX, which only other libraries use.
+  bool has_bf16_vectors = false;
+  bool has_bf16_tiles = false;
 };
 
 /// Those that this processor can run, the fastest last.

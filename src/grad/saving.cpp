@@ -61,7 +61,8 @@ class Chooser {
     // Nothing cancels against a sum of squares.
     const bool is_saved_reduction = is_reduced(node) && is_floating(node.dtype) &&
                                     sources_.values[id].is_needed && !ir::summed_squares(graph_, node);
-    if (kind == OpKind::product || !(is_saved_reduction || must_be_exact_[id])) return;
+    const bool is_saved_cast = node.op == Op::cast && sources_.values[id].output >= 0;
+    if (kind == OpKind::product || is_saved_cast || !(is_saved_reduction || must_be_exact_[id])) return;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       must_be_exact_[node.operands.at(side)] = true;
   }
@@ -123,7 +124,7 @@ class Chooser {
       sources_.stored[node.operands[0]].is_needed = true;
       return -1;
     }
-    const Output exact{id, register_type(node.dtype)};
+    const Output exact{id, node.op == Op::cast ? node.dtype : register_type(node.dtype)};
     const Output enough = must_be_exact_[id] ? exact : Output{id, node.dtype};
     // A comparison with a reduced value may come out differently a second time, unless it is of integers.
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&

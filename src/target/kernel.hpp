@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -46,6 +47,20 @@ inline std::byte* address_of(lower::Buffer buffer, const lower::Pipeline& pipeli
   return start + pipeline.temporary_offsets[buffer.index];
 }
 
+/// What other code gets out of a device.
+struct Rates {
+  double launch_ns = 0;  ///< With the host's time.
+  double bytes_per_ns = 0;
+  double operations_per_ns = 0;  ///< On single elements.
+  /// How many times as fast the vendor's library multiplies, with instructions that we do not use.
+  double (*library_lead)(DType) = [](DType) { return 1.0; };
+};
+
+struct Estimate {
+  double ns = 0;  ///< Of one call, with the host's time.
+  Rates rates;
+};
+
 /// A planned problem. Safe to use from several threads at once.
 class Kernel {
  public:
@@ -58,6 +73,8 @@ class Kernel {
   [[nodiscard]] virtual std::shared_ptr<void> allocate_workspace() const = 0;
   /// Compiles and runs nothing.
   [[nodiscard]] virtual Plan describe() const = 0;
+  /// Nothing, if the target has no model of time.
+  [[nodiscard]] virtual std::optional<Estimate> estimate() const { return std::nullopt; }
   /// Does now what the first run() would otherwise have to.
   virtual void compile(bool /*works_in_place*/) const {}
   virtual void run(const Arguments& arguments) const = 0;

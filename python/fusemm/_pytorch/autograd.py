@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -20,11 +21,23 @@ Flags = tuple[bool, ...]
 def call(program: Program, values: Sequence[Any], run: Run, types: Types = ()) -> tuple[Any, ...]:
     """`run` runs each pass. A caller that knows the operands' types saves the time of finding them."""
     wanted = tuple([getattr(value, "requires_grad", False) for value in values])
-    passes = passes_of(program, types or tuple([type_of(value, hint_of) for value in values]), wanted)
-    if not types and any(map(is_symbolic, values)):
-        fixed = passes
-        passes = program.derived(("any size", fixed.outline), lambda: _PassesOfAnySize(program, fixed))
+    passes = passes_of(program, types, wanted) if types else passes_for(program, values, wanted)
     return tuple(_Node.apply(run, passes, *values)[: passes.results])
+
+
+def passes_for(program: Program, values: Sequence[Any], wanted: Flags) -> _Passes:
+    """Where sizes are symbolic, for all that they may be."""
+    fixed = passes_of(program, tuple([type_of(value, hint_of) for value in values]), wanted)
+    if not any(map(is_symbolic, values)):
+        return fixed
+    return program.derived(("any size", fixed.outline), lambda: _PassesOfAnySize(program, fixed))
+
+
+def described_pass(program: Program, types: list[Any], wanted: Flags, seeded: Flags | None = None) -> Program:
+    """From the "derivative" of a pass's source."""
+    kinds = tuple(TensorType(kind[0], tuple(kind[1])) if type(kind) is list else kind for kind in types)
+    passes = _PassesOfAnySize(program, passes_of(program, kinds, tuple(wanted)))
+    return passes.forward if seeded is None else passes.backward(tuple(seeded))
 
 
 def passes_of(program: Program, types: Types, wanted: Flags) -> _Passes:
@@ -89,6 +102,18 @@ class _Passes:
 
         return self.forward.derived(("backward", seeded, spends), make)
 
+    @property
+    def all_seeded(self) -> Flags:
+        """A gradient for each result that can have one."""
+        return tuple(index < self.results and bool(found) for index, found in enumerate(self.dependencies))
+
+    def whole_backward(self) -> tuple[Program, Types]:
+        """The backward pass from those, and the types of its operands."""
+        outputs, seeded = self.forward.graph(self.types).result_types, self.all_seeded
+        kept = [self.types[place] for place in self.kept_arguments]
+        kept += [outputs[index] for index in self.kept_outputs]
+        return self.backward(seeded), (*kept, *compress(outputs, seeded))
+
     def build_forward(self, values: Sequence[Any]) -> Any:
         return self._derivative.forward([values[position] for position in self._places])
 
@@ -113,6 +138,16 @@ class _PassesOfAnySize(_Passes):
     def __init__(self, program: Program, example: _Passes) -> None:
         super().__init__(program, example.types, example.wanted)
         self._program = program
+        self.forward.source = self._source()
+
+    def _source(self, **more: Any) -> dict[str, Any] | None:
+        derivative = {"types": self.types, "wanted": self.wanted, **more}
+        return self._program.source and {**self._program.source, "derivative": derivative}
+
+    def backward(self, seeded: Flags, spends: bool = False) -> Program:
+        program = super().backward(seeded, spends)
+        program.source = None if spends else self._source(seeded=seeded)
+        return program
 
     def _for(self, types: Types) -> _Passes:
         passes = passes_of(self._program, types, self.wanted)

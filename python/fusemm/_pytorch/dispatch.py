@@ -11,7 +11,8 @@ from .._kinds import KINDS
 from .._native import InvalidArgument, Unsupported
 from .._program import Program, Types
 from . import autograd, operator
-from .detection import is_distributed, needs_dispatch
+from .buffers import QuantizedInput
+from .detection import is_distributed, needs_dispatch, records_gradients
 from .operands import tensor_of
 from .updates import check_apart, check_autograd_allows
 
@@ -114,7 +115,9 @@ def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]
         )
         return _kernel(description, [each if _is_aligned(each) else each.clone() for each in tensors], sizes)
     # The shapes of a named program were only fitted.
-    if read.name and (found := [(result.dtype, result.shape) for result in results]) != read.results(sizes):
+    if read.is_fitted and (found := [(result.dtype, result.shape) for result in results]) != read.results(
+        sizes
+    ):
         raise Unsupported(
             f"the function gives {found} at these sizes, but was compiled to give {read.results(sizes)}: "
             "compile it with dynamic=False"
@@ -132,6 +135,16 @@ def _updating_kernel(description: str, tensors: list[Any], outputs: list[Any], s
         read.program.run(operands, given)
 
 
+def _region(description: str, tensors: list[Any], updated: list[Any], sizes: list[Any]) -> list[Any]:
+    read = operator.read(description)
+    if records_gradients(tensors):
+        return list(autograd.call(read.program, read.operands(tensors, sizes, (), QuantizedInput), run))
+    if updated:
+        return operator.call_updating(description, tensors, updated, sizes, len(read.results(sizes)))
+    return operator.RUN(description, tensors, sizes)  # type: ignore[no-any-return]
+
+
+operator.LIBRARY.impl("region", _region, "CompositeImplicitAutograd")
 for _device in ("CPU", "CUDA"):
     operator.LIBRARY.impl("run", _kernel, _device)
     operator.LIBRARY.impl("run_into", _updating_kernel, _device)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,15 +18,16 @@ import torch
 from .._kinds import is_held
 from .._native import MAX_SPECIALIZATIONS, Unsupported
 from .._program import Options, Program
+from .autograd import described_pass
 from .buffers import QuantizedInput, quantized_in
 from .operands import TORCH, hint_of, is_symbolic, tensor_of, type_of
 from .sizes import result_types
 from .updates import check_apart
 
 _VERSION = 1
-_TENSOR = "tensor"
+TENSOR = "tensor"
 _QUANTIZED = "quantized"
-_UPDATED = "updated"
+UPDATED = "updated"
 
 # What JSON cannot hold goes by a name that no other process has.
 _NAMES: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -49,7 +50,8 @@ def _named(name: str) -> Any:
 
 
 def describe(source: dict[str, Any], arguments: Sequence[Any], results: Sequence[Any]) -> str:
-    """`source` has a program's "text" and "options", or its "name" in this process.
+    """`source` has a program's "text" and "options", or its "name" in this process. Beside a text, a
+    "derivative" says which of its passes is meant, for any size.
 
     An argument is "tensor" for the operator's next one, `{"quantized": form}` if that is the buffer of one, a
     number, `[i]` for its size i, or the name of a Packed or an exported Quantized. For `run_into` it may be
@@ -71,12 +73,15 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
             return {_QUANTIZED: value.form}
         if is_held(value):
             return _name_of(value)
-        return _TENSOR if isinstance(value, torch.Tensor) else value
+        return TENSOR if isinstance(value, torch.Tensor) else value
 
     source: dict[str, Any]
-    operands = [_UPDATED if place in program.updates else value for place, value in enumerate(values)]
-    if any(map(is_symbolic, values)) or program.options.given.get("config") is not None:
+    operands = [UPDATED if place in program.updates else value for place, value in enumerate(values)]
+    has_symbols = any(map(is_symbolic, values))
+    if (has_symbols and program.source is None) or program.options.given.get("config") is not None:
         source = {"name": _name_of(program)}
+    elif has_symbols and program.source is not None:
+        source = {**program.source, "options": program.options.given}
     else:
         graph = program.graph(tuple(type_of(value, hint_of) for value in values))
         source = {"text": graph.specialization.text, "options": program.options.given}
@@ -88,9 +93,18 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(RUN(description, tensors, sizes))
     check_apart(program, values)
     updated = [values[place] for place in program.updates]
-    new = [updated[0].new_empty(shape, dtype=TORCH.dtype(dtype)) for dtype, shape in results[: -len(updated)]]
+    return (*call_updating(description, tensors, updated, sizes, len(results) - len(updated)), *updated)
+
+
+def call_updating(
+    description: str, tensors: list[Any], updated: list[Any], sizes: list[Any], count: int
+) -> list[Any]:
+    """Gives the first `count` results, which are new."""
+    new = [
+        updated[0].new_empty(shape, dtype=dtype) for dtype, shape in read(description).results(sizes)[:count]
+    ]
     RUN_INTO(description, tensors, new + updated, sizes)
-    return (*new, *updated)
+    return new
 
 
 class Description:
@@ -100,25 +114,36 @@ class Description:
             raise Unsupported(f"the graph holds a program of version {fields['version']}, not {_VERSION}")
         self.name: str | None = fields.get("name")
         self._arguments, self._results = fields["arguments"], fields["results"]
-        updates = [place for place, argument in enumerate(self._arguments) if argument == _UPDATED]
+        updates = [place for place, argument in enumerate(self._arguments) if argument == UPDATED]
         self._parsed = (
             None if self.name else Program.from_text(fields["text"], Options(fields["options"]), updates)
         )
-        self._takes_only_tensors = all(argument == _TENSOR for argument in self._arguments)
+        if self._parsed and "derivative" in fields:
+            self._parsed = described_pass(self._parsed, **fields["derivative"])
+        self.is_fitted = bool(self.name or "derivative" in fields)  # Its results' shapes follow a formula.
+        held = [item for item in self._arguments if type(item) is str and item not in (TENSOR, UPDATED)]
+        self.is_self_contained = not (self.name or held)
+        self._takes_only_tensors = all(argument == TENSOR for argument in self._arguments)
 
     @property
     def program(self) -> Program:
         return self._parsed or _named(self.name or "")
 
-    def operands(self, tensors: list[Any], sizes: list[Any], updated: Sequence[Any] = ()) -> tuple[Any, ...]:
+    def operands(
+        self,
+        tensors: list[Any],
+        sizes: list[Any],
+        updated: Sequence[Any] = (),
+        quantized: Callable[[Any, str], Any] = quantized_in,
+    ) -> tuple[Any, ...]:
         if self._takes_only_tensors:
             return tuple(tensors)
-        rest = {_TENSOR: iter(tensors), _UPDATED: iter(updated)}
+        rest = {TENSOR: iter(tensors), UPDATED: iter(updated)}
 
         def operand(item: Any) -> Any:
             if type(item) is dict:
-                return quantized_in(next(rest[_TENSOR]), item[_QUANTIZED])
-            return next(rest[item]) if item in (_TENSOR, _UPDATED) else _resolve(item, sizes)
+                return quantized(next(rest[TENSOR]), item[_QUANTIZED])
+            return next(rest[item]) if item in (TENSOR, UPDATED) else _resolve(item, sizes)
 
         return tuple(map(operand, self._arguments))
 
@@ -170,4 +195,7 @@ for _name, _fake in (("run", _infer), ("run_into", _infer_nothing)):
     # Without this, the fallthrough would make torch.func take the results for constants.
     LIBRARY.impl(_name, _refuse_transform, "FuncTorchDynamicLayerFrontMode")
     torch.library.register_fake(f"fusemm::{_name}", _fake, lib=LIBRARY)
+# In Dynamo's graph, for a call that autograd is yet to see. It becomes one of the two.
+LIBRARY.define("region(str description, Tensor[] tensors, Tensor(a!)[] updated, SymInt[] sizes) -> Tensor[]")
 RUN, RUN_INTO = torch.ops.fusemm.run.default, torch.ops.fusemm.run_into.default
+REGION = torch.ops.fusemm.region.default

@@ -40,9 +40,7 @@ class ForwardPlan(Plan):
     def backward(self) -> Plan | None:
         """With a row-major gradient for each result that can have one, and no graph retained."""
         passes = self._passes
-        seeded = tuple(
-            index < passes.results and bool(found) for index, found in enumerate(passes.dependencies)
-        )
+        seeded = passes.all_seeded
         if not any(seeded):
             return None
         kept = [self._operands[place] for place in passes.kept_arguments]

@@ -13,12 +13,12 @@ from .._tracing.tracer import SEED
 from .detection import is_distributed
 from .operands import TORCH
 
-_COUNT = 2**62  # Of the seeds. Inductor's generator needs a range that fits in an int64.
+COUNT = 2**62  # Of the seeds. Inductor's generator needs a range that fits in an int64.
 
 
 def drawn(operands: tuple[Any, ...], gpu: int | None) -> tuple[Any, ...]:
     """The operands of one call. Nothing else may draw, or recomputation would find another mask."""
-    seed = torch.randint(_COUNT, (), device=TORCH.device(gpu))
+    seed = torch.randint(COUNT, (), device=TORCH.device(gpu))
     if (distributed := next(filter(is_distributed, operands), None)) is not None:
         from . import parallel
 
@@ -33,7 +33,7 @@ def blank(gpu: int | None) -> Any:
 
 
 def draw_into(seed: Any) -> None:
-    seed.random_(_COUNT)
+    seed.random_(COUNT)
 
 
 def placed(seed: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:

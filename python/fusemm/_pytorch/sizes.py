@@ -26,7 +26,23 @@ _SMALLEST, _FAR = 2, 1_000_003
 
 def result_types(program: Program, values: Sequence[Any]) -> list[TensorType]:
     """Their sizes may be symbolic. It adds the guards under which they hold."""
-    prober = _Prober(program, values)
+    return _result_types(_Prober(program, values))
+
+
+def follow_formulas(program: Program, values: Sequence[Any]) -> bool:
+    """Whether `result_types` would leave every size as free as it is. It adds no guard."""
+    try:
+        _result_types(_Prober(program, values, may_guard=False))
+    except _NeedsGuard:
+        return False
+    return True
+
+
+class _NeedsGuard(Exception):
+    pass
+
+
+def _result_types(prober: _Prober) -> list[TensorType]:
     example = prober.results({})
     probes = prober.valid_probes()
     shapes = [
@@ -37,8 +53,8 @@ def result_types(program: Program, values: Sequence[Any]) -> list[TensorType]:
 
 
 class _Prober:
-    def __init__(self, program: Program, values: Sequence[Any]) -> None:
-        self._program, self._values = program, values
+    def __init__(self, program: Program, values: Sequence[Any], may_guard: bool = True) -> None:
+        self._program, self._values, self._may_guard = program, values, may_guard
         sizes = [size for value in values for size in getattr(value, "shape", (value,))]
         self._sizes = list(
             {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}.values()
@@ -80,6 +96,8 @@ class _Prober:
 
     def _fix(self, symbols: Any) -> None:
         for symbol in symbols:
+            if not self._may_guard:
+                raise _NeedsGuard
             int(self._symbols[symbol])
 
     def valid_probes(self) -> list[Probe]:
@@ -92,7 +110,11 @@ class _Prober:
             else:
                 tied[hint].append(symbol)
         for symbols in tied.values():
-            if len(symbols) > 1 and all(map(self._is_valid, together := self._moving(symbols))):
+            if (
+                self._may_guard
+                and len(symbols) > 1
+                and all(map(self._is_valid, together := self._moving(symbols)))
+            ):
                 probes += together
                 for other in symbols[1:]:
                     bool(self._symbols[symbols[0]] == self._symbols[other])

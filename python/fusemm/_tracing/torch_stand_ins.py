@@ -171,7 +171,7 @@ class TorchStandIns(Tracer):
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if str(func).startswith("profiler."):  # As torch.profiler.record_function calls.
             return func(*args, **kwargs)
-        name = _name_of(func)
+        name = name_of_function(func)
         operands = [
             leaf for leaf in leaves_of((*args, *kwargs.values())) if hasattr(leaf, "__torch_function__")
         ]
@@ -232,7 +232,7 @@ def _where(tracer: TorchStandIns, input: Proxy, condition: Any, other: Any) -> A
     return tracer.call("where", condition, input, other)
 
 
-def _name_of(func: Any) -> str:
+def name_of_function(func: Any) -> str:
     """Only PyTorch's own operations go by name. An attribute has its own, and not that of its getter."""
     if func.__name__ in ("__get__", "__set__", "__delete__"):
         return str(getattr(func.__self__, "fget", func.__self__).__name__)

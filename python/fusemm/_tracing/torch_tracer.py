@@ -26,7 +26,11 @@ _SYNONYMS = {
     "new_empty": "new_zeros",
 }
 _HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
-_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
+CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
+
+
+def name_in_language(name: str) -> str:
+    return _SYNONYMS.get(name, name.removeprefix("special_"))
 
 
 class TorchTracer(TorchStandIns):
@@ -60,7 +64,7 @@ class TorchTracer(TorchStandIns):
         return proxy
 
     def apply(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        if name in _CLAMPS and not torch_clamps.is_closed():
+        if name in CLAMPS and not torch_clamps.is_closed():
             kwargs["bounds"] = "open"
         if (dtype := self._autocast_type(name, args, kwargs)) is not None:
             args = tuple(self._autocast(arg, dtype) for arg in args)
@@ -95,7 +99,7 @@ class TorchTracer(TorchStandIns):
         return super().apply("promote", operand, dtype)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        name = _SYNONYMS.get(name, name.removeprefix("special_"))
+        name = name_in_language(name)
         kwargs.pop("_stacklevel", None)
         self._drop_placement(name, kwargs)
         if kwargs.pop("inplace", False) or (name.endswith("_") and not name.startswith("_")):

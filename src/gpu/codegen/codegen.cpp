@@ -77,7 +77,7 @@ std::string kernel_of(const JoinedLaunches& kernel, std::string_view parameters,
   const int cluster = first.shape.cluster_size();
   return text("extern \"C\" __global__ void __launch_bounds__({}, {}){}\n{}({}) {{\n{}}}\n", first.threads,
               first.promised_blocks, cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", cluster) : "",
-              kernel_name(first), parameters, body);
+              kernel_name(kernel), parameters, body);
 }
 
 /// All blocks leave at once, before any has set up its barriers or its loads.
@@ -170,8 +170,6 @@ std::string joined_kernel(const JoinedLaunches& kernel) {
 }
 
 }  // namespace
-
-std::string kernel_name(const Launch& launch) { return text("fusemm_{}", launch.loop->name); }
 
 std::string source_of(const JoinedLaunches& kernel) {
   const bool is_alone = kernel.prologue == nullptr && kernel.siblings.size() == 1;

@@ -55,6 +55,8 @@ class CudaKernel final : public target::Kernel {
     return described;
   }
 
+  [[nodiscard]] std::optional<target::Estimate> estimate() const override { return gpu::estimate_of(plan_); }
+
   void compile(bool works_in_place) const override { launchers(works_in_place); }
 
   void run(const target::Arguments& given) const override {

@@ -70,7 +70,7 @@ Launcher::Launcher(const gpu::JoinedLaunches& kernel, const lower::Pipeline& pip
 
   const gpu::Launch& first = *kernel.siblings.front();
   const std::string source = gpu::source_of(kernel);
-  kernel_ = load_kernel(device, source, gpu::kernel_name(first), shared_bytes_);
+  kernel_ = load_kernel(device, source, gpu::kernel_name(kernel), shared_bytes_);
   if (first.fold_blocks > 0)
     fold_kernel_ = load_kernel(device, source, gpu::kFoldKernelName, kFoldSharedBytes);
   for (const gpu::FoldPlan& plan : first.folds) folds_.push_back(plan.fold);

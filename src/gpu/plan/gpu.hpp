@@ -38,6 +38,11 @@ struct Gpu {
   [[nodiscard]] int sm_shared_bytes() const { return block_shared_bytes + kReservedSharedBytes; }
   [[nodiscard]] bool has_wgmma() const { return capability == 90; }
   [[nodiscard]] bool has_mma() const { return capability >= 80; }
+  /// Whether no main loop has the instructions of its fastest tensor cores: those of Volta, Turing, and
+  /// Blackwell in data centres.
+  [[nodiscard]] bool has_foreign_tensor_cores() const {
+    return (capability >= 70 && capability < 80) || (capability >= 100 && capability < 120);
+  }
   /// Whether a kernel can start before the one ahead of it has ended.
   [[nodiscard]] bool overlaps_launches() const { return capability >= 90; }
 };

@@ -51,9 +51,10 @@ double usual_ns(std::span<const StepPlan> steps) {
   return total;
 }
 
+constexpr double kHostLaunchNs = 3000;
+
 /// With the host's time for each launch, which decides between kernels that are short.
 double call_ns(std::span<const StepPlan> steps) {
-  constexpr double kHostLaunchNs = 3000;
   return usual_ns(steps) + kHostLaunchNs * kernels_in(steps);
 }
 
@@ -325,6 +326,16 @@ bool is_bound_by_launches(const GpuPlan& plan) {
   constexpr double kShortKernelNs = 20'000;
   const int kernels = kernels_in(plan.steps);
   return kernels > 1 && usual_ns(plan.steps) < kShortKernelNs * kernels;
+}
+
+target::Estimate estimate_of(const GpuPlan& plan) {
+  const Gpu& gpu = plan.gpu;
+  target::Rates rates{kHostLaunchNs + gpu.costs.plain_launch,
+                      gpu.memory_bytes_per_ns * gpu.costs.memory_efficiency,
+                      gpu.f32_rate * gpu.sms * gpu.cycles_per_ns};
+  if (gpu.has_foreign_tensor_cores())
+    rates.library_lead = [](DType dtype) { return dtype == DType::f64 ? 1.0 : 4.0; };
+  return {call_ns(plan.steps), rates};
 }
 
 GpuPlan make_plan(const lower::Problem& problem, const Options& options, const Gpu& gpu,

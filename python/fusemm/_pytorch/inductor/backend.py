@@ -1,12 +1,14 @@
-"""The back end of `torch.compile(model, backend="fusemm")`: Inductor, with its products taken out."""
+"""The back end of `torch.compile(model, backend="fusemm")`: Inductor, with the regions around products taken out.
+
+Regions are taken from Dynamo's graph, so that fusemm differentiates them and chooses what they save. Products
+that only show later, as under a checkpoint or a tensor subclass, are taken from the graphs that Inductor gets.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +23,14 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _native
 from ..._native import InvalidArgument
 from .. import dispatch  # noqa: F401  (It has the operator's kernel.)
-from . import aten, comparisons, epilogues
+from . import aten, calls, comparisons, cuts, launches, ranges, report, tail  # noqa: F401  (launches registers itself.)
+from .nodes import operator_of, tensors_of
+from .objections import objection_to
+from .regions import Region
+from .report import Decision
+from .spelling import Speller
 
-
-@dataclass(frozen=True)
-class Decision:
-    """What became of one product, or of two that share a kernel."""
-
-    product: str
-    program: str | None  # In the text form. None if the product was left to Inductor.
-    fused: tuple[str, ...]
-    left: tuple[tuple[str, str], ...]  # The operations that come next, each with the reason.
-
-    def __str__(self) -> str:
-        head = f"{self.product}: " + (
-            "not taken" if self.program is None else " ".join(self.fused) or "no epilogue"
-        )
-        return "\n".join([head, *(f"    left {name}: {reason}" for name, reason in self.left)])
+Report = Callable[[Decision], object]
 
 
 def backend(
@@ -45,9 +38,9 @@ def backend(
 ) -> Any:
     """`options` holds fusemm's, Inductor's, and "report": a function that is given each Decision."""
     given = {key.replace("-", "_"): value for key, value in (options or {}).items()}
-    report = given.pop("report", None)
-    if report is not None and not callable(report):
-        raise InvalidArgument(f"report is {report!r}, but it must be a function, such as print")
+    tell = given.pop("report", None)
+    if tell is not None and not callable(tell):
+        raise InvalidArgument(f"report is {tell!r}, but it must be a function, such as print")
     known = inductor_config.get_config_copy()
     ours = {key: given.pop(key) for key in list(given) if key not in known}
     _native.ResolvedOptions(ours)
@@ -57,12 +50,23 @@ def backend(
         )
     patches = (list_mode_options(mode) if mode else {}) | given
     earlier = patches.get("post_grad_custom_pre_pass", inductor_config.post_grad_custom_pre_pass)
-    patches["post_grad_custom_pre_pass"] = _Pass(ours, report, earlier)
+    taker = _Taker(ours, tell)
+    patches["post_grad_custom_pre_pass"] = _Pass(taker, earlier)
     earlier = patches.get("joint_custom_post_pass", inductor_config.joint_custom_post_pass)
     patches["joint_custom_post_pass"] = _JointPass(earlier)
-    original = copy.deepcopy(module.graph)  # Inductor rewrites the module's.
+    original = GraphModule(module, copy.deepcopy(module.graph))
+    with inductor_config.patch(patches):
+        finish = taker.take_calls(module)
     return _keeping_tangents(
-        compile_fx(module, inputs, config_patches=patches), GraphModule(module, original)
+        _followed_by(compile_fx(module, inputs, config_patches=patches), finish), original
+    )
+
+
+def _followed_by(compiled: Callable[..., Any], finish: Callable[..., Any] | None) -> Callable[..., Any]:
+    return (
+        compiled
+        if finish is None
+        else functools.wraps(compiled)(lambda *args: finish(*args, *compiled(*args)))
     )
 
 
@@ -110,84 +114,71 @@ class _JointPass(_ChainedPass):
 class _Pass(_ChainedPass):
     """Runs on each forward and backward graph, once it is functional and before products are rewritten."""
 
-    def __init__(
-        self, options: dict[str, Any], report: Callable[[Decision], object] | None, earlier: Any
-    ) -> None:
+    def __init__(self, taker: _Taker, earlier: Any) -> None:
         super().__init__(earlier)
-        self._options, self._report = options, report
-        self._allows_tf32 = _allows_tf32()
+        self._taker = taker
 
     def uuid(self) -> Any:
         """A graph from Inductor's cache never passes through here, so with a report there is no cache."""
-        if self._report is not None or (sources := super().uuid()) is None:
+        if self._taker.tell is not None or (sources := super().uuid()) is None:
             return None
-        return sources + repr((sorted(self._options.items()), self._allows_tf32)).encode()
+        return sources + repr((sorted(self._taker.options.items()), self._taker.allows_tf32)).encode()
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
-        _split_into_slices(graph)
         comparisons.drop_widenings(graph)
-        taken: set[Node] = set()
-        for product in _nodes_of(graph, *aten.PRODUCTS, *aten.OTHER_PRODUCTS):
-            if product in taken or not product.users:
-                continue
-            places = {node: place for place, node in enumerate(graph.nodes)}
-            choice = epilogues.choose(product, places, self._options_for(product))
-            if self._report is not None:
-                self._report(_decision(product, choice))
-            if choice.region is not None:
-                taken.update(choice.region.products)
-                choice.region.replace()
+        if any(operator_of(node) in aten.PRODUCTS for node in graph.nodes):
+            self._taker.take_operators(graph)
         comparisons.round_operands(graph)
         graph.lint()
 
-    def _options_for(self, product: Node) -> dict[str, Any]:
-        value = aten.example(product)
-        is_tf32 = self._allows_tf32 and value.is_cuda and value.dtype == torch.float32
-        return ({"precision": "tf32"} if is_tf32 else {}) | self._options
+
+class _Taker:
+    def __init__(self, options: dict[str, Any], tell: Report | None) -> None:
+        self.options, self.tell, self.allows_tf32 = options, tell, _allows_tf32()
+
+    def take_calls(self, module: GraphModule) -> Callable[..., Any] | None:
+        """From Dynamo's graph. Gives what must run after the graph, as tail.split_off does."""
+        if not calls.can_be_read(module.graph):
+            return None
+        ranges.drop_idle_masks(module.graph)
+        speller = calls.CallSpeller(module.graph)
+        taken = self._take(speller)
+        is_split = taken and tail.has_a_loss_among_results(taken[-1][0])
+        finish = tail.split_off(module, taken[-1][1], speller) if is_split else None
+        module.graph.lint()
+        module.recompile()
+        return finish
+
+    def take_operators(self, graph: Graph) -> None:
+        speller = aten.AtenSpeller(graph)
+        self._take(speller)
+        for node in graph.nodes:
+            if self.tell is not None and operator_of(node) in aten.PRODUCTS and node.users:
+                self.tell(report.not_taken(node, speller.obstacles[node]))
+
+    def _take(self, speller: Speller) -> list[tuple[Region, Node]]:
+        """Replaces the regions that are worth it. The others' products get an obstacle."""
+        speller.run()
+        regions = []
+        for members in cuts.cut(speller, takes_shared=bool(self.options.get("batch_invariant"))):
+            region = Region(members, speller, self._options_for(members[0]))
+            if (objection := objection_to(region)) is None:
+                regions.append(region)
+            else:
+                speller.obstacles |= dict.fromkeys(region.products, objection)
+        if self.tell is not None:
+            for decision in (decision for region in regions for decision in report.taken(region)):
+                self.tell(decision)
+        # From the last, since a region names the nodes that earlier ones replace.
+        return [(region, region.replace()) for region in reversed(regions)][::-1]
+
+    def _options_for(self, node: Node) -> dict[str, Any]:
+        return (
+            {"precision": "tf32"} if self.allows_tf32 and tensors_of(node)[0].is_cuda else {}
+        ) | self.options
 
 
 def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
-
-
-def _nodes_of(graph: Graph, *operators: Any) -> list[Node]:
-    return [node for node in graph.nodes if aten.operator_of(node) in operators]
-
-
-def _split_into_slices(graph: Graph) -> None:
-    """Leaves one tensor for each node, as the search for epilogues needs."""
-    for split in _nodes_of(graph, aten.aten.split, aten.aten.split_with_sizes):
-        axis = split.args[2] if len(split.args) > 2 else split.kwargs.get("dim", 0)
-        sizes = [piece.shape[axis] for piece in aten.example(split)]
-        if any(isinstance(size, torch.SymInt) for size in sizes) or any(
-            user.target is not getitem for user in split.users
-        ):
-            continue
-        for user in list(split.users):
-            start = sum(sizes[: user.args[1]])
-            user.target = aten.aten.slice.Tensor
-            user.args = (split.args[0], axis, start, start + sizes[user.args[1]])
-        graph.erase_node(split)
-
-
-def _decision(product: Node, choice: epilogues.Choice) -> Decision:
-    region = choice.region
-    if region is None:
-        return Decision(_describe(product), None, (), ((aten.name_of(product), choice.reasons[product]),))
-    fused = [node for node in region.members if node not in region.products and not aten.is_view(node)]
-    following = (user for output in region.outputs for user in epilogues.users_of_value(output))
-    left = {
-        (aten.name_of(user), choice.reasons[user]): None
-        for user in following
-        if user not in region.members and user in choice.reasons and user.op != "output"
-    }
-    products = " and ".join(map(_describe, region.products))
-    return Decision(products, region.text, tuple(map(aten.name_of, fused)), tuple(left))
-
-
-def _describe(product: Node) -> str:
-    operands = aten.product_operands(product)
-    shapes = " @ ".join(str(list(aten.example(operand).shape)) for operand in operands)
-    return f"{aten.name_of(product)} {str(aten.example(operands[0]).dtype).removeprefix('torch.')} {shapes}"

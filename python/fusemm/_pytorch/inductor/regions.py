@@ -1,8 +1,8 @@
-"""Some nodes of Inductor's graph as one program, and their replacement by the operator."""
+"""Neighbouring nodes of a graph as one program, and their replacement by its operator."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import lru_cache
 from operator import getitem
 from typing import Any
@@ -10,176 +10,166 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ... import _native
-from ..._libraries import Shape
-from ..._native import Error
-from ..._program import Graph, Options, Program, TensorType, Types
-from .. import operator
-from ..operands import TORCH, hint_of, type_of
-from . import aten
+from ..._kinds import name_of_dtype
+from ..._program import Options, Program
+from .. import operator, seeds
+from .nodes import HALVES, example, memory_order, tensors_of
+from .spelling import SEED, Expression, Speller, call
 
 
 class Region:
-    """`members` are in the graph's order. Its views stay in the graph for those outside that use them."""
+    """Its views stay in the graph for the nodes outside that use them, so that all aliases are as before.
 
-    def __init__(self, products: list[Node], members: Mapping[Node, None], options: dict[str, Any]) -> None:
-        self.products, self.members, self._options = products, members, options
-        self.outputs = [node for node in members if not aten.is_view(node) and self._is_used_outside(node)]
-        # A partner's left operand is another node for the same view.
-        lefts = [aten.product_operands(product)[0] for product in products]
-        self._aliases = dict.fromkeys(lefts[1:], lefts[0])
-        self._inputs: dict[Node, str] = {}
-        self._names = {node: f"t{index}" for index, node in enumerate(members)}
-        lines = [f"{self._names[node]} = {self._definition(node)}" for node in members]
-        results = ", ".join(map(self._as_stored, self.outputs))
-        self.text = "\n".join(["; ".join(self._inputs.values()), *lines, f"return {results}"])
+    Results are row-major, so they cross the border with their axes in the order of their memory. So do the
+    inputs that get a gradient.
+    """
 
-    def _definition(self, node: Node) -> str:
-        """A value that is stored is used as it is stored, since a backward pass may compute from it again."""
-        spelled, dtype = aten.spell(node, self._name, self._is_member), _stored_type(node).dtype
-        is_reused = node in self.outputs and any(map(self._is_member, node.users))
-        return f"cast({spelled}, {dtype})" if is_reused and dtype in ("f16", "bf16") else spelled
+    def __init__(self, members: Sequence[Node], speller: Speller, options: dict[str, Any]) -> None:
+        self.members, self.speller, self.options = dict.fromkeys(members), speller, options
+        spellings = speller.spellings
+        self.products = [node for node in members if spellings[node].is_product]
+        self.updates = {node: target for node in members if (target := spellings[node].updated) is not None}
+        self.outputs = [
+            node
+            for node in members
+            if not spellings[node].is_view and node not in self.updates and self._is_used_outside(node)
+        ]
+        self.has_gradient = speller.is_before_autograd and any(example(x).requires_grad for x in self.outputs)
+        self.device = tensors_of(self.products[0])[0].device
 
-    def _is_member(self, value: object) -> bool:
-        return isinstance(value, Node) and value in self.members
+        self._inputs: dict[Any, Any] = {}  # By what tells them apart: nodes, sizes and SEED.
+        self._names: dict[Any, str] = {node: f"t{index}" for index, node in enumerate(members)}
+        lines = [f"{self._names[node]} = {self._definition(node).text(self._name)}" for node in members]
+        results = [_permuted(node, memory_order(example(node))) for node in self.outputs]
+        results += [call("update", target, node) for node, target in self.updates.items()]
+        lines.append("return " + ", ".join(result.text(self._name) for result in results))
+        self.inputs = list(self._inputs.values())
+        self.text = "\n".join(["; ".join(f"a{index}" for index in range(len(self.inputs))), *lines])
+
+    def _definition(self, node: Node) -> Expression:
+        """A value that is stored is used as it is stored, since a backward pass may start from that."""
+        expression = self.speller.spellings[node].expression
+        is_reused = node in self.outputs and any(user in self.members for user in node.users)
+        is_rounded = is_reused and example(node).dtype in HALVES
+        return call("cast", expression, example(node).dtype) if is_rounded else expression
 
     def _is_used_outside(self, node: Node) -> bool:
-        users = node.users
         return any(
-            user not in self.members or (aten.is_view(user) and self._is_used_outside(user)) for user in users
+            user not in self.members or (self.speller.spellings[user].is_view and self._is_used_outside(user))
+            for user in node.users
         )
 
-    def _name(self, node: Node) -> str:
-        if node in self._names:
-            return self._names[node]
-        if aten.is_constant(node) and not any(node in aten.product_operands(p) for p in self.products):
-            return aten.spell(node, self._name, self._is_member)
-        return self._inputs.setdefault(self._aliases.get(node, node), f"a{len(self._inputs)}")
+    def _name(self, operand: Any) -> str:
+        key = operand.node.expr if isinstance(operand, torch.SymInt) else operand
+        if key not in self._names:
+            name = Expression([f"a{len(self._inputs)}"])
+            self._names[key] = _permuted(name, _inverse(self._order_of(operand))).text(self._name)
+            self._inputs[key] = operand
+        return self._names[key]
 
-    def _as_stored(self, node: Node) -> str:
-        """The operator's results are row-major, so they take the order that the node has in memory."""
-        order = _memory_order(node)
-        return self._names[node] if order == sorted(order) else f"permute({self._names[node]}, {order})"
+    def _order_of(self, operand: Any) -> list[int]:
+        return memory_order(example(operand)) if self._gets_gradient(operand) else []
 
-    def objection(self) -> str | None:
-        """Why it should not run as it is."""
-        if None in (self._size_source(size) for node in self.outputs for size in aten.example(node).shape):
-            return "none of the operands has the symbolic size of its result"
-        examples = [aten.example(node) for node in self._inputs]
-        types = tuple(type_of(value, hint_of) for value in examples)
-        strides = tuple(
-            tuple(map(hint_of, value.stride())) for value in examples if isinstance(value, torch.Tensor)
-        )
-        try:
-            if _graph(self.text, types).result_types != [_stored_type(node) for node in self.outputs]:
-                return "the language would give its result another type"
-            # A bare product has nothing to give up. If the options rule it out, its first run says so.
-            if len(self.members) == 1:
-                return None
-            gpu = TORCH.gpu_of(aten.example(self.products[0]))
-            steps = _planned_steps(self.text, types, strides, tuple(self._options.items()), gpu)
-        except Error as error:
-            return str(error)
-        return None if steps <= 1 else "it would take a second kernel"
+    def _gets_gradient(self, operand: Any) -> bool:
+        return self.has_gradient and isinstance(operand, Node) and example(operand).requires_grad
 
-    def _size_source(self, size: Any) -> int | Node | tuple[Node, int] | None:
-        """A number, a node that gives it, or an input and one of its axes."""
-        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-            return hint_of(size)
-        for node in self._inputs:
-            value = aten.example(node)
-            for axis, other in enumerate(value.shape if aten.is_tensor(node) else [value]):
-                if isinstance(other, torch.SymInt) and other.node.expr == size.node.expr:
-                    return (node, axis) if aten.is_tensor(node) else node
-        return None
+    @property
+    def program(self) -> Program:
+        updated = tuple(self.inputs.index(target) for target in self.updates.values())
+        return _program(self.text, tuple(self.options.items()), updated)
 
-    def replace(self) -> None:
-        graph, last = self.products[0].graph, next(reversed(list(self.members)))
-        delayed = self._users_before(last)
-        with graph.inserting_before(last.next), aten.example(last).fake_mode, torch.no_grad():
+    @property
+    def wanted(self) -> tuple[bool, ...]:
+        return tuple(map(self._gets_gradient, self.inputs))
+
+    def examples(self) -> list[Any]:
+        """Of the operands, as they cross the border."""
+
+        def crossing(operand: Any) -> Any:
+            if operand is SEED:
+                return example(self.outputs[0]).new_empty((), dtype=torch.int64)
+            value = example(operand) if isinstance(operand, Node) else operand
+            return value.permute(order) if (order := self._order_of(operand)) != sorted(order) else value
+
+        with tensors_of(self.products[0])[0].fake_mode, torch.no_grad():
+            return list(map(crossing, self.inputs))
+
+    def replace(self) -> Node:
+        """Gives the operator's node."""
+        graph = self.speller.graph
+        with graph.inserting_before(next(iter(self.members))), tensors_of(self.products[0])[0].fake_mode:
             results = self._call()
             for index, node in enumerate(self.outputs):
-                order, result = _memory_order(node), _add(graph, getitem, results, index)
-                if order != sorted(order):
-                    inverse = [order.index(axis) for axis in range(len(order))]
-                    result = _add(graph, torch.ops.aten.permute.default, result, inverse)
+                result = _add(graph, getitem, results, index)
+                result = self._across(result, _inverse(memory_order(example(node))), example(node))
                 node.replace_all_uses_with(result)
-        for node in delayed:
-            result.append(node)
-            result = node
-        for node in reversed(list(self.members)):
+        for node, target in self.updates.items():
+            node.replace_all_uses_with(target)
+        for node in reversed(self.members):
             if not node.users:
                 graph.erase_node(node)
+        return results
 
-    def _users_before(self, last: Node) -> list[Node]:
-        """What stands among the members and needs their values, and so must move behind the operator."""
-        found: dict[Node, None] = {}
-        node = next(iter(self.members))
-        while node is not last:
-            is_replaced = node in self.members and not aten.is_view(node)
-            if not is_replaced and any(
-                source in found or source in self.members for source in node.all_input_nodes
-            ):
-                found[node] = None
-            node = node.next
-        return list(found)
+    def _across(self, tensor: Node, order: list[int], original: Any) -> Node:
+        """Our backward pass may keep what eager's does not, so it keeps nothing that is overwritten."""
+        graph = self.speller.graph
+        if order != sorted(order):
+            tensor = _add(graph, torch.ops.aten.permute.default, tensor, order)
+        is_overwritten = self.has_gradient and not original.is_inference() and original._version > 0
+        return _add(graph, torch.ops.aten.clone.default, tensor) if is_overwritten else tensor
 
     def _call(self) -> Node:
-        graph = self.products[0].graph
-        sizes: dict[Any, int] = {}
+        graph, updated = self.speller.graph, list(self.updates.values())
+        tensors: list[Node] = []
+        sizes: dict[Any, Node] = {}
 
-        def number(source: Any) -> Any:
-            return source if isinstance(source, int) else [sizes.setdefault(source, len(sizes))]
+        def number(size: Any) -> Any:
+            if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+                return int(size)
+            if size.node.expr not in sizes:
+                sizes[size.node.expr] = self.speller.sizes.make(size)
+            return [list(sizes).index(size.node.expr)]
 
-        arguments = ["tensor" if aten.is_tensor(node) else number(node) for node in self._inputs]
+        def argument(operand: Any) -> Any:
+            if isinstance(operand, torch.SymInt):
+                return number(operand)
+            if operand is SEED:
+                tensors.append(_add(graph, torch.randint, seeds.COUNT, (), device=self.device))
+            elif operand not in updated:
+                tensors.append(self._across(operand, self._order_of(operand), example(operand)))
+            return operator.UPDATED if operand in updated else operator.TENSOR
+
+        arguments = list(map(argument, self.inputs))
         results = [
-            (
-                _stored_type(node).dtype,
-                [number(self._size_source(aten.example(node).shape[axis])) for axis in _memory_order(node)],
-            )
-            for node in self.outputs
+            (name_of_dtype(result.dtype), [number(result.shape[axis]) for axis in memory_order(result)])
+            for result in map(example, self.outputs)
         ]
-        return _add(
-            graph,
-            operator.RUN,
-            operator.describe({"text": self.text, "options": self._options}, arguments, results),
-            [node for node in self._inputs if aten.is_tensor(node)],
-            [
-                size if isinstance(size, Node) else _add(graph, torch.ops.aten.sym_size.int, *size)
-                for size in sizes
-            ],
-        )
+        description = operator.describe({"text": self.text, "options": self.options}, arguments, results)
+        if not self.speller.is_before_autograd:
+            return _add(graph, operator.RUN, description, tensors, list(sizes.values()))
+        in_order = [operand for operand in self.inputs if isinstance(operand, Node) and operand in updated]
+        node = graph.call_function(operator.REGION, (description, tensors, in_order, list(sizes.values())))
+        node.meta["val"] = [example(output).permute(memory_order(example(output))) for output in self.outputs]
+        return node
 
 
-def _add(graph: Any, target: Any, *args: Any) -> Node:
-    node = graph.call_function(target, args)
-    node.meta["val"] = target(*torch.fx.map_arg(args, aten.example))
+def _add(graph: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(target, args, kwargs)
+    with torch.no_grad():
+        node.meta["val"] = target(*torch.fx.map_arg(args, example), **kwargs)
     return node
 
 
-def _memory_order(node: Node) -> list[int]:
-    """The axes from the slowest to the fastest. Those of size 1 stay where they are."""
-    shape, strides = aten.shape_of(node), [hint_of(stride) for stride in aten.example(node).stride()]
-    moving = iter(
-        sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -strides[axis])
-    )
-    return [axis if size == 1 else next(moving) for axis, size in enumerate(shape)]
+def _permuted(value: Any, order: list[int]) -> Expression:
+    if order == sorted(order):
+        return value if isinstance(value, Expression) else Expression([value])
+    return call("permute", value, order)
 
 
-def _stored_type(node: Node) -> TensorType:
-    kind = type_of(aten.example(node), hint_of)
-    assert isinstance(kind, TensorType)
-    return TensorType(kind.dtype, tuple(kind.shape[axis] for axis in _memory_order(node)))
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
 
 
 @lru_cache(maxsize=256)  # The layers of a model are alike.
-def _graph(text: str, types: Types) -> Graph:
-    return Program.from_text(text, Options({})).graph(types)
-
-
-@lru_cache(maxsize=256)
-def _planned_steps(
-    text: str, types: Types, strides: tuple[Shape, ...], options: tuple[tuple[str, Any], ...], gpu: int | None
-) -> int:
-    traced = _graph(text, types).specialization
-    return _native.count_steps(traced, list(strides), Options(dict(options)).resolved, gpu)
+def _program(text: str, options: tuple[tuple[str, Any], ...], updated: tuple[int, ...]) -> Program:
+    return Program.from_text(text, Options(dict(options)), updated)

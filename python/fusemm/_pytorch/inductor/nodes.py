@@ -1,0 +1,136 @@
+"""What the nodes of PyTorch's graphs hold: Dynamo's, and the ATen graphs that Inductor gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ..operands import hint_of
+
+HALVES = (torch.float16, torch.bfloat16)
+REALS = (*HALVES, torch.float32, torch.float64)
+
+
+def operator_of(node: Any) -> Any:
+    return getattr(node.target, "overloadpacket", None) if isinstance(node, Node) else None
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(operator_of(node) or node.target, "__name__", node.target))
+
+
+def example(node: Node) -> Any:
+    """The fake tensors or the number that the node gives."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(example(node), torch.Tensor)
+
+
+def tensors_of(node: Node) -> list[Any]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(example(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def is_tuple(node: Node) -> bool:
+    return not is_tensor(node) and bool(tensors_of(node))
+
+
+def is_input(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    return tuple(map(hint_of, example(node).shape))
+
+
+def bytes_of(node: Node) -> int:
+    return sum(prod(map(hint_of, tensor.shape)) * tensor.element_size() for tensor in tensors_of(node))
+
+
+def storages_of(node: Node) -> set[int]:
+    """Those that eager PyTorch would give it."""
+
+    def inner(tensor: Any) -> Iterator[Any]:
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
+        for part in [tensor] if names is None else (getattr(tensor, name) for name in names):
+            if part is not tensor and isinstance(part, torch.Tensor):
+                yield from inner(part)
+            elif part is tensor and torch._C._has_storage(part):
+                yield part
+
+    return {part.untyped_storage()._cdata for tensor in tensors_of(node) for part in inner(tensor)}
+
+
+def memory_order(tensor: Any) -> list[int]:
+    """The axes from the slowest to the fastest. Those of size 1 stay where they are."""
+    shape, strides = list(map(hint_of, tensor.shape)), list(map(hint_of, tensor.stride()))
+    moving = iter(
+        sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -strides[axis])
+    )
+    return [axis if size == 1 else next(moving) for axis, size in enumerate(shape)]
+
+
+def has_gaps(tensor: Any) -> bool:
+    """Or overlaps."""
+    step = 1
+    for axis in reversed(memory_order(tensor)):
+        size = hint_of(tensor.shape[axis])
+        if size != 1 and hint_of(tensor.stride(axis)) != step:
+            return True
+        step *= size
+    return False
+
+
+class Sizes:
+    """Makes nodes for symbolic sizes, from the graph's inputs alone. So no size waits for a tensor."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._sources: dict[Any, tuple[Node, int | None]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            sizes = enumerate(example(node).shape) if is_tensor(node) else [(None, example(node))]
+            for axis, size in sizes:
+                if isinstance(size, torch.SymInt) and size.node.hint is not None:
+                    self._sources.setdefault(size.node.expr, (node, axis))
+
+    def can_make(self, size: Any) -> bool:
+        return not isinstance(size, torch.SymInt) or size.node.expr.free_symbols <= self._sources.keys()
+
+    def replace_queries(self) -> None:
+        for node in list(self._graph.nodes):
+            size = example(node)
+            asks = any(is_tensor(source) and not is_input(source) for source in node.all_input_nodes)
+            if (
+                asks
+                and isinstance(size, torch.SymInt)
+                and size.node.expr.free_symbols
+                and self.can_make(size)
+            ):
+                with self._graph.inserting_before(node):
+                    node.replace_all_uses_with(self.make(size))
+                self._graph.erase_node(node)
+
+    def make(self, size: Any) -> Node:
+        """At the graph's insertion point."""
+        tracer, start = GraphAppendingTracer(self._graph), set(self._graph.nodes)
+
+        def source(node: Node, axis: int | None) -> Proxy:
+            found = (
+                node if axis is None else self._graph.call_function(torch.ops.aten.sym_size.int, (node, axis))
+            )
+            return Proxy(found, tracer)
+
+        symbols = {symbol: source(*self._sources[symbol]) for symbol in size.node.expr.free_symbols}
+        made: Node = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr).node
+        for node in self._graph.nodes:
+            if node not in start:
+                node.meta["val"] = node.target(*torch.fx.map_arg(node.args, example))
+        return made
