@@ -1,1 +1,1 @@
-"""PyTorch modules whose weights are Quantized, and the functions that put them into a model."""
+"""Layers of PyTorch models that run on fusemm, and the functions that put them into a model."""

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 
 from .._blas import run_formula
 from .._kinds import name_of_dtype
-from .._language import grouped_mm
 from .._native import Error
 from .._quantized import Quantized
+from . import experts
 from .stored import PARTS, aligned, entries_of, weight_from
 
 
@@ -117,44 +117,9 @@ class _Conv1D(QuantizedLayer):
         return run_formula(_conv1d, self.jit_options, None, x, self.weight, self.bias)
 
 
-def _grouped(rows: Any, weight: Any, bias: Any, experts: Any, ends: Any, is_transposed: bool) -> Any:
-    """The rows are sorted by expert. Autocast has no rule for a grouped product, so this is linear's."""
-    device = rows.device.type
-    is_narrowed = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if is_narrowed else weight.dtype
-    product = grouped_mm(rows.to(dtype), (weight if is_transposed else weight.mT).to(dtype), ends)
-    return product if bias is None else product + bias[experts].to(dtype)
-
-
-def _gathered(x: Any, order: Any, chosen: int, *rest: Any) -> Any:
-    return _grouped(x[order // chosen], *rest)
-
-
-def _combined(rows: Any, inverse: Any, shares: Any, dtype: Any) -> Any:
-    return (rows[inverse].unflatten(0, shares.shape) * shares[..., None]).sum(dim=1).to(dtype)
-
-
 class _Experts(QuantizedLayer):
-    """The gate and the norm are the model's own code, which need not be in the language."""
-
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        options, (up, down) = self.jit_options, weight_names(self)
-        experts, order = top_k_index.flatten().sort(stable=True)
-        numbers = torch.arange(self.num_experts, device=experts.device)
-        groups = experts, torch.searchsorted(experts, numbers, right=True), self.is_transposed
-
-        tokens = hidden_states, order, top_k_index.shape[-1]
-        rows = run_formula(_gathered, options, None, *tokens, *self._weight_and_bias(up), *groups)
-        rows = self._apply_gate(rows) if up == "gate_up_proj" else self.act_fn(rows)
-        rows = run_formula(_grouped, options, None, rows, *self._weight_and_bias(down), *groups)
-        if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts)
-        return run_formula(
-            _combined, options, None, rows, order.argsort(), top_k_weights, hidden_states.dtype
-        )
-
-    def _weight_and_bias(self, name: str) -> tuple[Any, Any]:
-        return getattr(self, name), getattr(self, f"{name}_bias") if self.has_bias else None
+        return experts.forward(self, hidden_states, top_k_index, top_k_weights)
 
 
 def _kind_of(plain_class: Any) -> type[QuantizedLayer] | None:
@@ -176,9 +141,7 @@ def _new_layer(plain_class: type) -> Any:
 
 
 def weight_names(layer: Any) -> tuple[str, ...]:
-    if not hasattr(layer, "is_transposed"):
-        return ("weight",)
-    return "gate_up_proj" if getattr(layer, "has_gate", True) else "up_proj", "down_proj"
+    return experts.weight_names(layer) if hasattr(layer, "is_transposed") else ("weight",)
 
 
 def replaceable_weights(module: Any) -> list[str]:
