@@ -11,11 +11,11 @@ from .. import _native
 from .._native import InvalidArgument, Unsupported
 from .._program import Program
 from .operands import Run, type_of
-from .sharding import REDUCTIONS, Local, Sharding
+from .sharding import REDUCTIONS, Local, Part, Sharding
 
 _COLLECTIVES = {"all_reduce", "all_gather"}
 _VIEWS = {"reshape", "permute", "expand", "slice", "narrow"}
-_COSTLY = {"matmul", *REDUCTIONS}
+_COSTLY = {"matmul", "grouped_mm", *REDUCTIONS}
 _REGISTERS = dict.fromkeys(("e4m3", "e5m2", "f16", "bf16"), "f32") | dict.fromkeys(
     ("uint8", "int8", "int16"), "int32"
 )
@@ -70,6 +70,12 @@ def _in_equal_parts(tensor: Any) -> Any:
 
 def _distributed(local: Any, mesh: Any, placement: Any) -> Any:
     return DTensor.from_local(local, mesh, [placement], run_check=False)
+
+
+def _placement_of(part: Part) -> Any:
+    if part.is_partial:
+        return Partial()
+    return Replicate() if part.axis is None else Shard(part.axis)
 
 
 def _source_of(value: Local) -> Local:
@@ -141,7 +147,7 @@ class _Schedule:
         self._stages = [
             _Stage(program, types) for _ in range(1 + max(stage or 0 for stage in stage_of.values()))
         ]
-        for value, _ in self._results:
+        for value, _, _ in self._results:
             self._stages[stage_of[value] or 0].results.append(value)
         for index in reversed(range(len(self._stages))):
             stage = self._stages[index]
@@ -169,7 +175,4 @@ class _Schedule:
             outputs = run(stage.program, (*arguments, *(passed[value] for value in stage.inputs)))
             results.update(zip(stage.results, outputs, strict=False))
             passed.update(zip(stage.passed_on, outputs[len(stage.results) :], strict=True))
-        return tuple(
-            _distributed(results[value], mesh, Replicate() if axis is None else Shard(axis))
-            for value, axis in self._results
-        )
+        return tuple(_distributed(results[part.value], mesh, _placement_of(part)) for part in self._results)
