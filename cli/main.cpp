@@ -38,6 +38,9 @@ void add_options(CLI::App& command, ProgramRequest& request) {
   command.add_flag_callback(
       "--batch-invariant", [&request] { request.options.emplace_back("batch_invariant", "yes"); },
       "Give a row's results the same bits in any batch");
+  command.add_flag_callback(
+      "--rounds-intermediates", [&request] { request.options.emplace_back("rounds_intermediates", "yes"); },
+      "Let 16-bit values be rounded between steps, as in eager code");
 }
 
 void add_strategy(CLI::App& command, ProgramRequest& request) {

@@ -72,6 +72,9 @@ struct Options {
   bool batch_invariant = false;  ///< A row's results have the same bits in any batch.
   /// The rows of a wide product that are worked on at a time: a multiple of 16. 0: the planner chooses.
   int chunk_rows = 0;
+  /// A 16-bit value that passes between steps may be rounded to its type, as in eager code. It moves fewer
+  /// bytes.
+  bool rounds_intermediates = false;
 };
 
 /// The catalogue of the `mma` loop for f16, bf16 or f32, up to an autotuning level.

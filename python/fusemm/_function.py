@@ -235,7 +235,7 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Makes array code around a matrix product run as fused kernels. `fn` may be a module.
 
     It is also a decorator. The options are `precision`, `strategy`, `level`, `config`, `backend`,
-    `platform`, `max_sms`, `batch_invariant` and `chunk_rows`.
+    `platform`, `max_sms`, `batch_invariant`, `chunk_rows` and `rounds_intermediates`.
     """
     return functools.partial(Function, options=options) if fn is None else Function(fn, options)
 

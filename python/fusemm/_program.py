@@ -130,16 +130,18 @@ class Program:
         A program that is never given its outputs has new results, which may hold its temporaries for a time.
         So may the operands at the positions `spent`, which nobody reads afterwards. It then takes no sizes.
         """
-        self.updates, self._ownership = tuple(updates), (has_new_results, list(spent))
+        self.updates, self.has_new_results, self._spent = tuple(updates), has_new_results, list(spent)
         self.build, self.options, self._names = body, options, tuple(names)
         self.source: dict[str, Any] | None = None  # JSON from which any process can make it, for any size.
         self._derived: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
 
     @staticmethod
-    def from_text(text: str, options: Options, updates: Sequence[int] = ()) -> Program:
+    def from_text(
+        text: str, options: Options, updates: Sequence[int] = (), has_new_results: bool = False
+    ) -> Program:
         parsed = _native.ParsedProgram(text)
-        program = Program(parsed.evaluate, options, parsed.argument_names, updates)
+        program = Program(parsed.evaluate, options, parsed.argument_names, updates, has_new_results)
         program.source = {"text": text}
         return program
 
@@ -188,7 +190,9 @@ class Program:
         return call, self.derived((call.key, *sizes.items()), build)
 
     def _finish(self, builder: _native.Builder, values: list[Any]) -> Specialization:
-        return Specialization(builder, list(self.build(values)), self.options.resolved, *self._ownership)
+        return Specialization(
+            builder, list(self.build(values)), self.options.resolved, self.has_new_results, self._spent
+        )
 
     def run_if_warm(self, operands: tuple[Any, ...]) -> Any:
         """The results, or NotImplemented."""

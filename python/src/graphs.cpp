@@ -38,10 +38,10 @@ std::vector<Value> replay(const api::Specialization& traced, const std::vector<V
   return results;
 }
 
-/// The estimated times of a call and of the same work unfused, in nanoseconds, for row-major results.
+/// The estimated times of a call and of the same work unfused, in nanoseconds, for new results.
 std::optional<std::pair<double, double>> estimate_times(const api::Specialization& traced,
                                                         const nb::list& strides, std::optional<int> gpu) {
-  lower::Problem problem{traced.graph()};
+  lower::Problem problem{.graph = traced.graph(), .has_new_results = true};
   for (const nb::handle argument : strides) problem.arguments.push_back({to_dims(argument)});
   for (const TensorType& result : traced.result_types()) {
     const std::optional<int> updated = updated_argument(traced.graph(), problem.results.size());
@@ -68,7 +68,7 @@ void bind_graphs(nb::module_& module) {
       .def("__init__",
            [](Derivative* self, const api::Specialization& traced, const Values& arguments,
               const std::vector<int>& positions) {
-             new (self) Derivative(traced.graph(), arguments, positions, traced.options().batch_invariant);
+             new (self) Derivative(traced.graph(), arguments, positions, traced.options());
            })
       .def("forward", [](const Derivative& self, const Values& arguments) { return self.forward(arguments); })
       .def("backward",

@@ -128,9 +128,9 @@ nb::object config_of(const Plan& plan) {
 }
 
 Options make_options(const nb::dict& given) {
-  constexpr std::array<std::string_view, 9> kNames = {"precision", "strategy",        "level",
-                                                      "config",    "backend",         "platform",
-                                                      "max_sms",   "batch_invariant", "chunk_rows"};
+  constexpr std::array<std::string_view, 10> kNames = {
+      "precision", "strategy", "level",           "config",     "backend",
+      "platform",  "max_sms",  "batch_invariant", "chunk_rows", "rounds_intermediates"};
   Options options;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string>(key);
@@ -145,6 +145,7 @@ Options make_options(const nb::dict& given) {
     if (name == "max_sms") read(name, value, options.max_sms);
     if (name == "chunk_rows") read(name, value, options.chunk_rows);
     if (name == "batch_invariant") read(name, value, options.batch_invariant);
+    if (name == "rounds_intermediates") read(name, value, options.rounds_intermediates);
   }
   return api::resolve(options);
 }

@@ -28,6 +28,7 @@ void add_options(api::Key& key, const Options& options) {
   key.add(options.max_sms);
   key.add(options.chunk_rows);
   key.add(options.batch_invariant ? 1 : 0);
+  key.add(options.rounds_intermediates ? 1 : 0);
   key.add(static_cast<int>(options.backend));
   for_each_config_field([&]<class Field>(std::string_view /*name*/, std::optional<Field> Config::*member) {
     const std::optional<Field>& field = options.config.*member;

@@ -13,7 +13,7 @@ Gradient differentiate(const ir::Graph& graph, List<Argument> arguments, List<in
   for (const Argument& argument : arguments)
     declared.push_back(declare(builder, graph.argument_names[declared.size()], argument));
   const auto derivative = std::make_shared<const grad::Derivative>(
-      graph, std::move(declared), std::vector(positions.begin(), positions.end()), options.batch_invariant);
+      graph, std::move(declared), std::vector(positions.begin(), positions.end()), options);
 
   std::vector<std::string> names;
   for (const int index : derivative->kept_arguments()) names.push_back(text("arg{}", index));

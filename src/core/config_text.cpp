@@ -75,9 +75,9 @@ Config parse_config(std::string_view fields) {
 }
 
 void set_option(Options& options, std::string_view name, std::string_view value) {
-  constexpr std::array<std::string_view, 9> kNames = {"precision", "strategy",        "level",
-                                                      "config",    "backend",         "platform",
-                                                      "max_sms",   "batch_invariant", "chunk_rows"};
+  constexpr std::array<std::string_view, 10> kNames = {
+      "precision", "strategy", "level",           "config",     "backend",
+      "platform",  "max_sms",  "batch_invariant", "chunk_rows", "rounds_intermediates"};
   find_name("option", name, kNames);
   if (name == "precision") options.precision = parse_precision(value);
   if (name == "strategy") options.strategy = parse_strategy(value);
@@ -88,6 +88,7 @@ void set_option(Options& options, std::string_view name, std::string_view value)
   if (name == "max_sms") read_field(name, value, options.max_sms);
   if (name == "chunk_rows") read_field(name, value, options.chunk_rows);
   if (name == "batch_invariant") read_field(name, value, options.batch_invariant);
+  if (name == "rounds_intermediates") read_field(name, value, options.rounds_intermediates);
 }
 
 }  // namespace fusemm

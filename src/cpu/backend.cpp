@@ -150,7 +150,8 @@ lower::Limits limits_for(const Options& options) {
   return {.row_span = options.batch_invariant ? kSpan : fitting,
           .decodes = [](const lower::Operand&, const lower::Operand&) { return true; },
           .is_batch_invariant = options.batch_invariant,
-          .chunk_rows = options.chunk_rows};
+          .chunk_rows = options.chunk_rows,
+          .rounds_intermediates = options.rounds_intermediates};
 }
 
 std::int64_t packing_width(DType dtype, std::int64_t lines) {

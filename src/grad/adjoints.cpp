@@ -61,19 +61,19 @@ Value with_batches_as_rows(const Value& x, const Dims& summed) {
 }
 
 /// `x` as a tensor that is already rounded, times a moderate constant. A product can then read it where it
-/// is.
-std::pair<Value, double> without_constant_factor(const Value& x) {
+/// is. If it `may_round`, the tensor need only be one that another product stores.
+std::pair<Value, double> without_constant_factor(const Value& x, bool may_round) {
   constexpr double kLargestFactor = 256;
   const ir::Expression& last = ir::inside(x);
   if (last.node.op == Op::reshape) {
-    const auto [inner, factor] = without_constant_factor(last.operand(0));
+    const auto [inner, factor] = without_constant_factor(last.operand(0), may_round);
     return {reshape(inner, x.shape()), factor};
   }
   for (int side = 0; side < 2 && last.node.op == Op::mul; ++side) {
     const double factor = ir::literal_of(last.operand(side)).value_or(ir::Literal{}).real;
     const Value other = last.operand(1 - side);
     if (std::abs(factor) <= kLargestFactor && std::abs(factor) >= 1 / kLargestFactor &&
-        other.dtype() == x.dtype() && ir::inside(other).exact == x.dtype())
+        other.dtype() == x.dtype() && (may_round || ir::inside(other).exact == x.dtype()))
       return {other, factor};
   }
   return {x, 1};
@@ -177,7 +177,8 @@ class Propagation {
 
   /// The batches that an operand is broadcast over become part of K, so that no sum follows the product.
   void through_product(const Node& product, int side, const Value& scaled) {
-    const auto [g, factor] = is_adapter(product) ? without_constant_factor(scaled) : std::pair(scaled, 1.0);
+    const auto [g, factor] =
+        is_adapter(product) ? without_constant_factor(scaled, primal_.may_round) : std::pair(scaled, 1.0);
     NodeId target = product.operands.at(side);
     Dims summed;
     if (node(target).op == Op::expand) {

@@ -18,6 +18,7 @@ struct Primal {
   std::function<Value(ir::NodeId)> value;
   /// The node rounded to its type and read from memory, so that every reader sees the same bits.
   std::function<Value(ir::NodeId)> stored;
+  bool may_round = false;  ///< As Options::rounds_intermediates.
 };
 
 /// A gradient that arrives at a node from outside the graph.

@@ -8,11 +8,11 @@
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "grad/early.hpp"
-#include "grad/slices.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
 #include "ir/moved_norms.hpp"
 #include "ir/roundings.hpp"
+#include "ir/sliced_operands.hpp"
 
 namespace fusemm::grad {
 namespace {
@@ -96,8 +96,9 @@ NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments) {
 }
 
 Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions,
-                       bool is_batch_invariant)
+                       const Options& options)
     : graph_(std::move(graph)),
+      rounds_intermediates_(options.rounds_intermediates),
       results_(graph_.results.size()),
       arguments_(std::move(arguments)),
       positions_(std::move(positions)) {
@@ -108,7 +109,8 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
 
   refuse_quantizing(graph_, positions_);
 
-  if (std::optional<ir::Graph> sliced = with_operands_sliced(graph_)) graph_ = std::move(*sliced);
+  if (auto sliced = ir::with_operands_sliced(graph_, ir::SliceGoal::narrow_gradients))
+    graph_ = std::move(*sliced);
   if (std::optional<EarlyGradients> early = with_early_gradients(graph_, active_nodes(graph_, positions_))) {
     graph_ = std::move(early->graph);
     early_ = early->count;
@@ -117,7 +119,8 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
   NodeValues reached = choose_sources();
   // Past its products, a norm's scale gets its gradient from their saved values, a step before it is needed.
   const auto is_worth_moving = [&](NodeId normalised, NodeId product) {
-    return !is_batch_invariant && active_[normalised] &&
+    return !options.batch_invariant && active_[normalised] &&
+           !(rounds_intermediates_ && ir::starts_adapter(graph_, product)) &&
            std::cmp_greater_equal(sources_.values[product].output, results_ + early_);
   };
   if (std::optional<ir::Graph> moved = ir::with_moved_norms(graph_, is_worth_moving)) {
@@ -166,8 +169,9 @@ NodeValues Derivative::choose_sources() {
     const NodeId seeded = index < results_ ? result : owner_of(index - results_);
     if (index != loss_) seeds.push_back({seeded, zeros(seeded)});
   }
-  NodeValues reached = propagate(graph_, active_, seeds, {noting(sources_.values), noting(sources_.stored)});
-  choose_saved(graph_, sources_, outputs_);
+  NodeValues reached = propagate(graph_, active_, seeds,
+                                 {noting(sources_.values), noting(sources_.stored), rounds_intermediates_});
+  choose_saved(graph_, sources_, outputs_, rounds_intermediates_);
   return reached;
 }
 
@@ -265,9 +269,9 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
       if (!stored[id]) stored[id] = again.back();
     }
   }
-  const NodeValues found = propagate(
-      graph_, active_, seeds,
-      {[&](NodeId id) { return values[id].value(); }, [&](NodeId id) { return stored[id].value(); }});
+  const NodeValues found = propagate(graph_, active_, seeds,
+                                     {[&](NodeId id) { return values[id].value(); },
+                                      [&](NodeId id) { return stored[id].value(); }, rounds_intermediates_});
 
   NodeValues by_position(arguments_.size());
   for (std::size_t id = 0; id < found.size(); ++id) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "fusemm/options.hpp"
 #include "fusemm/value.hpp"
 #include "grad/adjoints.hpp"
 #include "grad/saving.hpp"
@@ -20,9 +21,9 @@ NodeValues replay(const ir::Graph& graph, std::span<const Value> arguments);
 class Derivative {
  public:
   /// `arguments` give only their types and shapes. Gradients are wanted for those at `positions`.
-  /// With `is_batch_invariant`, the forward pass keeps the arithmetic of the graph.
+  /// Under `batch_invariant`, the forward pass keeps the arithmetic of the graph.
   Derivative(ir::Graph graph, std::vector<Value> arguments, std::vector<int> positions,
-             bool is_batch_invariant);
+             const Options& options);
 
   /// The outputs: the graph's results, and then the saved values.
   [[nodiscard]] std::vector<Value> forward(std::span<const Value> arguments) const;
@@ -55,6 +56,7 @@ class Derivative {
                  std::vector<Seed>& seeds) const;
 
   ir::Graph graph_;  ///< With the further results of early.hpp, if there are early gradients.
+  bool rounds_intermediates_;
   std::size_t results_;
   std::size_t early_ = 0;
   std::optional<std::size_t> loss_;  ///< The result whose gradients those are.

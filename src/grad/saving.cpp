@@ -23,8 +23,9 @@ std::vector<bool> nodes_after(const ir::Graph& graph, std::initializer_list<OpKi
 /// Visits each node after all its users.
 class Chooser {
  public:
-  Chooser(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs)
+  Chooser(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs, bool may_round)
       : graph_(graph),
+        may_round_(may_round),
         sources_(sources),
         outputs_(outputs),
         after_reduction_(nodes_after(graph, {OpKind::reduction})),
@@ -33,7 +34,11 @@ class Chooser {
         must_be_stored_(graph.nodes.size()),
         is_normalised_(graph.nodes.size()) {
     for (const ir::Node& node : graph.nodes) {
-      if (const auto rows = ir::summed_squares(graph, node)) is_normalised_[*rows] = true;
+      const auto rows = ir::summed_squares(graph, node);
+      // The step before a layer norm stores its rows as they are before they are centred.
+      if (rows)
+        is_normalised_[may_round && graph.nodes[*rows].op == Op::sub ? graph.nodes[*rows].operands[0]
+                                                                     : *rows] = true;
     }
     for (std::size_t id = 0; id < graph.nodes.size(); ++id)
       is_at_hand_.push_back(sources.values[id].is_needed || follows_from_needed(graph.nodes[id]));
@@ -60,8 +65,9 @@ class Chooser {
     // A saved reduction was made of unrounded values, and exp(x - logsumexp(x)) must meet the same ones.
     // Nothing cancels against a sum of squares.
     const bool is_saved_reduction = is_reduced(node) && is_floating(node.dtype) &&
-                                    sources_.values[id].is_needed && !ir::summed_squares(graph_, node);
-    const bool is_saved_cast = node.op == Op::cast && sources_.values[id].output >= 0;
+                                    sources_.values[id].is_needed && !ir::summed_squares(graph_, node) &&
+                                    !(may_round_ && node.op == Op::mean);
+    const bool is_saved_cast = may_round_ && node.op == Op::cast && sources_.values[id].output >= 0;
     if (kind == OpKind::product || is_saved_cast || !(is_saved_reduction || must_be_exact_[id])) return;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       must_be_exact_[node.operands.at(side)] = true;
@@ -73,6 +79,13 @@ class Chooser {
     const OpKind kind = ir::info(node.op).kind;
     return (kind == OpKind::source || kind == OpKind::layout || kind == OpKind::pointwise) &&
            all_operands(node, is_at_hand_);
+  }
+
+  /// Whether each of two terms would need a tensor saved for it, as a product and its adapter would.
+  [[nodiscard]] bool joins_products(const ir::Node& node) const {
+    return node.op == Op::add && std::ranges::all_of(ir::operands_of(node), [&](NodeId term) {
+             return !is_at_hand_[term] && graph_.nodes[term].op != Op::expand;
+           });
   }
 
   /// Such as an activation: the epilogue that applies its slope loads all that it takes to make it again. A
@@ -124,7 +137,7 @@ class Chooser {
       sources_.stored[node.operands[0]].is_needed = true;
       return -1;
     }
-    const Output exact{id, node.op == Op::cast ? node.dtype : register_type(node.dtype)};
+    const Output exact{id, may_round_ && node.op == Op::cast ? node.dtype : register_type(node.dtype)};
     const Output enough = must_be_exact_[id] ? exact : Output{id, node.dtype};
     // A comparison with a reduced value may come out differently a second time, unless it is of integers.
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
@@ -133,6 +146,7 @@ class Chooser {
     // The rows that a norm takes cost no more to keep than the product in them, and are one load.
     if (is_normalised_[id] && after_sum_[id] && !follows_from_needed(node) && !is_product(node))
       return save(enough);
+    if (may_round_ && joins_products(node)) return save(enough);
     if (is_fragile || std::find(outputs_.begin(), outputs_.end(), enough) != outputs_.end())
       return save(enough);
 
@@ -161,6 +175,7 @@ class Chooser {
   }
 
   const ir::Graph& graph_;
+  bool may_round_;
   ValueSources& sources_;
   std::vector<Output>& outputs_;
   std::vector<bool> after_reduction_;
@@ -173,8 +188,9 @@ class Chooser {
 
 }  // namespace
 
-void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs) {
-  Chooser chooser(graph, sources, outputs);
+void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs,
+                  bool may_round) {
+  Chooser chooser(graph, sources, outputs, may_round);
   for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) chooser.visit(id);
 }
 

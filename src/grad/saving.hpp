@@ -35,6 +35,7 @@ inline bool reads_stored_operands(const ir::Node& node) {
 
 /// Takes what the chain rule needs, and marks all that this needs in turn. `outputs` starts as the graph's
 /// results, and gains what must be saved.
-void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs);
+void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs,
+                  bool may_round);
 
 }  // namespace fusemm::grad

@@ -188,6 +188,15 @@ std::optional<NodeId> summed_squares(const Graph& graph, const Node& node) {
   return unconverted(graph, square.operands[0]);
 }
 
+bool starts_adapter(const Graph& graph, NodeId product) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    if (node.op != Op::matmul) return false;
+    NodeId left = unconverted(graph, node.operands[0]);
+    while (graph.nodes[left].op == Op::reshape) left = unconverted(graph, graph.nodes[left].operands[0]);
+    return left == product;
+  });
+}
+
 std::optional<Graph> with_moved_norms(const Graph& graph, const MoveChoice& is_chosen) {
   return NormMover(graph, is_chosen).run();
 }

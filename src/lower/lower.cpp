@@ -7,6 +7,7 @@
 #include "core/dtype.hpp"
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
+#include "ir/sliced_operands.hpp"
 #include "lower/chunks.hpp"
 #include "lower/coded_operand.hpp"
 #include "lower/node_traits.hpp"
@@ -109,7 +110,8 @@ Draft draft_rewritten(const Problem& problem, const Limits& limits) {
     std::vector<Step>& steps = grouping.steps;
     keep_repeated_values_equal(steps);
     if (limits.is_batch_invariant) keep_rows_alike(steps);
-    const bool reads_back = limits.shares_accesses && read_results_back(problem, steps);
+    const bool reads_back =
+        limits.shares_accesses && read_results_back(problem, steps, limits.rounds_intermediates);
     if (limits.joins_steps) mark_joints(problem, steps);
     return {std::move(steps), std::move(swept.temporary_bytes),
             reads_back || grouping.shares_loads || swept.spares_transposes ? Fusions{kSharedAccesses} : 0};
@@ -120,9 +122,11 @@ Draft draft_rewritten(const Problem& problem, const Limits& limits) {
 bool move_norms(Problem& problem, const Limits& limits) {
   if (!limits.moves_norms || limits.is_batch_invariant) return false;
   const std::vector<Traits> traits = traits_of(problem.graph, limits);
-  std::optional<ir::Graph> moved = ir::with_moved_norms(
-      problem.graph,
-      [&](ir::NodeId normalised, ir::NodeId /*product*/) { return traits[normalised].in_epilogue; });
+  std::optional<ir::Graph> moved =
+      ir::with_moved_norms(problem.graph, [&](ir::NodeId normalised, ir::NodeId product) {
+        return traits[normalised].in_epilogue &&
+               !(limits.rounds_intermediates && ir::starts_adapter(problem.graph, product));
+      });
   if (moved) problem.graph = std::move(*moved);
   return moved.has_value();
 }
@@ -151,6 +155,9 @@ Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) 
   const Quantizing quantizing = spell_out_quantizing(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
+  // Codes and their scales have their own places in the steps.
+  if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
+    keep_intermediates(problem, limits);
   Draft draft = draft_rewritten(problem, limits);
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
@@ -175,12 +182,16 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
   // A product of one row joins a sum of one row, but not one that it is broadcast into.
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
+  // What is kept depends on the sizes.
+  if (limits.is_batch_invariant) limits.rounds_intermediates = false;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
   if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
 
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
+  if (auto sliced = ir::with_operands_sliced(problem.graph, ir::SliceGoal::rows_of_chains))
+    problem.graph = std::move(*sliced);
   const Drafter whole = [&](const Problem& part) { return draft_whole(part, limits); };
   const Drafter unquantized = [&](const Problem& part) {
     Limits exact = limits;

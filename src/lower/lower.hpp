@@ -50,8 +50,9 @@ struct Limits {
   bool joins_steps = false;
   /// No choice may depend on the number of rows, if it changes the bits of a row's results.
   bool is_batch_invariant = false;
-  /// As Options::chunk_rows.
+  /// These two are as in Options.
   std::int64_t chunk_rows = 0;
+  bool rounds_intermediates = false;
   /// Whether to make the step's f32 product a sum of f16 ones, given that it can be. Empty: never.
   std::function<bool(const Step& step)> splits;
 };

@@ -6,6 +6,26 @@
 #include "lower/views.hpp"
 
 namespace fusemm::lower {
+namespace {
+
+bool chooses(ir::Op op) {
+  using enum ir::Op;
+  return is_comparison(op) || op == amax || op == amin || op == argmax || op == argmin ||
+         op == topk_positions;
+}
+
+/// By node: whether it leads to one of these operations, and through no product or operation that `hides` it.
+std::vector<bool> nodes_behind(const ir::Graph& graph, bool (*is_one)(ir::Op), bool (*hides)(ir::Op)) {
+  std::vector<bool> behind(graph.nodes.size());
+  for (std::size_t id = behind.size(); id-- > 0;) {
+    const ir::Node& node = graph.nodes[id];
+    if (is_product(node) || hides(node.op) || !(is_one(node.op) || behind[id])) continue;
+    for (const ir::NodeId operand : operands_of(node)) behind[operand] = true;
+  }
+  return behind;
+}
+
+}  // namespace
 
 std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
   std::vector<Traits> all;
@@ -42,17 +62,15 @@ std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
 }
 
 std::vector<bool> nodes_behind_choices(const ir::Graph& graph) {
-  using ir::Op;
-  std::vector<bool> behind(graph.nodes.size());
-  for (std::size_t id = behind.size(); id-- > 0;) {
-    const ir::Node& node = graph.nodes[id];
-    const bool chooses = is_comparison(node.op) || node.op == Op::amax || node.op == Op::amin ||
-                         node.op == Op::argmax || node.op == Op::argmin || node.op == Op::topk_positions ||
-                         node.op == Op::gather_along;
-    if (is_product(node) || !(chooses || behind[id])) continue;
-    for (const ir::NodeId operand : operands_of(node)) behind[operand] = true;
-  }
-  return behind;
+  return nodes_behind(
+      graph, [](ir::Op op) { return chooses(op) || op == ir::Op::gather_along; },
+      [](ir::Op) { return false; });
+}
+
+std::vector<bool> nodes_that_need_their_bits(const ir::Graph& graph) {
+  return nodes_behind(
+      graph, [](ir::Op op) { return chooses(op) || op == ir::Op::sumexp || op == ir::Op::logsumexp; },
+      [](ir::Op op) { return op == ir::Op::sum || op == ir::Op::mean; });
 }
 
 }  // namespace fusemm::lower

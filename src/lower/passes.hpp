@@ -53,6 +53,10 @@ std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& pr
 /// Makes each short sum across gathered rows a chain of additions, which needs no partial results.
 void unroll_gathered_sums(Problem& problem);
 
+/// Follows share_accumulators. Marks as `kept` the values that later steps load, and has those steps compute
+/// the rest from them. A kept value may be rounded to its 16-bit type.
+void keep_intermediates(Problem& problem, const Limits& limits);
+
 struct PlacedStep {
   int generation = 0;
   Step step;
@@ -90,8 +94,9 @@ Grouping group_pieces(Pieces& swept, const Limits& limits);
 /// one.
 bool mark_early_updates(const Problem& problem, const std::vector<Step>& steps, std::vector<bool>& buffered);
 
-/// Where a temporary would be a copy of a new result, has its readers read that. True if there is one.
-bool read_results_back(const Problem& problem, std::vector<Step>& steps);
+/// Where a temporary would be a copy of a new result, has its readers read that. With `merges_temporaries`,
+/// the same for a copy of another temporary. True if there is one.
+bool read_results_back(const Problem& problem, std::vector<Step>& steps, bool merges_temporaries);
 
 /// Sets each step's joint.
 void mark_joints(const Problem& problem, std::vector<Step>& steps);

@@ -42,8 +42,12 @@ void replace(Step& step, Buffer temporary, Buffer result) {
 
 }  // namespace
 
-bool read_results_back(const Problem& problem, std::vector<Step>& steps) {
-  if (!problem.has_new_results) return false;
+bool read_results_back(const Problem& problem, std::vector<Step>& steps, bool merges_temporaries) {
+  const auto can_be_read = [&](Buffer buffer) {
+    if (buffer.kind == Buffer::Kind::temporary) return merges_temporaries;
+    const Layout& result = problem.results[buffer.index];
+    return problem.has_new_results && !result.updates && result.alignment == kMaxAlignment;
+  };
   bool any = false;
   for (const Step& writer : steps) {
     const std::vector<Access> writes = writes_of(writer);
@@ -51,9 +55,8 @@ bool read_results_back(const Problem& problem, std::vector<Step>& steps) {
       // Integers may be indices.
       if (copy.buffer.kind != Buffer::Kind::temporary || !is_floating(copy.dtype)) continue;
       const auto twin = std::ranges::find_if(writes, [&](const Access& other) {
-        return other.buffer.kind == Buffer::Kind::result && writes_the_same(copy, other) &&
-               !problem.results[other.buffer.index].updates &&
-               problem.results[other.buffer.index].alignment == kMaxAlignment &&
+        return other.buffer != copy.buffer && can_be_read(other.buffer) && writes_the_same(copy, other) &&
+               std::ranges::count(writes_of(writer), other.buffer, &Access::buffer) > 0 &&
                std::ranges::all_of(steps, [&](const Step& step) {
                  return all_have_twins(step.stores, copy.buffer, other.buffer) &&
                         all_have_twins(step.reductions, copy.buffer, other.buffer);

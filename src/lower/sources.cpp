@@ -65,8 +65,9 @@ std::pair<ir::NodeId, bool> rearranged_from(const ir::Graph& graph, ir::NodeId i
 /// groups and for the places that an index gives.
 class SourceFinder {
  public:
-  SourceFinder(const Problem& problem, const Dims& shape, StoreNode store)
+  SourceFinder(const Problem& problem, const Dims& shape, StoreNode store, bool spares_broadcasts = false)
       : problem_(problem),
+        spares_broadcasts_(spares_broadcasts),
         nodes_(problem.graph.nodes),
         shape_(shape),
         store_(std::move(store)),
@@ -212,8 +213,20 @@ class SourceFinder {
   }
 
   Found in_memory(ir::NodeId id, DType dtype, AffineId position) {
-    const std::optional<Found> found = in_input(id, position);
+    std::optional<Found> found = in_input(id, position);
+    if (!found && spares_broadcasts_) found = under_broadcast(id, dtype, position);
     return found ? *found : stored(id, dtype, nodes_[id].shape.size() - 1, position);
+  }
+
+  /// Each token's gradient is stored once, and not for each of its experts.
+  std::optional<Found> under_broadcast(ir::NodeId id, DType dtype, AffineId position) {
+    ir::NodeId base = id;
+    const auto inside = follow_layouts(problem_.graph, domain_, base, position);
+    const Dims& shape = nodes_[base].shape;
+    if (!inside || shape.empty() || element_count(shape) >= element_count(nodes_[id].shape) ||
+        !split_by_axes(domain_, *inside, shape))
+      return std::nullopt;
+    return stored(base, dtype, shape.size() - 1, *inside);
   }
 
   Found looked_up(const ir::Node& node, AffineId position, DType dtype) {
@@ -272,6 +285,7 @@ class SourceFinder {
   }
 
   const Problem& problem_;
+  bool spares_broadcasts_;
   const std::vector<ir::Node>& nodes_;
   Dims shape_;
   StoreNode store_;
@@ -363,9 +377,9 @@ std::array<OperandView, 2> unplaced_operands(const Problem& problem, const ir::N
   return product_operands(problem, product, anywhere).front().operands;
 }
 
-OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype,
-                           const StoreNode& store) {
-  return SourceFinder(problem, node.shape, store).source(node, dtype);
+OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype, const StoreNode& store,
+                           bool spares_broadcasts) {
+  return SourceFinder(problem, node.shape, store, spares_broadcasts).source(node, dtype);
 }
 
 Lookup listed_index(const Problem& problem, const ir::Node& node, const StoreNode& store) {

@@ -73,7 +73,8 @@ std::array<OperandView, 2> unplaced_operands(const Problem& problem, const ir::N
 
 /// Where the elements of a `gather_along` lie. A source that must be stored is stored as `dtype`. Of a
 /// `sum_along` it gives the values, whose index is the table of an Inversion that is yet to be named.
-OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype, const StoreNode& store);
+OperandView indexed_source(const Problem& problem, const ir::Node& node, DType dtype, const StoreNode& store,
+                           bool spares_broadcasts);
 
 /// The index of an indexing node as an Inversion reads it: along its columns, in batches.
 Lookup listed_index(const Problem& problem, const ir::Node& node, const StoreNode& store);

@@ -52,6 +52,7 @@ class Sweep {
         traits_(traits_of(graph_, limits)),
         shared_(shared_operands(graph_, may_spare_transposes())),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
+        needs_its_bits_(nodes_that_need_their_bits(graph_)),
         waiting_(graph_.nodes.size()),
         operand_stores_(graph_.nodes.size()) {
     short_rows_.long_row_span = 0;
@@ -132,9 +133,9 @@ class Sweep {
     if (is_product(node))
       segments_ = product_operands(problem_, node, std::ref(requests), shared_, limits_.gathers_operands);
     if (is_indexed) {
-      const bool is_wide = is_behind_wide_result_[id] && is_floating(node.dtype);
+      const bool is_wide = is_behind_wide_result_[id] && is_floating(node.dtype) && !may_round(id);
       source_ = indexed_source(problem_, node, is_wide ? register_type(node.dtype) : node.dtype,
-                               std::ref(requests));
+                               std::ref(requests), limits_.rounds_intermediates);
     }
     std::size_t terms = 0;
     for (Piece* piece : waiting_[id]) terms += merge_equal_terms(*piece, id);
@@ -276,6 +277,10 @@ class Sweep {
     return inversion;
   }
 
+  [[nodiscard]] bool may_round(NodeId id) const {
+    return limits_.rounds_intermediates && !needs_its_bits_[id];
+  }
+
   [[nodiscard]] bool is_cheap(NodeId id) const { return traits_[id].cost <= kCheapNodes; }
 
   [[nodiscard]] bool is_dear(NodeId id, const std::vector<User>& users) const {
@@ -283,6 +288,7 @@ class Sweep {
     if (kind == OpKind::layout) return false;
     if (kind == OpKind::reduction || graph_.nodes[id].op == Op::sum_along || traits_[id].in_epilogue)
       return true;
+    if (limits_.rounds_intermediates && kind == OpKind::indexing) return true;
     std::set<int> generations;
     for (const User& user : users) {
       // The passes that quantize a value are bound by memory.
@@ -355,7 +361,12 @@ class Sweep {
   /// Has the users with no structure load the node, and adds to `users` the pieces that write it.
   void store_for(NodeId id, std::vector<User>& users, int generation) {
     const ir::Node& node = graph_.nodes[id];
-    const DType dtype = ir::is_kept(node) ? node.dtype : register_type(node.dtype);
+    // A value that was only widened from bf16 has that type in eager code too.
+    const bool is_narrow = node.dtype == DType::bf16 ||
+                           (node.op == Op::promote && graph_.nodes[node.operands[0]].dtype == DType::bf16);
+    const bool rounds = is_narrow && register_type(node.dtype) == DType::f32 && may_round(id) &&
+                        ir::info(node.op).kind != OpKind::reduction;
+    const DType dtype = ir::is_kept(node) ? node.dtype : rounds ? DType::bf16 : register_type(node.dtype);
     const Buffer buffer = add_temporary(node.shape, dtype);
     for (const User& user : users) {
       if (!user.structure) load(*user.piece, id, buffer, dtype, generation);
@@ -497,8 +508,9 @@ class Sweep {
     piece.reducer = node.op;
     if (piece.target.buffer.kind == Buffer::Kind::temporary) piece.reductions.emplace(id, true);
     // The sums within a backward pass have rounded terms anyway.
-    piece.may_approximate = problem_.has_new_results && node.op == Op::sum && !is_behind_wide_result_[id] &&
-                            piece.target.buffer.kind == Buffer::Kind::temporary;
+    piece.may_approximate =
+        problem_.has_new_results && node.op == Op::sum && !is_behind_wide_result_[id] &&
+        (piece.target.buffer.kind == Buffer::Kind::temporary || limits_.rounds_intermediates);
 
     piece.value = demand(piece, node.operands[0], position);
   }
@@ -561,6 +573,7 @@ class Sweep {
   std::vector<Traits> traits_;
   std::vector<bool> shared_;                  ///< By node.
   std::vector<bool> is_behind_wide_result_;   ///< By node.
+  std::vector<bool> needs_its_bits_;          ///< By node.
   std::vector<std::vector<Piece*>> waiting_;  ///< By node.
   std::vector<std::map<std::pair<int, DType>, OperandStore>>
       operand_stores_;                                 ///< By node, contiguous axis and type.

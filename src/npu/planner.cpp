@@ -118,7 +118,8 @@ NpuPlan make_plan(const lower::Problem& problem, const Options& options, const C
                                             .panels = 1,
                                             .segments = 1,
                                             .gathers_operands = false,
-                                            .chunk_rows = options.chunk_rows})};
+                                            .chunk_rows = options.chunk_rows,
+                                            .rounds_intermediates = options.rounds_intermediates})};
   const std::optional<Tiling>& pinned = options.config.tiling;
   const std::vector<Mnk> written = written_sizes(problem.graph);
   if (pinned) check_sizes(*pinned, written, plan.pipeline);

@@ -165,6 +165,7 @@ std::string describe_options(const Options& options) {
   if (options.max_sms > 0) described += text(" max_sms={}", options.max_sms);
   if (options.chunk_rows > 0) described += text(" chunk_rows={}", options.chunk_rows);
   if (options.batch_invariant) described += " batch_invariant=yes";
+  if (options.rounds_intermediates) described += " rounds_intermediates=yes";
   if (options.config != Config{}) described += text(" {}", to_string(options.config));
   return described;
 }

@@ -51,7 +51,7 @@ def _named(name: str) -> Any:
 
 def describe(source: dict[str, Any], arguments: Sequence[Any], results: Sequence[Any]) -> str:
     """`source` has a program's "text" and "options", or its "name" in this process. Beside a text, a
-    "derivative" says which of its passes is meant, for any size.
+    "derivative" says which of its passes is meant, for any size, and "new" that it has new results.
 
     An argument is "tensor" for the operator's next one, `{"quantized": form}` if that is the buffer of one, a
     number, `[i]` for its size i, or the name of a Packed or an exported Quantized. For `run_into` it may be
@@ -86,6 +86,8 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
         graph = program.graph(tuple(type_of(value, hint_of) for value in values))
         source = {"text": graph.specialization.text, "options": program.options.given}
         operands = [operand for operand in operands if not isinstance(operand, int)]
+    if program.has_new_results:
+        source["new"] = True
     shapes = [(kind.dtype, [spell(size) for size in kind.shape]) for kind in results]
     description = describe(source, [spell(operand) for operand in operands], shapes)
     tensors = [tensor for tensor in map(tensor_of, operands) if tensor is not None]
@@ -116,7 +118,11 @@ class Description:
         self._arguments, self._results = fields["arguments"], fields["results"]
         updates = [place for place, argument in enumerate(self._arguments) if argument == UPDATED]
         self._parsed = (
-            None if self.name else Program.from_text(fields["text"], Options(fields["options"]), updates)
+            None
+            if self.name
+            else Program.from_text(
+                fields["text"], Options(fields["options"]), updates, fields.get("new", False)
+            )
         )
         if self._parsed and "derivative" in fields:
             self._parsed = described_pass(self._parsed, **fields["derivative"])

@@ -317,6 +317,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .joins_steps = true,
                        .is_batch_invariant = options.batch_invariant,
                        .chunk_rows = options.chunk_rows,
+                       .rounds_intermediates = options.rounds_intermediates,
                        .splits = splitting_rule(gpu, options)};
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;

@@ -23,7 +23,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _native
 from ..._native import InvalidArgument
 from .. import dispatch  # noqa: F401  (It has the operator's kernel.)
-from . import aten, calls, comparisons, cuts, launches, ranges, report, tail  # noqa: F401  (launches registers itself.)
+from . import aten, calls, comparisons, counters, cuts, launches, ranges, report, tail  # noqa: F401  (launches registers itself.)
 from .nodes import operator_of, tensors_of
 from .objections import objection_to
 from .regions import Region
@@ -141,11 +141,12 @@ class _Taker:
         """From Dynamo's graph. Gives what must run after the graph, as tail.split_off does."""
         if not calls.can_be_read(module.graph):
             return None
-        ranges.drop_idle_masks(module.graph)
+        ranges.use_ranges(module.graph)
         speller = calls.CallSpeller(module.graph)
         taken = self._take(speller)
         is_split = taken and tail.has_a_loss_among_results(taken[-1][0])
         finish = tail.split_off(module, taken[-1][1], speller) if is_split else None
+        counters.advance_together(module.graph)
         module.graph.lint()
         module.recompile()
         return finish
@@ -174,9 +175,8 @@ class _Taker:
         return [(region, region.replace()) for region in reversed(regions)][::-1]
 
     def _options_for(self, node: Node) -> dict[str, Any]:
-        return (
-            {"precision": "tf32"} if self.allows_tf32 and tensors_of(node)[0].is_cuda else {}
-        ) | self.options
+        precision = {"precision": "tf32"} if self.allows_tf32 and tensors_of(node)[0].is_cuda else {}
+        return {"rounds_intermediates": True} | precision | self.options
 
 
 def _allows_tf32() -> bool:

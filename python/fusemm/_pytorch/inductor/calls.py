@@ -54,7 +54,8 @@ _PLACEMENT = {"device", "memory_format", "_stacklevel", "non_blocking", "pin_mem
 _FLAGS = {"leaky_relu": 2, "elu": 2, "celu": 2, "hardtanh": 3, "_threshold": 3, "dropout": 3} | dict.fromkeys(
     ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid"), 1
 )
-_HARMLESS = {"_log_api_usage_once", "_assert_scalar", "_check", "Size"}
+_HARMLESS = {"_log_api_usage_once", "_assert_scalar", "_check", "Size", "get_device_capability"}
+_NUMBERS = (int, float, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool)
 # After these, an example no longer shows what its node gave.
 _RESHAPING_IN_PLACE = frozenset(
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_".split()  # noqa: SIM905
@@ -112,7 +113,7 @@ class CallSpeller(Speller):
             return self._in_place(node, _expression(node, name, args, keywords))
         if name in ("matmul", "mm", "bmm") and _sums_nothing(node):
             outer = checked(node, call("mul", *args), False, self.sizes)
-            return outer._replace(is_product=True, is_outer=True)
+            return outer._replace(is_product=True, is_anchor=True, is_outer=True)
 
         sources = [source for source in node.all_input_nodes if storages_of(source) & storages_of(node)]
         if sources and sources[0] is not node.args[0]:
@@ -130,7 +131,7 @@ class CallSpeller(Speller):
             and sum(len(shape_of(x)) > 2 for x in filter(is_tensor, node.all_input_nodes)) > 1
         ):
             raise Unsupported("it may be part of an attention, which Inductor must see whole")
-        return spelling
+        return spelling._replace(is_anchor=spelling.is_product or name == "cross_entropy")
 
     def _in_place(self, node: Node, value: Expression) -> Spelling:
         """It gives a new value, if its target's memory is read only through that from here on."""
@@ -151,8 +152,9 @@ class CallSpeller(Speller):
     def is_fence(self, node: Node) -> bool:
         """Such as a change of autocast, of the gradient mode or of the stream."""
         has_tensors = any(map(tensors_of, (node, *node.all_input_nodes)))
-        is_size = isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool | torch.Size | int)
-        return not (has_tensors or is_size or is_input(node) or name_of(node) in _HARMLESS)
+        leaves = torch.utils._pytree.tree_leaves(example(node))
+        is_number = bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
+        return not (has_tensors or is_number or is_input(node) or name_of(node) in _HARMLESS)
 
     def memory_of(self, node: Node) -> set[int]:
         return set().union(*map(storages_of, node.all_input_nodes))
@@ -168,6 +170,8 @@ def _expression(node: Node, name: str, args: list[Any], keywords: dict[str, Any]
         return converted(args[0], example(node.args[0]).dtype, result.dtype)
     if name in COMPARISONS and len(args) == 2:
         return compared(name, *args)
+    if name == "add" and _is_first_position(args[0]) and not result.is_floating_point() and not keywords:
+        return call("expand", args[1], result.shape)  # So a cache's counter serves as its index.
     if name == "dropout":
         return _dropout(*args, **keywords)
     if name in CLAMPS and not torch_clamps.is_closed():
@@ -188,6 +192,10 @@ def _dropout(input: Any, p: Any = 0.5, train: bool = True, *, training: bool = T
 def _check_is_worth_taking(node: Node, name: str) -> None:
     if name == "embedding" and example(node).requires_grad:
         raise Unsupported("Inductor adds up a table's gradient faster where many tokens are alike")
+
+
+def _is_first_position(value: Any) -> bool:
+    return isinstance(value, Node) and value.target is torch.arange and value.args == (1,)
 
 
 def _sums_nothing(product: Node) -> bool:

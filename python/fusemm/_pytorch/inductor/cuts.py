@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from .nodes import bytes_of, is_tuple, tensors_of
+from .nodes import bytes_of, is_tuple, name_of, tensors_of
 from .spelling import Speller
 
 # Planning takes longer for each, and a fusion spans only a few.
@@ -52,7 +52,7 @@ class _Cutter:
             return
         # What is updated is read from its memory. RoPE's tables are stored, since many products read them.
         self._release(x for x in before if x in self._waiting and self._spellings[x].updated is not None)
-        if spelling.is_product and not spelling.is_outer:
+        if spelling.is_anchor and not spelling.is_outer:
             products = self._products(self._waiting)
             if len(products) == _MOST_PRODUCTS or all(self._spellings[x].is_outer for x in products):
                 self._release(products)
@@ -71,7 +71,7 @@ class _Cutter:
         return before
 
     def _products(self, nodes: Iterable[Node]) -> list[Node]:
-        return [node for node in nodes if self._spellings[node].is_product]
+        return [node for node in nodes if self._spellings[node].is_anchor]
 
     def _with_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
         """Those that wait, in order."""
@@ -99,7 +99,7 @@ class _Cutter:
     def _release_region(self, device: object) -> None:
         late: set[Node] = set()  # The products, and what follows from them.
         for node, before in self._waiting.items():
-            if (self._spellings[node].is_product and tensors_of(node)[0].device == device) or before & late:
+            if (self._spellings[node].is_anchor and tensors_of(node)[0].device == device) or before & late:
                 late.add(node)
         wanted: set[Node] = set()
         for node in reversed(self._waiting):
@@ -114,7 +114,7 @@ class _Cutter:
     def _is_better_later(self, node: Node) -> bool:
         """If the region does not need it: a view, or a widening, broadcast or gather that its user can do."""
         spelling = self._spellings[node]
-        if spelling.is_product or spelling.updated is not None:
+        if spelling.is_anchor or spelling.updated is not None:
             return False
         if spelling.is_view:
             return True
@@ -124,7 +124,7 @@ class _Cutter:
     def _is_for_inductor(self, node: Node, members: set[Node]) -> bool:
         """Of a node that leads to the products."""
         spelling = self._spellings[node]
-        if spelling.is_view:
+        if spelling.is_view or name_of(node) == "embedding":  # The norm after it reads its rows anyway.
             return False
         is_shared = self._is_used_outside(node, members)
         return spelling.updated is not None or (is_shared and (is_tuple(node) or not self._takes_shared))

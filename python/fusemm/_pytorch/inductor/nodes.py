@@ -89,6 +89,14 @@ def has_gaps(tensor: Any) -> bool:
     return False
 
 
+def add_call(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """At the graph's insertion point, with its example."""
+    node = graph.call_function(target, args, kwargs)
+    with torch.no_grad():
+        node.meta["val"] = target(*torch.fx.map_arg(args, example), **kwargs)
+    return node
+
+
 class Sizes:
     """Makes nodes for symbolic sizes, from the graph's inputs alone. So no size waits for a tensor."""
 

@@ -13,8 +13,8 @@ from ..._libraries import Shape
 from ..._native import Error
 from ..._program import Graph, Program, TensorType, Types
 from .. import autograd, sizes
-from ..operands import TORCH, hint_of, is_symbolic, type_of
-from .nodes import example, storages_of
+from ..operands import hint_of, is_symbolic, type_of
+from .nodes import storages_of
 from .regions import Region
 
 # Estimates of equal kernels differ by about this factor.
@@ -67,7 +67,7 @@ def _must_be_ours(options: dict[str, Any]) -> bool:
 def _times(
     region: Region, operands: list[Any], passes: list[tuple[Program, Types]]
 ) -> list[tuple[float, float]]:
-    gpu = TORCH.gpu_of(example(region.products[0]))
+    gpu = region.device.index if region.device.type == "cuda" else None
     given = tuple(tuple(map(hint_of, x.stride())) for x in operands if isinstance(x, torch.Tensor))
     times = []
     for index, (program, types) in enumerate(passes):

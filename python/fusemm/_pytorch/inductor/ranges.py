@@ -1,10 +1,12 @@
-"""Drops masks that no index can set, such as those with which transformers guards its experts.
+"""Uses what is known of the indices that `topk` gives, as a router of experts does.
 
-They would make a product store its gathered rows first.
+Masks that no such index can set are dropped: transformers guards its experts with some, which would make a
+product store its gathered rows first. And the indices are sorted as narrow integers, in fewer passes.
 """
 
 from __future__ import annotations
 
+from operator import getitem
 from typing import Any
 
 import torch
@@ -12,54 +14,60 @@ from torch.fx import Graph, Node
 
 from ..._native import Unsupported
 from .calls import plain_name
-from .nodes import example, is_tensor, storages_of
+from .nodes import add_call, example, is_tensor, storages_of
 
 
-def drop_idle_masks(graph: Graph) -> None:
-    greatest: dict[
-        int, int
-    ] = {}  # By storage, a bound on its integers. That of a mask which is never set is 0.
+def use_ranges(graph: Graph) -> None:
+    # By storage: its type, and the greatest of its integers. None is negative, and a mask that is never set has 0.
+    greatest: dict[int, tuple[Any, int]] = {}
 
-    def bound_of(value: Any) -> int | None:
-        return greatest.get(min(storages_of(value), default=0)) if is_tensor(value) else None
+    def limit_of(value: Any) -> int | None:
+        dtype, limit = (
+            greatest.get(min(storages_of(value), default=0), (None, None))
+            if is_tensor(value)
+            else (None, None)
+        )
+        return limit if limit is not None and dtype == example(value).dtype else None
+
+    def note(tensor: Any, limit: int) -> None:
+        greatest[tensor.untyped_storage()._cdata] = tensor.dtype, limit
 
     for node in list(graph.nodes):
         try:
-            name, is_in_place = plain_name(node) if node.op.startswith("call_") else ("", False)
+            name, may_write = plain_name(node) if node.op.startswith("call_") else ("", False)
         except Unsupported:
-            name, is_in_place = "", True
+            name, may_write = "", True
         first, second = (*node.args, None, None)[:2]
-        limit, mask = bound_of(first), bound_of(second)
-        is_idle_clamp = name == "clamp" and len(node.args) == 1 and _is_at_least(node.kwargs, limit)
-        if is_idle_clamp or (name == "masked_fill" and mask == 0 and _keeps_its_value(node)):
-            _drop(node, is_in_place)
-        elif is_in_place or "out" in node.kwargs or name == "setitem":
+        limit = limit_of(first)
+        if _is_idle_clamp(node, name, limit) or (limit_of(second) == 0 and _is_plain_fill(node, name)):
+            _drop(node, may_write)
+        elif may_write or name == "setitem" or "out" in node.kwargs:
             for source in node.all_input_nodes[: 1 if name == "setitem" else None]:
                 for storage in storages_of(source):
                     greatest.pop(storage, None)
-        elif name == "ge" and limit is not None and type(second) is int and second > limit:
-            greatest.update(dict.fromkeys(storages_of(node), 0))
         elif name == "topk" and type(count := _searched_size(node)) is int:
-            greatest[example(node)[1].untyped_storage()._cdata] = count - 1
-        elif name == "sort" and limit is not None:
-            greatest[example(node)[0].untyped_storage()._cdata] = limit
-        elif name in ("reshape", "flatten", "contiguous") and limit is not None:
-            greatest.update(dict.fromkeys(storages_of(node), limit))
+            note(example(node)[1], count - 1)
+        elif limit is None:
+            continue
+        elif name == "ge" and type(second) is int and second > limit:
+            note(example(node), 0)
+        elif name in ("reshape", "flatten", "contiguous"):
+            note(example(node), limit)
+        elif name == "sort" and all(user.target is getitem for user in node.users):
+            note(example(node)[0], limit)
+            _sort_narrowly(node, limit)
 
 
-def _is_at_least(keywords: dict[str, Any], limit: int | None) -> bool:
-    return (
-        limit is not None
-        and list(keywords) == ["max"]
-        and type(keywords["max"]) is int
-        and keywords["max"] >= limit
-    )
+def _is_idle_clamp(node: Node, name: str, limit: int | None) -> bool:
+    bound = node.kwargs.get("max")
+    is_from_above = name == "clamp" and len(node.args) == len(node.kwargs) == 1 and type(bound) is int
+    return is_from_above and limit is not None and bound >= limit
 
 
-def _keeps_its_value(fill: Node) -> bool:
+def _is_plain_fill(node: Node, name: str) -> bool:
     """A mask may broadcast its tensor, and a tensor to fill with would get a gradient of zeros."""
-    first = example(fill.args[0])
-    return len(fill.all_input_nodes) == 2 and str(first.shape) == str(example(fill).shape)
+    is_fill = name == "masked_fill" and len(node.all_input_nodes) == 2
+    return is_fill and str(example(node.args[0]).shape) == str(example(node).shape)
 
 
 def _searched_size(search: Node) -> Any:
@@ -74,3 +82,18 @@ def _drop(node: Node, is_in_place: bool) -> None:
         node.graph.erase_node(node)
     else:
         node.op, node.target, node.args, node.kwargs = "call_function", torch.clone, node.args[:1], {}
+
+
+def _sort_narrowly(sort: Node, limit: int) -> None:
+    graph, keys = sort.graph, sort.args[0]
+    dtype = next((dtype for dtype in (torch.uint8, torch.int16) if limit <= torch.iinfo(dtype).max), None)
+    if dtype is None or example(keys).dtype != torch.int64:
+        return
+    with graph.inserting_before(sort):
+        narrow = add_call(graph, torch.ops.aten.to.dtype, keys, dtype)
+    sort.replace_input_with(keys, narrow)
+    for item in [user for user in sort.users if user.args[1] == 0]:
+        with graph.inserting_before(item):
+            values = graph.call_function(getitem, (sort, 0))
+        values.meta["val"] = example(narrow)
+        item.op, item.target, item.args = "call_method", "long", (values,)

@@ -13,7 +13,7 @@ from torch.fx import Node
 from ..._kinds import name_of_dtype
 from ..._program import Options, Program
 from .. import operator, seeds
-from .nodes import HALVES, example, memory_order, tensors_of
+from .nodes import HALVES, add_call, example, memory_order, tensors_of
 from .spelling import SEED, Expression, Speller, call
 
 
@@ -35,7 +35,8 @@ class Region:
             if not spellings[node].is_view and node not in self.updates and self._is_used_outside(node)
         ]
         self.has_gradient = speller.is_before_autograd and any(example(x).requires_grad for x in self.outputs)
-        self.device = tensors_of(self.products[0])[0].device
+        self._some_tensor = tensors_of(members[0])[0]
+        self.device = self._some_tensor.device
 
         self._inputs: dict[Any, Any] = {}  # By what tells them apart: nodes, sizes and SEED.
         self._names: dict[Any, str] = {node: f"t{index}" for index, node in enumerate(members)}
@@ -91,16 +92,16 @@ class Region:
             value = example(operand) if isinstance(operand, Node) else operand
             return value.permute(order) if (order := self._order_of(operand)) != sorted(order) else value
 
-        with tensors_of(self.products[0])[0].fake_mode, torch.no_grad():
+        with self._some_tensor.fake_mode, torch.no_grad():
             return list(map(crossing, self.inputs))
 
     def replace(self) -> Node:
         """Gives the operator's node."""
         graph = self.speller.graph
-        with graph.inserting_before(next(iter(self.members))), tensors_of(self.products[0])[0].fake_mode:
+        with graph.inserting_before(next(iter(self.members))), self._some_tensor.fake_mode:
             results = self._call()
             for index, node in enumerate(self.outputs):
-                result = _add(graph, getitem, results, index)
+                result = add_call(graph, getitem, results, index)
                 result = self._across(result, _inverse(memory_order(example(node))), example(node))
                 node.replace_all_uses_with(result)
         for node, target in self.updates.items():
@@ -114,9 +115,9 @@ class Region:
         """Our backward pass may keep what eager's does not, so it keeps nothing that is overwritten."""
         graph = self.speller.graph
         if order != sorted(order):
-            tensor = _add(graph, torch.ops.aten.permute.default, tensor, order)
+            tensor = add_call(graph, torch.ops.aten.permute.default, tensor, order)
         is_overwritten = self.has_gradient and not original.is_inference() and original._version > 0
-        return _add(graph, torch.ops.aten.clone.default, tensor) if is_overwritten else tensor
+        return add_call(graph, torch.ops.aten.clone.default, tensor) if is_overwritten else tensor
 
     def _call(self) -> Node:
         graph, updated = self.speller.graph, list(self.updates.values())
@@ -134,7 +135,7 @@ class Region:
             if isinstance(operand, torch.SymInt):
                 return number(operand)
             if operand is SEED:
-                tensors.append(_add(graph, torch.randint, seeds.COUNT, (), device=self.device))
+                tensors.append(add_call(graph, torch.randint, seeds.COUNT, (), device=self.device))
             elif operand not in updated:
                 tensors.append(self._across(operand, self._order_of(operand), example(operand)))
             return operator.UPDATED if operand in updated else operator.TENSOR
@@ -144,20 +145,15 @@ class Region:
             (name_of_dtype(result.dtype), [number(result.shape[axis]) for axis in memory_order(result)])
             for result in map(example, self.outputs)
         ]
-        description = operator.describe({"text": self.text, "options": self.options}, arguments, results)
+        description = operator.describe(
+            {"text": self.text, "options": self.options, "new": True}, arguments, results
+        )
         if not self.speller.is_before_autograd:
-            return _add(graph, operator.RUN, description, tensors, list(sizes.values()))
+            return add_call(graph, operator.RUN, description, tensors, list(sizes.values()))
         in_order = [operand for operand in self.inputs if isinstance(operand, Node) and operand in updated]
         node = graph.call_function(operator.REGION, (description, tensors, in_order, list(sizes.values())))
         node.meta["val"] = [example(output).permute(memory_order(example(output))) for output in self.outputs]
         return node
-
-
-def _add(graph: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
-    node = graph.call_function(target, args, kwargs)
-    with torch.no_grad():
-        node.meta["val"] = target(*torch.fx.map_arg(args, example), **kwargs)
-    return node
 
 
 def _permuted(value: Any, order: list[int]) -> Expression:
@@ -172,4 +168,4 @@ def _inverse(order: list[int]) -> list[int]:
 
 @lru_cache(maxsize=256)  # The layers of a model are alike.
 def _program(text: str, options: tuple[tuple[str, Any], ...], updated: tuple[int, ...]) -> Program:
-    return Program.from_text(text, Options(dict(options)), updated)
+    return Program.from_text(text, Options(dict(options)), updated, has_new_results=True)

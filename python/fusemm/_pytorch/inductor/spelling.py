@@ -43,6 +43,7 @@ class Spelling(NamedTuple):
     expression: Expression
     is_view: bool = False  # Of its first operand.
     is_product: bool = False
+    is_anchor: bool = False  # It is worth a region: a product, or a loss whose logits come from elsewhere.
     is_outer: bool = False  # A product that sums nothing, as that of RoPE's angles.
     overwritten: frozenset[int] = frozenset()  # The storage, if it works in place.
     updated: Node | None = None  # The input of the graph that has that storage.
@@ -139,7 +140,8 @@ def checked(node: Node, expression: Expression, is_view: bool, sizes: Sizes) -> 
         raise Unsupported(f"the language refuses it: {error}") from None
     if graph.result_types != [type_of(tensor, hint_of) for tensor in tensors_of(node)]:
         raise Unsupported("the language would give its result another type")
-    return Spelling(expression, is_view, is_product=bool(products_in(graph)))
+    is_product = bool(products_in(graph))
+    return Spelling(expression, is_view, is_product, is_anchor=is_product)
 
 
 def type_of_operand(operand: Any) -> TensorType | int | None:
