@@ -1,166 +1,184 @@
-"""Times whole models under eager PyTorch, Inductor and torch.compile(backend="fusemm"), in one process.
+"""Times transformers' own models under eager PyTorch, Inductor and torch.compile(backend="fusemm").
 
-    python benchmarks/models.py [--only bert,prefill,decode] [--small] [--profile] [--json FILE]
+    python benchmarks/models.py [--only NAME,...] [--layers N] [--profile] [--report]
 
-The weights are random, and bf16 on a GPU. There the times are of replayed CUDA graphs, so that Python counts
-for no one; "launched" repeats them with each kernel launched from Python. The contenders take turns in
-shuffled order and the median is kept. Errors are relative, against eager PyTorch in a wider type.
+It needs a GPU, transformers and peft. The models have their published sizes and random bf16 weights. A step of
+training is the forward and the backward pass. Decoding is replayed from a CUDA graph.
 """
 
 import argparse
 import copy
-import json
-import statistics
 import sys
-import time
-import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from architectures import Bert, LlamaLayer
-from timing import ON_GPU, Run, captured, machine, race, seconds_each
+import transformers
+from comparison import peak_megabytes
+from timing import ON_GPU, Run, captured, machine, race
+
+CACHED_TOKENS = 1024
+# The rate does not change the time, and this one leaves the gradients comparable.
+DROPOUT = 1e-7
 
 
-@dataclass
+def llama(layers: int = 16) -> Any:
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        tie_word_embeddings=True,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def adapted_llama(layers: int = 16) -> Any:
+    import peft
+
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(llama(layers), adapters)
+
+
+def qwen(layers: int = 4) -> Any:
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=layers, head_dim=128, norm_topk_prob=True)
+    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
+
+
+def bert(layers: int = 12) -> Any:
+    config = transformers.BertConfig(
+        num_hidden_layers=layers, hidden_dropout_prob=DROPOUT, attention_probs_dropout_prob=0
+    )
+    return transformers.AutoModelForMaskedLM.from_config(config)
+
+
+def training(model: Any, forward: Any, tokens: Any) -> Run:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return lambda: torch.autograd.grad(
+        forward(input_ids=tokens, labels=tokens, use_cache=False).loss, trained
+    )
+
+
+def prefill(model: Any, forward: Any, tokens: Any) -> Run:
+    return torch.no_grad()(lambda: [forward(input_ids=tokens, use_cache=False, logits_to_keep=1).logits])  # type: ignore[no-any-return]
+
+
+def decoding(model: Any, forward: Any, tokens: Any) -> Run:
+    cache = transformers.StaticCache(model.config, max_cache_len=CACHED_TOKENS)
+    with torch.no_grad():
+        model(input_ids=tokens.repeat(1, CACHED_TOKENS - 1), past_key_values=cache, logits_to_keep=1)
+    counters = [layer.cumulative_length for layer in cache.layers]
+
+    def last_token() -> list[Any]:
+        with torch.no_grad():
+            logits = forward(input_ids=tokens, past_key_values=cache).logits
+            torch._foreach_add_(counters, -1)  # The next call takes the same place.
+        return [logits]
+
+    return last_token
+
+
+@dataclass(frozen=True)
 class Case:
-    model: Any
-    inputs: tuple[Any, ...]
+    title: str
+    make: Callable[..., Any]
+    job: Callable[[Any, Any, Any], Run]
+    shape: tuple[int, int]  # Sequences, and tokens in each.
 
 
-def bert(small: bool) -> Case:
-    """BERT-base on 32 sequences of 512 tokens."""
-    model = Bert(layers=2, width=128, heads=2, vocabulary=100) if small else Bert()
-    return Case(model, (torch.randint(100, (2, 48)) if small else torch.randint(30522, (32, 512)),))
+CASES = {
+    "decode": Case("Llama 3.2 1B, decoding 1 sequence", llama, decoding, (1, 1)),
+    "decode_batch": Case("Llama 3.2 1B, decoding 32 sequences", llama, decoding, (32, 1)),
+    "prefill": Case("Llama 3.2 1B, prefill of 4 x 2,048 tokens", llama, prefill, (4, 2048)),
+    "train": Case("Llama 3.2 1B, training on 4 x 2,048 tokens", llama, training, (4, 2048)),
+    "lora": Case("The same with LoRA", adapted_llama, training, (4, 2048)),
+    "experts_prefill": Case(
+        "4 layers of Qwen3-30B-A3B, prefill of 4 x 2,048 tokens", qwen, prefill, (4, 2048)
+    ),
+    "experts_train": Case(
+        "4 layers of Qwen3-30B-A3B, training on 2 x 2,048 tokens", qwen, training, (2, 2048)
+    ),
+    "bert": Case("BERT-base, training on 32 x 512 tokens", bert, training, (32, 512)),
+}
 
 
-def llama(small: bool, batch: int, tokens: int, context: int) -> Case:
-    model = LlamaLayer(width=512, hidden=768, heads=4, key_heads=2) if small else LlamaLayer()
-    positions = torch.arange(context - tokens, context)
-    angles = (positions[:, None] * 500_000 ** -torch.linspace(0, 1, model.head // 2 + 1)[:-1]).repeat(1, 2)
-    inputs = [torch.randn(batch, tokens, model.width), angles.cos(), angles.sin()]
-    if tokens < context:
-        inputs += [positions, *(torch.randn(batch, model.key_heads, context, model.head) for _ in range(2))]
-    return Case(model, tuple(inputs))
-
-
-def prefill(small: bool) -> Case:
-    """A layer of Llama-3-8B on one prompt of 4,096 tokens."""
-    return llama(small, 1, 64, 64) if small else llama(small, 1, 4096, 4096)
-
-
-def decode(small: bool) -> Case:
-    """The same layer on the next token of 16 sequences, each with 1,024 in its cache."""
-    return llama(small, 16, 1, 32 if small else 1024)
-
-
-CASES = {case.__name__: case for case in (bert, prefill, decode)}
-
-
-def converted(case: Case, dtype: Any) -> Case:
-    inputs = (value.to(dtype, copy=True) if value.is_floating_point() else value for value in case.inputs)
-    return Case(copy.deepcopy(case.model).to(dtype).eval().requires_grad_(False), tuple(inputs))
+def relative_error(found: Any, wanted: Any) -> float:
+    misses = [(ours.float() - right).norm() for ours, right in zip(found, wanted, strict=True)]
+    return float(torch.stack(misses).norm() / torch.stack([right.norm() for right in wanted]).norm())
 
 
 def print_kernels(name: str, run: Run) -> None:
-    """The first kernels in launch order, which cover one layer."""
-    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profile:
-        seconds_each(run, 1)
-    device = torch.autograd.DeviceType.CUDA if ON_GPU else torch.autograd.DeviceType.CPU
-    events = sorted(
-        (e for e in profile.events() if e.device_type == device), key=lambda e: e.time_range.start
-    )
-    timed = events[len(events) // 2 :]
-    print(f"  {name}: {len(timed)} kernels")
-    for event in timed[:16]:
-        print(f"    {event.time_range.elapsed_us():8.1f} us  {event.name[:44]}")
+    """A kernel that starts early waits for the one before it, so each is timed from that one's end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times: Counter[str] = Counter()
+    busy_until = 0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        times[kernel.name[:90]] += kernel.time_range.end - max(kernel.time_range.start, busy_until)
+        busy_until = kernel.time_range.end
+    print(f"\n{name}: {len(kernels)} kernels")
+    print("".join(f"{time:10.1f} us  {kernel}\n" for kernel, time in times.most_common(20)))
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    narrow, wide = (torch.bfloat16, torch.float32) if ON_GPU else (torch.float32, torch.float64)
+def measure(case: Case, options: argparse.Namespace) -> bool:
+    """Prints a row. fusemm is right if it is at most twice as far from f32 as eager PyTorch is."""
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.device("cuda" if ON_GPU else "cpu"):
-        case = converted(CASES[name](options.small), narrow)
-    reference = converted(case, wide)
-    wanted = reference.model(*reference.inputs)
-    del reference
+    with torch.device("cuda"):
+        model = (case.make(options.layers) if options.layers else case.make()).bfloat16()
+        tokens = torch.randint(model.config.vocab_size, case.shape)
+    model.train(case.job is training).set_attn_implementation("full")
+    in_f32 = copy.deepcopy(model).float()
+    wanted = case.job(in_f32, in_f32, tokens)()
+    del in_f32
 
-    decisions: list[object] = []
-    ours = {"report": decisions.append, "strategy": options.strategy}
-    models = {
-        "eager": case.model,
-        "inductor": torch.compile(case.model, fullgraph=True, dynamic=False),
-        "fusemm": torch.compile(case.model, fullgraph=True, dynamic=False, backend="fusemm", options=ours),
+    report = {"report": print} if options.report else {}
+    forwards = {
+        "eager": model,
+        "inductor": torch.compile(model, dynamic=False),
+        "fusemm": torch.compile(model, dynamic=False, backend="fusemm", options=report),
     }
-    runs: dict[str, Run] = {key: lambda model=model: model(*case.inputs) for key, model in models.items()}  # type: ignore[misc]
-    row: dict[str, Any] = {"case": name, "first_call_s": {}}
-    for key, run in runs.items():
-        start = time.perf_counter()
-        run()
-        row["first_call_s"][key] = time.perf_counter() - start
+    runs = {name: case.job(model, forward, tokens) for name, forward in forwards.items()}
+    errors = {name: relative_error(run(), wanted) for name, run in runs.items()}
+    del wanted
+    peaks = [peak_megabytes(runs[name]) for name in ("inductor", "fusemm")]
+    if case.job is decoding:
+        runs = {name: captured(run) for name, run in runs.items()}
+    times = race(runs)
 
-    timed = {key: captured(run) for key, run in runs.items()} if ON_GPU else runs
-    row["error"] = {key: float((run() - wanted).norm() / wanted.norm()) for key, run in timed.items()}
-    row["correct"] = row["error"]["fusemm"] <= 2 * row["error"]["eager"]
-    row["us"] = race(timed)
-    if ON_GPU:
-        row["launched_us"] = race(runs, rounds=3)
-    row["speedup"] = {peer: row["us"][peer] / row["us"]["fusemm"] for peer in ("eager", "inductor")}
-    row["report"] = Counter(map(str, decisions))
-    print_row(row)
-    for key in ("inductor", "fusemm") if options.profile else ():
-        print_kernels(key, timed[key])
-    return row
-
-
-def print_row(row: dict[str, Any]) -> None:
-    print(row["case"] + ("" if row["correct"] else "  WRONG"))
-    for field, style in [
-        ("us", ".1f"),
-        ("launched_us", ".1f"),
-        ("speedup", ".3f"),
-        ("error", ".1e"),
-        ("first_call_s", ".1f"),
-    ]:
-        if field in row:
-            print(f"  {field:13}" + "  ".join(f"{key} {value:{style}}" for key, value in row[field].items()))
-    for decision, count in row["report"].items():
-        print(f"  {count} x {decision}")
+    is_right = errors["fusemm"] <= 2 * errors["eager"]
+    verdict = f"{times['inductor'] / times['fusemm']:.2f}x" if is_right else "WRONG"
+    cells = [*(f"{time:,.0f}" for time in times.values()), verdict, *(f"{peak:,.0f}" for peak in peaks)]
+    print(f"| {case.title} | {' | '.join(cells)} |", flush=True)
+    for name in ("inductor", "fusemm") if options.profile else ():
+        print_kernels(name, runs[name])
+    return is_right
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default=",".join(CASES), help="case names, separated by commas")
-    parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark itself")
-    parser.add_argument("--strategy", default="auto", help="fusemm's: auto or autotune")
-    parser.add_argument("--profile", action="store_true", help="also list each kernel's time")
-    parser.add_argument("--json", type=Path, help="write every row here")
+    parser.add_argument("--layers", type=int, help="for every model, to compile sooner")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that take longest")
+    parser.add_argument("--report", action="store_true", help="say what becomes of each product")
     options = parser.parse_args()
-    names = options.only.split(",")
-    if unknown := set(names) - set(CASES):
+    if unknown := set(options.only.split(",")) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}: the known ones are {', '.join(CASES)}")
-    print(machine())
-
-    rows = []
-    for name in names:
-        try:
-            with torch.no_grad():
-                rows.append(measure(name, options))
-        except Exception:  # One failing case must not cost the rest of the run.
-            print(f"{name}  FAILED\n{traceback.format_exc(limit=-4)[-1500:]}")
-        sys.stdout.flush()
-        if options.json:
-            options.json.write_text(json.dumps(rows, indent=1))
-    if len(rows) < len(names) or not all(row["correct"] for row in rows):
-        return 1
-    geomean = statistics.geometric_mean(row["speedup"]["eager"] for row in rows)
-    print(
-        f"geomean {geomean:.3f}x eager, worst {min(row['speedup']['inductor'] for row in rows):.3f}x Inductor"
-    )
-    return 0
+    if not ON_GPU:
+        sys.exit("This benchmark needs a GPU.")
+    # Every sequence is full. Under a name that transformers has no mask for, attention takes none.
+    transformers.AttentionInterface.register("full", transformers.AttentionInterface()["sdpa"])
+    print(f"{machine()}, transformers {transformers.__version__}. Times are in microseconds.\n")
+    print("| Case | Eager | Inductor | fusemm | Over Inductor | Inductor's MB | fusemm's MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    verdicts = [measure(CASES[name], options) for name in options.only.split(",")]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

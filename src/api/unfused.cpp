@@ -1,6 +1,7 @@
 #include "api/unfused.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "core/dtype.hpp"
@@ -79,7 +80,7 @@ double passes_ns(const ir::Graph& graph, const target::Rates& rates) {
   };
   std::set<int> launches;
   std::set<ir::NodeId> written;
-  std::set<std::pair<int, ir::NodeId>> read;
+  std::map<std::pair<int, ir::NodeId>, double> read;  // Bytes, by pass and tensor.
   double operations = 0;
   for (const ir::NodeId result : graph.results) written.insert(stored_for(graph, result));
   for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
@@ -89,7 +90,10 @@ double passes_ns(const ir::Graph& graph, const target::Rates& rates) {
       const ir::NodeId source = stored_for(graph, operand);
       if (is_computed(source) && passes[source] == passes[id]) continue;
       written.insert(source);
-      if (is_computed(id)) read.emplace(passes[id], source);
+      const double bytes = stored_bytes(graph.nodes[source]);
+      if (is_computed(id))
+        read[{passes[id], source}] =
+            node.op == ir::Op::gather_along ? std::min(bytes, stored_bytes(node)) : bytes;
     }
     if (is_product(node)) continue;
     launches.insert(passes[id]);
@@ -98,7 +102,7 @@ double passes_ns(const ir::Graph& graph, const target::Rates& rates) {
   }
   double bytes = 0;
   for (const ir::NodeId id : written) bytes += is_computed(id) ? stored_bytes(graph.nodes[id]) : 0;
-  for (const auto& [pass, id] : read) bytes += stored_bytes(graph.nodes[id]);
+  for (const auto& entry : read) bytes += entry.second;
   return static_cast<double>(launches.size()) * rates.launch_ns + bytes / rates.bytes_per_ns +
          operations / rates.operations_per_ns;
 }

@@ -213,6 +213,14 @@ bool reads_the_same(const Step& step, const Group& group) {
   });
 }
 
+bool spares_loads(const Step& step, const Group& group) {
+  if (!group.frame.panels.empty() || step.loads.empty()) return reads_the_same(step, group);
+  return std::ranges::any_of(step.loads, [&](const Access& load) {
+    return !is_broadcast(load.map.column) &&
+           std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
+  });
+}
+
 class Grouper {
  public:
   explicit Grouper(const Limits& limits) : limits_(limits) {}
@@ -265,7 +273,13 @@ class Grouper {
         return earlier;
       }
     }
-    if (any_recent(generation, elements, joins)) return generation;
+    // A large part has a kernel that is shaped for it, unless another step spares it some loads.
+    constexpr std::int64_t kWorthAPass = 1 << 21;
+    const bool is_choosy = limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
+    const auto joins_willingly = [&](Group* group) {
+      return (!is_choosy || spares_loads(part.step, *group)) && joins(group);
+    };
+    if (any_recent(generation, elements, joins_willingly)) return generation;
     if (elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves)) return generation;
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);

@@ -1,11 +1,13 @@
 """Random programs against eager PyTorch in f64: through the back end, and as jit functions."""
 
+import math
 import random
 
 import fusemm
 import pytest
 import torch
 import torch.nn.functional as F
+from fusemm._pytorch.inductor import objections
 from rewriting import rewritten
 
 SIDE = 32
@@ -53,14 +55,19 @@ def random_function(seed):
     return function
 
 
-def through_backend(function):
+def through_backend(function, is_early=True):
     torch.compiler.reset()
-    return rewritten(function, [])
+    return rewritten(function, [], is_early=is_early)
+
+
+def through_inductor_s_graphs(function):
+    return through_backend(function, is_early=False)
 
 
 @pytest.mark.parametrize("seed", range(100))
-@pytest.mark.parametrize("wrap", [fusemm.jit, through_backend])
-def test_values_and_gradients(wrap, seed):
+@pytest.mark.parametrize("wrap", [fusemm.jit, through_backend, through_inductor_s_graphs])
+def test_values_and_gradients(wrap, seed, monkeypatch):
+    monkeypatch.setattr(objections, "_MARGIN", math.inf)  # Every region is taken.
     torch.manual_seed(seed)
     inputs = [torch.randn(2, SIDE, SIDE, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     function = random_function(seed)

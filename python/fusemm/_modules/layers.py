@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from .._blas import run_formula
 from .._kinds import name_of_dtype
 from .._native import Error
+from .._pytorch.linear_layers import conv1d, linear
 from .._quantized import Quantized
 from . import experts
 from .stored import PARTS, aligned, entries_of, weight_from
@@ -99,22 +99,14 @@ class _Placed:
         return _Placed, (self.weight.to("cpu"), torch.empty(1, device=self.weight.device))
 
 
-def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    return F.linear(x, weight, bias)
-
-
-def _conv1d(x: Any, weight: Any, bias: Any) -> Any:
-    return F.linear(x, weight.mT, bias)
-
-
 class _Linear(QuantizedLayer):
     def forward(self, input: Any) -> Any:
-        return run_formula(_linear, self.jit_options, None, input, self.weight, self.bias)
+        return run_formula(linear, self.jit_options, None, input, self.weight, self.bias)
 
 
 class _Conv1D(QuantizedLayer):
     def forward(self, x: Any) -> Any:
-        return run_formula(_conv1d, self.jit_options, None, x, self.weight, self.bias)
+        return run_formula(conv1d, self.jit_options, None, x, self.weight, self.bias)
 
 
 class _Experts(QuantizedLayer):

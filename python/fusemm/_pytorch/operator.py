@@ -26,7 +26,7 @@ from .updates import check_apart
 
 _VERSION = 1
 TENSOR = "tensor"
-_QUANTIZED = "quantized"
+QUANTIZED = "quantized"
 UPDATED = "updated"
 
 # What JSON cannot hold goes by a name that no other process has.
@@ -70,7 +70,7 @@ def call(program: Program, values: Sequence[Any]) -> tuple[Any, ...]:
             sizes.append(value)
             return [len(sizes) - 1]
         if type(value) is QuantizedInput:
-            return {_QUANTIZED: value.form}
+            return {QUANTIZED: value.form}
         if is_held(value):
             return _name_of(value)
         return TENSOR if isinstance(value, torch.Tensor) else value
@@ -148,7 +148,7 @@ class Description:
 
         def operand(item: Any) -> Any:
             if type(item) is dict:
-                return quantized(next(rest[TENSOR]), item[_QUANTIZED])
+                return quantized(next(rest[TENSOR]), item[QUANTIZED])
             return next(rest[item]) if item in (TENSOR, UPDATED) else _resolve(item, sizes)
 
         return tuple(map(operand, self._arguments))

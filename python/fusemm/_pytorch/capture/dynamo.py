@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from ..operands import TORCH, is_symbolic
 from .frame import Frame, Recipe, has_buffer
 from .symbolic import AnySize, split_symbols, weakly
 
-_CALLS: dict[str, Callable[..., Any]] = {}
+_CALLS: dict[str, _CompiledCall] = {}
 # By form and GPU, what stands for a Quantized that a graph makes while the calls that take it are traced.
 _MADE: dict[tuple[str, int | None], Any] = {}
 
@@ -84,7 +84,12 @@ def _without_dynamo(function: Any, args: Any, kwargs: dict[str, Any], out: Any) 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(name: str, *operands: Any) -> Any:
-    return _CALLS[name](*operands)
+    return _CALLS[name].run(*operands)
+
+
+def call_at(node: Any) -> _CompiledCall | None:
+    """The call that a node of Dynamo's graph makes, if it is one of ours."""
+    return _CALLS[node.args[0]] if node.target is _node else None
 
 
 def _trace_call(context: Any) -> None:
@@ -106,7 +111,7 @@ def _trace_call(context: Any) -> None:
         frame.set_local("obstacle", f"fusemm cannot be part of the graph: {error}")
         return
     name = uuid.uuid4().hex
-    _CALLS[name] = site.node.run
+    _CALLS[name] = site.node
     frame.guard(site.node.holds)
     results = site.trace.results
     _MADE.update({(form_of(blank), blank._gpu): blank for blank in results.quantized.values()})
@@ -160,11 +165,17 @@ class _CompiledCall:
         operands: list[Any],
     ) -> None:
         self._any_size, self._guards, self._roots, self._options = any_size, guards, roots, options
+        self.options = any_size.program.options.given
         self._count, self._has_symbols = len(operands), any(map(is_symbolic, operands))
-        self._forms = {at: form_of(x) for at, x in enumerate(operands) if has_buffer(x)}
+        self.forms = {at: form_of(x) for at, x in enumerate(operands) if has_buffer(x)}
         outside = {at: x for at, x in enumerate(operands) if not _fits_in_graph(x)}
         self._held = {at: weakref.ref(x) for at, x in outside.items() if is_held(x)}
         self._constants = {at: x for at, x in outside.items() if not is_held(x)}
+
+    @property
+    def function(self) -> Any:
+        """While the frame is being compiled."""
+        return self._any_size.witness()[0]
 
     def start_from(self, values: Sequence[Any]) -> None:
         self._chosen = tuple([option(values) for option in self._options])
@@ -178,11 +189,11 @@ class _CompiledCall:
             tuple([option(values) for option in self._options]), self._chosen
         ):
             return False
-        if self._held or self._forms:
+        if self._held or self.forms:
             operands = [*(leaves[position] for position in self._any_size.positions), *captured]
             if any(operands[at] is not held() for at, held in self._held.items()):
                 return False
-            if not all(is_of_form(operands[at], form) for at, form in self._forms.items()):
+            if not all(is_of_form(operands[at], form) for at, form in self.forms.items()):
                 return False
         if self._has_symbols:
             self._witness(values)
@@ -196,8 +207,8 @@ class _CompiledCall:
         if self._held or self._constants:
             others = self._constants | {at: held() for at, held in self._held.items()}
             given = tuple(with_constants(given, dict(sorted(others.items()))))
-        if self._forms:
-            forms = self._forms
+        if self.forms:
+            forms = self.forms
             given = tuple(QuantizedInput(x, forms[at]) if at in forms else x for at, x in enumerate(given))
         program = self._any_size.program
         operands, out = self._any_size.seeded(given[: self._count]), given[self._count :]

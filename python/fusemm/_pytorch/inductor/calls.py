@@ -18,11 +18,14 @@ from ..._native import Unsupported
 from ..._tracing import torch_clamps
 from ..._tracing.torch_stand_ins import name_of_function
 from ..._tracing.torch_tracer import CLAMPS, name_in_language
+from ..capture.dynamo import call_at
+from ..linear_layers import conv1d, linear
 from .nodes import REALS, example, is_input, is_tensor, name_of, shape_of, storages_of, tensors_of
 from .spelling import (
     COMPARISONS,
     SEED,
     Expression,
+    QuantizedOperand,
     Speller,
     Spelling,
     call,
@@ -30,6 +33,7 @@ from .spelling import (
     compared,
     converted,
     subscript,
+    term,
 )
 
 _ARITHMETIC = {name: name for name in ("add", "sub", "mul", "pow", "matmul", "mod")} | {
@@ -90,8 +94,9 @@ def plain_name(node: Node) -> tuple[str, bool]:
 class CallSpeller(Speller):
     is_before_autograd = True
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, options: dict[str, Any]) -> None:
         super().__init__(graph)
+        self._options = options
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._holders = defaultdict(list)
         for node in graph.nodes:
@@ -99,6 +104,8 @@ class CallSpeller(Speller):
                 self._holders[storage].append(node)
 
     def spell(self, node: Node) -> Spelling:
+        if (ours := call_at(node)) is not None:
+            return self._quantized_layer(node, ours)
         name, is_in_place = plain_name(node)
         args = list(map_aggregate(node.args[: _FLAGS.get(name)], _settled))
         keywords = {
@@ -113,7 +120,7 @@ class CallSpeller(Speller):
             return self._in_place(node, _expression(node, name, args, keywords))
         if name in ("matmul", "mm", "bmm") and _sums_nothing(node):
             outer = checked(node, call("mul", *args), False, self.sizes)
-            return outer._replace(is_product=True, is_anchor=True, is_outer=True)
+            return outer._replace(is_product=True, is_outer=True)
 
         sources = [source for source in node.all_input_nodes if storages_of(source) & storages_of(node)]
         if sources and sources[0] is not node.args[0]:
@@ -131,7 +138,18 @@ class CallSpeller(Speller):
             and sum(len(shape_of(x)) > 2 for x in filter(is_tensor, node.all_input_nodes)) > 1
         ):
             raise Unsupported("it may be part of an attention, which Inductor must see whole")
-        return spelling._replace(is_anchor=spelling.is_product or name == "cross_entropy")
+        return spelling
+
+    def _quantized_layer(self, node: Node, ours: Any) -> Spelling:
+        if ours.function not in (linear, conv1d) or list(ours.forms) != [1]:
+            raise Unsupported("it is a function of fusemm's own")
+        if not ours.options.items() <= self._options.items():
+            raise Unsupported("the layer has options of its own")
+        x, buffer, *bias = node.args[1:]
+        weight = QuantizedOperand(buffer, ours.forms[1])
+        operands = x, weight if ours.function is linear else call("mT", weight), *bias
+        autocast = (call("promote", operand, example(node)[0].dtype) for operand in operands)
+        return checked(node, term([call("linear", *autocast)]), False, self.sizes)
 
     def _in_place(self, node: Node, value: Expression) -> Spelling:
         """It gives a new value, if its target's memory is read only through that from here on."""

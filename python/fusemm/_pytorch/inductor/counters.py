@@ -1,4 +1,4 @@
-"""Each layer's cache counts its own tokens, and Inductor would advance each counter in a kernel of its own."""
+"""Each layer's cache counts its own tokens, and Inductor would give each counter a kernel of its own."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Cuts a graph into regions: all that the language can do between the nodes that it cannot.
 
-A node that has a spelling waits until one that has none needs it. If a product is among those that are needed,
-all the waiting products become one region, with what leads to them and what follows from them. How that is cut
-into kernels is for the planner.
+A node that has a spelling waits until one that has none needs it. If a product is among those that are
+needed, all the waiting products become one region, with what leads to them and what follows from them. How
+that is cut into kernels is for the planner.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Cutter:
             return
         # What is updated is read from its memory. RoPE's tables are stored, since many products read them.
         self._release(x for x in before if x in self._waiting and self._spellings[x].updated is not None)
-        if spelling.is_anchor and not spelling.is_outer:
+        if spelling.is_product and not spelling.is_outer:
             products = self._products(self._waiting)
             if len(products) == _MOST_PRODUCTS or all(self._spellings[x].is_outer for x in products):
                 self._release(products)
@@ -71,7 +71,7 @@ class _Cutter:
         return before
 
     def _products(self, nodes: Iterable[Node]) -> list[Node]:
-        return [node for node in nodes if self._spellings[node].is_anchor]
+        return [node for node in nodes if self._spellings[node].is_product]
 
     def _with_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
         """Those that wait, in order."""
@@ -99,7 +99,7 @@ class _Cutter:
     def _release_region(self, device: object) -> None:
         late: set[Node] = set()  # The products, and what follows from them.
         for node, before in self._waiting.items():
-            if (self._spellings[node].is_anchor and tensors_of(node)[0].device == device) or before & late:
+            if (self._spellings[node].is_product and tensors_of(node)[0].device == device) or before & late:
                 late.add(node)
         wanted: set[Node] = set()
         for node in reversed(self._waiting):
@@ -114,7 +114,7 @@ class _Cutter:
     def _is_better_later(self, node: Node) -> bool:
         """If the region does not need it: a view, or a widening, broadcast or gather that its user can do."""
         spelling = self._spellings[node]
-        if spelling.is_anchor or spelling.updated is not None:
+        if spelling.is_product or spelling.updated is not None:
             return False
         if spelling.is_view:
             return True

@@ -11,8 +11,9 @@ from torch.fx import Node
 from ... import _native
 from ..._libraries import Shape
 from ..._native import Error
-from ..._program import Graph, Program, TensorType, Types
+from ..._program import Program, TensorType, Types
 from .. import autograd, sizes
+from ..buffers import QuantizedInput
 from ..operands import hint_of, is_symbolic, type_of
 from .nodes import storages_of
 from .regions import Region
@@ -36,7 +37,8 @@ def objection_to(region: Region) -> str | None:
             passes = autograd.passes_for(region.program, operands, region.wanted)
             if not sizes.follow_formulas(passes.forward, operands):
                 return "what it would save depends on a dynamic size"
-        times = [] if _must_be_ours(region.options) else _times(region, operands, graphs)
+        is_quantized = any(type(operand) is QuantizedInput for operand in operands)
+        times = [] if is_quantized or _must_be_ours(region.options) else _times(region, operands, graphs)
     except Error as error:
         return str(error)
     ours, theirs = (sum(time[side] for time in times) / 1000 for side in (0, 1))
@@ -69,21 +71,20 @@ def _times(
 ) -> list[tuple[float, float]]:
     gpu = region.device.index if region.device.type == "cuda" else None
     given = tuple(tuple(map(hint_of, x.stride())) for x in operands if isinstance(x, torch.Tensor))
-    times = []
-    for index, (program, types) in enumerate(passes):
-        strides = (
-            given if index == 0 else tuple(_row_major(x.shape) for x in types if isinstance(x, TensorType))
-        )
-        times.append(
-            program.derived(
-                ("times", types, strides, gpu), lambda: _estimate(program.graph(types), strides, gpu)
-            )
-        )
-    return times
+    (forward, types), *backward = passes
+    return [_estimate(forward, types, given, gpu)] + [
+        _estimate(program, kinds, tuple(_row_major(x.shape) for x in kinds if isinstance(x, TensorType)), gpu)
+        for program, kinds in backward
+    ]
 
 
-def _estimate(graph: Graph, strides: tuple[Shape, ...], gpu: int | None) -> tuple[float, float]:
-    return _native.estimate_times(graph.specialization, list(strides), gpu) or (0, 0)
+def _estimate(
+    program: Program, types: Types, strides: tuple[Shape, ...], gpu: int | None
+) -> tuple[float, float]:
+    def plan() -> tuple[float, float]:
+        return _native.estimate_times(program.graph(types).specialization, list(strides), gpu) or (0, 0)
+
+    return program.derived(("times", types, strides, gpu), plan)
 
 
 def _row_major(shape: Shape) -> Shape:

@@ -18,7 +18,7 @@ from .nodes import add_call, example, is_tensor, storages_of
 
 
 def use_ranges(graph: Graph) -> None:
-    # By storage: its type, and the greatest of its integers. None is negative, and a mask that is never set has 0.
+    # By storage: its type, and a limit on its integers, which are not negative. An idle mask's is 0.
     greatest: dict[int, tuple[Any, int]] = {}
 
     def limit_of(value: Any) -> int | None:

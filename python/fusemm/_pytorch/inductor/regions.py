@@ -14,7 +14,7 @@ from ..._kinds import name_of_dtype
 from ..._program import Options, Program
 from .. import operator, seeds
 from .nodes import HALVES, add_call, example, memory_order, tensors_of
-from .spelling import SEED, Expression, Speller, call
+from .spelling import SEED, Expression, QuantizedOperand, Speller, call, example_of
 
 
 class Region:
@@ -88,8 +88,8 @@ class Region:
 
         def crossing(operand: Any) -> Any:
             if operand is SEED:
-                return example(self.outputs[0]).new_empty((), dtype=torch.int64)
-            value = example(operand) if isinstance(operand, Node) else operand
+                return self._some_tensor.new_empty((), dtype=torch.int64)
+            value = example_of(operand)
             return value.permute(order) if (order := self._order_of(operand)) != sorted(order) else value
 
         with self._some_tensor.fake_mode, torch.no_grad():
@@ -134,6 +134,9 @@ class Region:
         def argument(operand: Any) -> Any:
             if isinstance(operand, torch.SymInt):
                 return number(operand)
+            if isinstance(operand, QuantizedOperand):
+                tensors.append(operand.buffer)
+                return {operator.QUANTIZED: operand.form}
             if operand is SEED:
                 tensors.append(add_call(graph, torch.randint, seeds.COUNT, (), device=self.device))
             elif operand not in updated:

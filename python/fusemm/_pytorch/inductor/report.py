@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import getitem
+from typing import Any
 
 from torch.fx import Node
 
 from ..._libraries import LONG_NAMES
-from .nodes import example, is_tensor, name_of
+from .nodes import is_tensor, is_tuple, name_of
 from .objections import passes_of
 from .regions import Region
-from .spelling import products_in
+from .spelling import QuantizedOperand, example_of, products_in
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Decision:
 
 
 def not_taken(product: Node, reason: str) -> Decision:
-    return Decision(_describe(product), None, (), ((name_of(product), reason),))
+    return Decision(_describe(product, list(product.args)), None, (), ((name_of(product), reason),))
 
 
 def taken(region: Region) -> Iterator[Decision]:
@@ -42,16 +44,25 @@ def taken(region: Region) -> Iterator[Decision]:
         for node in region.members:
             if node not in region.products and not reached.keys().isdisjoint(node.all_input_nodes):
                 reached[node] = None
-        fused = [node for node in reached if node is not product and not spellings[node].is_view]
+        fused = [node for node in reached if node is not product and _computes(node, region)]
         following = (user for node in reached for user in _users_of_value(node, region))
         left = {(name_of(user), obstacles[user]): None for user in following if user in obstacles}
-        yield Decision(_describe(product), region.text, tuple(map(name_of, fused)), tuple(left))
+        yield Decision(
+            _describe(product, spellings[product].expression.operands),
+            region.text,
+            tuple(map(name_of, fused)),
+            tuple(left),
+        )
     for program, types in passes_of(region)[1:]:
         graph = program.graph(types)
         for name, left_type, right_type in products_in(graph):
             shapes = f"{list(left_type.shape)} @ {list(right_type.shape)}"
             described = f"backward {name} {LONG_NAMES[left_type.dtype]} {shapes}"
             yield Decision(described, graph.specialization.text, (), ())
+
+
+def _computes(node: Node, region: Region) -> bool:
+    return not region.speller.spellings[node].is_view and node.target is not getitem
 
 
 def _users_of_value(node: Node, region: Region) -> Iterator[Node]:
@@ -61,11 +72,11 @@ def _users_of_value(node: Node, region: Region) -> Iterator[Node]:
             yield from _users_of_value(user, region) if spelling and spelling.is_view else (user,)
 
 
-def _describe(product: Node) -> str:
-    name, tensors = name_of(product), [example(arg) for arg in product.args if is_tensor(arg)]
-    tensors = tensors or [example(source) for source in product.all_input_nodes if is_tensor(source)]
-    operands = tensors[1:3] if name.startswith(("add", "badd")) else tensors[:2]
-    shapes = [list(operand.shape) for operand in operands]
-    if name == "linear":
+def _describe(product: Node, operands: list[Any]) -> str:
+    name = "linear" if is_tuple(product) else name_of(product)  # Or else it is a quantized layer's.
+    tensors = [example_of(x) for x in operands if is_tensor(x) or isinstance(x, QuantizedOperand)]
+    tensors = tensors[1:3] if name.startswith(("add", "badd")) else tensors[:2]
+    shapes = [list(tensor.shape) for tensor in tensors]
+    if name == "linear" and str(shapes[1][-1]) == str(shapes[0][-1]):
         shapes[1].reverse()
-    return f"{name} {str(operands[0].dtype).removeprefix('torch.')} {' @ '.join(map(str, shapes))}"
+    return f"{name} {str(tensors[0].dtype).removeprefix('torch.')} {' @ '.join(map(str, shapes))}"

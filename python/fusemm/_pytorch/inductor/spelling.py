@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from operator import getitem
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from ..._kinds import name_of_dtype
 from ..._libraries import LONG_NAMES
 from ..._native import Error, Unsupported
 from ..._program import Graph, Options, Program, TensorType, Types
+from ..buffers import QuantizedInput
 from ..operands import hint_of, type_of
 from .nodes import HALVES, REALS, Sizes, example, has_gaps, is_tensor, is_tuple, tensors_of
 
@@ -25,11 +27,19 @@ _TYPES = {getattr(torch, name) for name in LONG_NAMES.values() if "float8" not i
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 SEED = object()  # Stands for the seed of a region's dropouts.
-SEED_TYPE = TensorType("int64", ())
+_SEED_TYPE = TensorType("int64", ())
+
+
+@dataclass(frozen=True)
+class QuantizedOperand:
+    """The node of a Quantized's memory."""
+
+    buffer: Node
+    form: str
 
 
 class Expression(tuple[Any, ...]):
-    """Pieces of text, and between them operands: nodes of tensors, symbolic sizes and SEED."""
+    """Pieces of text, and between them operands: nodes of tensors, QuantizedOperands, sizes and SEED."""
 
     def text(self, name: Callable[[Any], str]) -> str:
         return "".join(part if isinstance(part, str) else name(part) for part in self)
@@ -43,7 +53,6 @@ class Spelling(NamedTuple):
     expression: Expression
     is_view: bool = False  # Of its first operand.
     is_product: bool = False
-    is_anchor: bool = False  # It is worth a region: a product, or a loss whose logits come from elsewhere.
     is_outer: bool = False  # A product that sums nothing, as that of RoPE's angles.
     overwritten: frozenset[int] = frozenset()  # The storage, if it works in place.
     updated: Node | None = None  # The input of the graph that has that storage.
@@ -67,7 +76,7 @@ def term(value: Any) -> Expression:
         return value
     if isinstance(value, torch.SymInt) and value.node.expr.is_number:
         value = hint_of(value)
-    if isinstance(value, Node | torch.SymInt) or value is SEED:
+    if isinstance(value, Node | QuantizedOperand | torch.SymInt) or value is SEED:
         return Expression([value])
     if isinstance(value, list | tuple):
         return Expression(("[", *_listed(value), "]"))
@@ -135,19 +144,21 @@ def checked(node: Node, expression: Expression, is_view: bool, sizes: Sizes) -> 
     names = iter(f"a{index}" for index in range(len(operands)))
     text = expression.text(lambda operand: next(names))
     try:
-        graph = graph_of(text, tuple(map(type_of_operand, operands)))
+        graph = graph_of(
+            text, tuple(_SEED_TYPE if x is SEED else type_of(example_of(x), hint_of) for x in operands)
+        )
     except Error as error:
         raise Unsupported(f"the language refuses it: {error}") from None
     if graph.result_types != [type_of(tensor, hint_of) for tensor in tensors_of(node)]:
         raise Unsupported("the language would give its result another type")
-    is_product = bool(products_in(graph))
-    return Spelling(expression, is_view, is_product, is_anchor=is_product)
+    return Spelling(expression, is_view, is_product=bool(products_in(graph)))
 
 
-def type_of_operand(operand: Any) -> TensorType | int | None:
-    if operand is SEED:
-        return SEED_TYPE
-    return type_of(example(operand) if isinstance(operand, Node) else operand, hint_of)
+def example_of(operand: Any) -> Any:
+    """Of any operand but SEED."""
+    if isinstance(operand, QuantizedOperand):
+        return QuantizedInput(example(operand.buffer), operand.form)
+    return example(operand) if isinstance(operand, Node) else operand
 
 
 @lru_cache(maxsize=1024)  # The layers of a model are alike.

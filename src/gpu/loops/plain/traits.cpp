@@ -166,7 +166,7 @@ void fit_pointwise(Launch& launch, Config& /*config*/, const Setting& setting) {
   columns.repeats = spans_rows ? static_cast<int>(runs) : folds_rows ? 1 : covering(runs, vectors);
   rows.repeats = std::max(vectors / columns.repeats, 1);
   // More rows for each thread mean fewer partial results.
-  if (folds_rows && elements > 8) rows.blocks = 4;
+  if (folds_rows && weight <= 256) rows.blocks = 4;
   place_warps(launch, launch.work->prologue_warps > 0 ? launch.work->prologue_warps : 8, !is_ordered);
   add_direct_ports(launch, setting.memory);
 }
