@@ -2,8 +2,8 @@
 
     python benchmarks/models.py [--only NAME,...] [--layers N] [--profile] [--report]
 
-It needs a GPU, transformers and peft. The models have their published sizes and random bf16 weights. A step of
-training is the forward and the backward pass. Decoding is replayed from a CUDA graph.
+It needs a GPU, transformers and peft. The models have their published sizes and random bf16 weights. A step
+of training is the forward and the backward pass. Decoding is replayed from a CUDA graph.
 """
 
 import argparse

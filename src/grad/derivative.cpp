@@ -109,8 +109,9 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
 
   refuse_quantizing(graph_, positions_);
 
-  if (auto sliced = ir::with_operands_sliced(graph_, ir::SliceGoal::narrow_gradients))
+  if (auto sliced = rounds_intermediates_ ? ir::with_chains_sliced(graph_) : std::nullopt)
     graph_ = std::move(*sliced);
+  if (auto sliced = ir::with_wide_products_sliced(graph_)) graph_ = std::move(*sliced);
   if (std::optional<EarlyGradients> early = with_early_gradients(graph_, active_nodes(graph_, positions_))) {
     graph_ = std::move(early->graph);
     early_ = early->count;

@@ -1,6 +1,7 @@
 #include "ir/sliced_operands.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
@@ -63,15 +64,18 @@ bool can_give(const Graph& graph, const Node& node, const Subset& subset) {
          info(node.op).kind == OpKind::reduction;
 }
 
-/// By node: the subset that is all that its users need, if it can give that alone.
-std::vector<std::optional<Subset>> subsets_in(const Graph& graph) {
-  std::vector<std::optional<Subset>> subsets(graph.nodes.size());
+/// By node: the subset that is all that its users need, if it gives that alone.
+using Subsets = std::vector<std::optional<Subset>>;
+
+Subsets subsets_in(const Graph& graph, const std::function<bool(std::size_t, const Subset&)>& gives,
+                   bool passes_products) {
+  Subsets subsets(graph.nodes.size());
   std::vector<bool> is_whole(graph.nodes.size());
   for (const NodeId result : graph.results) is_whole[result] = true;
   for (std::size_t id = subsets.size(); id-- > 0;) {
     const Node& node = graph.nodes[id];
     std::optional<Subset>& own = subsets[id];
-    if (own && (is_whole[id] || !can_give(graph, node, *own))) own.reset();
+    if (own && (is_whole[id] || !gives(id, *own))) own.reset();
     for (int side = 0; side < info(node.op).operands; ++side) {
       const NodeId operand = node.operands.at(side);
       std::optional<Subset> needed;
@@ -84,7 +88,7 @@ std::vector<std::optional<Subset>> subsets_in(const Graph& graph) {
                   node.attributes[2],
                   node.shape[axis]};
         if (needed->count == needed->length) needed.reset();
-      } else if (own && (node.op != Op::matmul || own->is_thin())) {
+      } else if (own && (node.op != Op::matmul || (passes_products && own->is_thin()))) {
         needed = needed_of(graph, node, side, *own);
       }
       if (!needed || subsets[operand].value_or(*needed) != *needed) is_whole[operand] = true;
@@ -112,23 +116,33 @@ Value selected(const Value& x, const Subset& subset) {
                  shape);
 }
 
-bool serves(SliceGoal goal, const Graph& graph, const std::vector<std::optional<Subset>>& subsets) {
+bool spans_a_chain(const Graph& graph, const Subsets& subsets) {
   std::vector<bool> follows_product;  // By node, through subsets alone.
   for (const Node& node : graph.nodes) {
     const bool is_selected = subsets[follows_product.size()].has_value();
     const bool follows = any_operand(node, follows_product);
     if (is_selected && node.op == Op::matmul && follows) return true;
-    if (is_selected && goal == SliceGoal::narrow_gradients && is_wide_product(graph, node)) return true;
     follows_product.push_back(is_selected && (follows || node.op == Op::matmul));
   }
   return false;
 }
 
-}  // namespace
+/// By node: whether it is a wide product, or arithmetic on one, with one user at each step.
+std::vector<bool> unshared_epilogues(const Graph& graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const NodeId result : graph.results) ++uses[result];
+  for (const Node& node : graph.nodes) {
+    for (const NodeId operand : operands_of(node)) ++uses[operand];
+  }
+  std::vector<bool> found;
+  for (const Node& node : graph.nodes) {
+    const bool follows_one = info(node.op).kind == OpKind::pointwise && any_operand(node, found);
+    found.push_back(uses[found.size()] == 1 && (follows_one || is_wide_product(graph, node)));
+  }
+  return found;
+}
 
-std::optional<Graph> with_operands_sliced(const Graph& graph, SliceGoal goal) {
-  const std::vector<std::optional<Subset>> subsets = subsets_in(graph);
-  if (!serves(goal, graph, subsets)) return std::nullopt;
+Graph narrowed_to(const Subsets& subsets, const Graph& graph) {
   Graph sliced = flattened(rewritten(graph, [&](NodeId id, std::vector<Value> operands) {
     Node node = graph.nodes[id];
     if (node.op == Op::slice && subsets[node.operands[0]]) return operands[0];
@@ -143,6 +157,26 @@ std::optional<Graph> with_operands_sliced(const Graph& graph, SliceGoal goal) {
   }));
   sliced.argument_names = graph.argument_names;
   return sliced;
+}
+
+}  // namespace
+
+std::optional<Graph> with_chains_sliced(const Graph& graph) {
+  const auto gives = [&](std::size_t id, const Subset& subset) {
+    return can_give(graph, graph.nodes[id], subset);
+  };
+  const Subsets subsets = subsets_in(graph, gives, true);
+  return spans_a_chain(graph, subsets) ? std::optional(narrowed_to(subsets, graph)) : std::nullopt;
+}
+
+std::optional<Graph> with_wide_products_sliced(const Graph& graph) {
+  const std::vector<bool> is_unshared = unshared_epilogues(graph);
+  const auto gives = [&](std::size_t id, const Subset& subset) {
+    return is_unshared[id] && subset.axis >= graph.nodes[id].shape.size() - 2;
+  };
+  const Subsets subsets = subsets_in(graph, gives, false);
+  if (std::ranges::none_of(subsets, &std::optional<Subset>::has_value)) return std::nullopt;
+  return narrowed_to(subsets, graph);
 }
 
 }  // namespace fusemm::ir

@@ -1,22 +1,18 @@
-// Where a slice is all that is used of a product, an operand is sliced instead.
+// Where a slice is all that is used of a product, an operand is sliced instead. Both functions give nothing
+// if no slice serves their purpose.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "ir/graph.hpp"
 
 namespace fusemm::ir {
 
-enum class SliceGoal : std::uint8_t {
-  /// To spare products before the last, as when only the last token of a model is wanted.
-  rows_of_chains,
-  /// Also to pad a gradient after the backward products, and not at its widest. Logits are often shifted, or
-  /// cut to the true vocabulary, before their loss.
-  narrow_gradients,
-};
+/// Spares products before the last, as when only the last token of a model is wanted.
+std::optional<Graph> with_chains_sliced(const Graph& graph);
 
-/// Nothing, if no slice serves the goal.
-std::optional<Graph> with_operands_sliced(const Graph& graph, SliceGoal goal);
+/// So that a gradient is padded after the backward products, and not at its widest. Logits are often shifted,
+/// or cut to the true vocabulary, before their loss.
+std::optional<Graph> with_wide_products_sliced(const Graph& graph);
 
 }  // namespace fusemm::ir

@@ -190,8 +190,9 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
 
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
-  if (auto sliced = ir::with_operands_sliced(problem.graph, ir::SliceGoal::rows_of_chains))
-    problem.graph = std::move(*sliced);
+  std::optional<ir::Graph> sliced;
+  if ((omitted & kSlicedChains) == 0) sliced = ir::with_chains_sliced(problem.graph);
+  if (sliced) problem.graph = *sliced;
   const Drafter whole = [&](const Problem& part) { return draft_whole(part, limits); };
   const Drafter unquantized = [&](const Problem& part) {
     Limits exact = limits;
@@ -205,6 +206,7 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
     keep_repeated_values_equal(draft.steps);
   }
   if (limits.splits && (omitted & kSplitProducts) == 0) split_products(draft, limits, whole);
+  if (sliced) draft.used |= kSlicedChains;
   FusedPipeline lowering{{.steps = std::move(draft.steps), .omitted = omitted}, draft.used};
   place_temporaries(problem, draft.temporary_bytes, lowering.pipeline);
   return lowering;

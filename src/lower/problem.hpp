@@ -39,6 +39,7 @@ enum Fusion : std::uint16_t {
   kSplitProducts = 512,
   kDecodedLoads = 1024,
   kFp8Operands = 2048,
+  kSlicedChains = 4096,
 };
 using Fusions = unsigned;
 

@@ -31,7 +31,7 @@ LAYERS = [
     "torch",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
-FRAMEWORKS = {"cupy", "jax", "networkx", "numpy", "torch"}
+FRAMEWORKS = {"cupy", "jax", "numpy", "torch"}
 # It imports a library that the user names, from a fixed list.
 COMPUTES_A_NAME = {"fusemm._quantized"}
 

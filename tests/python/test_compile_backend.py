@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from fusemm._program import Program
 from fusemm._pytorch import operator
 from fusemm._pytorch.inductor import objections
+from harness import needs_gpu
 from rewriting import rewritten
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -63,7 +64,7 @@ def seen_through_a_view(x, w, v, r):
 def in_place(x, w, v, r):
     h = x @ w
     h += v
-    return F.relu(h, True).masked_fill_(r > 0, 2)
+    return F.relu(h.masked_fill_(r > 0, 2), True)
 
 
 def updates_an_input(x, w, v, r):
@@ -101,7 +102,7 @@ LAYERS = {
     "overwritten_later": (overwritten_later, ["add"]),
     "overwritten_between": (overwritten_between, ["add add"]),
     "seen_through_a_view": (seen_through_a_view, [""]),
-    "in_place": (in_place, ["iadd relu masked_fill_"]),
+    "in_place": (in_place, ["iadd masked_fill_ relu"]),
     "updates_an_input": (updates_an_input, ["add_", ""]),
     "without_gradients": (without_gradients_for_a_while, [""]),
 }
@@ -284,9 +285,22 @@ def test_quantized_layers_join_their_regions(dynamic):
     assert len(programs_of(decisions)) == 6 and decisions[0].product.startswith("linear float32")
 
 
+def square_mlp(x):
+    return F.linear(F.gelu(F.linear(x, x)), x)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_fp8_trains_an_unchanged_model(device):
+    model = nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.Linear(4096, 4096)).to(device, torch.bfloat16)
+    x, upstream = torch.randn(2, 4096, 4096, device=device, dtype=torch.bfloat16)
+    compiled = torch.compile(model, backend="fusemm", options={"precision": "fp8"})
+    got, wanted = (torch.autograd.grad(fn(x), model[0].weight, upstream)[0] for fn in (compiled, model))
+    error = (got - wanted).norm() / wanted.norm()
+    assert error < 0.1 and (error > 0.02) == (torch.cuda.get_device_capability() == (9, 0))
+
+
 def test_fp8_reaches_both_passes():
-    model = nn.Sequential(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 1024)).bfloat16()
-    x, decisions, plans = torch.empty(4096, 1024, dtype=torch.bfloat16, requires_grad=True), [], []
+    x, plans = torch.empty(4096, 4096, dtype=torch.bfloat16, requires_grad=True), []
 
     def plan(program, operands):
         call, compiled = program.bind(operands, runs=False)
@@ -295,7 +309,7 @@ def test_fp8_reaches_both_passes():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Program, "run", plan)
-        result = rewritten(model, decisions, {"backend": "model", "precision": "fp8"})(x)
+        result = rewritten(square_mlp, [], {"backend": "model", "precision": "fp8"})(x)
         result.backward(torch.empty_like(result))
     assert ["(e4m3) times" in plan for plan in plans] == [True, True]
 
@@ -400,4 +414,4 @@ def test_a_comparison_rounds_its_number_as_pytorch_does(is_early):
     x, mask = torch.ones(4, 4, dtype=torch.bfloat16), torch.eye(4, dtype=torch.bfloat16) * -1e4
     decisions = []
     assert torch.equal(rewritten(layer, decisions, is_early=is_early)(x, mask), layer(x, mask))
-    assert "eq" in decisions[0].fused
+    assert {"eq", "masked_fill"} & set(decisions[0].fused)

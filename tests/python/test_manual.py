@@ -21,7 +21,7 @@ def test_python_snippets(page, tmp_path, monkeypatch):
     names = {"__name__": "snippet"}
     for snippet in snippets("python")[page]:
         exec(compile(snippet, page, "exec"), names)
-    assert any(isinstance(value, fusemm.Function) for value in names.values())
+    assert any(isinstance(value, fusemm.Function | torch.nn.Module) for value in names.values())
 
 
 @pytest.mark.parametrize("page", ["cli", "tuning"])

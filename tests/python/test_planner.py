@@ -126,3 +126,12 @@ def test_an_axis_past_32_bits_is_counted_in_64(axis):
     m, n, k = (2**31 + 64 if other == axis else 8 for other in range(3))
     a, b = (np.broadcast_to(np.float16(0), shape) for shape in ((m, k), (k, n)))
     assert "using Index = i64" in fusemm.jit(lambda a, b: a @ b, platform="h100").plan(a, b).source
+
+
+def test_a_kernel_s_name_says_its_step():
+    def gated(x, w):
+        gate, value = (x @ w.mT).chunk(2, -1)
+        return torch.nn.functional.silu(gate) * value
+
+    x = torch.empty(2048, 2048, dtype=torch.bfloat16)
+    assert "fusemm_wgmma_paired_sigmoid_mul(" in fusemm.jit(gated, platform="h100").plan(x, x).source

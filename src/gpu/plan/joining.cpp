@@ -160,8 +160,9 @@ std::vector<StepPlan> derive_joined(const Work* prologue, std::span<const Work> 
 }
 
 bool can_leave_sums(const lower::Pipeline& pipeline, const lower::Step& step) {
-  // Measured on Hopper: at these sizes, two products in a row lose more than a kernel between them costs.
-  if (const std::int64_t rows = step.batches * step.rows; rows > 16 && rows <= 64) return false;
+  // Measured on Hopper: a long product of these rows and the next one lose more than a kernel between costs.
+  const std::int64_t rows = step.batches * step.rows;
+  if (rows > 16 && rows <= 64 && step.product && step.product->k() >= 4096) return false;
   const auto can_leave = [&](const lower::Reduction& reduction) {
     const lower::Access& target = reduction.target;
     const auto is_it = [&](const lower::Access& access) { return access.buffer == target.buffer; };

@@ -355,7 +355,7 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
       pipelines, [](const lower::Pipeline& each) { return (each.omitted & lower::kFp8Operands) != 0; });
   for (const lower::Pipeline& pipeline : pipelines) {
     // A loop is there to save memory, whatever the time.
-    if (best && (pipeline.omitted & lower::kChunks) != 0) continue;
+    if (best && (pipeline.omitted & (lower::kChunks | lower::kSlicedChains)) != 0) continue;
     LoweringVerdict& verdict = verdicts.emplace_back(LoweringVerdict{pipeline.steps.size()});
     try {
       GpuPlan plan = plan_pipeline(problem, options, gpu, pipeline, choices);
