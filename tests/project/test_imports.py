@@ -135,7 +135,7 @@ SMALL_PACKAGE = {
         ("_tracing.a", "def f():\n from .._pytorch import dispatch", "_pytorch is not below _tracing"),
         ("_tracing.a", "importlib.import_module('fusemm._function')", "_function is not below _tracing"),
         ("_tracing.a", "__import__(name)", "computes the name"),
-        ("_pytorch.inductor.a", "from ..capture import dynamo", "capture is not below _pytorch.inductor"),
+        ("_pytorch.a", "from .capture import dynamo", "capture is not below _pytorch"),
         ("_tracing.proxy", "if TYPE_CHECKING:\n from .tracer import Tracer", "in a circle"),
         ("_function", "from ._pytorch import dispatch", "dispatch, which imports torch"),
         ("_elsewhere", "", "in no layer"),

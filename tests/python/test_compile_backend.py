@@ -137,6 +137,83 @@ def test_gradients_are_eager_s(name, is_early):
     assert programs_of(decisions) or name == "outer"
 
 
+def changed_without_gradients(x, w, b):
+    h = x @ w
+    with torch.no_grad():
+        h += b @ w
+    return h * x
+
+
+def clamped_after_its_loss(x, w, b):
+    h = x @ w
+    loss = h.square().mean()
+    w.data.clamp_(-0.1, 0.1)
+    return loss, h
+
+
+def cleared_after_its_use(x, w, b):
+    total = (x @ w + b).sigmoid().sum()
+    b.data.zero_()
+    return total
+
+
+def statistics_updated_later(x, w, b):
+    mean = b[0]
+    total = (x @ w + mean).sigmoid().sum()
+    return total, F.batch_norm(x, mean, b[1].abs(), training=True)
+
+
+def accumulated_statistics(x, w, b):
+    b.add_(x.detach() @ w.detach())
+    return x + b
+
+
+def position_changed(x, w, b):
+    position = torch.arange(1)
+    position[0] = 2
+    return (x @ w) * (position + b.argsort())
+
+
+def laid_out_by_an_idle_mask(x, w, b):
+    values, picks = (x @ w).topk(8)
+    return b.T.contiguous().T.masked_fill(picks >= 8, 0).view(-1), values
+
+
+def sign_of_nan(x, w, b):
+    return (x @ w).masked_fill(b > 0, torch.nan).sign()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        changed_without_gradients,
+        clamped_after_its_loss,
+        cleared_after_its_use,
+        statistics_updated_later,
+        accumulated_statistics,
+        position_changed,
+        laid_out_by_an_idle_mask,
+        sign_of_nan,
+    ],
+)
+def test_hidden_effects_are_eager_s(layer):
+    def outcome(fn):
+        torch.manual_seed(0)
+        x, w, b = (
+            torch.randn(6, 8, requires_grad=True),
+            torch.randn(8, 8, requires_grad=True),
+            torch.randn(6, 8),
+        )
+        results = torch.utils._pytree.tree_leaves(fn(x, w, b))
+        sum(result.sin().sum() for result in results).backward()
+        # Eager's own gradient of x reads the clamped weight.
+        return results, w, b, w.grad, None if layer is clamped_after_its_loss else x.grad
+
+    decisions = []
+    torch.testing.assert_close(outcome(rewritten(layer, decisions)), outcome(layer), rtol=1e-4, atol=1e-4)
+    assert programs_of(decisions)
+
+
 class Layer(nn.Module):
     def __init__(self, width=64):
         super().__init__()

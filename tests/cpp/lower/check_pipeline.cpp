@@ -118,10 +118,12 @@ void require(bool holds, const char* rule) {
 void check_pipeline(const lower::Pipeline& pipeline, const lower::Limits& limits) {
   require(pipeline.workspace_bytes % lower::kWorkspaceAlignment == 0,
           "the workspace is a whole number of blocks");
-  for (const std::int64_t offset : pipeline.temporary_offsets) {
-    require(offset >= 0 && offset % lower::kWorkspaceAlignment == 0, "temporaries are aligned");
-  }
   for (const Step& step : pipeline.steps) {
+    for (const lower::Access& write : writes_of(step)) {
+      if (write.buffer.kind != lower::Buffer::Kind::temporary) continue;
+      const std::int64_t offset = pipeline.temporary_offsets[write.buffer.index];
+      require(offset >= 0 && offset % lower::kWorkspaceAlignment == 0, "temporaries are aligned");
+    }
     require(step.batches > 0 && step.rows > 0 && step.columns > 0, "no extent is 0");
     require(!writes_of(step).empty(), "a step writes something");
     if (step.product) check_product(step, limits);

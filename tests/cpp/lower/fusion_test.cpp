@@ -95,14 +95,15 @@ TEST(Fusion, AChainComputesOnlyTheRowsThatAreUsed) {
   check_patterns({
       {"return (relu(x @ w + c) @ u)[-2:]", "@1x2x16 @1x2x4"},
       {"return (relu(x @ w) @ u)[:, -1]", "@1x3x16 @1x3x4", {{"x", {3, 6, 4}}}},
-      {"h = relu(x @ w); return h, (h @ u)[-2:]", "@1x6x16 @1x6x4"},
+      {"h = relu(x @ w); return h, (h @ u)[-2:]", "@1x6x16 @1x2x4"},
   });
 }
 
 // A tuning record may have been made for those steps.
 TEST(Fusion, ASlicedChainAlsoHasALoweringWithAllItsRows) {
   Random random(0);
-  const Call call(trace("return (relu(x @ w) @ u)[-2:]", {{"x", {6, 4}}, {"w", {4, 16}}, {"u", {16, 4}}}), random);
+  const Call call(trace("return (relu(x @ w) @ u)[-2:]", {{"x", {6, 4}}, {"w", {4, 16}}, {"u", {16, 4}}}),
+                  random);
   EXPECT_TRUE(outline(lower::lowerings(call.problem(), kUsualLimits).back()).starts_with("@1x6x16"));
 }
 

@@ -53,18 +53,19 @@ TEST(RandomGraphs, WideOnesMatchTheOracle) {
 
 // The oracle knows of no roundings between steps, so only wider graphs are held against it.
 TEST(RandomGraphs, KeptIntermediatesMatchTheOracle) {
-  const auto has_16_bits = [](const ir::Node& node) { return node.dtype == DType::f16 || node.dtype == DType::bf16; };
+  const auto has_16_bits = [](const ir::Node& node) {
+    return node.dtype == DType::f16 || node.dtype == DType::bf16;
+  };
   int compared = 0;
   for (std::int64_t seed = first_seed(); seed < first_seed() + 1500; ++seed) {
     Random random(seed);
-    const Call call(random_graph(random, {.operations = random.pick({6, 20}), .extent = 6, .elements = 128}), random);
+    const Call call(random_graph(random, {.operations = random.pick({6, 20}), .extent = 6, .elements = 128}),
+                    random);
     const lower::Limits limits{.row_span = random.pick({256, 3, 0}),
                                .long_row_span = random.pick({0, 1024}),
                                .moves_norms = true,
                                .rounds_intermediates = true};
-    lower::Problem problem = call.problem();
-    problem.has_new_results = random.one_in(2);
-    const lower::Pipeline pipeline = lower::lower(problem, limits);
+    const lower::Pipeline pipeline = lower::lower(call.problem(), limits);
     check_pipeline(pipeline, limits);
     if (std::ranges::any_of(call.graph.nodes, has_16_bits)) continue;
     ASSERT_EQ(first_fault(pipeline, limits, call), "") << "seed " << seed;

@@ -99,9 +99,17 @@ class CallSpeller(Speller):
         self._options = options
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._holders = defaultdict(list)
+        self._written: set[int] = set()
+        self._without_gradients: set[Node] = set()
+        records = True
         for node in graph.nodes:
             for storage in storages_of(node):
                 self._holders[storage].append(node)
+            self._written.update(*map(storages_of, _written_at(node)))
+            if name_of(node) in ("_set_grad_enabled", "_enter_inference_mode"):
+                records = name_of(node) == "_set_grad_enabled" and bool(node.args[0])
+            if not records:
+                self._without_gradients.add(node)
 
     def spell(self, node: Node) -> Spelling:
         if (ours := call_at(node)) is not None:
@@ -162,6 +170,8 @@ class CallSpeller(Speller):
         later_uses = (self._places[user] > place for x in earlier if x is not target for user in x.users)
         if any(later_uses) or (inputs and (inputs != [target] or example(node).requires_grad)):
             raise Unsupported("it overwrites memory that is shared")
+        if node in self._without_gradients and example(target).requires_grad:
+            raise Unsupported("it changes a value but not its gradient")
         dtype = example(node).dtype
         spelling = checked(node, converted(value, dtype, dtype), False, self.sizes)
         target.replace_all_uses_with(node, lambda user: self._places[user] > place)
@@ -174,8 +184,18 @@ class CallSpeller(Speller):
         is_number = bool(leaves) and all(isinstance(leaf, _NUMBERS) for leaf in leaves)
         return not (has_tensors or is_number or is_input(node) or name_of(node) in _HARMLESS)
 
+    def is_overwritten(self, node: Node) -> bool:
+        return not self._written.isdisjoint(storages_of(node))
+
     def memory_of(self, node: Node) -> set[int]:
         return set().union(*map(storages_of, node.all_input_nodes))
+
+
+def _written_at(node: Node) -> list[Node]:
+    """A tensor counts the writes to it, but `data` has its own count, and running statistics have none."""
+    if name_of(node).removeprefix("native_") in ("batch_norm", "instance_norm"):
+        return [source for source in node.all_input_nodes if is_tensor(source) and example(source).dim() == 1]
+    return [node] if any(not x.is_inference() and x._version > 0 for x in tensors_of(node)) else []
 
 
 def _expression(node: Node, name: str, args: list[Any], keywords: dict[str, Any]) -> Expression:
@@ -190,6 +210,8 @@ def _expression(node: Node, name: str, args: list[Any], keywords: dict[str, Any]
         return compared(name, *args)
     if name == "add" and _is_first_position(args[0]) and not result.is_floating_point() and not keywords:
         return call("expand", args[1], result.shape)  # So a cache's counter serves as its index.
+    if name == "sign" and result.is_floating_point():
+        return call("nan_to_num", call("sign", *args, **keywords))  # PyTorch's sign of NaN is 0.
     if name == "dropout":
         return _dropout(*args, **keywords)
     if name in CLAMPS and not torch_clamps.is_closed():
@@ -213,7 +235,7 @@ def _check_is_worth_taking(node: Node, name: str) -> None:
 
 
 def _is_first_position(value: Any) -> bool:
-    return isinstance(value, Node) and value.target is torch.arange and value.args == (1,)
+    return isinstance(value, Node) and (value.target, value.args, len(value.users)) == (torch.arange, (1,), 1)
 
 
 def _sums_nothing(product: Node) -> bool:

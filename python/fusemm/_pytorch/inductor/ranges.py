@@ -65,9 +65,11 @@ def _is_idle_clamp(node: Node, name: str, limit: int | None) -> bool:
 
 
 def _is_plain_fill(node: Node, name: str) -> bool:
-    """A mask may broadcast its tensor, and a tensor to fill with would get a gradient of zeros."""
-    is_fill = name == "masked_fill" and len(node.all_input_nodes) == 2
-    return is_fill and str(example(node.args[0]).shape) == str(example(node).shape)
+    """A fill may broadcast its tensor or lay it out anew. A tensor to fill with would get a zero gradient."""
+    if name != "masked_fill" or len(node.all_input_nodes) != 2:
+        return False
+    before, after = (str((tensor.shape, tensor.stride())) for tensor in map(example, (node.args[0], node)))
+    return before == after
 
 
 def _searched_size(search: Node) -> Any:

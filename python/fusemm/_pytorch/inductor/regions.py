@@ -102,7 +102,7 @@ class Region:
             results = self._call()
             for index, node in enumerate(self.outputs):
                 result = add_call(graph, getitem, results, index)
-                result = self._across(result, _inverse(memory_order(example(node))), example(node))
+                result = self._across(result, _inverse(memory_order(example(node))), node)
                 node.replace_all_uses_with(result)
         for node, target in self.updates.items():
             node.replace_all_uses_with(target)
@@ -111,12 +111,14 @@ class Region:
                 graph.erase_node(node)
         return results
 
-    def _across(self, tensor: Node, order: list[int], original: Any) -> Node:
+    def _across(self, tensor: Node, order: list[int], original: Node) -> Node:
         """Our backward pass may keep what eager's does not, so it keeps nothing that is overwritten."""
         graph = self.speller.graph
         if order != sorted(order):
             tensor = add_call(graph, torch.ops.aten.permute.default, tensor, order)
-        is_overwritten = self.has_gradient and not original.is_inference() and original._version > 0
+        if self.updates and example(original).requires_grad and original not in self.members:
+            return add_call(graph, torch.ops.aten.detach.default, tensor)  # Such a region has no gradient.
+        is_overwritten = self.has_gradient and self.speller.is_overwritten(original)
         return add_call(graph, torch.ops.aten.clone.default, tensor) if is_overwritten else tensor
 
     def _call(self) -> Node:
@@ -140,7 +142,7 @@ class Region:
             if operand is SEED:
                 tensors.append(add_call(graph, torch.randint, seeds.COUNT, (), device=self.device))
             elif operand not in updated:
-                tensors.append(self._across(operand, self._order_of(operand), example(operand)))
+                tensors.append(self._across(operand, self._order_of(operand), operand))
             return operator.UPDATED if operand in updated else operator.TENSOR
 
         arguments = list(map(argument, self.inputs))

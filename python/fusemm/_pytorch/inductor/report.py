@@ -22,7 +22,7 @@ class Decision:
 
     product: str
     program: str | None  # Its region, in the text form. None if the product was left to Inductor.
-    fused: tuple[str, ...]  # The operations of that region from it to the next product.
+    fused: tuple[str, ...]  # The region's operations that follow from it with no other product between.
     left: tuple[tuple[str, str], ...]  # The operations that come next, each with the reason.
 
     def __str__(self) -> str:

@@ -212,6 +212,10 @@ class Speller:
         """Whether no other node may move past this one, which has no spelling."""
         raise NotImplementedError
 
+    def is_overwritten(self, node: Node) -> bool:
+        """Whether the graph writes to its memory at any point."""
+        return False
+
     def memory_of(self, node: Node) -> set[int]:
         """The storages whose readers and writers must stay in order with it."""
         raise NotImplementedError
