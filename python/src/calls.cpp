@@ -353,11 +353,14 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   return shortcut.pack(outputs);
 }
 
-/// The same for a program, which always has results. None, unless it has run.
+/// The same for a program, which always has results. None, unless it has run: the caller's slower way may
+/// copy an operand that is refused here.
 nb::object run_bound(const nb::object& kinds, const nb::dict& shortcuts, const nb::tuple& values,
-                     nb::handle out) {
+                     nb::handle out) try {
   const nb::object results = run_if_warm(kinds, shortcuts, nb::tuple(), nb::none(), values, out);
   return results.is(nb::not_implemented()) ? nb::none() : results;
+} catch (const InvalidArgument&) {
+  return nb::none();
 }
 
 void finish_trace(api::Specialization* self, ir::Builder& builder, const nb::list& results,

@@ -136,7 +136,7 @@ Value checked_place(const Value& indices, std::int64_t size, bool wraps) {
   return reshape(ir::gather_along(arange(size), {0, flatten(indices), wraps}), indices.shape());
 }
 
-/// Of a product, and unrounded.
+/// Of a product or of normalised rows, and unrounded.
 Value one_of_each_row(const Value& x, const AxisIndex& at, const Dims& shape) {
   // Storing such rows costs less than the launches that check the index and finish the sum.
   constexpr std::int64_t kShortRow = 256;
@@ -249,7 +249,7 @@ Value ir::gather_along(const Value& x, const AxisIndex& at) {
   if (is_along_rows && index.node.op == Op::topk_positions && index.operands[0] == Expression::of(x))
     return make(node_of(Op::gather_along, x.dtype(), shape, found), {x, found.index});
   if (is_along_rows && x.size(-1) > 1 && shape[found.axis] == 1 && is_floating(x.dtype()) &&
-      follows_product(x))
+      (follows_product(x) || follows_row_reduction(x)))
     return one_of_each_row(x, found, shape);
   const Value source = before_widening(x);
   return promote(make(node_of(Op::gather_along, source.dtype(), shape, found), {source, found.index}),

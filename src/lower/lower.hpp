@@ -40,6 +40,8 @@ struct Limits {
   /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
   /// results may be read back.
   bool shares_accesses = true;
+  /// Whether an operand whose rows need padding is copied once for all its products, and not by each.
+  bool shares_padded_operands = false;
   /// Whether tensor cores take fp8 codes, and their scales, that earlier steps have made.
   bool takes_computed_codes = false;
   /// Whether it costs next to nothing to work out a value from a row's reduction, and to store it.

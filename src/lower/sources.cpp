@@ -61,6 +61,18 @@ std::pair<ir::NodeId, bool> rearranged_from(const ir::Graph& graph, ir::NodeId i
   return {id, permutes};
 }
 
+bool needs_padding(const ir::Node& node) {
+  return node.shape[node.shape.size() - 1] % (kMaxAlignment / bytes_of(node.dtype)) != 0;
+}
+
+/// An argument with strides of its own may be padded already.
+bool is_worth_padding(const Problem& problem, const ir::Node& node) {
+  if (bytes_of(node.dtype) != 2) return false;
+  if (node.op != Op::input) return ir::info(node.op).kind == ir::OpKind::pointwise;
+  const Layout& layout = problem.arguments[node.attributes[0]];
+  return !layout.quantized && layout.strides == contiguous_strides(node.shape);
+}
+
 /// Finds what a node reads, over one domain: a variable for each axis of `shape`, and further ones for K, for
 /// groups and for the places that an index gives.
 class SourceFinder {
@@ -84,13 +96,16 @@ class SourceFinder {
     const AffineId group = domain_.add_variable(node.shape.size() > shape_.size() ? node.shape[0] : 1);
     const AffineId position = operand_position(node.shape, k_axis, group);
 
-    std::optional<Found> found = in_input(id, position);
-    const bool is_in_input = found.has_value();
+    const ir::NodeId base = rearranged_from(problem_.graph, id).first;
+    const bool is_shared = !shared.empty() && shared[base];
+    const bool is_padded = is_shared && needs_padding(nodes_[base]);
+    const std::optional<Found> copy = is_padded ? padded(base, id, position) : std::nullopt;
+    std::optional<Found> found = copy ? copy : in_input(id, position);
+    const bool is_in_input = found && !copy;
     std::optional<ComputedCodes> computed;
     if (!found && is_coded(problem_, id)) found = in_computed_codes(id, position, computed.emplace());
     if (!found && gathers) found = gathered_operand(id, position);
-    if (const ir::NodeId base = rearranged_from(problem_.graph, id).first;
-        !found && !shared.empty() && shared[base]) {
+    if (!found && is_shared && !is_padded) {
       if (const auto offset = position_in(base, id, position))
         found = {store_(base, node.dtype, nodes_[base].shape.size() - 1).buffer, node.dtype, *offset};
     }
@@ -201,6 +216,13 @@ class SourceFinder {
             at(position, node.shape, broadcast_strides(nodes_[source].shape, place.strides))};
   }
 
+  std::optional<Found> padded(ir::NodeId base, ir::NodeId view, AffineId position) {
+    const ir::Node& node = nodes_[base];
+    const auto inside = position_in(base, view, position);
+    if (!inside || !split_by_axes(domain_, *inside, node.shape)) return std::nullopt;
+    return stored(base, node.dtype, node.shape.size() - 1, *inside);
+  }
+
   /// Kernels take int32 as well, so an index need not be widened.
   Found index_in_memory(ir::NodeId id, AffineId position) {
     ir::NodeId source = id;
@@ -308,7 +330,8 @@ Operand computed_operand(const OperandView& view, const IndexMap& starts) {
 
 }  // namespace
 
-std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes) {
+std::vector<bool> shared_operands(const Problem& problem, bool spares_transposes, bool pads) {
+  const ir::Graph& graph = problem.graph;
   std::vector<bool> as_it_is(graph.nodes.size());
   std::vector<bool> shared(graph.nodes.size());
   for (const ir::Node& node : graph.nodes) {
@@ -326,9 +349,8 @@ std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes
   }
   for (std::size_t id = 0; id < shared.size(); ++id) {
     const ir::Node& node = graph.nodes[id];
-    // Rows that need no padding leave each element at its position.
     shared[id] = shared[id] && as_it_is[id] && node.op != Op::expand && !node.shape.empty() &&
-                 node.shape[node.shape.size() - 1] % (kMaxAlignment / bytes_of(node.dtype)) == 0;
+                 (!needs_padding(node) || (pads && is_worth_padding(problem, node)));
   }
   return shared;
 }

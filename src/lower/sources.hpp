@@ -59,8 +59,8 @@ using StoreNode = std::function<StoredNode(ir::NodeId, DType, int)>;
 /// By node, whether products take it both as it is and transposed, as a backward pass takes a gradient. Such
 /// a node is stored once, row-major, and not once for each with K contiguous.
 /// With `spares_transposes`, so is any 16-bit node whose K runs down its rows, which tensor cores take as it
-/// is.
-std::vector<bool> shared_operands(const ir::Graph& graph, bool spares_transposes);
+/// is. With `pads`, so is a 16-bit node whose rows need padding, even an argument.
+std::vector<bool> shared_operands(const Problem& problem, bool spares_transposes, bool pads);
 
 /// An input under layout ops is read where it is; any other operand goes to `store`. With `gathers`, the same
 /// holds of the source and the index of a gathered one. One domain can take all the `start` views.

@@ -50,7 +50,7 @@ class Sweep {
         limits_(limits),
         short_rows_(limits),
         traits_(traits_of(graph_, limits)),
-        shared_(shared_operands(graph_, may_spare_transposes())),
+        shared_(shared_operands(problem_, may_spare_transposes(), limits.shares_padded_operands)),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         needs_its_bits_(nodes_that_need_their_bits(graph_)),
         waiting_(graph_.nodes.size()),
@@ -79,7 +79,8 @@ class Sweep {
         node.op == Op::scatter_along ? visit_scatter(id) : visit(id, detours.stored[id] || ir::is_kept(node));
       }
     }
-    out_.spares_transposes = may_spare_transposes() && shared_ != shared_operands(graph_, false);
+    out_.spares_transposes =
+        may_spare_transposes() && shared_ != shared_operands(problem_, false, limits_.shares_padded_operands);
     return std::move(out_);
   }
 

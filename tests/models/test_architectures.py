@@ -36,6 +36,7 @@ def translator(config):
 
 def classifier(name, **sizes):
     model = pytest.importorskip("timm").create_model(name, num_classes=10, **sizes)
+    torch.nn.init.normal_(model.get_classifier().weight, std=0.1)  # Some start with zeros.
     return model, {"x": torch.randn(3, 3, 32, 32)}
 
 

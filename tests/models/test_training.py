@@ -84,8 +84,8 @@ def test_the_loss_follows_eager_s(way, autocast):
     print(f"{way}, autocast {autocast}: loss {wanted[0]:.3f} to {wanted[-1]:.3f}, largest gap {gap:.1e}")
     assert wanted[-1] < wanted[0] / 2
     assert gap < (5e-2 if autocast else 1e-3)
-    # Nine layers, each with one product forward and two backward.
-    assert way != "backend" or [decision.program is not None for decision in decisions] == [True] * 27
+    # Nine layers, each with one product forward and at least two backward.
+    assert way != "backend" or (len(decisions) >= 27 and all(decision.program for decision in decisions))
 
 
 def test_fp8_learns_as_bf16_does():

@@ -49,3 +49,12 @@ def test_the_workspace_is_smaller():
 def test_both_passes_leave_out_the_rows_that_are_not_used():
     plan = fusemm.jit(last_token, platform="h100", rounds_intermediates=True).plan(*operands(torch.bfloat16))
     assert "product 2 x 320 x 320" in str(plan) and "product 80 " not in f"{plan}{plan.backward}"
+
+
+@pytest.mark.parametrize("fn", [F.linear, lambda x, w: F.linear(x, w).tanh()], ids=["given", "computed"])
+def test_a_gradient_whose_rows_need_padding_is_copied_once(gpu, fn):
+    x, w = (gpu.grid(*shape, dtype=torch.bfloat16, step=0.125) for shape in ((2, 256, 128), (1001, 128)))
+    args, ours = [x.requires_grad_(), w.requires_grad_()], gpu.jit(fn, rounds_intermediates=True)
+    torch.testing.assert_close(with_gradients(ours, args), with_gradients(fn, args), rtol=0.05, atol=0.2)
+    backward = str(ours.plan(*args).backward)
+    assert backward.count("kernel: pointwise") == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -99,21 +100,25 @@ def _is_aligned(tensor: Any) -> bool:
     return bool(tensor.data_ptr() % tensor.element_size() == 0)
 
 
-def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]:
-    """Where a graph's `torch.ops.fusemm.run` comes back to us."""
-    read = operator.read(description)
+def _with_alignment(run_on: Callable[[list[Any]], Any], tensors: list[Any]) -> Any:
+    """Weights that are mapped from a file can start at any byte, and PyTorch's own kernels take them."""
     try:
-        results = list(run(read.program, read.operands(tensors, sizes)))
+        return run_on(tensors)
     except InvalidArgument:
         if all(map(_is_aligned, tensors)):
             raise
-        # Weights that are mapped from a file can start at any byte, and PyTorch's own kernels take them.
-        warnings.warn(
-            "fusemm copies a tensor at every call, since its address is no multiple of its element size: "
-            "clone such weights once, after loading them",
-            stacklevel=1,
-        )
-        return _kernel(description, [each if _is_aligned(each) else each.clone() for each in tensors], sizes)
+    warnings.warn(
+        "fusemm copies a tensor at every call, since its address is no multiple of its element size: "
+        "clone such weights once, after loading them",
+        stacklevel=1,
+    )
+    return run_on([each if _is_aligned(each) else each.clone() for each in tensors])
+
+
+def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]:
+    """Where a graph's `torch.ops.fusemm.run` comes back to us."""
+    read = operator.read(description)
+    results = list(_with_alignment(lambda each: run(read.program, read.operands(each, sizes)), tensors))
     # The shapes of a named program were only fitted.
     if read.is_fitted and (found := [(result.dtype, result.shape) for result in results]) != read.results(
         sizes
@@ -128,11 +133,11 @@ def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]
 def _updating_kernel(description: str, tensors: list[Any], outputs: list[Any], sizes: list[int]) -> None:
     read = operator.read(description)
     count = len(outputs) - len(read.program.updates)
-    operands, given = read.operands(tensors, sizes, outputs[count:]), tuple(outputs[:count])
+    given, updated = tuple(outputs[:count]), outputs[count:]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors + outputs):
-        copied(call(read.program, operands)[:count], given)
+        copied(call(read.program, read.operands(tensors, sizes, updated))[:count], given)
     else:
-        read.program.run(operands, given)
+        _with_alignment(lambda each: read.program.run(read.operands(each, sizes, updated), given), tensors)
 
 
 def _region(description: str, tensors: list[Any], updated: list[Any], sizes: list[Any]) -> list[Any]:

@@ -319,6 +319,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .chunk_rows = options.chunk_rows,
                        .rounds_intermediates = options.rounds_intermediates,
                        .splits = splitting_rule(gpu, options)};
+  limits.shares_padded_operands = options.rounds_intermediates;
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
 }
