@@ -52,7 +52,7 @@ std::optional<std::pair<double, double>> estimate_times(const api::Specializatio
   const auto estimate = [&](const lower::Problem& some) {
     return api::make_kernel(some, traced.options(), device_at(gpu), {})->estimate();
   };
-  const std::optional<target::Estimate> fused = estimate(problem);
+  const std::optional<target::CallEstimate> fused = estimate(problem);
   if (!fused) return std::nullopt;
   return std::pair(fused->ns, api::unfused_ns(traced.graph(), fused->rates, [&](const lower::Problem& bare) {
                      return estimate(bare).value().ns;

@@ -44,7 +44,7 @@ class ModelKernel final : public target::Kernel {
     return model::allocate(workspace_bytes());
   }
   [[nodiscard]] Plan describe() const override { return summary_of(plan_, problem_.graph); }
-  [[nodiscard]] std::optional<target::Estimate> estimate() const override {
+  [[nodiscard]] std::optional<target::CallEstimate> estimate() const override {
     if constexpr (std::is_same_v<ChipPlan, gpu::GpuPlan>) return gpu::estimate_of(plan_);
     return std::nullopt;
   }

@@ -96,7 +96,7 @@ class CpuKernel final : public target::Kernel {
     return plan;
   }
 
-  [[nodiscard]] std::optional<target::Estimate> estimate() const override {
+  [[nodiscard]] std::optional<target::CallEstimate> estimate() const override {
     return estimate_of(pipeline_, machine_);
   }
 

@@ -155,11 +155,11 @@ double least_cycles(const lower::Step& step, const Machine& machine) {
   return cycles * real(step.batches);
 }
 
-target::Estimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine) {
+target::CallEstimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine) {
   constexpr double kCyclesPerNs = 5;
   constexpr double kCallNs = 4000;
   const double pace = kCyclesPerNs * machine.threads;
-  target::Estimate estimate{kCallNs, {kCallNs, kBytesPerCycle * pace, pace / kInstruction}};
+  target::CallEstimate estimate{kCallNs, {kCallNs, kBytesPerCycle * pace, pace / kInstruction}};
   if (machine.has_bf16_tiles) {
     estimate.rates.library_lead = [](DType dtype) { return dtype == DType::bf16 ? 8.0 : 1.0; };
   } else if (machine.has_bf16_vectors) {

@@ -90,7 +90,7 @@ std::optional<Schedule> coded_schedule(const lower::Step& step, const Machine& m
 double least_cycles(const lower::Step& step, const Machine& machine);
 
 /// From the least cycles of its steps, at a nominal clock.
-target::Estimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine);
+target::CallEstimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine);
 
 /// From start to end, for a schedule that derive() gave.
 double estimate(const lower::Step& step, const Machine& machine, const Schedule& schedule);

@@ -56,7 +56,7 @@ struct Rates {
   double (*library_lead)(DType) = [](DType) { return 1.0; };
 };
 
-struct Estimate {
+struct CallEstimate {
   double ns = 0;  ///< Of one call, with the host's time.
   Rates rates;
 };
@@ -74,7 +74,7 @@ class Kernel {
   /// Compiles and runs nothing.
   [[nodiscard]] virtual Plan describe() const = 0;
   /// Nothing, if the target has no model of time.
-  [[nodiscard]] virtual std::optional<Estimate> estimate() const { return std::nullopt; }
+  [[nodiscard]] virtual std::optional<CallEstimate> estimate() const { return std::nullopt; }
   /// Does now what the first run() would otherwise have to.
   virtual void compile(bool /*works_in_place*/) const {}
   virtual void run(const Arguments& arguments) const = 0;

@@ -311,17 +311,6 @@ def test_logits_beside_a_loss_are_stored_once_and_get_no_gradient_of_zeros():
     assert (got - wanted).norm() < 0.02 * wanted.norm()
 
 
-def test_a_loss_after_a_graph_break_is_a_region_of_its_own(target):
-    logits = torch.randn(6, 301, device=target.device, requires_grad=True)
-    labels, decisions = torch.tensor([0, 300, -100, 7, 7, 9], device=target.device), []
-    compiled = rewritten(lambda x, y: F.cross_entropy(x * 2, y), decisions, target.options)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        got = compiled(logits, labels)
-    wanted = F.cross_entropy(logits * 2, labels)
-    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in (got, wanted)))
-    assert "fusemm::run" in {event.name for event in profile.events()} and not decisions
-
-
 def test_dropout_draws_anew_and_its_backward_pass_finds_the_mask():
     x, decisions = torch.ones(32, 32, requires_grad=True), []
     compiled = rewritten(lambda x, w: F.dropout(x @ w, 0.5), decisions)

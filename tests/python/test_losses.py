@@ -384,3 +384,12 @@ def test_a_real_vocabulary_in_a_cuda_graph(device, strategy):
         wanted = torch.autograd.grad(cross_entropy(x.float(), w.float(), y), leaves)
         for result, want in zip(found, wanted, strict=True):
             assert (result - want).float().norm() < 6e-3 * want.float().norm()
+
+
+def test_a_loss_of_given_logits_stores_no_log_probabilities(target):
+    logits = torch.randn(64, 3001, device=target.device, requires_grad=True)
+    labels = torch.randint(3001, (64,), device=target.device)
+    labels[2] = -100
+    losses = (fn(logits, labels) for fn in (target.jit(F.cross_entropy), F.cross_entropy))
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in losses))
+    assert target.jit(F.cross_entropy).plan(logits, labels).workspace_bytes < logits.nbytes / 4

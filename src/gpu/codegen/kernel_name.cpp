@@ -48,7 +48,7 @@ std::string kernel_name(const JoinedLaunches& kernel) {
     std::ranges::copy(operations_of(sibling->work->step), std::back_inserter(operations));
   }
   // Functions and reductions tell steps apart better than arithmetic does.
-  std::ranges::stable_partition(operations, [](ir::Op op) {
+  std::stable_partition(operations.begin(), operations.end(), [](ir::Op op) {
     return (op >= ir::Op::sqrt && op <= ir::Op::cos) || ir::info(op).kind != ir::OpKind::pointwise;
   });
   for (const ir::Op op : operations) add(ir::info(op).name);

@@ -55,7 +55,9 @@ class CudaKernel final : public target::Kernel {
     return described;
   }
 
-  [[nodiscard]] std::optional<target::Estimate> estimate() const override { return gpu::estimate_of(plan_); }
+  [[nodiscard]] std::optional<target::CallEstimate> estimate() const override {
+    return gpu::estimate_of(plan_);
+  }
 
   void compile(bool works_in_place) const override { launchers(works_in_place); }
 

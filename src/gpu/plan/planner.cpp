@@ -330,7 +330,7 @@ bool is_bound_by_launches(const GpuPlan& plan) {
   return kernels > 1 && usual_ns(plan.steps) < kShortKernelNs * kernels;
 }
 
-target::Estimate estimate_of(const GpuPlan& plan) {
+target::CallEstimate estimate_of(const GpuPlan& plan) {
   const Gpu& gpu = plan.gpu;
   target::Rates rates{kHostLaunchNs + gpu.costs.plain_launch,
                       gpu.memory_bytes_per_ns * gpu.costs.memory_efficiency,

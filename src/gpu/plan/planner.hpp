@@ -65,7 +65,7 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
 /// Whether it has several kernels, which are so short that the host's time to launch them counts.
 bool is_bound_by_launches(const GpuPlan& plan);
 
-target::Estimate estimate_of(const GpuPlan& plan);
+target::CallEstimate estimate_of(const GpuPlan& plan);
 
 Choices choices_of(const GpuPlan& plan);
 

@@ -17,7 +17,7 @@ double relative_time(std::int64_t rows, int capability) {
   lower::Problem problem{graph_of("return gelu(A @ mT(B))", {{rows, 4096}, {4096, 4096}}, DType::bf16)};
   problem.arguments.assign(2, {contiguous_strides({rows, 4096})});
   problem.results.push_back({contiguous_strides({rows, 4096})});
-  const target::Estimate fused = estimate(problem);
+  const target::CallEstimate fused = estimate(problem);
   return fused.ns / api::unfused_ns(problem.graph, fused.rates,
                                     [&](const lower::Problem& bare) { return estimate(bare).ns; });
 }

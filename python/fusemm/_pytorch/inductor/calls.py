@@ -146,7 +146,7 @@ class CallSpeller(Speller):
             and sum(len(shape_of(x)) > 2 for x in filter(is_tensor, node.all_input_nodes)) > 1
         ):
             raise Unsupported("it may be part of an attention, which Inductor must see whole")
-        return spelling._replace(is_loss=name == "cross_entropy")
+        return spelling
 
     def _quantized_layer(self, node: Node, ours: Any) -> Spelling:
         if ours.function not in (linear, conv1d) or list(ours.forms) != [1]:

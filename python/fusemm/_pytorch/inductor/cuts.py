@@ -71,7 +71,7 @@ class _Cutter:
         return before
 
     def _products(self, nodes: Iterable[Node]) -> list[Node]:
-        return [node for node in nodes if self._spellings[node].makes_a_region]
+        return [node for node in nodes if self._spellings[node].is_product]
 
     def _with_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
         """Those that wait, in order."""
@@ -99,9 +99,7 @@ class _Cutter:
     def _release_region(self, device: object) -> None:
         late: set[Node] = set()  # The products, and what follows from them.
         for node, before in self._waiting.items():
-            if (
-                self._spellings[node].makes_a_region and tensors_of(node)[0].device == device
-            ) or before & late:
+            if (self._spellings[node].is_product and tensors_of(node)[0].device == device) or before & late:
                 late.add(node)
         wanted: set[Node] = set()
         for node in reversed(self._waiting):
@@ -116,7 +114,7 @@ class _Cutter:
     def _is_better_later(self, node: Node) -> bool:
         """If the region does not need it: a view, or a widening, broadcast or gather that its user can do."""
         spelling = self._spellings[node]
-        if spelling.makes_a_region or spelling.updated is not None:
+        if spelling.is_product or spelling.updated is not None:
             return False
         if spelling.is_view:
             return True

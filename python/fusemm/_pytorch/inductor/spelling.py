@@ -54,14 +54,8 @@ class Spelling(NamedTuple):
     is_view: bool = False  # Of its first operand.
     is_product: bool = False
     is_outer: bool = False  # A product that sums nothing, as that of RoPE's angles.
-    is_loss: bool = False
     overwritten: frozenset[int] = frozenset()  # The storage, if it works in place.
     updated: Node | None = None  # The input of the graph that has that storage.
-
-    @property
-    def makes_a_region(self) -> bool:
-        """A loss does even where a graph break parts it from its product: its passes are the widest."""
-        return self.is_product or self.is_loss
 
 
 def call(name: str, /, *args: Any, **kwargs: Any) -> Expression:
