@@ -128,4 +128,6 @@ def test_results_and_gradients_are_eager_s(name, autocast):
     assert sum(decision.program is not None for decision in decisions) > len(decisions) / 2
     for ours, theirs, wanted in zip(got, eager, exact, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert distance(ours, wanted) <= 2 * distance(theirs, wanted) + (2**-8 if autocast else 1e-5)
+        # One number can be right by chance, so a loss may be as far off as the logits are.
+        allowed = distance(theirs, wanted) if wanted.dim() else distance(eager[0], exact[0])
+        assert distance(ours, wanted) <= 2 * allowed + (2**-8 if autocast else 1e-5)
