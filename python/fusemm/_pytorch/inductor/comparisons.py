@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..operator import RUN
 from . import aten
-from .nodes import HALVES, example, is_tensor, operator_of
+from .nodes import HALVES, add_call, example, is_tensor, operator_of
 from .spelling import COMPARISONS
 
 # The result of each is among the elements of its first operand.
@@ -50,10 +50,8 @@ def round_operands(graph: Graph) -> None:
 def _through_its_bits(value: Node) -> Node:
     """PyTorch 2.11's CPU kernels skip the barrier's two conversions, but cannot skip these."""
     for dtype in (torch.int16, example(value).dtype):
-        tensor = example(value)
-        with value.graph.inserting_after(value), tensor.fake_mode:
-            value = value.graph.call_function(aten.aten.view.dtype, (value, dtype))
-            value.meta["val"] = tensor.view(dtype)
+        with value.graph.inserting_after(value), example(value).fake_mode:
+            value = add_call(value.graph, aten.aten.view.dtype, value, dtype)
     return value
 
 

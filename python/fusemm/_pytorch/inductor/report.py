@@ -55,10 +55,11 @@ def taken(region: Region) -> Iterator[Decision]:
         )
     for program, types in passes_of(region)[1:]:
         graph = program.graph(types)
+        text = graph.specialization.text
         for name, left_type, right_type in products_in(graph):
             shapes = f"{list(left_type.shape)} @ {list(right_type.shape)}"
             described = f"backward {name} {LONG_NAMES[left_type.dtype]} {shapes}"
-            yield Decision(described, graph.specialization.text, (), ())
+            yield Decision(described, text, (), ())
 
 
 def _computes(node: Node, region: Region) -> bool:
