@@ -18,11 +18,16 @@ def _is_dict(kind: type) -> bool:
     return kind is dict or kind is OrderedDict
 
 
+def _is_named(kind: type) -> bool:
+    """PyTorch 2.11 cannot trace `hasattr` of such a class."""
+    return getattr(kind, "_make", None) is not None
+
+
 def _is_sequence(kind: type) -> bool:
     """Another subclass may hold more than its items, so it is an object like any other."""
     if kind is tuple or kind is list:
         return True
-    return issubclass(kind, tuple) and (hasattr(kind, "_make") or kind.__module__.split(".")[0] == "torch")
+    return issubclass(kind, tuple) and (_is_named(kind) or kind.__module__.split(".")[0] == "torch")
 
 
 def items_of(container: Any) -> list[Any]:
@@ -51,7 +56,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     kind, items = tree[0], [unflatten(item, leaves) for item in tree[1:]]
     if _is_dict(kind):
         return kind(zip(items[::2], items[1::2], strict=True))
-    return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    return kind._make(items) if _is_named(kind) else kind(items)
 
 
 def is_flat(tree: tuple[Any, ...]) -> bool:

@@ -1,5 +1,6 @@
 """jit functions inside torch.compile, torch.export and PyTorch's other tracers."""
 
+import collections
 import io
 
 import fusemm
@@ -81,6 +82,15 @@ class Layer(torch.nn.Module):
 def test_every_way_to_call_compiles_without_a_graph_break():
     layer, x = Layer(), torch.randn(3, 8)
     torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def test_named_tuples_compile_without_a_graph_break():
+    fused, x = fusemm.jit(lambda pair: Pair(pair.left @ pair.right, pair.left * 2)), torch.randn(3, 3)
+    compiled = torch.compile(lambda x: fused(Pair(x, x)).left, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), x @ x)
 
 
 class OnlyForward(torch.nn.Module):
