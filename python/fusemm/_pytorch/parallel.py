@@ -11,7 +11,8 @@ from .. import _native
 from .._native import InvalidArgument, Unsupported
 from .._program import Program
 from .operands import Run, type_of
-from .sharding import REDUCTIONS, Local, Part, Sharding
+from .sharding import REDUCTIONS, Local, Part
+from .uneven_sharding import Sharding
 
 _COLLECTIVES = {"all_reduce", "all_gather"}
 _VIEWS = {"reshape", "permute", "expand", "slice", "narrow"}
