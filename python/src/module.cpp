@@ -8,6 +8,7 @@
 #include "api/backends.hpp"
 #include "bindings.hpp"
 #include "core/config_fields.hpp"
+#include "core/config_text.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/plan.hpp"
@@ -128,13 +129,10 @@ nb::object config_of(const Plan& plan) {
 }
 
 Options make_options(const nb::dict& given) {
-  constexpr std::array<std::string_view, 10> kNames = {
-      "precision", "strategy", "level",           "config",     "backend",
-      "platform",  "max_sms",  "batch_invariant", "chunk_rows", "rounds_intermediates"};
   Options options;
   for (const auto [key, value] : given) {
     const auto name = nb::cast<std::string>(key);
-    find_name("option", name, kNames);
+    find_name("option", name, kOptionNames);
     if (value.is_none()) continue;
     if (name == "precision") options.precision = parse_precision(read_name(name, value));
     if (name == "strategy") options.strategy = parse_strategy(read_name(name, value));

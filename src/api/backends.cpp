@@ -93,6 +93,8 @@ Options resolve(Options options) {
              options.chunk_rows, lower::kChunkGranule));
   }
   check_config(options.config);
+  // What is rounded depends on the sizes.
+  if (options.batch_invariant) options.rounds_intermediates = false;
   if (options.backend == Backend::model && options.platform.empty()) options.platform = "h100";
   check_platform(options);
   return options;

@@ -75,10 +75,7 @@ Config parse_config(std::string_view fields) {
 }
 
 void set_option(Options& options, std::string_view name, std::string_view value) {
-  constexpr std::array<std::string_view, 10> kNames = {
-      "precision", "strategy", "level",           "config",     "backend",
-      "platform",  "max_sms",  "batch_invariant", "chunk_rows", "rounds_intermediates"};
-  find_name("option", name, kNames);
+  find_name("option", name, kOptionNames);
   if (name == "precision") options.precision = parse_precision(value);
   if (name == "strategy") options.strategy = parse_strategy(value);
   if (name == "level") read_field(name, value, options.level);

@@ -1,11 +1,16 @@
 // Options from text, for the command line, C and tuning records.
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "fusemm/options.hpp"
 
 namespace fusemm {
+
+inline constexpr std::array<std::string_view, 10> kOptionNames = {
+    "precision", "strategy", "level",           "config",     "backend",
+    "platform",  "max_sms",  "batch_invariant", "chunk_rows", "rounds_intermediates"};
 
 /// Throws InvalidArgument for a count that is never right.
 void check_config(const Config& config);

@@ -182,8 +182,6 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
   // A product of one row joins a sum of one row, but not one that it is broadcast into.
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
-  // What is kept depends on the sizes.
-  if (limits.is_batch_invariant) limits.rounds_intermediates = false;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
