@@ -148,7 +148,7 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   return used;
 }
 
-Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) {
+Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
   spell_out_dequantize(problem);
   spell_out_decoding(problem, limits, transposes_codes);
@@ -158,7 +158,9 @@ Draft draft_whole(Problem problem, const Limits& limits, bool transposes_codes) 
   // Codes and their scales have their own places in the steps.
   if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
     keep_intermediates(problem, limits);
+  limits.halves_rows = limits.halves_rows && halve_rows(problem, limits);
   Draft draft = draft_rewritten(problem, limits);
+  if (limits.halves_rows) draft.used |= kHalvedRows;
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
   place_quantized_parts(quantizing, draft.steps);
@@ -184,6 +186,7 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
+  if ((omitted & kHalvedRows) != 0 || limits.is_batch_invariant) limits.halves_rows = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
   if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
 

@@ -37,6 +37,8 @@ struct Limits {
   std::int64_t long_row_span = 0;
   /// Whether an RMS norm between two products may become part of their epilogues.
   bool moves_norms = false;
+  /// Whether a step may reduce rows whose halves it holds as pairs.
+  bool halves_rows = false;
   /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
   /// results may be read back.
   bool shares_accesses = true;

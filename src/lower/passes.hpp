@@ -57,6 +57,9 @@ void unroll_gathered_sums(Problem& problem);
 /// the rest from them. A kept value may be rounded to its 16-bit type.
 void keep_intermediates(Problem& problem, const Limits& limits);
 
+/// Has each sum of rows whose halves pair up add the halves first. True if there is one.
+bool halve_rows(Problem& problem, const Limits& limits);
+
 struct PlacedStep {
   int generation = 0;
   Step step;

@@ -40,6 +40,7 @@ enum Fusion : std::uint16_t {
   kDecodedLoads = 1024,
   kFp8Operands = 2048,
   kSlicedChains = 4096,
+  kHalvedRows = 8192,
 };
 using Fusions = unsigned;
 

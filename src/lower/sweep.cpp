@@ -385,8 +385,10 @@ class Sweep {
     bool possible = true;
     if (is_product(node)) return fuse_product(piece, graph_, id, segments_, limits_);
     if (kind == OpKind::reduction) {
-      if (!is_folded_into_target(piece, id))
+      if (!is_folded_into_target(piece, id)) {
+        if (limits_.halves_rows) cut_into_halves(piece, id);
         return fuse_row_reduction(piece, graph_, id, awaits_product(piece, id) ? short_rows_ : limits_);
+      }
       possible = locate_terms(piece, id, reduction_views(graph_, node).kept);
     } else if (node.op == Op::concat) {
       for (const TermId term : piece.pending.at(id)) possible = possible && choose_side(piece, node, term);
@@ -416,6 +418,26 @@ class Sweep {
     });
   }
 
+  /// Leaves `count` values of the variable in the piece, and the rest to a new one. False if it cannot.
+  bool cut_off(Piece& piece, int variable, std::int64_t count) {
+    auto rest =
+        pieces_per_root_[piece.root] < kMostPiecesPerRoot ? cut(piece, variable, count) : std::nullopt;
+    if (!rest) return false;
+    ++pieces_per_root_[piece.root];
+    Piece& added = out_.pieces.emplace_back(std::move(*rest));
+    for (const auto& needed : added.pending) waiting_[needed.first].push_back(&added);
+    return true;
+  }
+
+  /// If the piece has whole rows, and the reduction adds up their pairs.
+  void cut_into_halves(Piece& piece, NodeId id) {
+    const Domain& domain = piece.domain;
+    const Variables row = domain.variables_outside(piece.terms[piece.pending.at(id).front()].position);
+    if (domain.count(row) == 2 * reduction_views(graph_, graph_.nodes[id]).count &&
+        domain.extent(row.front()) % 2 == 0)
+      cut_off(piece, row.front(), domain.extent(row.front()) / 2);
+  }
+
   /// Cuts the piece until the term of a concat lies on one side of the seam.
   bool choose_side(Piece& piece, const ir::Node& node, TermId term) {
     Domain& domain = piece.domain;
@@ -427,15 +449,11 @@ class Sweep {
     while (domain.range(*index).least < seam && domain.range(*index).most >= seam) {
       // Halves join again as two panels. Any other broadcast is small, and cheaper to store than to follow.
       if (2 * seam != node.shape[axis] && !domain.variables_outside(position).empty()) return false;
-      if (pieces_per_root_[piece.root] == kMostPiecesPerRoot) return false;
       domain.make_rising(*index);
       const int variable = domain.variables_of(*index).front();
       const std::int64_t past_seam = (domain.range(*index).most - seam) / domain[*index].slopes[variable] + 1;
-      auto rest = cut(piece, variable, std::max<std::int64_t>(domain.extent(variable) - past_seam, 1));
-      if (!rest) return false;
-      ++pieces_per_root_[piece.root];
-      Piece& added = out_.pieces.emplace_back(std::move(*rest));
-      for (const auto& needed : added.pending) waiting_[needed.first].push_back(&added);
+      if (!cut_off(piece, variable, std::max<std::int64_t>(domain.extent(variable) - past_seam, 1)))
+        return false;
     }
     const int side = domain.range(*index).least < seam ? 0 : 1;
     piece.terms[term].instruction.slot = side;

@@ -75,8 +75,8 @@ def block_shapes(rows, width, hidden):
     )
 
 
-def block_arguments(target, rows, dtype=BF16, hidden=136):
-    x, attended, out, gain, *weights = block_shapes(rows, WIDTH, hidden)
+def block_arguments(target, rows, dtype=BF16, hidden=136, width=WIDTH):
+    x, attended, out, gain, *weights = block_shapes(rows, width, hidden)
     inputs = [normal(target, *shape, dtype=dtype) for shape in (x, attended)]
     gains = 1 + normal(target, *gain, dtype=dtype) / 4
     return [
@@ -145,9 +145,9 @@ def test_a_block_under_each_norm(target, name):
         {"mainloop": "gemv", "swap_operands": True},
     ],
 )
-@pytest.mark.parametrize("rows", [1, 21])
-def test_every_main_loop_adds_partial_sums(gpu, config, rows):
-    block, args = block_with(NORMS["functional"]), block_arguments(gpu, (rows,))
+@pytest.mark.parametrize(("rows", "width"), [(1, WIDTH), (21, WIDTH), (3, 2248)])
+def test_every_main_loop_adds_partial_sums(gpu, config, rows, width):
+    block, args = block_with(NORMS["functional"]), block_arguments(gpu, (rows,), width=width)
     check(gpu, block, *args, config=fusemm.Config(**config))
     assert "leaves partial sums" in str(gpu.jit(block, config=fusemm.Config(**config)).plan(*args))
 
@@ -229,6 +229,61 @@ def test_q_k_and_v_share_a_kernel(gpu, is_one_weight, batch, tokens, launches):
     function = gpu.jit(before_attention)
     assert_near([function(*given), *given[5:7]], [before_attention(*exact), *exact[5:7]])
     assert function.plan(*given).launches <= launches
+
+
+def heads_with(norm):
+    def heads(x, q, k, v, gain, cos, sin):
+        split = (F.linear(x, w).unflatten(-1, (-1, len(gain))).transpose(1, 2) for w in (q, k))
+        return *(rotated(norm(h, gain), cos, sin) for h in split), F.linear(x, v)
+
+    return heads
+
+
+def head_shapes(tokens, width, head, queries=4):
+    weights = [(heads * head, width) for heads in (queries, 2, 2)]
+    return (2, tokens, width), *weights, (head,), (tokens, head), (tokens, head)
+
+
+def head_arguments(target, tokens, head, dtype=BF16):
+    shapes = head_shapes(tokens, WIDTH, head)
+    return [
+        (weight if 1 <= at <= 3 else normal)(target, *shape, dtype=dtype) for at, shape in enumerate(shapes)
+    ]
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(("tokens", "head"), [(1, 64), (70, 128)])
+def test_heads_are_normalised_and_rotated(target, name, tokens, head):
+    check(target, heads_with(NORMS[name]), *head_arguments(target, tokens, head))
+
+
+@pytest.mark.parametrize("config", [{"pingpong": True}, {"epilogue_stages": 1}, {"mainloop": "mma"}])
+def test_one_epilogue_normalises_and_rotates_a_head(gpu, config):
+    heads, args = heads_with(NORMS["llama"]), head_arguments(gpu, 300, 128)
+    check(gpu, heads, *args, config=fusemm.Config(**config))
+    assert "pointwise" not in str(gpu.jit(heads, config=fusemm.Config(**config)).plan(*args))
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.parametrize(("name", "dtype"), [("llama", BF16), ("layer", BF16), ("functional", torch.float32)])
+def test_gradients_of_normalised_heads(target, name, dtype, rounds):
+    heads, args = heads_with(NORMS[name]), head_arguments(target, 40, 128, dtype)
+    upstream = [torch.randn_like(result) for result in heads(*args)]
+    wanted = gradients_of(heads, on_tensors(widen, args), on_tensors(widen, upstream))
+    gradients = gradients_of(target.jit(heads, rounds_intermediates=rounds), args, upstream)
+    assert_near(gradients, wanted, 1e-5 if dtype == torch.float32 else 0.012)
+
+
+def test_normalised_heads_share_a_kernel_with_the_values():
+    assert plan_for_h100(heads_with(NORMS["llama"]), *head_shapes(4096, 2048, 128, queries=32)).launches == 1
+
+
+def test_a_sum_of_joined_halves_is_exact(target):
+    def centred(x, y):
+        h = torch.cat((x, -y), -1)
+        return h - h.mean(-1, keepdim=True), h.sum(-1)
+
+    target.check(centred, target.grid(37, 64), target.grid(37, 64), exact=True)
 
 
 @pytest.mark.parametrize("rows", [1, 100, 2048, 16_384])

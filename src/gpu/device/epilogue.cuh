@@ -16,7 +16,10 @@ struct NoStaging {
   FUSEMM_INLINE void open(int) {}
   template <class Program, class Here>
   FUSEMM_INLINE void catch_up(Program&, Here&) {}
-  FUSEMM_INLINE u32 wait_for_loads() { return 0; }
+  template <int kPass, class Program>
+  FUSEMM_INLINE u32 wait_for_loads(Program&) {
+    return 0;
+  }
   FUSEMM_INLINE u32 wait_for_store_buffer() { return 0; }
   template <int kPass, class Program, class Here>
   FUSEMM_INLINE void close_subtile(Program&, Here&, int) {}
@@ -157,7 +160,7 @@ class Epilogue {
     here_.columns.end = opaque(here_.columns.end);
     if constexpr (!kShape.look_ahead && !kShape.holds_loads)
       each<kPass>([&](auto& port) { port.fetch(here_, subtile); });
-    const u32 load_slot = staging_.wait_for_loads();
+    const u32 load_slot = staging_.template wait_for_loads<kPass>(program_);
     each<kPass>([&](auto& port) { port.read(here_, subtile, load_slot); });
     if constexpr (kShape.look_ahead) {
       if (position + 1 < kMap.subtiles()) {

@@ -117,6 +117,7 @@ struct PortBase {
   static constexpr int kSubtileRows = Spec::kShape.map.rows.per_block();
   static constexpr int kSubtileColumns = Spec::kShape.map.columns.per_block();
   static constexpr int kRowBlocks = Spec::kShape.map.rows.blocks;
+  static constexpr bool kIsStagedLoad = false;
 
   /// While the kernel before still runs: asks the L2 cache for what is needed first.
   FUSEMM_INLINE void warm(Here) const {}

@@ -97,6 +97,7 @@ struct StagedLoad : PortBase<Spec> {
   using T = typename Source::Element;
   using Buffers = SubtileBuffers<Spec, Source, kOffset, Spec::kShape.load_stages>;
   using Pair = Vector<T, 2>;
+  static constexpr bool kIsStagedLoad = true;
   static constexpr int kRank = Source::kRef.tma_rank;
   static constexpr int kPairs = Base::kSubtileColumns / 2;
 

@@ -45,8 +45,9 @@ class Staging {
     }
   }
 
-  FUSEMM_INLINE u32 wait_for_loads() {
-    if constexpr (kLoadStages > 0) barrier(loads_.slot).wait(loads_.phase);
+  template <int kPass, class Program>
+  FUSEMM_INLINE u32 wait_for_loads(Program& program) {
+    if (takes_loads<kPass>(program)) barrier(loads_.slot).wait(loads_.phase);
     return loads_.slot;
   }
 
@@ -63,8 +64,9 @@ class Staging {
   FUSEMM_INLINE void close_subtile(Program& program, const ThreadContext<Spec>& here, int position) {
     constexpr bool kStores = kStoreStages > 0 && kPass + 1 == Program::kPasses;
     const int next = kPass * kSubtiles + position + kLoadStages;
-    const bool refills = kLoadStages > 0 && next < Program::kPasses * kSubtiles;
-    if constexpr (kStores || kLoadStages > 0) {
+    const bool loads = takes_loads<kPass>(program);
+    const bool refills = loads && next < Program::kPasses * kSubtiles;
+    if (kStores || loads) {
       hand_over_to_tma();
       if (elected()) {
         if constexpr (kStores) {
@@ -77,7 +79,7 @@ class Staging {
       }
     }
     if constexpr (kStores) stores_.advance();
-    if constexpr (kLoadStages > 0) loads_.advance();
+    if (loads) loads_.advance();
   }
 
  private:
@@ -87,6 +89,16 @@ class Staging {
 
   FUSEMM_INLINE Barrier barrier(u32 slot) const {
     return {barriers_ + slot * tile::TmaMemory::kBarrierBytes};
+  }
+
+  /// Whether this pass or an earlier one reads a staged load. Until one does, the buffers keep what they
+  /// have.
+  template <int kPass, class Program>
+  static FUSEMM_INLINE bool takes_loads(Program& program) {
+    bool takes = kLoadStages > 0 && kPass + 1 == Program::kPasses;
+    program.template each_port_of<kPass>([&]<class Port>(Port&) { takes |= Port::kIsStagedLoad; });
+    if constexpr (kPass > 0) takes |= takes_loads<kPass - 1>(program);
+    return takes;
   }
 
   /// TMA is slow to find that a box lies outside its tensor.

@@ -311,6 +311,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .decodes_loads = true,
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
+                       .halves_rows = true,
                        .takes_computed_codes = gpu.has_wgmma(),
                        .stores_row_values = true,
                        .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
