@@ -310,3 +310,12 @@ def test_fp8_block_scales_apply_in_the_main_loop(gpu, left_block):
     assert function.plan(x, w).launches == 1
     want = fusemm.dequantize(x).double() @ fusemm.dequantize(w).double().mT
     torch.testing.assert_close(function(x, w).double(), want, rtol=1e-3, atol=0.05)
+
+
+@pytest.mark.parametrize("rows", [15_900, 16_384, 40_001])
+def test_thousands_of_partial_results_are_all_folded(gpu, rows):
+    def columns(a, b):
+        product = (a @ b).float()
+        return product.sum(0), product.argmax(0)
+
+    gpu.check(columns, gpu.grid(rows, 8), gpu.grid(8, 24), exact=True)

@@ -6,6 +6,18 @@
 
 namespace fusemm::device {
 
+/// Combines up to kGroup of `count` partial results with `state`, in order.
+template <class Reducer, int kGroup, class State>
+FUSEMM_INLINE State fold_group(State state, const State* first, i64 pitch, int count) {
+  State group[kGroup];
+#pragma unroll
+  for (int index = 0; index < kGroup; ++index)
+    group[index] = index < count ? first[index * pitch] : Reducer::identity();
+#pragma unroll
+  for (const State& partial : group) state = Reducer::combine(state, partial);
+  return state;
+}
+
 /// One block's share of one reduction. Outputs are numbered along the columns of `Target`.
 template <class Reducer, class Partials, class Target, class Params>
 FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& fold) {
@@ -20,16 +32,16 @@ FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& f
     const State* const partials = Partials::base(params) + output;
     const int stride = tile::kFoldThreads >> width_bits;
     // Loads go out in groups, so that their latencies overlap.
-    constexpr int kGroup = 8;
-    for (i64 slot = thread >> width_bits; slot < fold.slots; slot += kGroup * stride) {
-      State group[kGroup];
-#pragma unroll
-      for (int index = 0; index < kGroup; ++index)
-        group[index] = partials[tile::smaller(slot + index * stride, fold.slots - 1) * fold.outputs];
-#pragma unroll
-      for (int index = 0; index < kGroup; ++index)
-        state =
-            Reducer::combine(state, slot + index * stride < fold.slots ? group[index] : Reducer::identity());
+    constexpr int kShortGroup = 8;
+    constexpr int kLongGroup = tile::larger<int>(128 / sizeof(State), kShortGroup);
+    i64 slot = thread >> width_bits;
+    for (; slot + (kLongGroup - 1) * stride < fold.slots; slot += kLongGroup * stride)
+      state = fold_group<Reducer, kLongGroup>(state, partials + slot * fold.outputs, stride * fold.outputs,
+                                              kLongGroup);
+    for (; slot < fold.slots; slot += kShortGroup * stride) {
+      const auto left = static_cast<int>(fold.slots - 1 - slot) >> (__ffs(stride) - 1);
+      state = fold_group<Reducer, kShortGroup>(state, partials + slot * fold.outputs, stride * fold.outputs,
+                                               left + 1);
     }
   }
 
