@@ -190,12 +190,17 @@ struct DirectStore : SinkPort<Spec, Value> {
         const auto column =
             kTrades ? here.subtile_column(subtile.column_block) + 4 * j + kVector * here.coord.column.lane
                     : here.column(subtile.column_block, j);
-        auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
-        if constexpr (kTrades) packed = bit_cast<decltype(packed)>(traded(bit_cast<Chunk>(packed)));
+        const auto packed = narrow_vector<T, kVector>(&this->values[i][j]);
         bool inside = here.has_row(row) && here.has_column(column);
         T* const address = Target::base(here.params) + Target::offset(here.params, here.batch, row, column) +
                            moved(i, column, inside);
-        if (inside) store_words(address, packed);
+        if constexpr (kTrades) {
+          store_if(inside, reinterpret_cast<u64>(address), traded(bit_cast<Chunk>(packed)));
+        } else if constexpr (kAvoidsBranches) {
+          store_if(inside, reinterpret_cast<u64>(address), bit_cast<Words<decltype(packed)>>(packed));
+        } else if (inside) {
+          store_words(address, packed);
+        }
       }
     }
   }
@@ -204,6 +209,9 @@ struct DirectStore : SinkPort<Spec, Value> {
   /// Tensor cores leave a lane two neighbours in every eight columns, which would make half a sector of each
   /// store.
   static constexpr bool kTrades = kVector > Spec::kShape.map.columns.vector;
+  /// In a branch, each store works out its address afresh. A short kernel has only this one tile to finish,
+  /// and the registers to share that work.
+  static constexpr bool kAvoidsBranches = Spec::kShape.prefetches && sizeof(T) * kVector <= 4;
 
   /// The four lanes of a row transpose their pairs, so that each has eight neighbours.
   static FUSEMM_INLINE Chunk traded(Chunk pairs) {

@@ -18,7 +18,7 @@ struct FoldedLoad : PortBase<Spec> {
 #pragma unroll
     for (f32& sum : sums_) sum = 0;
     if constexpr (kOverlaps) {
-      load(here, next_, held_);
+      load(here, held_);
     } else {
       add_the_rest(here);
     }
@@ -26,9 +26,9 @@ struct FoldedLoad : PortBase<Spec> {
 
   FUSEMM_INLINE void step(Here here) {
     if constexpr (kOverlaps) {
-      if (left_ <= kStride || ++idle_steps_ % kStepsForALoad != 0) return;
+      if (left_ <= kHeld * kStride || ++idle_steps_ % kStepsForALoad != 0) return;
       add(here, held_);
-      load(here, next_, held_);
+      load(here, held_);
     }
   }
 
@@ -53,46 +53,57 @@ struct FoldedLoad : PortBase<Spec> {
   static constexpr int kCount = kVaries ? kAxis.per_thread() : 1;
   static constexpr int kVector = tile::kPartialSumVector;
   static constexpr int kStride = tile::kWarpSize / kAxis.lanes * kVector;
-  /// Where no other warp would multiply meanwhile, the sums arrive during the main loop, a vector at a time.
+  /// Where no other warp would multiply meanwhile, the sums arrive during the main loop.
   static constexpr bool kOverlaps = kShape.consumers == 1 && kShape.accumulators() + kCount * kVector <= 136;
   static constexpr int kStepsForALoad = 3;
-  /// The vectors of each element that are otherwise in flight together.
+  /// The vectors of each element that are in flight together: during the main loop, and otherwise.
+  static constexpr int kHeld =
+      tile::smaller(tile::larger((80 - kShape.accumulators()) / (kCount * kVector), 1), 4);
   static constexpr int kGroup = kShape.accumulators() > 64 ? 1 : tile::larger(8 / kCount, 1);
   using Run = Vector<f32, kVector>;
 
   static FUSEMM_INLINE int slots(Here here) { return here.params.words[Source::kRef.slot + 1]; }
 
-  static FUSEMM_INLINE void load(Here here, int first, Run (&runs)[kCount]) {
+  /// What does not exist is read from the last place that does, since a test would cost a branch.
+  template <int kRounds>
+  FUSEMM_INLINE void load(Here here, Run (&runs)[kRounds][kCount]) const {
+    using Index = typename Spec::Index;
+    const Index last = tile::larger<Index>((kByRow ? here.rows.end : here.columns.end) - 1, 0);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const auto row = here.row(i / kAxis.per_block(), i % kAxis.per_block());
-      const auto column = here.column(i / kAxis.per_block(), i % kAxis.per_block());
-      const bool exists =
-          first < slots(here) && (!kVaries || (kByRow ? here.has_row(row) : here.has_column(column)));
-      const f32* const address =
-          Source::base(here.params) + Source::offset(here.params, here.batch, row, column) + first;
-      runs[i] = exists ? *reinterpret_cast<const Run*>(address) : Run{};
+      const int block = i / kAxis.per_block();
+      const Index own =
+          kByRow ? here.row(block, i % kAxis.per_block()) : here.column(block, i % kAxis.per_block());
+      const Index at = tile::smaller(own, last);
+      const f32* const first = Source::base(here.params) + Source::offset(here.params, here.batch, at, at);
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int slot = tile::smaller(next_ + round * kStride, (slots(here) - 1) & -kVector);
+        runs[round][i] = *reinterpret_cast<const Run*>(first + slot);
+      }
     }
   }
 
   /// The last vector ends in padding.
-  FUSEMM_INLINE void add(Here here, const Run (&runs)[kCount]) {
+  template <int kRounds>
+  FUSEMM_INLINE void add(Here here, const Run (&runs)[kRounds][kCount]) {
 #pragma unroll
-    for (int index = 0; index < kCount * kVector; ++index)
-      sums_[index / kVector] +=
-          next_ + index % kVector < slots(here) ? runs[index / kVector].at[index % kVector] : 0;
-    next_ += kStride;
-    left_ -= kStride;
+    for (int index = 0; index < kRounds * kVector; ++index) {
+      const bool exists = next_ + index / kVector * kStride + index % kVector < slots(here);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        sums_[i] = exists ? sums_[i] + runs[index / kVector][i].at[index % kVector] : sums_[i];
+    }
+    next_ += kRounds * kStride;
+    left_ -= kRounds * kStride;
   }
 
   FUSEMM_INLINE void add_the_rest(Here here) {
 #pragma unroll 1
     while (left_ > 0) {
       Run group[kGroup][kCount];
-#pragma unroll
-      for (int index = 0; index < kGroup; ++index) load(here, next_ + index * kStride, group[index]);
-#pragma unroll
-      for (const auto& runs : group) add(here, runs);
+      load(here, group);
+      add(here, group);
     }
     constexpr int kLanes = kShape.map.columns.lanes;
     const f32 factor = scalar<f32>(here.params, Source::kRef.slot + 2);
@@ -103,7 +114,7 @@ struct FoldedLoad : PortBase<Spec> {
   }
 
   f32 sums_[kCount];
-  Run held_[kCount];
+  Run held_[kHeld][kCount];
   int next_;  ///< The lane's first slot that is not yet added.
   int left_;  ///< Slots that the warp has yet to add.
   int idle_steps_;

@@ -160,7 +160,7 @@ std::vector<StepPlan> derive_joined(const Work* prologue, std::span<const Work> 
 }
 
 bool can_leave_sums(const lower::Pipeline& pipeline, const lower::Step& step) {
-  // Measured on Hopper: a long product of these rows and the next one lose more than a kernel between costs.
+  // With these rows, a short product after a long one would wait for the sums longer than their kernel takes.
   const std::int64_t rows = step.batches * step.rows;
   if (rows > 16 && rows <= 64 && step.product && step.product->k() >= 4096) return false;
   const auto can_leave = [&](const lower::Reduction& reduction) {

@@ -138,6 +138,25 @@ tile::Loader start_loader(const Launch& launch, const lower::Operand& operand, b
   return loader;
 }
 
+/// Whether the cache gains nothing from keeping an operand, since each line is read at one moment only.
+bool is_streamed(const Launch& launch, const lower::Operand& operand, bool is_left, int multicast,
+                 const Gpu& gpu) {
+  constexpr std::int64_t kFewTokens = 64;
+  const Work& work = *launch.work;
+  const tile::FragmentMap& map = launch.shape.map;
+  if (distinct(operand.map().batch) < work.step.batches && work.ragged(is_left) != RaggedAxis::columns)
+    return false;
+  const std::int64_t rows = work.typical(tile::GroupAxis::rows, work.step.rows);
+  const std::int64_t columns = work.typical(tile::GroupAxis::columns, work.step.columns);
+  const std::int64_t readers =
+      is_left ? ceil_div(columns, map.columns.extent()) : work.classes * ceil_div(rows, map.rows.extent());
+  // In decoding, even the small weights add up to more than the cache, and would push out the kernels' code.
+  const bool is_decoding =
+      (is_left ? columns : rows) <= kFewTokens && (is_left ? rows : columns) > kFewTokens;
+  if (is_decoding && readers <= 2 * std::int64_t{multicast}) return true;
+  return readers <= multicast && distinct_bytes(operand.panels.front()) > real(gpu.l2_bytes) / 4;
+}
+
 }  // namespace
 
 bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right) {
@@ -254,15 +273,7 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
     shorter.box[1] = static_cast<int>((shorter.extents[1] - 1) % lines + 1);
     maps.push_back(shorter);
   }
-  const std::int64_t readers =
-      is_left
-          ? ceil_div(work.typical(tile::GroupAxis::columns, work.step.columns), shape.map.columns.extent())
-          : work.classes *
-                ceil_div(work.typical(tile::GroupAxis::rows, work.step.rows), shape.map.rows.extent());
-  loader.tensor.used_once =
-      readers <= loader.multicast &&
-      (distinct(map.batch) >= work.step.batches || ragged == RaggedAxis::columns) &&
-      distinct_bytes(operand.panels.front()) > static_cast<double>(setting.gpu.l2_bytes) / 4;
+  loader.tensor.used_once = is_streamed(launch, operand, is_left, loader.multicast, setting.gpu);
   return loader;
 }
 
