@@ -14,12 +14,23 @@ bool chooses(ir::Op op) {
          op == topk_positions;
 }
 
-/// By node: whether it leads to one of these operations, and through no product or operation that `hides` it.
-std::vector<bool> nodes_behind(const ir::Graph& graph, bool (*is_one)(ir::Op), bool (*hides)(ir::Op)) {
+/// An exponential turns its operand's rounding into an error of several percent, and its terms then miss the
+/// sum that a forward pass has saved. The Gaussian in erf's slope vanishes before that could matter.
+bool is_steep_exponential(const ir::Graph& graph, const ir::Node& node) {
+  if (node.op != ir::Op::exp) return false;
+  const ir::Node& exponent = graph.nodes[node.operands[0]];
+  if (exponent.op != ir::Op::neg) return true;
+  const ir::Node& negated = graph.nodes[exponent.operands[0]];
+  return negated.op != ir::Op::mul || negated.operands[0] != negated.operands[1];
+}
+
+/// By node: whether it leads to one of these nodes, and through no product or operation that `hides` it.
+template <class IsOne>
+std::vector<bool> nodes_behind(const ir::Graph& graph, IsOne is_one, bool (*hides)(ir::Op)) {
   std::vector<bool> behind(graph.nodes.size());
   for (std::size_t id = behind.size(); id-- > 0;) {
     const ir::Node& node = graph.nodes[id];
-    if (is_product(node) || hides(node.op) || !(is_one(node.op) || behind[id])) continue;
+    if (is_product(node) || hides(node.op) || !(is_one(node) || behind[id])) continue;
     for (const ir::NodeId operand : operands_of(node)) behind[operand] = true;
   }
   return behind;
@@ -63,14 +74,16 @@ std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph) {
 
 std::vector<bool> nodes_behind_choices(const ir::Graph& graph) {
   return nodes_behind(
-      graph, [](ir::Op op) { return chooses(op) || op == ir::Op::gather_along; },
+      graph, [](const ir::Node& node) { return chooses(node.op) || node.op == ir::Op::gather_along; },
       [](ir::Op) { return false; });
 }
 
 std::vector<bool> nodes_that_need_their_bits(const ir::Graph& graph) {
-  return nodes_behind(
-      graph, [](ir::Op op) { return chooses(op) || op == ir::Op::sumexp || op == ir::Op::logsumexp; },
-      [](ir::Op op) { return op == ir::Op::sum || op == ir::Op::mean; });
+  const auto is_sensitive = [&](const ir::Node& node) {
+    return chooses(node.op) || node.op == ir::Op::sumexp || node.op == ir::Op::logsumexp ||
+           is_steep_exponential(graph, node);
+  };
+  return nodes_behind(graph, is_sensitive, [](ir::Op op) { return op == ir::Op::sum || op == ir::Op::mean; });
 }
 
 }  // namespace fusemm::lower

@@ -24,7 +24,7 @@ std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph);
 /// By node: whether its last bits may decide a comparison, or which element is chosen.
 std::vector<bool> nodes_behind_choices(const ir::Graph& graph);
 
-/// By node: whether it leads to a comparison, a ranking or a sum of exponentials. A backward pass may compute
+/// By node: whether it leads to a comparison, a ranking or an exponential. A backward pass may compute
 /// such a node again, and must then get what the forward pass had. It never computes a plain sum again.
 std::vector<bool> nodes_that_need_their_bits(const ir::Graph& graph);
 

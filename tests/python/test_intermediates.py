@@ -36,6 +36,24 @@ def test_errors_are_no_larger_than_eager_s(target, fn, dtype):
         assert (ours - exact).norm() < 1.25 * (theirs - exact).norm()
 
 
+@pytest.mark.parametrize(
+    "softmax", [lambda h: h.softmax(-1), lambda h: h.exp() / h.exp().sum(-1, keepdim=True)]
+)
+def test_a_softmax_that_is_made_again_meets_its_saved_sums(target, softmax):
+    def over_tokens(x, w):
+        return softmax((x @ w).mT)
+
+    args = [
+        torch.randn(shape).to(target.device, torch.bfloat16).requires_grad_()
+        for shape in [(33, 40), (40, 132)]
+    ]
+    upstream = torch.randn(132, 33).to(target.device, torch.bfloat16)
+    wanted = torch.autograd.grad(over_tokens(*(arg.double() for arg in args)), args, upstream.double())
+    got = torch.autograd.grad(target.jit(over_tokens, rounds_intermediates=True)(*args), args, upstream)
+    for ours, exact in zip(got, wanted, strict=True):
+        assert (ours - exact).norm() < 0.01 * exact.norm()
+
+
 def test_the_workspace_is_smaller():
     args = operands(torch.bfloat16, 1024, 1024)
     with torch.no_grad():
