@@ -58,7 +58,7 @@ struct FoldedLoad : PortBase<Spec> {
   static constexpr int kStepsForALoad = 3;
   /// The vectors of each element that are in flight together: during the main loop, and otherwise.
   static constexpr int kHeld =
-      tile::smaller(tile::larger((80 - kShape.accumulators()) / (kCount * kVector), 1), 4);
+      tile::smaller(tile::larger((64 - kShape.accumulators()) / (kCount * kVector), 1), 4);
   static constexpr int kGroup = kShape.accumulators() > 64 ? 1 : tile::larger(8 / kCount, 1);
   using Run = Vector<f32, kVector>;
 
