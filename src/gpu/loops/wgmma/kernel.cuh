@@ -29,7 +29,8 @@ class WgmmaKernel {
     publish_barriers<(kShape.cluster_size() > 1 || kShape.split == tile::Split::cluster)>();
     if constexpr (kShape.prefetches) {
       if (warp == 0 && elected()) EarlyStart<Spec>::run(params, blockIdx.x % kShape.cluster_size());
-      if (warp == 2 || warp == 3) warm_epilogues(params, warp - 2);
+      if (Item<Spec> first; warp >= tile::kWarpgroupWarps && make_scheduler<Spec>(params).next(first))
+        Epilogue<Spec, Program>(params, warp - tile::kWarpgroupWarps).warm(first);
     }
   }
 
@@ -59,15 +60,6 @@ class WgmmaKernel {
     for (int slot = 0; slot < kShape.load_stages; ++slot) {
       Barrier{shared_base() + kMemory.load_barriers(warp) + slot * kMemory.kBarrierBytes}.init(1);
     }
-  }
-
-  /// By two idle warps, since a kernel that starts late would keep its consumers from their first step.
-  static FUSEMM_INLINE void warm_epilogues(const Params& params, u32 first_warp) {
-    Item<Spec> item;
-    if (!make_scheduler<Spec>(params).next(item)) return;
-#pragma unroll 1
-    for (u32 warp = first_warp; warp < kConsumerWarps; warp += 2)
-      Epilogue<Spec, Program>(params, warp).warm(item);
   }
 
   static FUSEMM_INLINE void produce(const Params& params, int warp, int rank) {
