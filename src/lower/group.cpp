@@ -283,9 +283,9 @@ class Grouper {
       return elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves);
     };
     // As a second panel of another product of its size, a product of halved rows would be made twice.
-    if ((limits_.halves_rows && finds_halves()) || any_recent(generation, elements, joins_willingly) ||
-        finds_halves())
-      return generation;
+    if (limits_.halves_rows && finds_halves()) return generation;
+    if (any_recent(generation, elements, joins_willingly)) return generation;
+    if (!limits_.halves_rows && finds_halves()) return generation;
     Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
     group.updates = part.piece->updates.has_value();

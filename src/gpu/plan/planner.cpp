@@ -312,6 +312,7 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .long_row_span = kLongestRow,
                        .moves_norms = true,
                        .halves_rows = true,
+                       .shares_padded_operands = options.rounds_intermediates,
                        .takes_computed_codes = gpu.has_wgmma(),
                        .stores_row_values = true,
                        .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
@@ -320,7 +321,6 @@ lower::Limits limits_for(const Gpu& gpu, const Options& options) {
                        .chunk_rows = options.chunk_rows,
                        .rounds_intermediates = options.rounds_intermediates,
                        .splits = splitting_rule(gpu, options)};
-  limits.shares_padded_operands = options.rounds_intermediates;
   if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
   return limits;
 }
