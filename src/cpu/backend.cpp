@@ -45,16 +45,13 @@ void check_options(const Options& options) {
 
 std::string describe_schedule(const Schedule& schedule) {
   const std::string threads = text("{} thread{}", schedule.threads, schedule.threads == 1 ? "" : "s");
-  std::string_view kernel;
   switch (schedule.loop) {
     case Schedule::Loop::none: return text("pointwise, on {}", threads);
     case Schedule::Loop::naive: return text("naive, on {}", threads);
     case Schedule::Loop::coded: return text("codes multiplied as they lie, on {}", threads);
-    case Schedule::Loop::outer: kernel = "outer"; break;
-    case Schedule::Loop::dot: kernel = "dot"; break;
-    case Schedule::Loop::grouped: kernel = "grouped"; break;
+    case Schedule::Loop::blocked: break;
   }
-  return text("{}: {} micro-kernel, on {}", to_string(schedule.config), kernel, threads);
+  return text("{}: {} micro-kernel, on {}", to_string(schedule.config), schedule.kernel->name, threads);
 }
 
 class CpuKernel final : public target::Kernel {
@@ -157,8 +154,10 @@ lower::Limits limits_for(const Options& options) {
 std::int64_t packing_width(DType dtype, std::int64_t lines) {
   // Narrower types are converted in every call, and that is quickest along K.
   if (dtype != DType::f32 && dtype != DType::f64) return 1;
-  const simd::Routines& routines = *this_machine().simd.routines;
-  const std::int64_t width = (dtype == DType::f32 ? routines.f32 : routines.f64).panel_width;
+  const std::int64_t width =
+      std::ranges::find_if(this_machine().simd.routines->micro_kernels, [&](const simd::MicroKernel& kernel) {
+        return kernel.name != nullptr && kernel.resident_type == dtype;
+      })->width;
   return lines > 0 && lines % width == 0 ? width : 1;
 }
 

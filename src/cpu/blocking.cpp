@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/integers.hpp"
+#include "core/quantized_form.hpp"
 #include "cpu/sum_order.hpp"
 
 namespace fusemm::cpu {
@@ -35,19 +36,25 @@ Blocking::Blocking(const lower::Step& step, const Machine& machine, bool swapped
                    SumOrder order)
     : step_(step),
       machine_(machine),
-      roles_(step, machine, swapped),
+      roles_(step, swapped, *micro_kernels_for(step, machine, swapped, order).front()),
       swapped_(swapped),
       order_(order),
       limits_(find_limits(packs_resident)) {}
 
 Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
-  const lower::IndexMap& map = roles_.resident[0].map;
+  const lower::IndexMap& map = roles_.resident.map();
   const std::int64_t streamed = swapped_ ? step_.columns : step_.rows;
-  const std::int64_t l2_elements = machine_.l2_bytes / roles_.bytes / std::ssize(roles_.resident);
+  const std::int64_t l2_elements =
+      machine_.l2_bytes / roles_.resident_bytes / std::ssize(roles_.resident.panels);
   // The accumulators of one streamed panel take at most three quarters of L1.
   const std::int64_t widest = machine_.l1_bytes * 3 / 4 / std::min(streamed, simd::kPanelLines) /
-                              roles_.bytes / step_.product->panels();
-  const std::int64_t longest_k = accumulator_type(*step_.product) == DType::i32 ? kExactK : kLongestBlockK;
+                              roles_.accumulator_bytes / step_.product->panels();
+  // Streamed lines that have to be packed are written to L1, and should still be there when they are read.
+  const std::int64_t panel_bytes = roles_.kernel.lines * roles_.streamed_bytes;
+  const bool is_converted =
+      roles_.streamed.dtype() != roles_.kernel.streamed_type && streamed > kFewStreamedLines;
+  const std::int64_t longest_k =
+      is_converted && order_ == SumOrder::any ? machine_.l1_bytes * 3 / 4 / panel_bytes : kLongestBlockK;
   // Few long K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
   const std::int64_t usual_k = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
 
@@ -59,10 +66,10 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
     return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, longest_k};
   }
   const bool is_side_by_side = inner_stride(map.row) == 1;
-  const bool is_far = std::abs(inner_stride(map.column)) * roles_.bytes > kNearBytes;
+  const bool is_far = std::abs(inner_stride(map.column)) * roles_.resident_bytes > kNearBytes;
   if (is_side_by_side && is_far && (!packs_resident || streamed <= kFewStreamedLines)) {
     // Rows that lie far apart are read a few at a time, each from end to end.
-    const std::int64_t k = streamed <= 2 ? kShortK / 2 : kShortK;
+    const std::int64_t k = std::max(streamed <= 2 ? kShortK / 2 : kShortK, roles_.kernel.k_step);
     return {l2_elements / (packs_resident ? 16 : 4), widest, k, k};
   }
   if (is_side_by_side && !packs_resident) return {l2_elements / 16, widest, simd::kChunk, longest_k};
@@ -73,22 +80,30 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
 std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) const {
   const std::int64_t widest = std::min(limits_.lines, limits_.elements / std::min(k, limits_.usual_k));
   std::vector<std::array<int, 3>> found;
-  for (const std::int64_t resident : sizes(!swapped_, widest, roles_.kernels.panel_width, threads)) {
-    const std::int64_t granule =
-        order_ == SumOrder::fixed ? kSpan : std::min(simd::kChunk, limits_.longest_k);
+  for (const std::int64_t resident : sizes(!swapped_, widest, roles_.kernel.width, threads)) {
+    const std::int64_t granule = k_granule();
     const std::int64_t longest_k =
-        std::clamp(limits_.elements / resident / granule * granule, granule, limits_.longest_k);
+        std::max(std::min(limits_.elements / resident, limits_.longest_k) / granule * granule, granule);
     const std::int64_t block = std::min(round_up(ceil_div(k, ceil_div(k, longest_k)), granule), k);
     const bool is_one_block = block == k && step_.product->segments.size() == 1;
     const std::int64_t limit = is_one_block ? kLongestTile : streamed_limit(resident);
     // With all of K in one block, the streamed lines are shared out later, at no cost.
     const int sharing = is_one_block && block == step_.product->k() ? 1 : threads;
-    for (const std::int64_t streamed : sizes(swapped_, limit, simd::kPanelLines, sharing)) {
+    for (const std::int64_t streamed : sizes(swapped_, limit, roles_.kernel.lines, sharing)) {
       found.push_back({static_cast<int>(swapped_ ? resident : streamed),
                        static_cast<int>(swapped_ ? streamed : resident), static_cast<int>(block)});
     }
   }
   return found;
+}
+
+std::int64_t Blocking::k_granule() const {
+  if (order_ == SumOrder::fixed) return kSpan;
+  const auto has_runs = [](const lower::Operand& operand) {
+    return operand.decoding && !has_transposed_codes(operand);
+  };
+  if (has_runs(roles_.streamed) || has_runs(roles_.resident)) return kCodeRun;
+  return std::max(std::min(simd::kChunk, limits_.longest_k), roles_.kernel.k_step);
 }
 
 std::vector<std::int64_t> Blocking::sizes(bool of_columns, std::int64_t limit, std::int64_t granule,
@@ -103,8 +118,9 @@ std::vector<std::int64_t> Blocking::sizes(bool of_columns, std::int64_t limit, s
 
 /// Accumulators that wait for the next K block take about half the size of L2. More of them miss in the TLB.
 std::int64_t Blocking::streamed_limit(std::int64_t resident) const {
-  const std::int64_t line = round_up(resident, simd::kChunk) * roles_.bytes * step_.product->panels();
-  return round_up(std::max(machine_.l2_bytes / 2 / line, 2 * kLineGroup), simd::kPanelLines);
+  const std::int64_t line =
+      round_up(resident, simd::kChunk) * roles_.accumulator_bytes * step_.product->panels();
+  return round_up(std::max(machine_.l2_bytes / 2 / line, 2 * kLineGroup), roles_.kernel.lines);
 }
 
 }  // namespace fusemm::cpu

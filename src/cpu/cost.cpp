@@ -19,6 +19,9 @@ constexpr double kPerPanel = 100;  // For each panel of streamed lines and K blo
 constexpr double kPerLaneSum = 6;
 constexpr double kPerSplit = 3000;
 constexpr double kUnevenness = 0.2;  // The share of a tile by which threads finish apart.
+// For each element:
+constexpr double kDecode = 0.1;
+constexpr double kScan = 0.1;  // By a flush guard.
 // For each four bytes:
 constexpr double kCopy = 0.25;
 constexpr double kTranspose = 0.4;
@@ -35,24 +38,24 @@ class TileCost {
       : step_(step),
         machine_(machine),
         schedule_(schedule),
-        roles_(step, machine, schedule.swapped),
+        roles_(step, schedule.swapped, *schedule.kernel),
         k_(real(ceil_div(longest_segment(*step.product).k, schedule.splits))),
         blocks_(std::ceil(k_ / real(schedule.block_k))),
-        words_(real(roles_.bytes) / 4) {}
+        words_(real(roles_.accumulator_bytes) / 4) {}
 
   [[nodiscard]] double cycles(Extent tile) const {
     const std::int64_t streamed = schedule_.swapped ? tile.columns : tile.rows;
     const std::int64_t resident = schedule_.swapped ? tile.rows : tile.columns;
     const double panels = real(step_.product->panels());
-    const std::int64_t ragged = streamed % simd::kPanelLines;
+    const std::int64_t ragged = streamed % roles_.kernel.lines;
     const double multiplying =
-        real(streamed / simd::kPanelLines) * panel_cycles(simd::kPanelLines, resident) +
+        real(streamed / roles_.kernel.lines) * panel_cycles(roles_.kernel.lines, resident) +
         (ragged == 0 ? 0 : panel_cycles(ragged, resident));
     // The micro-kernels overlap their own reads with arithmetic. Packing the resident block does not.
     double total = panels * multiplying * slowdown(streamed, resident);
     double overlapped =
         fetching(roles_.streamed, streamed, std::min(streamed, line_group(roles_, schedule_)));
-    if (schedule_.packs_streamed) total += packing(roles_.streamed, streamed, true);
+    if (schedule_.packs_streamed) total += packing(roles_.streamed, streamed, roles_.streamed_bytes, true);
     if (!schedule_.packs_resident) overlapped += fetching(roles_.resident, resident, resident);
     total = std::max(total, overlapped) + 0.2 * std::min(total, overlapped);
     return total + finishing(tile) + (schedule_.keeps_resident ? 0 : preparing(resident));
@@ -60,66 +63,74 @@ class TileCost {
 
   [[nodiscard]] double preparing(std::int64_t resident) const {
     if (!schedule_.packs_resident) return 0;
-    return packing(roles_.resident, resident, is_dot()) + fetching(roles_.resident, resident, resident);
+    return packing(roles_.resident, resident, roles_.resident_bytes, is_dot()) +
+           fetching(roles_.resident, resident, resident);
   }
 
  private:
-  [[nodiscard]] bool is_dot() const { return schedule_.loop == Schedule::Loop::dot; }
+  [[nodiscard]] bool is_dot() const { return roles_.kernel.form == MicroKernel::Form::dot; }
 
   /// A few streamed lines against all the resident ones.
   [[nodiscard]] double panel_cycles(std::int64_t lines, std::int64_t resident) const {
-    const MicroKernel kernel = roles_.kernel(schedule_);
-    const std::int64_t units = ceil_div(resident, kernel.lines_in_vector);
-    const std::int64_t per_call = kernel.lines_in_call / kernel.lines_in_vector;
-    const double stride = real(kernel.stride);
-    const double steps = std::floor(k_ / stride) + std::fmod(k_, stride);
-    const double per_accumulator = kernel.stride == 1 ? 1 : kPerLaneSum * real(kernel.lines_in_vector);
+    const MicroKernel& kernel = roles_.kernel;
+    const bool is_outer = kernel.form == MicroKernel::Form::outer;
+    const std::int64_t units = ceil_div(resident, kernel.lanes);
+    const std::int64_t per_call = kernel.width / kernel.lanes;
+    const double k_step = real(kernel.k_step);
+    const double steps = is_outer ? std::ceil(k_ / k_step) : std::floor(k_ / k_step) + std::fmod(k_, k_step);
+    const double per_accumulator = is_outer ? 1 : kPerLaneSum * real(kernel.lanes);
     // Several passes of `dot` read both sides from L2. The others broadcast from lines that may share a bank.
     const double per_load = !is_dot() ? kBroadcast : (units > per_call ? kLoadFromL2 : 1);
     const auto call = [&](std::int64_t width) {
-      const double accumulators = real((kernel.stride == 1 ? lines : simd::kPanelLines) * width);
-      return steps * std::max({accumulators, real(lines + width) * per_load, kLatency}) +
-             blocks_ * (kPerCall + per_accumulator * accumulators);
+      const std::int64_t rows = is_outer ? round_up(lines, kernel.lines_in_step) : kernel.lines;
+      const double multiplying = real(rows / kernel.lines_in_step * width) * kernel.step_cycles;
+      return steps * std::max({multiplying, real(lines + width) * per_load, kLatency}) +
+             blocks_ * (kPerCall + per_accumulator * real(rows * width));
     };
-    return blocks_ * kPerPanel + real(units / per_call) * call(per_call) +
+    const double guarding = kernel.flush_guard.multiply != nullptr ? real(lines) * k_ * kScan : 0;
+    return blocks_ * kPerPanel + guarding + real(units / per_call) * call(per_call) +
            (units % per_call == 0 ? 0 : call(units % per_call));
   }
 
   /// Operands that are read in place again and again crowd into a few cache sets, or straddle cache lines.
   [[nodiscard]] double slowdown(std::int64_t streamed, std::int64_t resident) const {
-    const auto is_far = [&](std::span<const lower::Access> operands) {
-      return std::abs(inner_stride(operands[0].map.column)) * roles_.bytes > kNearBytes;
+    const auto is_far = [&](const lower::Operand& operand) {
+      return std::abs(inner_stride(operand.map().column)) * bytes_of(operand.dtype()) > kNearBytes;
     };
     double factor = 1;
     if (!schedule_.packs_streamed && is_far(roles_.streamed) && schedule_.block_k > simd::kChunk) factor *= 2;
     if (!schedule_.packs_resident && streamed > simd::kPanelLines && !roles_.has_panels()) {
       factor *= is_far(roles_.resident) || is_dot() ? 1.15 : 1.01;
     }
-    const std::int64_t held = resident * std::ssize(roles_.resident) * roles_.bytes;
+    const std::int64_t held = resident * std::ssize(roles_.resident.panels) * roles_.resident_bytes;
     return held > machine_.l2_bytes / schedule_.block_k ? 2 * factor : factor;
   }
 
-  [[nodiscard]] double packing(std::span<const lower::Access> operands, std::int64_t lines,
+  /// To elements of so many bytes.
+  [[nodiscard]] double packing(const lower::Operand& operand, std::int64_t lines, std::int64_t bytes,
                                bool to_lines) const {
-    const bool in_order = to_lines ? runs_along_k(operands) : lies_side_by_side(operands);
-    const bool adjacent = runs_along_k(operands) || lies_side_by_side(operands);
-    const double each = in_order ? kCopy : (adjacent ? kTranspose : kGather);
-    return real(std::ssize(operands)) * (blocks_ * kPerPanel + real(lines) * k_ * words_ * each);
+    const bool is_interleaved = bytes < simd::kWordBytes && !to_lines;
+    const bool in_order = to_lines ? runs_along_k(operand) : lies_side_by_side(operand) && !is_interleaved;
+    const bool adjacent = runs_along_k(operand) || lies_side_by_side(operand);
+    const double each = (in_order ? kCopy : kTranspose) * real(bytes) / 4 + (operand.decoding ? kDecode : 0);
+    return real(std::ssize(operand.panels)) *
+           (blocks_ * kPerPanel + real(lines) * k_ * (adjacent ? each : kGather * words_));
   }
 
   /// Of the lines, `together` are read at a time.
-  [[nodiscard]] double fetching(std::span<const lower::Access> operands, std::int64_t lines,
+  [[nodiscard]] double fetching(const lower::Operand& operand, std::int64_t lines,
                                 std::int64_t together) const {
-    const double line_bytes = real(std::ssize(operands) * bytes_of(operands[0].dtype));
-    if (!outgrows_cache(step_, machine_, operands)) return 0;
-    const bool adjacent = runs_along_k(operands) || lies_side_by_side(operands);
+    if (!outgrows_cache(step_, machine_, operand)) return 0;
+    const double bytes =
+        operand.decoding ? bits_of(operand.decoding->type) / 8.0 : real(bytes_of(operand.dtype()));
+    const bool adjacent = runs_along_k(operand) || lies_side_by_side(operand);
     // The processor fetches ahead only within runs of some length.
-    const bool is_in_order = is_in_panels(operands[0], roles_.kernels.panel_width);
-    const std::int64_t run = runs_along_k(operands) ? schedule_.block_k : together;
+    const bool is_in_order =
+        panel_width(operand.panels[0]) > 0 && operand.dtype() == roles_.kernel.accumulator_type;
+    const std::int64_t run = runs_along_k(operand) ? schedule_.block_k : together;
     const double waste =
-        (adjacent ? 1 : 2) *
-        (is_in_order ? 1 : 1 + 256 / std::max(real(run * bytes_of(operands[0].dtype)), 128.0));
-    return line_bytes * k_ * real(lines) * waste / kBytesPerCycle;
+        (adjacent ? 1 : 2) * (is_in_order ? 1 : 1 + 256 / std::max(real(run) * bytes, 128.0));
+    return real(std::ssize(operand.panels)) * bytes * k_ * real(lines) * waste / kBytesPerCycle;
   }
 
   /// Only what differs between schedules: narrow strips, and transposed or partial sums.
@@ -148,9 +159,10 @@ double least_cycles(const lower::Step& step, const Machine& machine) {
   const double outputs = real(step.rows) * real(step.columns);
   double cycles = kPerPanel + outputs * kInstruction * real(std::ssize(step.program) + 1);
   if (step.product) {
-    const Roles roles(step, machine, false);
+    const MicroKernel& kernel = *micro_kernels_for(step, machine, false, SumOrder::any).front();
+    const double each = kernel.step_cycles / real(kernel.lines_in_step * kernel.lanes * kernel.k_step);
     const double k = real(step.product->k()) * real(step.product->panels());
-    cycles += k * std::max(outputs / real(roles.kernels.lanes), real(step.rows + step.columns) * kCopy);
+    cycles += k * std::max(outputs * each, real(step.rows + step.columns) * kCopy);
   }
   return cycles * real(step.batches);
 }
@@ -160,11 +172,6 @@ target::CallEstimate estimate_of(const lower::Pipeline& pipeline, const Machine&
   constexpr double kCallNs = 4000;
   const double pace = kCyclesPerNs * machine.threads;
   target::CallEstimate estimate{kCallNs, {kCallNs, kBytesPerCycle * pace, pace / kInstruction}};
-  if (machine.has_bf16_tiles) {
-    estimate.rates.library_lead = [](DType dtype) { return dtype == DType::bf16 ? 8.0 : 1.0; };
-  } else if (machine.has_bf16_vectors) {
-    estimate.rates.library_lead = [](DType dtype) { return dtype == DType::bf16 ? 2.0 : 1.0; };
-  }
   for (const lower::Step& step : pipeline.steps) estimate.ns += least_cycles(step, machine) / pace;
   return estimate;
 }

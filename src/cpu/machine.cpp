@@ -5,6 +5,10 @@
 #include <vector>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "core/text.hpp"
@@ -14,37 +18,62 @@
 namespace fusemm::cpu {
 namespace {
 
-constexpr std::array<std::string_view, 4> kLevelNames = {"portable", "avx2", "avx512", "neon"};
+constexpr std::array<std::string_view, 9> kLevelNames = {
+    "portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx", "neon", "neon_dot"};
+
+#if defined(__x86_64__)
+
+/// Of CPUID's leaf 7. Not every compiler has names for its later bits.
+struct ExtendedFeatures {
+  explicit ExtendedFeatures(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+bool has_bit(unsigned word, int bit) { return (word >> bit & 1) != 0; }
+
+/// Linux ends a process that uses AMX without asking. It may say no, as when a signal stack is too small.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  const unsigned edx = ExtendedFeatures(0).edx;
+  const bool has_bf16_and_int8 = has_bit(edx, 22) && has_bit(edx, 25);
+  return has_bf16_and_int8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 
 std::vector<SimdLevel> detect_levels() {
   std::vector<SimdLevel> levels = {{"portable", &simd::kPortable}};
-#if defined(__x86_64__)
+  const auto add = [&](bool is_present, const SimdLevel& level) {
+    if (is_present) levels.push_back(level);
+    return is_present;
+  };
   // Every processor with AVX2 and FMA has F16C, and every one with AVX-512 BW has CD.
   __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return levels;
-  levels.push_back({"avx2", &simd::kAvx2});
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    levels.push_back({"avx512", &simd::kAvx512});
+  if (!add(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), {"avx2", &simd::kAvx2}))
+    return levels;
+  const unsigned later = ExtendedFeatures(1).eax;
+  add(has_bit(later, 4), {"avx2_vnni", &simd::kAvx2Vnni, "avx2"});
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl");
+  if (add(has_avx512, {"avx512", &simd::kAvx512}) &&
+      add(__builtin_cpu_supports("avx512vnni"), {"avx512_vnni", &simd::kAvx512Vnni, "avx512"}) &&
+      add(has_bit(later, 5), {"avx512_bf16", &simd::kAvx512Bf16, "avx512"})) {
+    add(may_use_amx(), {"amx", &simd::kAmx, "avx512"});
   }
-#elif defined(__aarch64__)
+  return levels;
+}
+
+#else
+
+std::vector<SimdLevel> detect_levels() {
+  std::vector<SimdLevel> levels = {{"portable", &simd::kPortable}};
+#if defined(__aarch64__)
   levels.push_back({"neon", &simd::kNeon});
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) levels.push_back({"neon_dot", &simd::kNeonDot, "neon"});
 #endif
   return levels;
 }
 
-Machine with_bf16_units(Machine machine) {
-#if defined(__x86_64__)
-  const auto leaf_7 = [](unsigned subleaf) {
-    std::array<unsigned, 4> words{};
-    __get_cpuid_count(7, subleaf, words.data(), &words[1], &words[2], &words[3]);
-    return words;
-  };
-  machine.has_bf16_vectors = (leaf_7(1)[0] & (1U << 5)) != 0;
-  machine.has_bf16_tiles = (leaf_7(0)[3] & (1U << 22)) != 0;
 #endif
-  return machine;
-}
 
 /// Linux lists the caches on every architecture. Where it does not, the defaults stay.
 Machine with_cache_sizes(Machine machine) {
@@ -80,7 +109,7 @@ SimdLevel find_simd_level(std::string_view name) {
 }
 
 Machine this_machine() {
-  static const Machine hardware = with_cache_sizes(with_bf16_units({}));
+  static const Machine hardware = with_cache_sizes({});
   Machine machine = hardware;
   const std::string forced = environment("FUSEMM_SIMD");
   machine.simd = forced.empty() ? simd_levels().back() : find_simd_level(forced);

@@ -12,6 +12,8 @@ namespace fusemm::cpu {
 struct SimdLevel {
   std::string_view name;
   const simd::Routines* routines = nullptr;
+  /// The level that it adds narrow products to, or itself. Those that have the same share tuning records.
+  std::string_view vectors = name;
 };
 
 struct Machine {
@@ -19,9 +21,6 @@ struct Machine {
   int threads = 1;
   std::int64_t l1_bytes = 32 << 10;  ///< One core's data cache.
   std::int64_t l2_bytes = 512 << 10;
-  /// AVX-512 BF16 and AMX, which only other libraries use.
-  bool has_bf16_vectors = false;
-  bool has_bf16_tiles = false;
 };
 
 /// Those that this processor can run, the fastest last.

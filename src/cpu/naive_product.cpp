@@ -13,11 +13,11 @@ class NaiveProduct final : public TileProduct {
  public:
   NaiveProduct(const lower::Product& product, const simd::Routines& routines, std::int64_t columns,
                MemoryPlan& scratch)
-      : left_(routines, product.segments.front().left, 0),
+      : left_(routines, product.segments.front().left, 0, kType),
         pitch_(round_up(columns, simd::kChunk)),
         accumulators_at_(scratch.reserve(2 * pitch_ * sizeof(Accumulator))) {
     for (int panel = 0; panel < product.panels(); ++panel)
-      panels_.emplace_back(routines, product.segments.front().right, panel);
+      panels_.emplace_back(routines, product.segments.front().right, panel, kType);
   }
 
   void run(const Call& call, const Block& tile, Range k_range, std::byte* scratch,
@@ -27,7 +27,8 @@ class NaiveProduct final : public TileProduct {
   }
 
  private:
-  static constexpr std::int64_t kBlockK = 256;
+  static constexpr DType kType = sizeof(T) == 4 ? DType::f32 : DType::f64;
+  static constexpr std::int64_t kBlockK = 256;  ///< f32 holds a sum of so many int8 products exactly.
 
   void run_row(const Call& call, const Block& tile, Range k_range, std::byte* scratch, Sink& sink) const {
     AccumulatorView accumulators{.pitch = pitch_};

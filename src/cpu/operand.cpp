@@ -1,15 +1,22 @@
 #include "cpu/operand.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/integers.hpp"
 
 namespace fusemm::cpu {
 
-PanelReader::PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel)
+using simd::kWordBytes;
+
+PanelReader::PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel, DType type)
     : access_(&operand.panels[panel]),
-      mover_(routines, access_->dtype, access_->dtype == DType::f64 ? DType::f64 : DType::f32) {
-  if (operand.decoding) coded_.emplace(routines, operand, panel);
+      is_side_by_side_(has_transposed_codes(operand) || inner_stride(access_->map.row) == 1),
+      mover_(routines, access_->dtype, type),
+      in_word_(ceil_div(kWordBytes, mover_.to_bytes())),
+      copy_words_(routines, DType::f32, DType::f32),
+      interleave_(in_word_ == 2 ? routines.interleave2 : routines.interleave1) {
+  if (operand.decoding) coded_.emplace(routines, operand, panel, type);
 }
 
 simd::Lines PanelReader::view(const Call& call, const Block& block) const {
@@ -26,35 +33,87 @@ void PanelReader::decode(const Call& call, const Block& block, Target to) const 
   mover_.gather(call, *access_, block, to);
 }
 
-simd::Lines PanelReader::pack_lines(const Call& call, const Block& block, std::byte* to,
+void PanelReader::write_words(const Call& call, const Block& block, Target to) const {
+  if (in_word_ == 1) return decode(call, block, to);
+  is_side_by_side_ ? write_words_across(call, block, to) : write_words_along_k(call, block, to);
+}
+
+void PanelReader::write_words_along_k(const Call& call, const Block& block, Target to) const {
+  constexpr Extent kSubtile = {16, 256};
+  constexpr std::int64_t kPitch = kSubtile.columns + simd::kChunk;
+  alignas(kCacheLine) std::byte words[kSubtile.rows * kPitch * kWordBytes];
+  for (std::int64_t line = 0; line < block.rows.count; line += kSubtile.rows) {
+    for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kSubtile.columns) {
+      const Block part = {block.batch, block.rows.part(line, kSubtile.rows),
+                          block.columns.part(word * in_word_, kSubtile.columns * in_word_)};
+      const Extent extent = {part.rows.count, quotient(part.columns.count + in_word_ - 1, in_word_)};
+      for (std::int64_t row = 0; row < extent.rows; ++row)
+        std::memset(words + (row * kPitch + extent.columns - 1) * kWordBytes, 0, kWordBytes);
+      decode(call, part, {words, kPitch * in_word_});
+      copy_words_.move({words, kPitch}, to.from(line, word, kWordBytes), extent);
+    }
+  }
+}
+
+void PanelReader::write_words_across(const Call& call, const Block& block, Target to) const {
+  constexpr Extent kSubtile = {kShortK, 128};  // Words along K, and lines.
+  constexpr std::int64_t kPitch = kSubtile.columns;
+  alignas(kCacheLine) std::byte elements[kSubtile.rows * kPitch * kWordBytes];
+  alignas(kCacheLine) std::byte words[kSubtile.rows * kPitch * kWordBytes];
+  const std::int64_t row_bytes = kPitch * mover_.to_bytes();
+  for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kSubtile.rows) {
+    for (std::int64_t line = 0; line < block.rows.count; line += kSubtile.columns) {
+      const Block part = {block.batch, block.rows.part(line, kSubtile.columns),
+                          block.columns.part(word * in_word_, kSubtile.rows * in_word_)};
+      const Extent extent = {quotient(part.columns.count + in_word_ - 1, in_word_), part.rows.count};
+      std::fill(elements + part.columns.count * row_bytes, elements + extent.rows * in_word_ * row_bytes,
+                std::byte{});
+      decode(call, part, {elements, 1, kPitch});
+      const Target target = to.from(line, word, kWordBytes).transposed();
+      if (target.stride == 1) {
+        interleave_(elements, kPitch, target.data, target.pitch, extent);
+      } else {
+        interleave_(elements, kPitch, words, kPitch, extent);
+        copy_words_.move({words, kPitch}, target, extent);
+      }
+    }
+  }
+}
+
+simd::Lines PanelReader::pack_lines(const Call& call, const Block& block, std::int64_t k, std::byte* to,
                                     std::int64_t pitch) const {
-  decode(call, block, {to, pitch});
+  is_side_by_side_ ? write_words(call, block, {to, quotient(pitch, in_word_)})
+                   : decode(call, block, {to, pitch});
+  const std::int64_t bytes = mover_.to_bytes();
+  for (std::int64_t line = 0; k > block.columns.count && line < block.rows.count; ++line)
+    std::memset(to + (line * pitch + block.columns.count) * bytes, 0, (k - block.columns.count) * bytes);
   return {to, block.rows.count, pitch, 1};
 }
 
-simd::Lines PanelReader::pack_panels(const Call& call, const Block& block, std::byte* to,
+simd::Lines PanelReader::pack_panels(const Call& call, const Block& block, std::int64_t k, std::byte* to,
                                      std::int64_t width) const {
   const std::int64_t bytes = mover_.to_bytes();
-  const std::int64_t k_size = block.columns.count;
-  const std::int64_t ragged = block.rows.count % width;
-  const bool is_side_by_side = inner_stride(access_->map.row) == 1;
+  const std::int64_t lines = round_up(block.rows.count, width);
+  const std::int64_t written_k = round_up(block.columns.count, in_word_);
+  const std::int64_t short_k = kShortK * in_word_;
   // Codes decode in whole runs, which are wider than a panel.
-  if ((is_side_by_side && k_size <= kShortK) || (coded_ && coded_->decoding().is_transposed)) {
-    const std::int64_t step = round_up(block.rows.count, width);
-    if (ragged != 0) std::memset(to, 0, step * k_size * bytes);
-    decode(call, block, {to, 1, step});
-    return {to, block.rows.count, width, step};
+  if (is_side_by_side_ && (k <= short_k || coded_)) {
+    if (lines > block.rows.count || k > written_k) std::memset(to, 0, lines * k * bytes);
+    write_words(call, block, {to, 1, lines});
+    return {to, block.rows.count, width * in_word_, lines * in_word_};
   }
-  if (ragged != 0) std::memset(to + (block.rows.count - ragged) * k_size * bytes, 0, width * k_size * bytes);
+  if (lines > block.rows.count) std::memset(to + (lines - width) * k * bytes, 0, width * k * bytes);
+  for (std::int64_t line = 0; k > written_k && line < lines; line += width)
+    std::memset(to + (line * k + written_k * width) * bytes, 0, (k - written_k) * width * bytes);
   // Where lines lie side by side already, a few K at a time reads memory in order.
-  const std::int64_t slice = is_side_by_side ? kShortK : k_size;
-  for (std::int64_t k = 0; k < k_size; k += slice) {
-    for (std::int64_t line = 0; line < block.rows.count; line += width) {
-      decode(call, {block.batch, block.rows.part(line, width), block.columns.part(k, slice)},
-             {to + (line * k_size + k * width) * bytes, 1, width});
+  const std::int64_t slice = is_side_by_side_ ? short_k : k;
+  for (std::int64_t done = 0; done < block.columns.count; done += slice) {
+    for (std::int64_t line = 0; line < lines; line += width) {
+      write_words(call, {block.batch, block.rows.part(line, width), block.columns.part(done, slice)},
+                  {to + (line * k + done * width) * bytes, 1, width});
     }
   }
-  return {to, block.rows.count, width * k_size, width};
+  return {to, block.rows.count, width * k, width * in_word_};
 }
 
 simd::Lines PanelReader::pack_groups(const Call& call, const Block& block, std::byte* to,

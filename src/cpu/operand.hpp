@@ -17,57 +17,43 @@ inline const lower::Segment& longest_segment(const lower::Product& product) {
   return *std::ranges::max_element(product.segments, {}, &lower::Segment::k);
 }
 
-/// The type that the micro-kernels multiply in. f32 holds sums of up to kExactK int8 products exactly.
-inline DType multiply_type(const lower::Product& product) {
-  return product.segments.front().left.dtype() == DType::f64 ? DType::f64 : DType::f32;
-}
-inline constexpr std::int64_t kExactK = 1024;
-
 inline DType accumulator_type(const lower::Product& product) {
-  return product.segments.front().left.dtype() == DType::i8 ? DType::i32 : multiply_type(product);
+  const DType type = product.segments.front().left.dtype();
+  return type == DType::i8 ? DType::i32 : (type == DType::f64 ? DType::f64 : DType::f32);
 }
 
 /// A block of K that is no longer than this is packed in whole rows.
 inline constexpr std::int64_t kShortK = 16;
 
-inline bool is_strided(const lower::Access& access) {
-  return !access.lookup && access.map.row.size() <= 1 && access.map.column.size() <= 1;
-}
-
-inline bool needs_no_conversion(const lower::Access& access) {
-  return access.dtype == DType::f32 || access.dtype == DType::f64;
-}
-
-/// Whether the micro-kernels can read the operand where it lies.
-inline bool is_plain(const lower::Access& access) {
-  return needs_no_conversion(access) && is_strided(access);
-}
-
-/// Whether `outer` can read it where it lies, since it has several panels of `width` lines side by side.
-inline bool is_in_panels(const lower::Access& access, std::int64_t width) {
+/// How many lines lie side by side, if it has several panels of them. Else 0.
+inline std::int64_t panel_width(const lower::Access& access) {
   const lower::IndexMap& map = access.map;
-  return needs_no_conversion(access) && !access.lookup && map.row.size() == 2 &&
-         map.row[1] == lower::Digit{width, 1} && map.column.size() <= 1;
+  const bool has_panels =
+      !access.lookup && map.row.size() == 2 && map.row[1].stride == 1 && map.column.size() <= 1;
+  return has_panels ? map.row[1].extent : 0;
 }
 
 /// One panel of an operand. In the blocks given here, the rows are the operand's lines and the columns run
 /// along K.
 class PanelReader {
  public:
-  /// Keeps a reference to the operand.
-  PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel);
+  /// Keeps a reference to the operand. All that it writes is of `type`.
+  PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel, DType type);
 
   /// The lines where they lie. The operand must be strided, or in panels that the block starts one of.
   [[nodiscard]] simd::Lines view(const Call& call, const Block& block) const;
 
-  /// Converts the block to the multiply type, in any layout.
+  /// Converts the block, in any layout.
   void decode(const Call& call, const Block& block, Target to) const;
 
-  /// Copies it to lines that each run along K, `pitch` apart.
-  simd::Lines pack_lines(const Call& call, const Block& block, std::byte* to, std::int64_t pitch) const;
+  /// Copies it to lines that each run along K, `pitch` apart. Zeros make their length up to `k`.
+  simd::Lines pack_lines(const Call& call, const Block& block, std::int64_t k, std::byte* to,
+                         std::int64_t pitch) const;
 
-  /// Copies it to panels in which `width` lines lie side by side. Lines of zeros fill the last one.
-  simd::Lines pack_panels(const Call& call, const Block& block, std::byte* to, std::int64_t width) const;
+  /// Copies it to panels in which `width` lines lie side by side, narrow elements a word at a time. Zeros
+  /// make their length up to `k`, and fill the last panel.
+  simd::Lines pack_panels(const Call& call, const Block& block, std::int64_t k, std::byte* to,
+                          std::int64_t width) const;
 
   /// Copies it to panels in which `width` lines lie side by side a group at a time, with zeros likewise.
   simd::Lines pack_groups(const Call& call, const Block& block, std::byte* to, std::int64_t width) const;
@@ -75,8 +61,17 @@ class PanelReader {
   void prefetch(const Call& call, const Block& block, PrefetchQueue& queue) const;
 
  private:
+  /// As decode(), but `to` counts words where elements are narrower. Zeros fill each line's last word.
+  void write_words(const Call& call, const Block& block, Target to) const;
+  void write_words_along_k(const Call& call, const Block& block, Target to) const;
+  void write_words_across(const Call& call, const Block& block, Target to) const;
+
   const lower::Access* access_;
+  bool is_side_by_side_;
   Mover mover_;
+  std::int64_t in_word_;  ///< Elements, or 1 if they are wider.
+  Mover copy_words_;
+  simd::Interleave interleave_;
   std::optional<CodedOperand> coded_;
 };
 

@@ -15,7 +15,7 @@ namespace {
 class CpuPlanner final : public target::Planner {
  public:
   [[nodiscard]] std::string machine() const override {
-    return text("cpu, {}, {} threads, L1 {} KiB, L2 {} KiB", machine_.simd.name, machine_.threads,
+    return text("cpu, {}, {} threads, L1 {} KiB, L2 {} KiB", machine_.simd.vectors, machine_.threads,
                 machine_.l1_bytes >> 10, machine_.l2_bytes >> 10);
   }
 

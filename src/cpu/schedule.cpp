@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
@@ -52,7 +53,8 @@ void cut_tiles(const Step& step, Schedule& schedule) {
   const std::int64_t parts =
       std::min(for_each_thread * schedule.threads / schedule.tasks(), ceil_div(lines, shortest));
   if (parts < 2) return;
-  lines = round_up(ceil_div(lines, parts), schedule.swapped ? kLineGroup : simd::kPanelLines);
+  const std::int64_t panel = schedule.kernel->lines;
+  lines = round_up(ceil_div(lines, parts), schedule.swapped ? std::lcm(panel, simd::kChunk) : panel);
   schedule.shares[schedule.swapped ? 2 : 1] = ceil_div(schedule.swapped ? step.columns : step.rows, lines);
 }
 
@@ -124,59 +126,37 @@ ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const
   return choice;
 }
 
-/// The micro-kernels that can read the operands as the schedule leaves them.
-std::vector<Schedule::Loop> possible_loops(const Roles& roles, const Schedule& schedule) {
-  const auto are_plain = [](std::span<const lower::Access> operands) {
-    return std::all_of(operands.begin(), operands.end(), is_plain);
-  };
-  const bool streams_plain = schedule.packs_streamed || are_plain(roles.streamed);
-  const bool streams_along_k = schedule.packs_streamed || runs_along_k(roles.streamed);
-  const std::int64_t lines = schedule.resident_lines();
-  const bool holds_panels = roles.has_panels() && lines % roles.kernels.panel_width == 0;
-  const bool holds_plain = are_plain(roles.resident);
-
-  std::vector<Schedule::Loop> loops;
-  if (streams_plain &&
-      (schedule.packs_resident || holds_panels || (holds_plain && lies_side_by_side(roles.resident)))) {
-    loops.push_back(Schedule::Loop::outer);
-  }
-  // The others keep a sum in several lanes.
-  if (schedule.order == SumOrder::fixed) return loops;
-  if (streams_along_k && (streams_plain || roles.widening_dot() != nullptr) &&
-      (schedule.packs_resident || (holds_plain && runs_along_k(roles.resident)))) {
-    loops.push_back(Schedule::Loop::dot);
-  }
-  if (streams_along_k && streams_plain && schedule.packs_resident) loops.push_back(Schedule::Loop::grouped);
-  return loops;
+bool can_stream(const Roles& roles, const Schedule& schedule) {
+  return schedule.packs_streamed || roles.streams_in_place();
 }
 
-/// For a schedule that has no possible loop.
-Rejection explain_packing(const Roles& roles, const Schedule& schedule) {
-  const std::string_view streamed = schedule.swapped ? "pack_b" : "pack_a";
-  const std::string_view resident = schedule.swapped ? "pack_a" : "pack_b";
-  const std::string_view swap = schedule.swapped ? "yes" : "no";
-  Schedule packing = schedule;
-  packing.packs_resident = true;
-  const bool is_streamed_at_fault = possible_loops(roles, packing).empty();
-  if (schedule.order == SumOrder::fixed) {
+/// For a schedule whose operands no micro-kernel can read as it leaves them.
+Rejection explain_packing(const Step& step, const Schedule& schedule,
+                          std::span<const MicroKernel* const> kernels) {
+  const bool swapped = schedule.swapped;
+  const bool is_streamed_at_fault = std::ranges::none_of(kernels, [&](const MicroKernel* kernel) {
+    return can_stream(Roles(step, swapped, *kernel), schedule);
+  });
+  const std::string_view flag = is_streamed_at_fault == swapped ? "pack_b" : "pack_a";
+  const std::string_view swap = swapped ? "yes" : "no";
+  if (schedule.order == SumOrder::fixed && kernels.size() == 1) {
     return {
         text("{}=no needs an f32 or f64 operand that the outer micro-kernel reads in place with "
              "swap_operands={}: batch_invariant allows no other",
-             is_streamed_at_fault ? streamed : resident, swap)};
+             flag, swap)};
   }
   if (is_streamed_at_fault) {
     return {
         text("{}=no needs an f32 or f64 operand with one stride along each axis, or with swap_operands={} an "
-             "f16 or bf16 one whose elements are adjacent along K",
-             streamed, swap)};
+             "f16, bf16 or int8 one whose elements are adjacent along K",
+             flag, swap)};
   }
-  if (roles.has_panels()) {
-    return {text("{}=no needs tiles of whole panels of {}", resident, roles.kernels.panel_width)};
-  }
+  if (Roles(step, swapped, *kernels[0]).has_panels())
+    return {text("{}=no needs tiles of whole panels of {}", flag, kernels[0]->width)};
   return {
       text("{}=no needs an f32 or f64 operand with one stride along each axis, and with swap_operands={} "
            "its elements adjacent along {}, or both operands' along K",
-           resident, swap, schedule.swapped ? "M" : "N")};
+           flag, swap, swapped ? "M" : "N")};
 }
 
 }  // namespace
@@ -234,11 +214,11 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
 
 std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config,
                                          SumOrder order) {
-  const lower::Product& product = *step.product;
-  const std::int64_t k = longest_segment(product).k;
+  const std::int64_t k = longest_segment(*step.product).k;
   const std::array<int, 3>& tile = *config.tile;
   const bool swapped = *config.swap_operands;
-  Schedule schedule{.order = order,
+  Schedule schedule{.loop = Schedule::Loop::blocked,
+                    .order = order,
                     .config = config,
                     .tile_rows = std::min<std::int64_t>(tile[0], step.rows),
                     .tile_columns = std::min<std::int64_t>(tile[1], step.columns),
@@ -250,27 +230,29 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
   if (schedule.splits > k) {
     return Rejection{text("split_k={} is more than K, which is {}", schedule.splits, k)};
   }
-  if (accumulator_type(product) == DType::i32 && schedule.block_k > kExactK) {
-    return Rejection{text("the tile's k is {}, but int8 sums are exact only up to {}", tile[2], kExactK)};
-  }
   if (lower::reduces_in_program(step) && schedule.tile_columns < step.columns) {
     return Rejection{text("the tile's n is {}, but a row of {} is reduced in place", tile[1], step.columns)};
   }
   if (const auto rejection = find_reordering(step, schedule)) return *rejection;
 
   schedule.keeps_resident = schedule.block_k == k;
-  schedule = with_tasks(step, machine, schedule);
-  const Roles roles(step, machine, swapped);
-  const std::vector<Schedule::Loop> loops = possible_loops(roles, schedule);
-  if (loops.empty()) return explain_packing(roles, schedule);
-  const auto cycles_of = [&](Schedule::Loop loop) {
-    schedule.loop = loop;
-    return estimate(step, machine, schedule);
-  };
-  schedule.loop = *std::min_element(loops.begin(), loops.end(), [&](Schedule::Loop a, Schedule::Loop b) {
-    return cycles_of(a) < cycles_of(b);
-  });
-  return schedule;
+  const std::vector<const MicroKernel*> kernels = micro_kernels_for(step, machine, swapped, order);
+  std::optional<Schedule> best;
+  double least = 0;
+  for (const MicroKernel* kernel : kernels) {
+    const Roles roles(step, swapped, *kernel);
+    if (!can_stream(roles, schedule) ||
+        !(schedule.packs_resident || roles.holds_in_place(schedule.resident_lines())))
+      continue;
+    schedule.kernel = kernel;
+    const Schedule shared = with_tasks(step, machine, schedule);
+    if (const double cycles = estimate(step, machine, shared); !best || cycles < least) {
+      best = shared;
+      least = cycles;
+    }
+  }
+  if (!best) return explain_packing(step, schedule, kernels);
+  return *best;
 }
 
 ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pinned, SumOrder order,

@@ -14,7 +14,8 @@
 
 namespace fusemm::cpu {
 
-/// Whole panels of streamed lines, and whole chunks when they become columns.
+/// Streamed lines that are whole chunks when they become columns. Twice as many are whole panels of any
+/// micro-kernel.
 inline constexpr std::int64_t kLineGroup = 48;
 
 /// Whether the planner may sum in the order that is fastest, or only in that of sum_order.hpp.
@@ -30,13 +31,12 @@ struct Schedule {
   enum class Loop : std::uint8_t {
     none,     ///< The step has no product.
     naive,    ///< One sum at a time.
-    outer,    ///< Vectors hold neighbouring resident lines.
-    dot,      ///< Vectors run along K.
     coded,    ///< Vectors run along K, and codes are decoded in registers.
-    grouped,  ///< Vectors hold a few elements each of neighbouring resident lines.
+    blocked,  ///< Around a micro-kernel.
   };
 
   Loop loop = Loop::none;
+  const simd::MicroKernel* kernel = nullptr;
   SumOrder order = SumOrder::any;
   Config config;  ///< The free choices, from which the rest follows.
   std::int64_t tile_rows = 1;

@@ -1,3 +1,4 @@
+import fusemm
 import pytest
 import torch
 from harness import Target, needs_gpu
@@ -11,6 +12,19 @@ def target(request):
 @pytest.fixture(params=["model", pytest.param("cuda", marks=needs_gpu)])
 def gpu(request):
     return Target(request.param)
+
+
+X86_LEVELS = ["avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"]
+
+
+@pytest.fixture(params=["portable", *X86_LEVELS, "neon", "neon_dot"])
+def simd_level(request, monkeypatch):
+    monkeypatch.setenv("FUSEMM_SIMD", request.param)
+    try:
+        fusemm.jit(torch.matmul).plan(torch.ones(1, 1), torch.ones(1, 1))
+    except fusemm.Unsupported:
+        pytest.skip(f"this processor has no {request.param}")
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)

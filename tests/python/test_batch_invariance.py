@@ -245,14 +245,8 @@ def test_packed_weights(dtype):
     assert_same_bits(packed, fusemm.jit(PRODUCTS["plain"], batch_invariant=True)(x, w))
 
 
-@pytest.mark.parametrize("level", ["portable", "avx2", "avx512", "neon"])
-def test_each_instruction_set(level, monkeypatch):
-    monkeypatch.setenv("FUSEMM_SIMD", level)
+def test_each_instruction_set(simd_level):
     x, w = layer(HOST)
-    try:
-        fusemm.jit(torch.matmul).plan(x, w.mT)
-    except (fusemm.Unsupported, fusemm.InvalidArgument):
-        pytest.skip(f"the processor has no {level}")
     for name in "plain", "narrow", "sine and cosine", "logsumexp from the left":
         check(HOST, PRODUCTS[name], x, w)
 

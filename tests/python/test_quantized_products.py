@@ -7,7 +7,7 @@ import fusemm
 import pytest
 import torch
 import torch.nn.functional as F
-from codes import BITS, check, known, packed, values_of
+from codes import BITS, check, known
 from harness import HOST
 
 DECODED = "decoded in the main loop"
@@ -302,23 +302,6 @@ def test_the_cpu_makes_no_dequantized_copy():
 @pytest.mark.parametrize(("kind", "block"), [("int4", 96), ("int4", 48), ("int8", 192), ("e2m1", "row")])
 def test_the_cpu_takes_a_long_k_in_pieces(m, kind, block):
     check(HOST, linear, grid(HOST, m, 4500), known(HOST, kind, block, (19, 4500)))
-
-
-@pytest.mark.parametrize("level", ["portable", "avx2", "avx512", "neon"])
-@pytest.mark.parametrize("kind", BITS)
-def test_each_instruction_set_decodes_every_code(monkeypatch, level, kind):
-    monkeypatch.setenv("FUSEMM_SIMD", level)
-    try:
-        HOST.jit(linear).plan(torch.ones(1, 1), torch.ones(1, 1))
-    except fusemm.Unsupported:
-        pytest.skip(f"this processor has no {level}")
-    fields = torch.diag(torch.arange(256) % (1 << BITS[kind]))
-    q = fusemm.Quantized(packed(fields, BITS[kind]), torch.ones(256), kind, "row", (256, 256), torch.float32)
-    for m in (1, 4, 20):
-        check(HOST, linear, torch.ones(m, 256), (q, values_of(fields, kind).double()))
-        for block in (16, 32, 128):
-            w = known(HOST, kind, block, (7, 300), zero_points=block == 32)
-            check(HOST, linear, grid(HOST, m, 300), w)
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -1,4 +1,5 @@
-// For x86-64 with AVX-512 F, CD, DQ, BW and VL.
+// For x86-64 with AVX-512 F, CD, DQ, BW and VL. VNNI, BF16 and AMX are written in assembly, so that the
+// compiler uses them nowhere else.
 
 // GCC 12 warns of its own intrinsics.
 #ifndef __clang__
@@ -10,7 +11,10 @@
 
 #include <xsimd/xsimd.hpp>
 
+#include "cpu/simd/amx.hpp"
+#include "cpu/simd/bf16.hpp"
 #include "cpu/simd/table.hpp"
+#include "cpu/simd/vnni.hpp"
 
 namespace fusemm::cpu::simd {
 namespace {
@@ -19,6 +23,7 @@ struct Avx512 {
   static constexpr int kVectorBytes = 64;
   static constexpr int kRegisters = 32;
   static constexpr bool kConvertsF16 = true;
+  static constexpr bool kUnrolls = false;
   template <class T>
   using Batch = xsimd::batch<T, xsimd::avx512bw>;
 
@@ -40,10 +45,72 @@ struct Avx512 {
   static __m512 look_up(__m512 table, Indices indices) {
     return _mm512_permutexvar_ps(reinterpret_cast<__m512i>(indices), table);
   }
+  static __m512i quarter_of(const std::int32_t* run, int quarter) {
+    const __m512i words = _mm512_add_epi32(
+        _mm512_set1_epi32(quarter), _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 0, 0, 4, 4, 8, 8, 12, 12));
+    return _mm512_srlv_epi32(_mm512_permutexvar_epi32(words, _mm512_loadu_si512(run)),
+                             _mm512_setr_epi32(0, 16, 0, 16, 0, 16, 0, 16, 4, 20, 4, 20, 4, 20, 4, 20));
+  }
+  static __m512i widen_i8(const std::int8_t* from) {
+    return _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  }
+  static __m512i sign_extend_bytes(const void* from) {
+    return _mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+  }
+  template <class Words>
+  static Words add_short_pairs(Words a, Words b, Words sum) {
+    Words products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+  }
+  template <class Words>
+  static Words add_byte_quads(Words with_signs, Words without_signs, Words sum) {
+    asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(with_signs), "v"(without_signs));
+    return sum;
+  }
 };
+
+struct Avx512Bf16 : Avx512 {
+  static constexpr bool kRoundsToBf16 = true;
+
+  static __m512 add_bf16_pairs(__m512 a, __m512 b, __m512 sum) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+  /// False if a value is subnormal, which the instruction has taken for zero.
+  static bool round_to_bf16(__m512 values, void* to) {
+    __m256i rounded;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));
+    _mm256_storeu_si256(static_cast<__m256i*>(to), rounded);
+    return subnormals_in(values) == 0;
+  }
+  static bool round_to_bf16(__m512 first, __m512 second, void* to) {
+    __m512i rounded;
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(first), "v"(second));
+    _mm512_storeu_si512(to, rounded);
+    return _kortestz_mask16_u8(subnormals_in(first), subnormals_in(second)) != 0;
+  }
+  static __mmask16 subnormals_in(__m512 values) { return _mm512_fpclass_ps_mask(values, 0x20); }
+};
+
+Convert find_bf16_conversion(DType from, DType to) {
+  return to == DType::bf16 && from == DType::f32 ? Conversions<Avx512Bf16>::round_to_bf16
+                                                 : Conversions<Avx512>::find(from, to);
+}
+
+constexpr Routines with_bf16(const MicroKernel& int8, const MicroKernel& bf16) {
+  Routines routines = routines_for<Avx512>(int8, bf16);
+  routines.convert = find_bf16_conversion;
+  routines.find_bf16_decoder = CodeLoops<Avx512Bf16>::find_bf16_decoder;
+  return routines;
+}
 
 }  // namespace
 
 constinit const Routines kAvx512 = routines_for<Avx512>();
+constinit const Routines kAvx512Vnni = routines_for<Avx512>(VnniKernel<Avx512>::describe());
+constinit const Routines kAvx512Bf16 = with_bf16(VnniKernel<Avx512>::describe(), bf16_kernel<Avx512Bf16>());
+constinit const Routines kAmx =
+    with_bf16(TileKernel<Avx512, std::int8_t>::describe(), TileKernel<Avx512, std::uint16_t>::describe());
 
 }  // namespace fusemm::cpu::simd

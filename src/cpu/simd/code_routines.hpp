@@ -8,49 +8,45 @@
 
 namespace fusemm::cpu::simd {
 
-/// Codes are multiplied in blocks of this many 32-bit words.
+/// A run of 4-bit codes is this many 32-bit words.
 inline constexpr int kCodedWords = 16;
-/// Of the groups that can be multiplied as they lie.
-inline constexpr int kShortestGroup = 16;
-/// The most lines that one pass over the codes multiplies.
+/// Codes that share their scale with fewer than this have an entry each in the tables.
+inline constexpr int kLeastGranule = 16;
+/// The most lines that multiply codes as they lie.
 inline constexpr int kCodedLines = 4;
+/// A table may be read this many entries past its end.
+inline constexpr int kTableSlack = 16;
 
-/// Evenly spaced rows of codes, with their tables.
+/// Whole runs of evenly spaced rows of codes. Code k of a row has entry (lead + k) >> shift of its tables.
 struct CodeRows {
   const std::byte* codes = nullptr;
   std::int64_t count = 0;
   std::int64_t pitch = 0;
-  std::int64_t group = 1;
-  std::int64_t groups = 1;
-  const float* scales = nullptr;       ///< Null: the codes are the values.
+  std::int64_t k = 0;
+  const float* scales = nullptr;
   const float* zero_points = nullptr;  ///< May be null.
-  std::int64_t table_pitch = 0;        ///< From row to row.
-  std::int64_t table_step = 0;         ///< From line to line.
-  int line_shift = 0;                  ///< A line has 2 to this power of each row's groups, side by side.
-  std::int64_t first_line = 0;         ///< The one at which the tables start.
+  std::int64_t table_pitch = 0;
+  std::int64_t lead = 0;
+  int shift = 0;
 };
 
 /// Adds each row times each line to its sum.
 struct CodedMultiplication {
-  CodeRows rows;           ///< With scales.
-  std::int64_t first = 0;  ///< Along K. This and `k` are whole runs.
-  std::int64_t k = 0;
-  const std::int64_t* table_offsets =
-      nullptr;  ///< Of the group of every kShortestGroup codes from `first` on.
-  /// [block][line][place of a code in its word][word].
+  CodeRows rows;
+  /// [run][line][code]. A run of 4-bit codes is [place of a code in its word][word].
   const float* lines = nullptr;
   float* accumulators = nullptr;
   std::int64_t line_step = 0;
   std::int64_t row_step = 0;
 };
 
+/// Writes the rows' values.
+using Decode = void (*)(const CodeRows& rows, void* to, std::int64_t pitch);
+
 struct CodeRoutines {
-  /// Writes the values of whole runs of each row.
-  void (*decode)(const CodeRows& rows, std::int64_t first, std::int64_t count, float* to,
-                 std::int64_t pitch) = nullptr;
-  /// For one line, and for kCodedLines. Null for the rarer forms, which must be decoded.
-  void (*multiply_one)(const CodedMultiplication&) = nullptr;
-  void (*multiply_most)(const CodedMultiplication&) = nullptr;
+  Decode decode = nullptr;  ///< To f32.
+  /// For 1, 2 and 4 lines. Null for the rarer forms, which must be decoded.
+  void (*multiply[3])(const CodedMultiplication&) = {};
 };
 
 }  // namespace fusemm::cpu::simd

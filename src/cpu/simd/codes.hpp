@@ -1,7 +1,9 @@
-// Rows of quantized codes, in the form of core/quantized_form.hpp: decoded, or multiplied as they lie.
+// Rows of quantized codes: decoded, or multiplied as they lie.
 #pragma once
 
-#include "cpu/simd/vector.hpp"
+#include "cpu/simd/code_values.hpp"
+#include "cpu/simd/convert.hpp"
+#include "cpu/simd/loops.hpp"
 
 namespace fusemm::cpu::simd {
 
@@ -10,217 +12,193 @@ class CodeLoops {
   using V = Vectors<Isa, float>;
   using Vector = typename V::Vector;
   using Integers = typename V::Integers;
-  using Words = Vectors<Isa, std::int32_t>;
-  template <class T>
-  struct Narrow {
-    // NOLINTNEXTLINE(modernize-use-using): as in vector.hpp.
-    typedef T Vector __attribute__((vector_size(sizeof(T) * V::kLanes)));
-  };
+  using Bf16 = typename Conversions<Isa>::Bf16;
 
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRun = 128;
-  // How many rows ahead each is prefetched.
-  static constexpr int kCodesAhead = 2;
-  static constexpr int kScalesAhead = 32;
-  template <CodeType kType>
-  static constexpr int kBits = kType == CodeType::int2                              ? 2
-                               : kType == CodeType::int4 || kType == CodeType::e2m1 ? 4
-                                                                                    : 8;
+  static constexpr int kQuarter = kRun / 4;
+  static constexpr int kRowsAhead = 2;  ///< Of the codes that are prefetched.
 
  public:
-  static CodeRoutines find(CodeType type, std::int64_t group, bool has_zero_points) {
-    switch (type) {
-      case CodeType::int8: return routines<CodeType::int8>(group, has_zero_points);
-      case CodeType::int4: return routines<CodeType::int4>(group, has_zero_points);
-      case CodeType::e2m1: return routines<CodeType::e2m1>(group, has_zero_points);
-      case CodeType::int2: return {decode<CodeType::int2>};
-      case CodeType::e4m3: return routines<CodeType::e4m3>(group, has_zero_points);
-      case CodeType::e5m2: return routines<CodeType::e5m2>(group, has_zero_points);
-      default: return {decode<CodeType::int2>};
-    }
+  /// `granule` codes share an entry of the tables.
+  static CodeRoutines find(CodeType type, std::int64_t granule, bool has_zero_points) {
+    return with_type(type, [&]<CodeType kType>() { return routines<kType>(granule, has_zero_points); });
+  }
+
+  static Decode find_bf16_decoder(CodeType type) {
+    return with_type(type, []<CodeType kType>() -> Decode { return decode<kType, Bf16>; });
   }
 
  private:
+  template <class Visit>
+  static auto with_type(CodeType type, Visit visit) {
+    switch (type) {
+      case CodeType::int8: return visit.template operator()<CodeType::int8>();
+      case CodeType::int4: return visit.template operator()<CodeType::int4>();
+      case CodeType::e2m1: return visit.template operator()<CodeType::e2m1>();
+      case CodeType::e4m3: return visit.template operator()<CodeType::e4m3>();
+      case CodeType::e5m2: return visit.template operator()<CodeType::e5m2>();
+      default: return visit.template operator()<CodeType::int2>();
+    }
+  }
+
   template <CodeType kType>
-  static CodeRoutines routines(std::int64_t group, bool has_zero_points) {
-    const bool has_whole_words = group % (kBits<kType> == 4 ? 2 * kShortestGroup : 4 * kCodedWords) == 0;
-    if (has_whole_words && !has_zero_points) return with_dots<kType, 1, false>();
+  static CodeRoutines routines(std::int64_t granule, bool has_zero_points) {
+    if constexpr (kType != CodeType::int2) {
+      if (granule >= kQuarter && !has_zero_points) return with_dots<kType, 1, false>();
+    }
     if constexpr (kType == CodeType::int8 || kType == CodeType::int4) {
-      if (has_whole_words) return with_dots<kType, 1, true>();
+      if (granule >= kQuarter) return with_dots<kType, 1, true>();
     }
-    if constexpr (kBits<kType> == 4) {
-      if (group % kShortestGroup == 0 && !has_zero_points) return with_dots<kType, 2, false>();
+    if constexpr (CodeValues<Isa, kType>::kBits == 4) {
+      if (granule >= kLeastGranule && !has_zero_points) return with_dots<kType, 2, false>();
     }
-    return {decode<kType>};
+    return {decode<kType, float>};
   }
 
   template <CodeType kType, int kParts, bool kHasZeroPoints>
   static CodeRoutines with_dots() {
-    return {decode<kType>, dot<kType, 1, kParts, kHasZeroPoints>,
-            dot<kType, kCodedLines, kParts, kHasZeroPoints>};
-  }
-
-  static Integers lane_numbers() {
-    Integers lanes{};
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    return lanes;
-  }
-
-  /// In each lane, the one of four values that `choices` names.
-  template <class Result, class T>
-  static Result pick(Integers choices, T a, T b, T c, T d) {
-    const Result zeros{};
-    return choices < 2 ? (choices == 0 ? a - zeros : b - zeros) : (choices == 2 ? c - zeros : d - zeros);
-  }
-
-  static Vector to_floats(Integers numbers) { return __builtin_convertvector(numbers, Vector); }
-
-  /// Of a sign, then `kWidth` bits of exponent and fraction. Codes above `kLargest` are not finite.
-  template <int kWidth, int kFraction, int kBias, int kLargest>
-  static Vector small_float(Integers fields) {
-    constexpr int kShift = 23 - kFraction;
-    const Integers code = fields & ((1 << kWidth) - 1);
-    const auto subnormal =
-        reinterpret_cast<Integers>(to_floats(code) * (1.F / (1 << (kBias + kFraction - 1))));
-    Integers size = code < 1 << kFraction ? subnormal : (code << kShift) + ((127 - kBias) << 23);
-    if constexpr (kLargest + 1 < 1 << kWidth) size = code > kLargest ? code << kShift | 0x7f800000 : size;
-    return reinterpret_cast<Vector>(size | fields >> kWidth << 31);
-  }
-
-  /// Of the code in the lowest bits of each lane.
-  template <CodeType kType>
-  static Vector value_of(Integers fields) {
-    if constexpr (kBits<kType> == 4 && requires { Isa::look_up(Vector{}, fields); }) {
-      return Isa::look_up(kType == CodeType::int4
-                              ? to_floats(lane_numbers() - 8)
-                              : Vector{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6},
-                          fields);
-    }
-    switch (kType) {
-      case CodeType::int8: return to_floats(fields << 24 >> 24);
-      case CodeType::int4: return to_floats((fields & 15) - 8);
-      case CodeType::int2: return to_floats((fields & 3) - 2);
-      case CodeType::e4m3: return small_float<7, 3, 7, 0x7e>(fields);
-      case CodeType::e5m2: return small_float<7, 2, 15, 0x7b>(fields);
-      default: return small_float<3, 1, 1, 7>(fields);
-    }
-  }
-
-  /// In the lowest bits of each lane, the codes of a run from `first` on.
-  template <CodeType kType>
-  static Integers fields_from(const std::int32_t* run, int first) {
-    const Integers k = first + lane_numbers();
-    if constexpr (kBits<kType> == 2) {
-      return run[first / 16] >> 2 * (k & 15);
-    } else if constexpr (kBits<kType> == 4) {
-      const std::int32_t* const words = run + first / 32;
-      return pick<Integers>(k >> 1 & 3, words[0], words[4], words[8], words[12]) >>
-             (16 * (k & 1) + 4 * (k >> 3 & 3));
-    } else {
-      // Compilers widen well only by a factor of two.
-      using Shorts = typename Narrow<std::int16_t>::Vector;
-      typename Narrow<std::int8_t>::Vector bytes;
-      std::memcpy(&bytes, reinterpret_cast<const std::byte*>(run) + first, sizeof bytes);
-      return __builtin_convertvector(__builtin_convertvector(bytes, Shorts), Integers);
-    }
+    return {decode<kType, float>,
+            {dot<kType, 1, kParts, kHasZeroPoints>, dot<kType, 2, kParts, kHasZeroPoints>,
+             dot<kType, kCodedLines, kParts, kHasZeroPoints>}};
   }
 
   template <CodeType kType>
-  static void unpack(const std::byte* row, std::int64_t first, std::int64_t count, float* to) {
-    for (std::int64_t done = 0; done < count; done += kRun) {
-      const auto* run = reinterpret_cast<const std::int32_t*>(row + (first + done) / 8 * kBits<kType>);
-#pragma GCC unroll 8
-      for (int k = 0; k < kRun; k += kLanes)
-        V::store(to + done + k, value_of<kType>(fields_from<kType>(run, k)));
+  static const std::int32_t* run_at(const CodeRows& rows, std::int64_t row, std::int64_t k) {
+    return reinterpret_cast<const std::int32_t*>(rows.codes + row * rows.pitch +
+                                                 (k >> 3) * CodeValues<Isa, kType>::kBits);
+  }
+
+  template <CodeType kType, class To>
+  [[gnu::flatten]] static void decode(const CodeRows& given, void* to, std::int64_t pitch) {
+    const CodeRows rows = given;
+    if (rows.zero_points == nullptr && rows.shift >= 5) {
+      return decode_rows<kType>(rows, static_cast<To*>(to), pitch,
+                                [&](Vector codes, std::int64_t table, std::int64_t quarter, int) {
+                                  return codes * rows.scales[table + ((rows.lead + quarter) >> rows.shift)];
+                                });
     }
+    decode_rows<kType>(rows, static_cast<To*>(to), pitch,
+                       [&](Vector codes, std::int64_t table, std::int64_t quarter, int k) {
+                         const std::int64_t entry = table + ((rows.lead + quarter + k) >> rows.shift);
+                         const auto entries = [&](const float* all) {
+                           return rows.shift == 0 ? V::load(all + entry) : V::splat(all[entry]);
+                         };
+                         return (rows.zero_points == nullptr ? codes : codes - entries(rows.zero_points)) *
+                                entries(rows.scales);
+                       });
   }
 
-  static void scale(float* values, std::int64_t count, float zero_point, float factor) {
-    std::int64_t k = 0;
-    for (; k + kLanes <= count; k += kLanes)
-      V::store(values + k, (V::load(values + k) - zero_point) * factor);
-#pragma GCC unroll 1
-    for (; k < count; ++k) values[k] = (values[k] - zero_point) * factor;
-  }
-
-  template <CodeType kType>
-  [[gnu::flatten]] static void decode(const CodeRows& rows, std::int64_t first, std::int64_t count, float* to,
-                                      std::int64_t pitch) {
-    const std::int64_t first_group = first / rows.group;
+  /// `scaled` takes codes, where their row's tables start, their quarter's k, and their own within it.
+  template <CodeType kType, class To, class Scaled>
+  static void decode_rows(const CodeRows& rows, To* to, std::int64_t pitch, Scaled scaled) {
     for (std::int64_t row = 0; row < rows.count; ++row, to += pitch) {
-      unpack<kType>(rows.codes + row * rows.pitch, first, count, to);
-      if (rows.scales == nullptr) continue;
-      for (std::int64_t group = first_group, done = 0; done < count && group < rows.groups; ++group) {
-        const std::int64_t end = (group + 1) * rows.group - first;
-        const std::int64_t entry = row * rows.table_pitch +
-                                   ((group >> rows.line_shift) - rows.first_line) * rows.table_step +
-                                   (group & ((1 << rows.line_shift) - 1));
-        scale(to + done, (end < count ? end : count) - done, rows.zero_points ? rows.zero_points[entry] : 0,
-              rows.scales[entry]);
-        done = end;
+      for (std::int64_t k = 0; k < rows.k; k += kRun) {
+        // A copy, which the stores cannot change.
+        std::int32_t run[4 * CodeValues<Isa, kType>::kBits];
+        std::memcpy(run, run_at<kType>(rows, row, k), sizeof run);
+        for_block<4, 1>([&](int quarter, int) {
+          const int first = quarter * kQuarter;
+          Vector values[kQuarter / kLanes];
+          for_block<kQuarter / kLanes, 1>([&](int i, int) {
+            values[i] = scaled(CodeValues<Isa, kType>::from(run, first + i * kLanes), row * rows.table_pitch,
+                               k + first, i * kLanes);
+          });
+          store(values, to + k + first);
+        });
       }
     }
   }
 
-  /// A table's entries for the lanes of one block. Of 4-bit codes, word i holds only some of quarter i % 4.
-  static Vector entries(const float* table, const std::int64_t* offsets, bool is_mixed) {
-    if (!is_mixed) return V::splat(table[offsets[0]]);
-    return pick<Vector>(lane_numbers() & 3, table[offsets[0]], table[offsets[2]], table[offsets[4]],
-                        table[offsets[6]]);
+  static void store(const Vector (&values)[kQuarter / kLanes], float* to) {
+    for_block<kQuarter / kLanes, 1>([&](int i, int) { V::store(to + i * kLanes, values[i]); });
   }
 
-  /// Each shift of a block's words gives one code in every lane, and the lines were reordered to match.
-  template <CodeType kType, int kLines, int kParts>
-  static void multiply_block(const std::int32_t* words, Vector zero_points, const float* lines,
-                             Vector (&accumulators)[kParts][kLines]) {
-    constexpr int kPerWord = 32 / kBits<kType>;
-#pragma GCC unroll 2
-    for (int word = 0; word < kCodedWords; word += kLanes) {
-      const Integers fields = Words::load(words + word);
-#pragma GCC unroll 8
-      for (int place = 0; place < kPerWord; ++place) {
-        const Vector codes = value_of<kType>(fields >> kBits<kType> * place) - zero_points;
-#pragma GCC unroll 4
-        for (int line = 0; line < kLines; ++line) {
-          accumulators[place / 2 % kParts][line] +=
-              codes * V::load(lines + (line * kPerWord + place) * kCodedWords + word);
-        }
-      }
+  static void store(const Vector (&values)[kQuarter / kLanes], Bf16* to) {
+    if (__builtin_expect(Isa::round_to_bf16(values[0], values[1], to), 1)) return;
+    float numbers[kQuarter];
+    store(values, numbers);
+#pragma GCC unroll 1
+    for (int i = 0; i < kQuarter; ++i) to[i] = Bf16::encode(numbers[i]);
+  }
+
+  static Vector entries(const float* table, Integers places) {
+    if constexpr (requires { Isa::look_up(Vector{}, places); }) {
+      return Isa::look_up(V::load(table), places);
+    } else {
+      return Vector{table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
     }
   }
 
-  /// A word's codes belong to `kParts` groups: two nibbles of one, then two of the next, in turn.
+  /// Word i of a run holds codes of quarter i % 4 alone: two nibbles of its first half, then two of its
+  /// second, in turn. With two parts, the halves have scales of their own.
+  template <CodeType kType, int kLines, int kParts, bool kHasZeroPoints>
+  static void add_nibbles(const CodeRows& rows, std::int64_t row, std::int64_t k, const float* lines,
+                          Vector (&totals)[kLines]) {
+    using Values = CodeValues<Isa, kType>;
+    // Enough that a multiply-add need not wait for the one before it.
+    constexpr int kChains = kLines == 1 ? 4 : (kLines == 2 ? 2 : kParts);
+    const std::int64_t entry = row * rows.table_pitch + ((rows.lead + k) >> rows.shift);
+    const auto places = [&](int part) {
+      return ((V::lane_numbers() & 3) * kQuarter + part * kLeastGranule) >> rows.shift;
+    };
+    Vector zero_points{};
+    if constexpr (kHasZeroPoints) zero_points = entries(rows.zero_points + entry, places(0));
+    Vector sums[kChains][kLines] = {};
+    for_block<kCodedWords / kLanes, 8>([&](int vector, int nibble) {
+      const Integers words = Vectors<Isa, std::int32_t>::load(run_at<kType>(rows, row, k) + vector * kLanes);
+      Vector codes = Values::of_nibble(Values::half_of(words, nibble / 4), nibble % 4);
+      if constexpr (kHasZeroPoints) codes -= zero_points;
+      for_block<kLines, 1>([&](int line, int) {
+        sums[nibble % 4 * kChains / 4][line] +=
+            codes * V::load(lines + line * kRun + nibble * kCodedWords + vector * kLanes);
+      });
+    });
+    for_block<kParts, kLines>([&](int part, int line) {
+      constexpr int kEach = kChains / kParts;
+      Vector sum = sums[part * kEach][line];
+      for_block<kEach - 1, 1>([&](int chain, int) { sum += sums[part * kEach + chain + 1][line]; });
+      totals[line] += sum * entries(rows.scales + entry, places(part));
+    });
+  }
+
+  template <CodeType kType, int kLines, bool kHasZeroPoints>
+  static void add_bytes(const CodeRows& rows, std::int64_t row, std::int64_t k, const float* lines,
+                        Vector (&totals)[kLines]) {
+    for_block<4, 1>([&](int quarter, int) {
+      const std::int64_t entry =
+          row * rows.table_pitch + ((rows.lead + k + quarter * kQuarter) >> rows.shift);
+      Vector sums[kLines] = {};
+      for_block<kQuarter / kLanes, 1>([&](int i, int) {
+        const int first = quarter * kQuarter + i * kLanes;
+        Vector codes = CodeValues<Isa, kType>::from(run_at<kType>(rows, row, k), first);
+        if constexpr (kHasZeroPoints) codes -= rows.zero_points[entry];
+        for_block<kLines, 1>(
+            [&](int line, int) { sums[line] += codes * V::load(lines + line * kRun + first); });
+      });
+      for_block<kLines, 1>([&](int line, int) { totals[line] += sums[line] * rows.scales[entry]; });
+    });
+  }
+
   template <CodeType kType, int kLines, int kParts, bool kHasZeroPoints>
   [[gnu::flatten]] static void dot(const CodedMultiplication& job) {
-    constexpr std::int64_t kPerBlock = kCodedWords * 32 / kBits<kType>;
+    constexpr int kBits = CodeValues<Isa, kType>::kBits;
     const CodeRows rows = job.rows;
-    const bool is_mixed = rows.group % kPerBlock != 0;
     for (std::int64_t row = 0; row < rows.count; ++row) {
-      const std::byte* block = rows.codes + row * rows.pitch + job.first / 8 * kBits<kType>;
-      const float* const scales = rows.scales + row * rows.table_pitch;
-      const std::int64_t* offsets = job.table_offsets;
       Vector totals[kLines] = {};
-      for (std::int64_t k = 0; k < job.k; k += kPerBlock) {
-        __builtin_prefetch(block + kCodesAhead * rows.pitch);
-        __builtin_prefetch(scales + offsets[row % (kPerBlock / kShortestGroup)] + kScalesAhead, 0, 2);
-        Vector zero_points{};
-        if constexpr (kHasZeroPoints)
-          zero_points = entries(rows.zero_points + row * rows.table_pitch, offsets, is_mixed);
-        Vector accumulators[kParts][kLines] = {};
-        multiply_block<kType>(reinterpret_cast<const std::int32_t*>(block), zero_points,
-                              job.lines + k * kLines, accumulators);
-#pragma GCC unroll 2
-        for (int part = 0; part < kParts; ++part) {
-          const Vector factors = entries(scales, offsets + part, is_mixed);
-#pragma GCC unroll 4
-          for (int line = 0; line < kLines; ++line) totals[line] += accumulators[part][line] * factors;
+      for (std::int64_t k = 0; k < rows.k; k += kRun) {
+        const std::int32_t* const ahead = run_at<kType>(rows, row + kRowsAhead, k);
+        __builtin_prefetch(ahead);
+        if constexpr (kBits == 4) {
+          add_nibbles<kType, kLines, kParts, kHasZeroPoints>(rows, row, k, job.lines + k * kLines, totals);
+        } else {
+          __builtin_prefetch(ahead + kCacheLine / kWordBytes);
+          add_bytes<kType, kLines, kHasZeroPoints>(rows, row, k, job.lines + k * kLines, totals);
         }
-        block += kCodedWords * sizeof(std::int32_t);
-        offsets += kPerBlock / kShortestGroup;
       }
-#pragma GCC unroll 4
-      for (int line = 0; line < kLines; ++line)
+      for_block<kLines, 1>([&](int line, int) {
         job.accumulators[line * job.line_step + row * job.row_step] += V::sum(totals[line]);
+      });
     }
   }
 };

@@ -69,8 +69,14 @@ class Conversions {
         {DType::f64, DType::f64, rows<double, double>},
         {DType::i32, DType::i32, rows<float, float>},
         {DType::i64, DType::i64, rows<double, double>},
+        {DType::bf16, DType::bf16, rows<std::int16_t, std::int16_t>},
+        {DType::f16, DType::f16, rows<std::int16_t, std::int16_t>},
+        {DType::i8, DType::i8, rows<std::int8_t, std::int8_t>},
+        {DType::i8, DType::i16, rows<std::int8_t, std::int16_t>},
         {DType::e4m3, DType::f32, rows<E4m3, float>},
         {DType::e5m2, DType::f32, rows<E5m2, float>},
+        {DType::e4m3, DType::bf16, rows<E4m3, Bf16>},
+        {DType::e5m2, DType::bf16, rows<E5m2, Bf16>},
         {DType::f16, DType::f32, rows<F16, float>},
         {DType::bf16, DType::f32, rows<Bf16, float>},
         {DType::f64, DType::f32, rows<double, float>},
@@ -100,6 +106,11 @@ class Conversions {
     return nullptr;
   }
 
+  static void round_to_bf16(const void* from, std::int64_t from_pitch, void* to, std::int64_t to_pitch,
+                            Extent extent) {
+    rows<float, Bf16>(from, from_pitch, to, to_pitch, extent);
+  }
+
   /// One vector's worth of F16 or Bf16.
   template <class From>
   static void widen(const From* from, float* to) {
@@ -113,12 +124,14 @@ class Conversions {
     }
   }
 
-  static void add_integers(const float* values, std::int32_t* accumulators, std::int64_t count,
-                           bool accumulate) {
-    const std::int32_t kept = accumulate ? -1 : 0;
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i)
-      accumulators[i] = (accumulators[i] & kept) + static_cast<std::int32_t>(values[i]);
+  static void widen(const std::int8_t* from, std::int16_t* to) {
+    using Shorts = Vectors<Isa, std::int16_t>;
+    if constexpr (requires { Isa::widen_i8(from); }) {
+      Shorts::store(to, reinterpret_cast<typename Shorts::Vector>(Isa::widen_i8(from)));
+    } else {
+      const auto bytes = Vectors<Isa, std::int8_t, Isa::kVectorBytes / 2>::load(from);
+      Shorts::store(to, __builtin_convertvector(bytes, typename Shorts::Vector));
+    }
   }
 
  private:
@@ -139,12 +152,17 @@ class Conversions {
   template <class From, class To>
   static void chunk(const From* from, To* to) {
     if constexpr (std::is_same_v<From, To>) {
-      using V = Vectors<Isa, From>;
+      constexpr int kBytes = kChunk * sizeof(From);
+      using V = Vectors<Isa, From, (kBytes < Isa::kVectorBytes ? kBytes : Isa::kVectorBytes)>;
       for (int i = 0; i < kChunk; i += V::kLanes) V::store(to + i, V::load(from + i));
     } else if constexpr ((std::is_same_v<From, F16> || std::is_same_v<From, Bf16>)&&Isa::kConvertsF16) {
       for (int i = 0; i < kChunk; i += Vectors<Isa, To>::kLanes) widen(from + i, to + i);
     } else if constexpr (std::is_same_v<To, F16> && Isa::kConvertsF16) {
       for (int i = 0; i < kChunk; i += Vectors<Isa, From>::kLanes) Isa::narrow_f16(from + i, &to[i].bits);
+    } else if constexpr (std::is_same_v<To, Bf16> && requires { Isa::kRoundsToBf16; }) {
+      if (Isa::round_to_bf16(Vectors<Isa, float>::load(from), to)) return;
+#pragma GCC unroll 1
+      for (int i = 0; i < kChunk; ++i) one(from[i], to[i]);
     } else {
 #pragma omp simd
       for (int i = 0; i < kChunk; ++i) one(from[i], to[i]);
@@ -156,7 +174,7 @@ class Conversions {
     if constexpr (std::is_same_v<From, To>) {
       std::memcpy(&to, &from, sizeof to);
     } else if constexpr (std::is_class_v<From>) {
-      to = from.decode();
+      one(from.decode(), to);
     } else if constexpr (std::is_class_v<To>) {
       to.bits = To::encode(from).bits;
     } else if constexpr (std::is_same_v<From, Bool> || std::is_same_v<To, Bool>) {

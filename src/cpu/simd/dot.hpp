@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cpu/simd/arithmetic.hpp"
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/loops.hpp"
 #include "cpu/simd/vector.hpp"
@@ -22,41 +23,58 @@ struct Panel {
 };
 
 /// Streamed elements are of type Stored, and are widened in registers.
-template <class Isa, class T, class Stored = T>
+template <class Isa, class Arithmetic, class Stored = typename Arithmetic::Element>
 class DotKernel {
+  using Element = typename Arithmetic::Element;
+  using T = typename Arithmetic::Sum;
   using V = Vectors<Isa, T>;
   using Vector = typename V::Vector;
 
+  static constexpr int kWidth = 2;
+  static constexpr std::int64_t kStep = Vectors<Isa, Element>::kLanes;
+
  public:
+  static constexpr MicroKernel describe(DType stored = Arithmetic::kElementType) {
+    return {.name = "dot",
+            .form = MicroKernel::Form::dot,
+            .multiply = multiply,
+            .streamed_type = stored,
+            .resident_type = Arithmetic::kElementType,
+            .accumulator_type = Arithmetic::kSumType,
+            .width = kWidth,
+            .k_step = kStep,
+            .step_cycles = Arithmetic::kCycles};
+  }
+
+ private:
   static void multiply(const Multiplication& job, Prefetches& prefetches) {
-    for (std::int64_t line = 0; line < job.resident.count; line += kDotLines) {
-      const auto block = job.resident.count - line == 1 ? dot<1> : dot<kDotLines>;
-      block(job, static_cast<const T*>(job.resident.data) + line * job.resident.pitch,
+    for (std::int64_t line = 0; line < job.resident.count; line += kWidth) {
+      const auto block = job.resident.count - line == 1 ? dot<1> : dot<kWidth>;
+      block(job, static_cast<const Element*>(job.resident.data) + line * job.resident.pitch,
             static_cast<T*>(job.accumulators) + line, prefetches);
     }
   }
 
- private:
   static Vector load(const Stored* from) {
-    if constexpr (std::is_same_v<Stored, T>) {
+    if constexpr (std::is_same_v<Stored, Element>) {
       return V::load(from);
     } else {
-      T wide[V::kLanes];
+      Element wide[kStep];
       Conversions<Isa>::widen(from, wide);
       return V::load(wide);
     }
   }
 
   static T value_of(const Stored& element) {
-    if constexpr (std::is_same_v<Stored, T>) {
-      return element;
-    } else {
+    if constexpr (std::is_class_v<Stored>) {
       return element.decode();
+    } else {
+      return element;
     }
   }
 
   template <int kResident>
-  [[gnu::flatten, gnu::noinline]] static void dot(const Multiplication& job, const T* resident,
+  [[gnu::flatten, gnu::noinline]] static void dot(const Multiplication& job, const Element* resident,
                                                   T* accumulators, Prefetches& prefetches) {
     const Panel<Isa, Stored> panel(job.streamed);
     const std::int64_t pitch = job.resident.pitch;
@@ -64,13 +82,14 @@ class DotKernel {
     for_block<kPanelLines, kResident>([&](int i, int j) { block[i][j] = Vector{}; });
     const auto add_step = [&](std::int64_t at) {
       for_block<kPanelLines, kResident>([&](int i, int j) {
-        block[i][j] += load(panel.lines[i] + at) * V::load(resident + j * pitch + at);
+        block[i][j] = Arithmetic::multiply_add(load(panel.lines[i] + at), V::load(resident + j * pitch + at),
+                                               block[i][j]);
       });
     };
     std::int64_t k = 0;
-    for_steps<V::kLanes>(job.k, prefetches, [&] {
+    for_steps<kStep>(job.k, prefetches, [&] {
       add_step(k);
-      k += V::kLanes;
+      k += kStep;
     });
     T totals[kPanelLines][kResident];
     for_block<kPanelLines, kResident>([&](int i, int j) { totals[i][j] = V::sum(block[i][j]); });
@@ -99,6 +118,21 @@ class GroupedKernel {
   using Parts = T[kPanelLines][kWidth * kGroup];
 
  public:
+  static constexpr MicroKernel describe() {
+    constexpr DType kType = Floats<Isa, T>::kSumType;
+    return {.name = "grouped",
+            .form = MicroKernel::Form::grouped,
+            .multiply = multiply,
+            .streamed_type = kType,
+            .resident_type = kType,
+            .accumulator_type = kType,
+            .width = kWidth,
+            .k_group = kGroup,
+            .lanes = kGroups,
+            .k_step = kGroup};
+  }
+
+ private:
   static void multiply(const Multiplication& job, Prefetches& prefetches) {
     const auto* resident = static_cast<const T*>(job.resident.data);
     for (std::int64_t line = 0; line < job.resident.count; line += kWidth, resident += job.resident.pitch) {
@@ -110,7 +144,6 @@ class GroupedKernel {
     }
   }
 
- private:
   template <int kVectors = kPanelVectors<Isa>>
   static auto block_for(std::int64_t width) {
     if constexpr (kVectors > 1) {

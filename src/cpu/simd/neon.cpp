@@ -1,4 +1,4 @@
-// For 64-bit Arm.
+// For 64-bit Arm. Its dot product is written in assembly, so that the compiler uses it nowhere else.
 #include <arm_neon.h>
 
 #include <xsimd/xsimd.hpp>
@@ -12,6 +12,7 @@ struct Neon {
   static constexpr int kVectorBytes = 16;
   static constexpr int kRegisters = 32;
   static constexpr bool kConvertsF16 = true;
+  static constexpr bool kUnrolls = false;
   template <class T>
   using Batch = xsimd::batch<T, xsimd::neon64>;
 
@@ -24,10 +25,19 @@ struct Neon {
   static void narrow_f16(const float* from, std::uint16_t* to) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(from))));
   }
+  // The pairs hold int8 values, so an int16 holds each product.
+  static int32x4_t add_short_pairs(int32x4_t a, int32x4_t b, int32x4_t sum) {
+    return vpadalq_s16(sum, vmulq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
+  }
+  static int32x4_t add_byte_quads(int32x4_t a, int32x4_t b, int32x4_t sum) {
+    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+  }
 };
 
 }  // namespace
 
 constinit const Routines kNeon = routines_for<Neon>();
+constinit const Routines kNeonDot = routines_for<Neon>(OuterKernel<Neon, ByteQuads<Neon>>::describe("sdot"));
 
 }  // namespace fusemm::cpu::simd

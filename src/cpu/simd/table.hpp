@@ -4,9 +4,16 @@
 //   Batch<T>                   xsimd's type for such a register, or void to use the C library's functions
 //   repeat_group(from)         if vectors are wider than a group: one that holds copies of the group
 //   kConvertsF16               whether it has widen_f16, widen_bf16 and narrow_f16, each for one register
-//   look_up(table, indices)    optional: in each lane, the one of 16 floats that its lowest four bits name
-//   multiply_add(a, b, sum)    optional: a * b + sum, in sum's register. The main micro-kernel is then
-//   unrolled.
+//   kUnrolls                   whether the main micro-kernel is unrolled
+//
+// It may also have these, where the compiler's own code for them is slow:
+//
+//   look_up(table, indices)    in each lane, the lane of `table` that its index's lowest bits name
+//   multiply_add(a, b, sum)    a * b + sum, in sum's register
+//   add_short_pairs(a, b, sum) in each 32-bit lane, sum plus the products of two pairs of int16
+//   widen_i8(from)             a register of int16
+//   sign_extend_bytes(from)    a register of int32
+//   quarter_of(run, quarter)   see codes.hpp
 #pragma once
 
 #include "cpu/simd/codes.hpp"
@@ -38,30 +45,29 @@ Pointwise find_lanewise(ir::Op op, DType type) {
   return find_for_type<Isa, PointwiseLoops>(op, type);
 }
 
-template <class Isa, class T>
-constexpr Multipliers multipliers_for() {
-  return {.outer = OuterKernel<Isa, T>::template multiply<>,
-          .dot = DotKernel<Isa, T>::multiply,
-          .grouped = GroupedKernel<Isa, T>::multiply,
-          .lanes = Vectors<Isa, T>::kLanes,
-          .panel_width = OuterKernel<Isa, T>::kWidth};
-}
-
+/// A level may have instructions of its own for int8 and for bf16.
 template <class Isa>
-constexpr Routines routines_for() {
-  return {.f32 = multipliers_for<Isa, float>(),
-          .f64 = multipliers_for<Isa, double>(),
-          .dot_f16 = DotKernel<Isa, float, typename Conversions<Isa>::F16>::multiply,
-          .dot_bf16 = DotKernel<Isa, float, typename Conversions<Isa>::Bf16>::multiply,
+constexpr Routines routines_for(
+    const MicroKernel& int8 = OuterKernel<Isa, ShortPairs<Isa>>::describe("int16"),
+    const MicroKernel& bf16 = {}) {
+  using F32 = Floats<Isa, float>;
+  using F64 = Floats<Isa, double>;
+  return {.micro_kernels = {bf16, OuterKernel<Isa, F32>::describe("outer"), DotKernel<Isa, F32>::describe(),
+                            DotKernel<Isa, F32, typename Conversions<Isa>::F16>::describe(DType::f16),
+                            DotKernel<Isa, F32, typename Conversions<Isa>::Bf16>::describe(DType::bf16),
+                            GroupedKernel<Isa, float>::describe(), OuterKernel<Isa, F64>::describe("outer"),
+                            DotKernel<Isa, F64>::describe(), GroupedKernel<Isa, double>::describe(), int8,
+                            DotKernel<Isa, ShortPairs<Isa>, std::int8_t>::describe(DType::i8)},
           .pointwise = find_for_type<Isa, PointwiseLoops>,
           .lanewise = find_lanewise<Isa>,
           .chain = PointwiseLoops<Isa, float>::find_chain,
           .convert = Conversions<Isa>::find,
           .transpose4 = Transposer<Isa, float>::transpose,
           .transpose8 = Transposer<Isa, double>::transpose,
+          .interleave1 = interleave<Isa, std::uint8_t>,
+          .interleave2 = interleave<Isa, std::uint16_t>,
           .folders = find_for_type<Isa, FoldLoops>,
-          .codes = CodeLoops<Isa>::find,
-          .add_integers = Conversions<Isa>::add_integers};
+          .codes = CodeLoops<Isa>::find};
 }
 
 }  // namespace fusemm::cpu::simd

@@ -1,4 +1,4 @@
-// Transposition, a square of vector registers at a time.
+// Transposition, a square of vector registers at a time, and of narrow elements within words.
 #pragma once
 
 #include <utility>
@@ -74,5 +74,31 @@ class Transposer {
     if constexpr (kBlock > 1) swap_blocks<kBlock / 2>(rows, lanes);
   }
 };
+
+/// For an unsigned T. The first row's element is a word's lowest.
+template <class Isa, class T>
+[[gnu::flatten]] void interleave(const void* from, std::int64_t from_pitch, void* to, std::int64_t to_pitch,
+                                 Extent extent) {
+  constexpr int kGroup = kWordBytes / sizeof(T);
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    const T* const elements = static_cast<const T*>(from) + row * kGroup * from_pitch;
+    std::uint32_t* const words = static_cast<std::uint32_t*>(to) + row * to_pitch;
+    const auto word_at = [&](std::int64_t column) {
+      std::uint32_t word = 0;
+#pragma GCC unroll 4
+      for (int i = 0; i < kGroup; ++i)
+        word |= std::uint32_t{elements[i * from_pitch + column]} << 8 * sizeof(T) * i;
+      return word;
+    };
+    // A panel is narrower than a vector of such elements, so the compiler is told the count.
+    std::int64_t column = 0;
+    for (; column + kChunk <= extent.columns; column += kChunk) {
+#pragma omp simd
+      for (int i = 0; i < kChunk; ++i) words[column + i] = word_at(column + i);
+    }
+#pragma GCC unroll 1
+    for (; column < extent.columns; ++column) words[column] = word_at(column);
+  }
+}
 
 }  // namespace fusemm::cpu::simd

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/simd/routines.hpp"
 
@@ -17,13 +18,14 @@ template <class Isa, class T, int kBytes = Isa::kVectorBytes>
 struct Vectors {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
   typedef T Vector __attribute__((vector_size(kBytes)));
-  using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+  using Integer = std::conditional_t<std::is_integral_v<T>, T,
+                                     std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>>;
   // NOLINTNEXTLINE(modernize-use-using)
   typedef Integer Integers __attribute__((vector_size(kBytes)));
 
   static constexpr std::int64_t kLanes = kBytes / sizeof(T);
 
-  static Vector load(const T* address) {
+  static Vector load(const void* address) {
     Vector vector;
     std::memcpy(&vector, address, sizeof vector);
     return vector;
@@ -33,11 +35,14 @@ struct Vectors {
 
   static Vector splat(T value) { return value - Vector{}; }
 
+  static Integers lane_numbers() {
+    return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Integers{kLane...}; }
+    (std::make_integer_sequence<int, kLanes>());
+  }
+
   /// `vector` with `filler` in all but its first `count` lanes.
   static Vector keep_first(std::int64_t count, Vector vector, Vector filler) {
-    Integers lanes{};
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    return lanes < static_cast<Integer>(count) ? vector : filler;
+    return lane_numbers() < static_cast<Integer>(count) ? vector : filler;
   }
 
   /// Combines the lanes pairwise. `combine` takes scalars and vectors of any width.

@@ -2,10 +2,12 @@
 #include <gmock/gmock.h>
 #include <sys/mman.h>
 
+#include <bit>
 #include <cstring>
 
 #include "core/dtype.hpp"
 #include "cpu/calls.hpp"
+#include "cpu/emulated_tiles.hpp"
 #include "cpu/levels.hpp"
 #include "fusemm/error.hpp"
 #include "support/random_graph.hpp"
@@ -130,16 +132,67 @@ TEST_P(Kernels, LargerProblemsAreSharedAmongThreads) {
   }
 }
 
-TEST_P(Kernels, Int8SumsAreExactBeyondWhatF32Holds) {
-  constexpr std::int64_t kDepth = 70'001;
-  const std::vector<Dims> shapes = {{2, kDepth}, {17, kDepth}};
-  std::vector<std::int8_t> operand(17 * kDepth, -127);
-  for (const Strategy strategy : {Strategy::automatic, Strategy::naive}) {
-    std::vector<std::int32_t> sums(34);
-    make_kernel(dense_problem(graph_of("y = a @ b.mT", shapes, DType::i8), shapes), {.strategy = strategy},
-                {GetParam()})
-        ->run({std::vector<void*>(2, operand.data()), {}, std::vector<void*>{sums.data()}});
-    EXPECT_THAT(sums, testing::Each(127 * 127 * kDepth));
+TEST_P(Kernels, NarrowProductsTakeAnyLayoutAndBlocking) {
+  for (std::int64_t seed = first_kernel_seed(); seed < first_kernel_seed() + 40 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const std::int64_t m = random.pick({3, 16, 35, 64});
+    const std::int64_t n = random.pick({14, 32, 54, 134});
+    const std::int64_t k = random.pick({31, 64, 130});
+    const bool a_by_column = random.one_in(3);
+    const bool b_by_column = random.one_in(2);
+    const std::string source =
+        std::string("h = a") + (a_by_column ? ".mT" : "") + " @ b" + (b_by_column ? ".mT" : "") +
+        (random.one_in(3) ? "; y = slice(h, 1, 0, None, 2) - slice(h, 1, 1, None, 2)" : "");
+    test::Call call(
+        graph_of(source, {a_by_column ? Dims{k, m} : Dims{m, k}, b_by_column ? Dims{n, k} : Dims{k, n}},
+                 random.pick({DType::bf16, DType::bf16, DType::i8, DType::i8, DType::e5m2})),
+        random, random.one_in(4) ? Strides::random : Strides::contiguous);
+    check(call, {.config = random.one_in(2) ? random_config(random) : Config{}});
+  }
+}
+
+/// Of `a @ b.mT`, where each operand's elements are all the same.
+template <class Sum, class T>
+std::vector<Sum> product_of_constants(DType dtype, T a, T b, const std::vector<Dims>& shapes,
+                                      const Options& options, const SimdLevel& level) {
+  std::vector<T> left(shapes[0][0] * shapes[0][1], a);
+  std::vector<T> right(shapes[1][0] * shapes[1][1], b);
+  std::vector<Sum> sums(shapes[0][0] * shapes[1][0]);
+  const std::string_view source = dtype == DType::i8 ? "y = a @ b.mT" : "y = (a @ b.mT).float()";
+  make_kernel(dense_problem(graph_of(source, shapes, dtype), shapes), options, {level})
+      ->run({std::vector<void*>{left.data(), right.data()}, {}, std::vector<void*>{sums.data()}});
+  return sums;
+}
+
+TEST_P(Kernels, Int8SumsAreExactForTheExtremeCodesAndWrap) {
+  constexpr std::int64_t kDepth = 140'001;
+  for (const auto& [a, b] :
+       {std::pair<std::int8_t, std::int8_t>{-128, -128}, {-128, 127}, {127, -128}, {127, 127}}) {
+    for (const std::int64_t rows : {1, 16}) {
+      EXPECT_THAT(
+          product_of_constants<std::int32_t>(DType::i8, a, b, {{rows, kDepth}, {17, kDepth}}, {}, GetParam()),
+          testing::Each(static_cast<std::int32_t>(kDepth * a * b)));
+    }
+  }
+  EXPECT_THAT(product_of_constants<std::int32_t>(DType::i8, std::int8_t{-127}, std::int8_t{127},
+                                                 {{1, kDepth}, {2, kDepth}}, {.strategy = Strategy::naive},
+                                                 GetParam()),
+              testing::Each(static_cast<std::int32_t>(kDepth * -127 * 127)));
+}
+
+TEST_P(Kernels, Bf16ProductsKeepSubnormalFactorsAndSums) {
+  const auto bits_of = [](float value) {
+    return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16);
+  };
+  for (const auto& [a, b] :
+       {std::pair{0x1p-130F, 0x1p100F}, {0x1p100F, 0x1p-133F}, {0x1p-70F, 0x1p-70F}, {0x1p-56F, 0x1p-56F}}) {
+    for (const bool swaps : {false, true}) {
+      const Options options = {.config = {.tile = {{64, 64, 64}}, .swap_operands = swaps}};
+      EXPECT_THAT(product_of_constants<float>(DType::bf16, bits_of(a), bits_of(b), {{64, 128}, {64, 128}},
+                                              options, GetParam()),
+                  testing::Each(128 * (a * b)));
+    }
   }
 }
 
@@ -148,25 +201,34 @@ TEST_P(Kernels, NothingIsReadPastTheEndOfAnOperand) {
   auto* const memory =
       static_cast<std::byte*>(mmap(nullptr, 2 * kBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   ASSERT_EQ(mprotect(memory + kBytes, kBytes, PROT_NONE), 0);
-  for (const std::string_view source : {"y = a @ b + c", "y = a @ b.mT + c", "y = a.mT @ b + c"}) {
-    for (const std::int64_t size : {1, 7, 16, 35}) {
-      for (int choice = 0; choice < 3; ++choice) {
-        const std::vector<Dims> shapes(3, {size, size});
-        Config config;
-        if (choice > 0) config.pack_a = config.pack_b = choice == 1;
-        std::vector<float> results(size * size, 1);
-        make_kernel(dense_problem(graph_of(source, shapes), shapes), {.config = config}, {GetParam()})
-            ->run({std::vector<void*>(3, memory + kBytes - size * size * sizeof(float)),
-                   {},
-                   std::vector<void*>{results.data()}});
-        EXPECT_THAT(results, testing::Each(0));
-      }
+  const auto check_edge = [&](std::string_view source, DType dtype, const Dims& shape, const Config& config) {
+    const std::vector<Dims> shapes(source.ends_with('c') ? 3 : 2, shape);
+    std::vector<float> results(shape[0] * shape[0], 1);
+    const std::string widened = "y = (" + std::string(source) + ").float()";
+    make_kernel(dense_problem(graph_of(widened, shapes, dtype), shapes), {.config = config}, {GetParam()})
+        ->run({std::vector<void*>(shapes.size(), memory + kBytes - shape[0] * shape[1] * bytes_of(dtype)),
+               {},
+               std::vector<void*>{results.data()}});
+    EXPECT_THAT(results, testing::Each(0));
+  };
+  for (const std::int64_t size : {1, 7, 16, 35}) {
+    for (const std::string_view source : {"a @ b + c", "a @ b.mT + c", "a.mT @ b + c"}) {
+      for (const bool packs : {false, true})
+        check_edge(source, DType::f32, {size, size}, {.pack_a = packs, .pack_b = packs});
+      for (const DType dtype : {DType::f32, DType::bf16, DType::i8})
+        check_edge(source, dtype, {size, size}, {});
+    }
+    for (const DType dtype : {DType::bf16, DType::i8}) {
+      for (const std::int64_t k : {64, 67})
+        check_edge("a @ b.mT", dtype, {size, k}, {.swap_operands = false, .pack_a = false});
     }
   }
   munmap(memory, 2 * kBytes);
 }
 
 INSTANTIATE_TEST_SUITE_P(Level, Kernels, each_level(), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Emulated, Kernels, testing::Values(emulated_tiles()),
+                         testing::PrintToStringParamName());
 
 TEST(CpuKernel, AnOutputMayOverwriteASideInputThatOthersUse) {
   const std::vector<Dims> shapes = {{4, 1}, {1, 32}, {4, 32}};
@@ -248,6 +310,20 @@ TEST(CpuPlans, FitTheShape) {
   EXPECT_THAT(plan_of("y = a @ b", {{8, 8}, {8, 8}}).report, HasSubstr("on 1 thread\n"));
 }
 
+TEST(CpuPlans, GiveLargeNarrowProductsToTheirOwnMicroKernels) {
+  const std::vector<Dims> shapes = {{512, 768}, {3072, 768}};
+  const auto report = [&](DType dtype, const Options& options) {
+    return make_kernel(dense_problem(graph_of("y = a @ b.mT", shapes, dtype), shapes), options,
+                       {emulated_tiles()})
+        ->describe()
+        .report;
+  };
+  EXPECT_THAT(report(DType::bf16, {}), HasSubstr("tile micro-kernel"));
+  EXPECT_THAT(report(DType::i8, {.batch_invariant = true}), HasSubstr("tile micro-kernel"));
+  // Whether the flush guard steps in depends on the other rows.
+  EXPECT_THAT(report(DType::bf16, {.batch_invariant = true}), HasSubstr("outer micro-kernel"));
+}
+
 TEST(CpuPlans, KeepWhatIsPinnedOrSayWhyNot) {
   const std::vector<Dims> shapes = {{64, 2000}, {2000, 64}};
   const Config pinned = {.mainloop = Mainloop::simd,
@@ -264,7 +340,6 @@ TEST(CpuPlans, KeepWhatIsPinnedOrSayWhyNot) {
       {{.config = {.mainloop = Mainloop::wgmma}}, "mainloop=wgmma is for GPUs"},
       {{.config = {.stages = 3}}, "stages=3 is for GPUs"},
       {{.config = {.split_k = 2001}}, "more than K"},
-      {{.config = {.tile = {{8, 8, 2000}}, .split_k = 1}}, "exact only up to 1024"},
       {{.config = {.pack_b = false}}, "pack_b=no needs an f32 or f64 operand"},
   };
   for (const auto& entry : refused) {

@@ -248,71 +248,84 @@ TEST_P(Routines, FoldsKeepNanAndTiesAndLeaveOutPadding) {
   }
 }
 
-/// A micro-kernel, and the way in which it takes its operands.
-struct Multiplier {
-  simd::Multipliers::Multiply multiply;
-  DType streamed;
-  DType resident;
-  std::int64_t width;  ///< Resident lines that lie side by side, or 0 if each runs along K.
-  std::int64_t group;
-};
-
-void check_multiplication(const Multiplier& kernel, Extent extent, std::int64_t depth) {
-  const std::int64_t width = std::max<std::int64_t>(kernel.width, 1);
+void check_multiplication(const simd::MicroKernel& kernel, simd::Multiply multiply, Extent extent,
+                          std::int64_t k) {
+  using Form = simd::MicroKernel::Form;
+  const std::int64_t depth = kernel.form == Form::outer ? round_up(k, kernel.k_step) : k;
+  const std::int64_t width = kernel.form == Form::dot ? 1 : kernel.width;
   const std::int64_t pitch = round_up(extent.columns, width);
-  const std::int64_t panel = width * round_up(depth, kernel.group);
+  const std::int64_t panel = width * round_up(depth, kernel.k_group);
   test::Random random(depth);
   const auto draw = [&](std::int64_t count) {
     std::vector<double> values(count);
-    for (double& value : values) value = static_cast<double>(random.between(-4, 4));
+    for (double& value : values)
+      value = static_cast<double>(random.one_in(3) ? random.pick({-128, 127}) : random.between(-128, 127));
     return values;
   };
-  const std::vector<double> left = draw(extent.rows * depth);
+  const std::vector<double> left = draw(round_up(extent.rows, kernel.lines_in_step) * depth);
   const std::vector<double> right = draw(pitch / width * panel);
-  Elements streamed(kernel.streamed, left);
-  Elements resident(kernel.resident, right);
-  Elements sums(kernel.resident, std::vector<double>(extent.rows * pitch, kNotANumber));
+  Elements streamed(kernel.streamed_type, left);
+  Elements resident(kernel.resident_type, right);
+  if (kernel.recode_panels != nullptr)
+    kernel.recode_panels(resident.at(0), resident.size() * bytes_of(kernel.resident_type));
+  Elements sums(kernel.accumulator_type, std::vector<double>((extent.rows + 1) * pitch, 7));
   simd::Multiplication job = {{streamed.at(0), extent.rows, depth, 1},
-                              {resident.at(0), extent.columns, panel, width * kernel.group},
+                              {resident.at(0), extent.columns, panel, width * kernel.k_group},
                               depth,
                               sums.at(0),
                               pitch};
   // The list of prefetches runs out on the way.
   const std::array<simd::Run, 2> runs = {{{sums.at(0), sums.at(1)}, {}}};
   simd::Prefetches prefetches = {runs[0], runs.data(), 1, 1};
+  if (kernel.begin != nullptr) kernel.begin();
   for (const bool accumulate : {false, true}) {
     job.accumulate = accumulate;
-    kernel.multiply(job, prefetches);
+    multiply(job, prefetches);
   }
+  if (kernel.end != nullptr) kernel.end();
+  const auto sum_at = [&](std::int64_t at) {
+    return convert(sums[at], kernel.accumulator_type, DType::f64).real;
+  };
   for (std::int64_t i = 0; i < extent.rows * extent.columns; ++i) {
     const std::int64_t row = i / extent.columns;
     const std::int64_t column = i % extent.columns;
-    const double* line = &right[column / width * panel + column % width * kernel.group];
+    const double* line = &right[column / width * panel + column % width * kernel.k_group];
     double want = 0;
-    for (std::int64_t k = 0; k < depth; ++k) {
-      want += left[row * depth + k] * line[k / kernel.group * job.resident.step + k % kernel.group];
-    }
-    ASSERT_EQ(sums[row * pitch + column].real, 2 * want)
-        << extent.rows << "x" << extent.columns << "x" << depth;
+    for (std::int64_t at = 0; at < depth; ++at)
+      want += left[row * depth + at] * line[at / kernel.k_group * job.resident.step + at % kernel.k_group];
+    ASSERT_EQ(sum_at(row * pitch + column), 2 * want) << extent.rows << "x" << extent.columns << "x" << depth;
   }
+  EXPECT_EQ(sum_at(extent.rows * pitch), 7);
 }
 
 TEST_P(Routines, EveryMicroKernelOverwritesThenAccumulates) {
-  std::vector<Multiplier> kernels = {{routines().dot_f16, DType::f16, DType::f32, 0, 1},
-                                     {routines().dot_bf16, DType::bf16, DType::f32, 0, 1}};
-  for (const DType type : {DType::f32, DType::f64}) {
-    const simd::Multipliers& of_type = type == DType::f32 ? routines().f32 : routines().f64;
-    const std::int64_t group = simd::kGroupBytes / bytes_of(type);
-    kernels.push_back({of_type.outer, type, type, of_type.panel_width, 1});
-    kernels.push_back({of_type.dot, type, type, 0, 1});
-    kernels.push_back({of_type.grouped, type, type, of_type.panel_width / group, group});
-  }
-  for (std::size_t index = 0; index < kernels.size(); ++index) {
-    SCOPED_TRACE(index);
-    for (std::int64_t rows = 1; rows <= simd::kPanelLines; ++rows) {
-      for (const std::int64_t columns : {1, 3, 6, 9, 14, 17, 30, 40, 67}) {
-        for (const std::int64_t depth : {1, 39}) check_multiplication(kernels[index], {rows, columns}, depth);
+  for (const simd::MicroKernel& kernel : routines().micro_kernels) {
+    for (const simd::Multiply multiply : {kernel.multiply, kernel.flush_guard.multiply}) {
+      if (multiply == nullptr) continue;
+      SCOPED_TRACE(std::string(kernel.name) + " of " + std::string(to_string(kernel.streamed_type)));
+      for (const std::int64_t rows : {1, 2, 3, 4, 5, 6, 16, 17, 32}) {
+        if (rows > kernel.lines) continue;
+        for (const std::int64_t columns : {1, 3, 6, 9, 14, 17, 30, 40, 67}) {
+          for (const std::int64_t depth : {1, 71})
+            check_multiplication(kernel, multiply, {rows, columns}, depth);
+        }
       }
+    }
+  }
+}
+
+TEST_P(Routines, AFlushGuardFindsTheLeastExponentAnywhere) {
+  const auto least_exponent = routines().micro_kernels[0].flush_guard.least_exponent;
+  if (least_exponent == nullptr) GTEST_SKIP() << "this level flushes nothing";
+  constexpr std::int64_t kPitch = 200;
+  for (const auto& [value, exponent] :
+       {std::pair{-0x1p-133, 0}, {0x1.fep-127, 0}, {0x1p-126, 1}, {-0.75, 126}}) {
+    for (const std::int64_t place : {0, 31, 165, 200, 365}) {
+      std::vector<double> values = with_negatives(std::vector<double>(kPitch, 0));
+      values[1] = kNotANumber;
+      values[place] = value;
+      values[166] = 0x1p-130;
+      EXPECT_EQ(least_exponent(Elements(DType::bf16, values).at(0), kPitch, {2, 166}), exponent) << place;
     }
   }
 }
