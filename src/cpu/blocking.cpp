@@ -49,38 +49,38 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
   // The accumulators of one streamed panel take at most three quarters of L1.
   const std::int64_t widest = machine_.l1_bytes * 3 / 4 / std::min(streamed, simd::kPanelLines) /
                               roles_.accumulator_bytes / step_.product->panels();
-  // Streamed lines that have to be packed are written to L1, and should still be there when they are read.
-  const std::int64_t panel_bytes = roles_.kernel.lines * roles_.streamed_bytes;
-  const bool is_converted =
-      roles_.streamed.dtype() != roles_.kernel.streamed_type && streamed > kFewStreamedLines;
-  const std::int64_t longest_k =
-      is_converted && order_ == SumOrder::any ? machine_.l1_bytes * 3 / 4 / panel_bytes : kLongestBlockK;
   // Few long K blocks beat wide ones, up to where a streamed panel of f32 takes half of L1.
   const std::int64_t usual_k = machine_.l1_bytes / 2 / simd::kPanelLines / 4;
 
   if (order_ == SumOrder::fixed) {
-    return {l2_elements / (streamed <= kFewStreamedLines ? 4 : 2), widest / 2, kSpan, longest_k};
+    return {l2_elements / (streamed <= kFewStreamedLines ? 4 : 2), widest / 2, kSpan, kLongestBlockK};
   }
   if (!packs_resident && roles_.has_panels()) {
     // Where it matters, L2 has room for the next block to arrive.
-    return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, longest_k};
+    return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, kLongestBlockK};
   }
   const bool is_side_by_side = inner_stride(map.row) == 1;
   const bool is_far = std::abs(inner_stride(map.column)) * roles_.resident_bytes > kNearBytes;
-  if (is_side_by_side && is_far && (!packs_resident || streamed <= kFewStreamedLines)) {
+  const bool is_bound_by_decoding = has_transposed_codes(roles_.resident) && streamed <= simd::kPanelLines;
+  if (is_bound_by_decoding ||
+      (is_side_by_side && is_far && (!packs_resident || streamed <= kFewStreamedLines))) {
     // Rows that lie far apart are read a few at a time, each from end to end.
     const std::int64_t k = std::max(streamed <= 2 ? kShortK / 2 : kShortK, roles_.kernel.k_step);
     return {l2_elements / (packs_resident ? 16 : 4), widest, k, k};
   }
-  if (is_side_by_side && !packs_resident) return {l2_elements / 16, widest, simd::kChunk, longest_k};
+  if (is_side_by_side && !packs_resident) return {l2_elements / 16, widest, simd::kChunk, kLongestBlockK};
   // Streamed lines that need transposing are transposed again for each resident block, so it is wider.
-  return {l2_elements / 2, widest / 2, runs_along_k(roles_.streamed) ? usual_k : usual_k / 2, longest_k};
+  return {l2_elements / 2, widest / 2, runs_along_k(roles_.streamed) ? usual_k : usual_k / 2, kLongestBlockK};
 }
 
 std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) const {
-  const std::int64_t widest = std::min(limits_.lines, limits_.elements / std::min(k, limits_.usual_k));
+  // A K that is only a little longer is better left whole.
+  const bool is_whole = order_ == SumOrder::any && k <= std::min(limits_.usual_k * 5 / 4, limits_.longest_k);
+  const std::int64_t widest =
+      std::min(limits_.lines, limits_.elements / (is_whole ? k : std::min(k, limits_.usual_k)));
+  const std::int64_t width = has_transposed_codes(roles_.resident) ? kCodeRun : roles_.kernel.width;
   std::vector<std::array<int, 3>> found;
-  for (const std::int64_t resident : sizes(!swapped_, widest, roles_.kernel.width, threads)) {
+  for (const std::int64_t resident : sizes(!swapped_, widest, width, threads)) {
     const std::int64_t granule = k_granule();
     const std::int64_t longest_k =
         std::max(std::min(limits_.elements / resident, limits_.longest_k) / granule * granule, granule);

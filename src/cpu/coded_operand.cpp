@@ -40,8 +40,8 @@ const std::byte* row_address(const Call& call, const lower::Access& access, cons
 
 }  // namespace
 
-simd::CodeRoutines code_routines(const simd::Routines& routines, const lower::Decoding& decoding) {
-  return routines.codes(decoding.type, granule_of(decoding), !decoding.zero_points.empty());
+simd::CodedKernels coded_kernels(const simd::Routines& routines, const lower::Decoding& decoding) {
+  return routines.coded_kernels(decoding.type, granule_of(decoding), !decoding.zero_points.empty());
 }
 
 CodedOperand::CodedOperand(const simd::Routines& routines, const lower::Operand& operand, int panel,
@@ -50,8 +50,8 @@ CodedOperand::CodedOperand(const simd::Routines& routines, const lower::Operand&
       codes_(&operand.panels[panel]),
       decoding_(&operand.decoding.value()),
       granule_(granule_of(*decoding_)),
-      decode_(type == DType::bf16 ? routines.find_bf16_decoder(decoding_->type)
-                                  : code_routines(routines, *decoding_).decode),
+      decode_((type == DType::bf16 ? routines.bf16_decoder : routines.f32_decoder)(
+          decoding_->type, granule_, !decoding_->zero_points.empty())),
       copy_values_(routines, type, type),
       copy_words_(routines, DType::f32, DType::f32),
       table_dtype_(decoding_->scales.empty() ? DType::f32 : decoding_->scales[panel].dtype),

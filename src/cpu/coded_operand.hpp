@@ -8,7 +8,7 @@
 
 namespace fusemm::cpu {
 
-simd::CodeRoutines code_routines(const simd::Routines& routines, const lower::Decoding& decoding);
+simd::CodedKernels coded_kernels(const simd::Routines& routines, const lower::Decoding& decoding);
 
 /// Keeps a reference to the operand.
 class CodedOperand {

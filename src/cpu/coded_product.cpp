@@ -21,7 +21,7 @@ constexpr std::int64_t kCodedTileRows = 256;
 
 bool can_multiply(const std::optional<lower::Decoding>& decoding, const Machine& machine) {
   return decoding && !decoding->is_transposed &&
-         code_routines(*machine.simd.routines, *decoding).multiply[0] != nullptr;
+         coded_kernels(*machine.simd.routines, *decoding).multiply[0] != nullptr;
 }
 
 class CodedProduct final : public TileProduct {
@@ -38,7 +38,7 @@ class CodedProduct final : public TileProduct {
     const lower::Segment& segment = product.segments.front();
     const lower::Operand& coded = left_is_coded_ ? segment.left : segment.right;
     const lower::Operand& other = left_is_coded_ ? segment.right : segment.left;
-    routines_ = code_routines(routines, coded.decoding.value());
+    kernels_ = coded_kernels(routines, coded.decoding.value());
     for (int panel = 0; panel < product.panels(); ++panel) {
       coded_.emplace_back(routines, coded, left_is_coded_ ? 0 : panel, DType::f32);
       others_.emplace_back(routines, other, left_is_coded_ ? panel : 0, DType::f32);
@@ -98,7 +98,7 @@ class CodedProduct final : public TileProduct {
     simd::CodedMultiplication job{.lines = reordered,
                                   .line_step = left_is_coded_ ? 1 : pitch_,
                                   .row_step = left_is_coded_ ? pitch_ : 1};
-    const auto kernel = routines_.multiply[std::countr_zero<std::uint64_t>(padded(lines.rows))];
+    const auto kernel = kernels_.multiply[std::countr_zero<std::uint64_t>(padded(lines.rows))];
     CodedOperand::Tables tables;
     for (std::int64_t row = 0; row < rows.count; row += job.rows.count) {
       job.rows = coded.rows(call, {lines.batch, rows.part(row, rows.count), runs}, tables);
@@ -113,7 +113,7 @@ class CodedProduct final : public TileProduct {
   std::int64_t accumulators_at_;
   std::int64_t natural_at_;
   std::int64_t lines_at_;
-  simd::CodeRoutines routines_;
+  simd::CodedKernels kernels_;
   // By panel.
   std::vector<CodedOperand> coded_;
   std::vector<PanelReader> others_;

@@ -19,6 +19,7 @@ constexpr double kPerPanel = 100;  // For each panel of streamed lines and K blo
 constexpr double kPerLaneSum = 6;
 constexpr double kPerSplit = 3000;
 constexpr double kUnevenness = 0.2;  // The share of a tile by which threads finish apart.
+constexpr std::int64_t kFollowedRuns = 64;
 // For each element:
 constexpr double kDecode = 0.1;
 constexpr double kScan = 0.1;  // By a flush guard.
@@ -70,6 +71,10 @@ class TileCost {
  private:
   [[nodiscard]] bool is_dot() const { return roles_.kernel.form == MicroKernel::Form::dot; }
 
+  static bool is_far(const lower::Operand& operand) {
+    return std::abs(inner_stride(operand.map().column)) * bytes_of(operand.dtype()) > kNearBytes;
+  }
+
   /// A few streamed lines against all the resident ones.
   [[nodiscard]] double panel_cycles(std::int64_t lines, std::int64_t resident) const {
     const MicroKernel& kernel = roles_.kernel;
@@ -94,9 +99,6 @@ class TileCost {
 
   /// Operands that are read in place again and again crowd into a few cache sets, or straddle cache lines.
   [[nodiscard]] double slowdown(std::int64_t streamed, std::int64_t resident) const {
-    const auto is_far = [&](const lower::Operand& operand) {
-      return std::abs(inner_stride(operand.map().column)) * bytes_of(operand.dtype()) > kNearBytes;
-    };
     double factor = 1;
     if (!schedule_.packs_streamed && is_far(roles_.streamed) && schedule_.block_k > simd::kChunk) factor *= 2;
     if (!schedule_.packs_resident && streamed > simd::kPanelLines && !roles_.has_panels()) {
@@ -128,8 +130,11 @@ class TileCost {
     const bool is_in_order =
         panel_width(operand.panels[0]) > 0 && operand.dtype() == roles_.kernel.accumulator_type;
     const std::int64_t run = runs_along_k(operand) ? schedule_.block_k : together;
+    // Nor among more than a few of them, each on a page of its own.
+    const bool is_scattered =
+        !adjacent || (is_far(operand) && !is_in_order && schedule_.block_k > kFollowedRuns);
     const double waste =
-        (adjacent ? 1 : 2) * (is_in_order ? 1 : 1 + 256 / std::max(real(run) * bytes, 128.0));
+        (is_scattered ? 2 : 1) * (is_in_order ? 1 : 1 + 256 / std::max(real(run) * bytes, 128.0));
     return real(std::ssize(operand.panels)) * bytes * k_ * real(lines) * waste / kBytesPerCycle;
   }
 

@@ -1,5 +1,6 @@
 #include "cpu/machine.hpp"
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 #include <vector>
@@ -54,11 +55,14 @@ std::vector<SimdLevel> detect_levels() {
   add(has_bit(later, 4), {"avx2_vnni", &simd::kAvx2Vnni, "avx2"});
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512vl");
-  if (add(has_avx512, {"avx512", &simd::kAvx512}) &&
-      add(__builtin_cpu_supports("avx512vnni"), {"avx512_vnni", &simd::kAvx512Vnni, "avx512"}) &&
-      add(has_bit(later, 5), {"avx512_bf16", &simd::kAvx512Bf16, "avx512"})) {
-    add(may_use_amx(), {"amx", &simd::kAmx, "avx512"});
+  if (!add(has_avx512, {"avx512", &simd::kAvx512}) ||
+      !add(__builtin_cpu_supports("avx512vnni"), {"avx512_vnni", &simd::kAvx512Vnni, "avx512"}) ||
+      !add(has_bit(later, 5), {"avx512_bf16", &simd::kAvx512Bf16, "avx512"})) {
+    return levels;
   }
+  // Intel's vectors multiply bf16 more slowly than f32.
+  if (__builtin_cpu_is("intel")) std::iter_swap(levels.end() - 2, levels.end() - 1);
+  add(may_use_amx(), {"amx", &simd::kAmx, "avx512"});
   return levels;
 }
 

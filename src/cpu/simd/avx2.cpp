@@ -51,6 +51,12 @@ struct Avx2 {
   static __m256 look_up(__m256 table, Indices indices) {
     return _mm256_permutevar8x32_ps(table, reinterpret_cast<__m256i>(indices));
   }
+  // GCC would spread an OR over all the masks that follow it.
+  template <class Words>
+  static Words fill_upper_halves(Words words) {
+    return reinterpret_cast<Words>(
+        _mm256_blend_epi16(reinterpret_cast<__m256i>(words), _mm256_set1_epi32(-1), 0xaa));
+  }
   static __m256i quarter_of(const std::int32_t* run, int quarter) {
     const auto* const parts = reinterpret_cast<const __m128i*>(run);
     const __m256i even = _mm256_loadu2_m128i(parts + 2, parts);

@@ -77,20 +77,26 @@ struct Avx512Bf16 : Avx512 {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
-  /// False if a value is subnormal, which the instruction has taken for zero.
-  static bool round_to_bf16(__m512 values, void* to) {
-    __m256i rounded;
-    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));
-    _mm256_storeu_si256(static_cast<__m256i*>(to), rounded);
-    return subnormals_in(values) == 0;
+  static bool has_subnormals(__m512 first, __m512 second) {
+    constexpr int kSubnormal = 0x20;
+    return _kortestz_mask16_u8(_mm512_fpclass_ps_mask(first, kSubnormal),
+                               _mm512_fpclass_ps_mask(second, kSubnormal)) == 0;
   }
-  static bool round_to_bf16(__m512 first, __m512 second, void* to) {
-    __m512i rounded;
-    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(first), "v"(second));
-    _mm512_storeu_si512(to, rounded);
-    return _kortestz_mask16_u8(subnormals_in(first), subnormals_in(second)) != 0;
+  /// It takes subnormal numbers for zeros.
+  static __m512 round_to_bf16(__m512 first, __m512 second) {
+    __m512 rounded;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(first), "v"(second));
+    return rounded;
   }
-  static __mmask16 subnormals_in(__m512 values) { return _mm512_fpclass_ps_mask(values, 0x20); }
+  /// For each 4-bit code in a quarter of a run, its entry in a table that holds 16 values twice.
+  static __m512 look_up_quarter(__m512 table, __m512 run, int quarter) {
+    const __m512i words = _mm512_add_epi32(_mm512_set1_epi32(quarter), _mm512_setr4_epi32(0, 4, 8, 12));
+    const __m512i places = _mm512_setr_epi64(0, 0, 0x4000400040004, 0x4000400040004, 0x8000800080008,
+                                             0x8000800080008, 0xc000c000c000c, 0xc000c000c000c);
+    const __m512i codes =
+        _mm512_srlv_epi16(_mm512_permutexvar_epi32(words, _mm512_castps_si512(run)), places);
+    return _mm512_castsi512_ps(_mm512_permutexvar_epi16(codes, _mm512_castps_si512(table)));
+  }
 };
 
 Convert find_bf16_conversion(DType from, DType to) {
@@ -101,7 +107,7 @@ Convert find_bf16_conversion(DType from, DType to) {
 constexpr Routines with_bf16(const MicroKernel& int8, const MicroKernel& bf16) {
   Routines routines = routines_for<Avx512>(int8, bf16);
   routines.convert = find_bf16_conversion;
-  routines.find_bf16_decoder = CodeLoops<Avx512Bf16>::find_bf16_decoder;
+  routines.bf16_decoder = find_decoder<Avx512Bf16, Conversions<Avx512Bf16>::Bf16>;
   return routines;
 }
 

@@ -43,10 +43,13 @@ struct CodedMultiplication {
 /// Writes the rows' values.
 using Decode = void (*)(const CodeRows& rows, void* to, std::int64_t pitch);
 
-struct CodeRoutines {
-  Decode decode = nullptr;  ///< To f32.
+struct CodedKernels {
   /// For 1, 2 and 4 lines. Null for the rarer forms, which must be decoded.
   void (*multiply[3])(const CodedMultiplication&) = {};
 };
+
+/// `granule` codes share an entry of the tables.
+template <class Routine>
+using FindForCodes = Routine (*)(CodeType type, std::int64_t granule, bool has_zero_points);
 
 }  // namespace fusemm::cpu::simd

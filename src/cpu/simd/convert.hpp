@@ -160,7 +160,10 @@ class Conversions {
     } else if constexpr (std::is_same_v<To, F16> && Isa::kConvertsF16) {
       for (int i = 0; i < kChunk; i += Vectors<Isa, From>::kLanes) Isa::narrow_f16(from + i, &to[i].bits);
     } else if constexpr (std::is_same_v<To, Bf16> && requires { Isa::kRoundsToBf16; }) {
-      if (Isa::round_to_bf16(Vectors<Isa, float>::load(from), to)) return;
+      const auto values = Vectors<Isa, float>::load(from);
+      const auto twice = Isa::round_to_bf16(values, values);
+      std::memcpy(to, &twice, kChunk * sizeof(To));
+      if (__builtin_expect(!Isa::has_subnormals(values, values), 1)) return;
 #pragma GCC unroll 1
       for (int i = 0; i < kChunk; ++i) one(from[i], to[i]);
     } else {

@@ -66,9 +66,9 @@ struct Routines {
   Interleave interleave1;  ///< For elements of 1 byte.
   Interleave interleave2;
   Folders (*folders)(ir::Op op, DType type);
-  CodeRoutines (*codes)(CodeType type, std::int64_t granule, bool has_zero_points);
-  /// Null where no micro-kernel takes bf16.
-  Decode (*find_bf16_decoder)(CodeType type) = nullptr;
+  FindForCodes<CodedKernels> coded_kernels;
+  FindForCodes<Decode> f32_decoder;
+  FindForCodes<Decode> bf16_decoder = nullptr;  ///< Where a micro-kernel takes bf16.
 };
 
 /// Each exists only in a build for its architecture, and needs a processor that has its instructions.

@@ -13,11 +13,13 @@
 //   add_short_pairs(a, b, sum) in each 32-bit lane, sum plus the products of two pairs of int16
 //   widen_i8(from)             a register of int16
 //   sign_extend_bytes(from)    a register of int32
-//   quarter_of(run, quarter)   see codes.hpp
+//   fill_upper_halves(words)   with ones
+//   quarter_of(run, quarter)   see code_values.hpp
 #pragma once
 
-#include "cpu/simd/codes.hpp"
+#include "cpu/simd/coded_dot.hpp"
 #include "cpu/simd/convert.hpp"
+#include "cpu/simd/decode.hpp"
 #include "cpu/simd/dot.hpp"
 #include "cpu/simd/fold.hpp"
 #include "cpu/simd/outer.hpp"
@@ -67,7 +69,8 @@ constexpr Routines routines_for(
           .interleave1 = interleave<Isa, std::uint8_t>,
           .interleave2 = interleave<Isa, std::uint16_t>,
           .folders = find_for_type<Isa, FoldLoops>,
-          .codes = CodeLoops<Isa>::find};
+          .coded_kernels = find_coded_kernels<Isa>,
+          .f32_decoder = find_decoder<Isa, float>};
 }
 
 }  // namespace fusemm::cpu::simd

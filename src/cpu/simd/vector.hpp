@@ -31,7 +31,7 @@ struct Vectors {
     return vector;
   }
 
-  static void store(T* address, Vector vector) { std::memcpy(address, &vector, sizeof vector); }
+  static void store(void* address, Vector vector) { std::memcpy(address, &vector, sizeof vector); }
 
   static Vector splat(T value) { return value - Vector{}; }
 

@@ -319,7 +319,7 @@ TEST_P(Routines, AFlushGuardFindsTheLeastExponentAnywhere) {
   if (least_exponent == nullptr) GTEST_SKIP() << "this level flushes nothing";
   constexpr std::int64_t kPitch = 200;
   for (const auto& [value, exponent] :
-       {std::pair{-0x1p-133, 0}, {0x1.fep-127, 0}, {0x1p-126, 1}, {-0.75, 126}}) {
+       {std::pair{-0x1p-133, 0}, {0x1.fcp-127, 0}, {0x1p-126, 1}, {-0.75, 126}}) {
     for (const std::int64_t place : {0, 31, 165, 200, 365}) {
       std::vector<double> values = with_negatives(std::vector<double>(kPitch, 0));
       values[1] = kNotANumber;
