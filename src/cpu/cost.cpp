@@ -130,9 +130,9 @@ class TileCost {
     const bool is_in_order =
         panel_width(operand.panels[0]) > 0 && operand.dtype() == roles_.kernel.accumulator_type;
     const std::int64_t run = runs_along_k(operand) ? schedule_.block_k : together;
-    // Nor among more than a few of them, each on a page of its own.
-    const bool is_scattered =
-        !adjacent || (is_far(operand) && !is_in_order && schedule_.block_k > kFollowedRuns);
+    // Nor does it follow many at once, as when streamed lines are packed from a page for each k.
+    const bool is_scattered = !adjacent || (&operand == &roles_.streamed && schedule_.packs_streamed &&
+                                            is_far(operand) && schedule_.block_k > kFollowedRuns);
     const double waste =
         (is_scattered ? 2 : 1) * (is_in_order ? 1 : 1 + 256 / std::max(real(run) * bytes, 128.0));
     return real(std::ssize(operand.panels)) * bytes * k_ * real(lines) * waste / kBytesPerCycle;
