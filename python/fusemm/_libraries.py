@@ -114,7 +114,14 @@ class Torch(Library):
         self._torch, self.array_class = torch, torch.Tensor
         self._forward_ad = torch.autograd.forward_ad
         self._exchanges = _native.can_exchange(torch.Tensor)
-        self.plain = _native.PlainTensors(torch)
+        # All that `settings` asks while no mode is on.
+        core = torch._C
+        flags = core.is_grad_enabled, core.is_inference_mode_enabled, core._is_tracing
+        self.plain = _native.PlainTensors(
+            torch,
+            (*flags, core.get_default_dtype, core._len_torch_dispatch_stack),
+            (core._is_any_autocast_enabled, core._is_torch_function_mode_enabled),
+        )
         # The public way makes a Stream object, which takes longer than the rest of a call.
         self._raw_stream: Callable[[int], int] = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -170,7 +177,7 @@ class Torch(Library):
         return int(tensor.device.index)
 
     def settings(self, gpu: int | None) -> Hashable:
-        """The fields of TorchSettings, in a plain tuple because every call makes one."""
+        """The fields of TorchSettings, in a plain tuple because every call under a mode makes one."""
         core = self._torch._C
         return (
             core.is_grad_enabled(),

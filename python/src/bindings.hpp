@@ -42,6 +42,18 @@ inline Device device_at(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu
 /// A name that is never freed, for quick look-ups.
 inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
+/// Owns what a function of Python's has returned, or throws its error.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+/// For calls that are made on every run: nanobind's own take longer than many a callee.
+inline nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
+inline nb::object call(nb::handle function, nb::handle argument) {
+  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+}
+
 /// For messages.
 inline std::string repr_of(nb::handle object) { return nb::repr(object).c_str(); }
 

@@ -71,10 +71,12 @@ class CallArguments {
 
   /// That, with the Python types and the library's settings. It tells integers apart, and other objects
   /// only by their addresses: the guards must check those.
-  [[nodiscard]] nb::tuple shortcut_key(nb::handle form) const {
+  [[nodiscard]] nb::object shortcut_key(nb::handle form) const {
     static const nb::handle settings = interned("settings");
     api::Key key = operand_key();
     for (const std::int64_t hint : hints_.span()) key.add(hint);
+    const bool has_no_form = PyTuple_CheckExact(form.ptr()) && PyTuple_GET_SIZE(form.ptr()) == 0;
+    if (has_no_form && plain_ != nullptr && plain_->add_settings(key)) return to_bytes(key);
     return nb::make_tuple(to_bytes(key), form, library_.attr(settings)(gpu()));
   }
 
@@ -188,6 +190,7 @@ class CallArguments {
     static const nb::handle plain = interned("plain");
     library_ = library;
     plain_ = nb::cast<const PlainTensors*>(library.attr(plain));
+    has_tangents_ = plain_ != nullptr && plain_->has_tangents();
   }
 
   void read_argument(nb::handle value, nb::handle label) {
@@ -197,7 +200,10 @@ class CallArguments {
       arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
       return;
     }
-    const nb::object kind = kinds_[value.type()];
+    // Most arguments are of the type of the one before.
+    if (!value.type().is(last_type_)) last_kind_ = kinds_[value.type()];
+    last_type_ = value.type();
+    const nb::object& kind = last_kind_;
     if (kind.is_none()) return hints_.push_back(hint_of(value));
     objects_.push_back(value.ptr());
     if (kind.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
@@ -238,7 +244,7 @@ class CallArguments {
           "one library",
           nb::str(label).c_str(), nb::inst_name(tensor).c_str(), nb::str(library_.attr("name")).c_str()));
     }
-    if (const auto plain = plain_ != nullptr ? plain_->read(tensor) : std::nullopt) {
+    if (const auto plain = plain_ != nullptr && !has_tangents_ ? plain_->read(tensor) : std::nullopt) {
       exported_.push_back(nb::borrow(tensor));
       hints_.push_back(plain->requires_grad ? 1 : 0);
       return {plain->view};
@@ -283,9 +289,12 @@ class CallArguments {
   }
 
   nb::object kinds_;
+  nb::handle last_type_;
+  nb::object last_kind_;
   bool runs_;
   bool only_plain_ = false;
   bool is_plain_ = true;
+  bool has_tangents_ = false;
   nb::object library_;
   const PlainTensors* plain_ = nullptr;
   Device device_;
@@ -303,6 +312,14 @@ struct Shortcut {
   template <class T = nb::object>
   [[nodiscard]] T field(int index) const {
     return nb::borrow<T>(PyTuple_GET_ITEM(fields.ptr(), index));
+  }
+
+  [[nodiscard]] nb::tuple allocate() const {
+    const auto count = static_cast<Py_ssize_t>(allocators.size());
+    auto made = nb::borrow<nb::tuple>(checked(PyTuple_New(count)));
+    for (Py_ssize_t index = 0; index < count; ++index)
+      PyTuple_SET_ITEM(made.ptr(), index, call(PyTuple_GET_ITEM(allocators.ptr(), index)).release().ptr());
+    return made;
   }
 
   nb::tuple fields;
@@ -339,18 +356,14 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   }
 
   const auto& traced = nb::cast<const api::Specialization&>(shortcut.specialization);
-  nb::list made;
-  if (out.is_none()) {
-    for (const nb::handle allocate : shortcut.allocators) made.append(allocate());
-  }
-  const nb::tuple fresh(out.is_none() ? nb::object(made) : shortcut.unpack(out));
+  const nb::tuple fresh = out.is_none() ? shortcut.allocate() : nb::tuple(shortcut.unpack(out));
   const nb::tuple outputs = call.with_updated(traced, fresh);
   const bool overwrites = !out.is_none() || !outputs.is(fresh);
   if (overwrites || !call.run_into_new(traced, outputs)) {
     call.run(traced, shortcut.labels, outputs);
     call.library().attr(finish)(call.gpu(), overwrites ? outputs : nb::tuple());
   }
-  return shortcut.pack(outputs);
+  return python::call(shortcut.pack, outputs);
 }
 
 /// The same for a program, which always has results. None, unless it has run: the caller's slower way may

@@ -140,7 +140,7 @@ class Reader {
 
   [[nodiscard]] bool holds(const GuardStep& step, PyObject* value) const {
     const auto is_referent = [&](const void* object) {
-      return nb::steal(PyObject_CallNoArgs(step.expected)).ptr() == object && object != Py_None;
+      return call(step.expected).ptr() == object && object != Py_None;
     };
     switch (step.check) {
       case Check::any: return true;

@@ -36,7 +36,7 @@ int pytorch_threads() {
     if (!module.is_valid() || !nb::hasattr(module, "get_num_threads")) return 0;
     get_num_threads = nb::getattr(module, "get_num_threads").release();
   }
-  return nb::cast<int>(get_num_threads());
+  return nb::cast<int>(call(get_num_threads));
 }
 
 std::shared_ptr<void> owned_by(nb::handle owner, void* address) {

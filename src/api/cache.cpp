@@ -13,6 +13,7 @@ ForkSafeMutex cache_mutex;
 
 std::shared_ptr<const void> UntypedCache::find(std::string_view key) {
   const std::lock_guard lock(cache_mutex);
+  if (!entries_.empty() && entries_.front().first == key) return entries_.front().second;
   const auto found = index_.find(key);
   if (found == index_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found->second);

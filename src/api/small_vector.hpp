@@ -14,13 +14,8 @@ class SmallVector {
   SmallVector() {}  // NOLINT(modernize-use-equals-default): `= default` could zero the whole array
 
   void push_back(T value) {
-    if (size_ == kInPlace) spilled_.assign(in_place_.begin(), in_place_.end());
-    if (size_ < kInPlace) {
-      in_place_[size_] = value;
-    } else {
-      spilled_.push_back(value);
-    }
-    ++size_;
+    if (size_ >= kInPlace) return spill(value);
+    in_place_[size_++] = value;
   }
 
   [[nodiscard]] std::span<const T> span() const {
@@ -28,6 +23,12 @@ class SmallVector {
   }
 
  private:
+  [[gnu::noinline]] void spill(T value) {
+    if (size_ == kInPlace) spilled_.assign(in_place_.begin(), in_place_.end());
+    spilled_.push_back(value);
+    ++size_;
+  }
+
   std::array<T, kInPlace> in_place_;
   std::vector<T> spilled_;
   std::size_t size_ = 0;

@@ -22,24 +22,28 @@ constexpr std::int64_t kMaxBytes = std::int64_t{1} << 58;
 
 std::int64_t number_of(const void* address) { return reinterpret_cast<std::intptr_t>(address); }
 
-bool is_empty(const TensorView& view) {
-  return std::find(view.shape.begin(), view.shape.end(), 0) != view.shape.end();
+bool is_empty(const TensorView& view) { return std::ranges::find(view.shape, 0) != view.shape.end(); }
+
+// These two leave out what cannot matter: the stride of an axis of size 1, and all about an empty tensor.
+
+int alignment_of(const TensorView& view) {
+  const auto bits = (is_empty(view) ? 0 : reinterpret_cast<std::uintptr_t>(view.data)) | lower::kMaxAlignment;
+  return static_cast<int>(bits & -bits);
 }
 
-/// Without what cannot matter: the stride of an axis of size 1, and everything about an empty tensor.
-lower::Layout layout_of(const TensorView& view) {
-  if (is_empty(view)) return {contiguous_strides(view.shape)};
-  const auto bits = reinterpret_cast<std::uintptr_t>(view.data) | lower::kMaxAlignment;
-  lower::Layout layout{view.strides, static_cast<int>(bits & -bits)};
+Dims strides_of(const TensorView& view) {
+  if (is_empty(view)) return contiguous_strides(view.shape);
+  Dims strides = view.strides;
   for (int axis = 0; axis < view.shape.size(); ++axis) {
-    if (view.shape[axis] == 1) layout.strides[axis] = 0;
+    if (view.shape[axis] == 1) strides[axis] = 0;
   }
-  return layout;
+  return strides;
 }
 
 lower::Layout layout_of(const Operands& operands, std::size_t index) {
   const TensorView* view = operands.tensor(index);
-  lower::Layout layout = view == nullptr ? lower::Layout{} : layout_of(*view);
+  lower::Layout layout =
+      view == nullptr ? lower::Layout{} : lower::Layout{strides_of(*view), alignment_of(*view)};
   if (const QuantizedForm* form = operands.form(index)) layout.quantized = *form;
   return layout;
 }
@@ -173,9 +177,8 @@ Key Variant::key_of(const Operands& operands, cuda::Partition partition) {
       key.add(*form);
       continue;
     }
-    const lower::Layout layout = layout_of(*view);
-    key.add(layout.alignment);
-    key.add(layout.strides);
+    key.add(alignment_of(*view));
+    key.add(strides_of(*view));
   }
   return key;
 }

@@ -67,6 +67,7 @@ class BlockedProduct final : public TileProduct {
   bool is_one_chain_;
   bool prefetches_streamed_;
   bool prefetches_resident_;
+  bool fits_cache_;              ///< Results too, so nothing is prefetched.
   std::int64_t streamed_count_;  ///< In the whole step.
   std::int64_t resident_count_;
   std::int64_t accumulator_pitch_;
@@ -112,6 +113,8 @@ class BlockedProduct::Run {
       block_ = k_range_.part(done, schedule_.block_k);
       padded_k_ = kernel_.form == Form::outer ? round_up(block_.count, kernel_.k_step) : block_.count;
       hold_resident();
+      for (int i = 0; i < std::ssize(product_.streamed_) && !schedule_.packs_streamed; ++i)
+        in_place_[i] = product_.streamed_[i].view(call_, {batch_, streamed_, block_});
       for (std::int64_t subtile = 0; subtile < streamed_.count; subtile += product_.subtile_lines_) {
         multiply_subtile(subtile, std::min(subtile + product_.subtile_lines_, streamed_.count));
       }
@@ -161,18 +164,22 @@ class BlockedProduct::Run {
   [[nodiscard]] Factor find_streamed(int index, std::int64_t line) const {
     const PanelReader& operand = product_.streamed_[index];
     const Range panel = streamed_.part(line, kernel_.lines);
-    const Extent extent = {panel.count, padded_k_};
     // The micro-kernel would read past a ragged edge.
     const bool is_whole = padded_k_ == block_.count && (panel.count & (kernel_.lines_in_step - 1)) == 0;
-    if (!schedule_.packs_streamed && is_whole)
-      return guarded(operand.view(call_, {batch_, panel, block_}), extent);
+    const auto panel_of = [&](const simd::Lines& lines, std::int64_t first) {
+      const std::int64_t skipped = first * lines.pitch * product_.roles_.streamed_bytes;
+      return guarded(
+          {static_cast<const std::byte*>(lines.data) + skipped, panel.count, lines.pitch, lines.step},
+          {panel.count, padded_k_});
+    };
+    if (!schedule_.packs_streamed && is_whole) return panel_of(in_place_[index], line);
     const std::int64_t pitch = product_.streamed_pitch_;
-    const std::int64_t within = line % product_.group_;
+    const std::int64_t within = line - quotient(line, product_.group_) * product_.group_;
     std::byte* const packed = scratch_ + product_.streamed_at_[index];
     if (within == 0)
       operand.pack_lines(call_, {batch_, streamed_.part(line, product_.group_), block_}, padded_k_, packed,
                          pitch);
-    return guarded({packed + within * pitch * product_.roles_.streamed_bytes, panel.count, pitch, 1}, extent);
+    return panel_of({packed, 0, pitch, 1}, within);
   }
 
   [[nodiscard]] Factor guarded(const simd::Lines& lines, Extent extent) const {
@@ -243,6 +250,7 @@ class BlockedProduct::Run {
 
   /// What will be needed after the panel at `line`, most urgent first.
   simd::Prefetches plan_prefetches(std::int64_t subtile, std::int64_t line) {
+    if (product_.fits_cache_) return {};
     // With a single pass along K, the processor's own prefetching does better.
     if (kernel_.form == Form::dot && calls_ == product_.panels_ && !schedule_.packs_streamed) return {};
     queue_.clear();
@@ -333,7 +341,8 @@ class BlockedProduct::Run {
   std::int64_t padded_k_ = 0;  ///< Its length to the micro-kernel.
   std::int64_t calls_;         ///< Of the micro-kernel, for each streamed panel.
   Held& held_;
-  Target destination_;  ///< Of the tile, if the micro-kernels can write there themselves.
+  std::array<simd::Lines, 2> in_place_;  ///< The streamed lines in this block of K, unless they are packed.
+  Target destination_;                   ///< Of the tile, if the micro-kernels can write there themselves.
 };
 
 BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, const Schedule& schedule,
@@ -348,6 +357,8 @@ BlockedProduct::BlockedProduct(const lower::Step& step, const Machine& machine, 
       prefetches_streamed_(outgrows_cache(step, machine, roles_.streamed)),
       prefetches_resident_(has_room_for_next_block(roles_, machine, schedule) &&
                            outgrows_cache(step, machine, roles_.resident)),
+      fits_cache_(!prefetches_streamed_ && !prefetches_resident_ &&
+                  step.batches * step.rows * step.columns <= machine.l2_bytes / std::int64_t{sizeof(double)}),
       streamed_count_(schedule.swapped ? step.columns : step.rows),
       resident_count_(schedule.swapped ? step.rows : step.columns),
       accumulator_pitch_(spread_pitch(schedule.resident_lines(), roles_.accumulator_bytes)),

@@ -19,7 +19,7 @@ namespace {
 using lower::Step;
 
 /// Below this many cycles, waking the other threads costs more than they give.
-constexpr double kParallelCycles = 30'000;
+constexpr double kParallelCycles = 50'000;
 
 std::vector<bool> flag_choices(std::optional<bool> pinned) {
   return pinned ? std::vector{*pinned} : std::vector{false, true};

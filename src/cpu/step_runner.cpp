@@ -42,18 +42,22 @@ StepRunner::StepRunner(const lower::Step& step, const Machine& machine, const Sc
   scratch_.reserve(16 * kCacheLine);
 }
 
+auto StepRunner::starter(std::byte* scratch) const {
+  return [this, scratch](int thread) {
+    if (product_) product_->forget(scratch + thread * scratch_.bytes());
+  };
+}
+
 void StepRunner::run(const Call& call, std::byte* scratch) const {
   if (step_.inversion) return cpu::invert(step_, call);
   for (const auto& fold : folds_) fold->clear(call);
-  for (int thread = 0; product_ && thread < schedule_.threads; ++thread) {
-    product_->forget(scratch + thread * scratch_.bytes());
-  }
   if (schedule_.splits > 1) {
     run_split(call, scratch);
   } else {
-    for_each_task(schedule_.threads, schedule_.tasks(), [&](std::int64_t task, int thread) {
-      run_task(call, task_at(task), scratch + thread * scratch_.bytes());
-    });
+    for_each_task(schedule_.threads, schedule_.tasks(), starter(scratch),
+                  [this, &call, scratch](std::int64_t task, int thread) {
+                    run_task(call, task_at(task), scratch + thread * scratch_.bytes());
+                  });
   }
   for (const auto& fold : folds_) fold->finish(call);
 }
@@ -97,14 +101,15 @@ void StepRunner::run_split(const Call& call, std::byte* scratch) const {
   const std::int64_t splits = schedule_.splits;
   const std::int64_t rounds = task_at(0).tiles();
   for (std::int64_t round = 0; round < rounds; ++round) {
-    for_each_task(schedule_.threads, schedule_.tasks() * splits, [&](std::int64_t index, int thread) {
-      const Task task = task_at(index / splits);
-      if (round >= task.tiles()) return;
-      const Block tile = tile_at(task, round);
-      TileAccumulators sink(*partials_, tile, partial_sums(call, index / splits, index % splits));
-      product_->run(call, tile, share_of(longest_segment(*step_.product).k, splits, index % splits),
-                    scratch + thread * scratch_.bytes(), sink);
-    });
+    for_each_task(
+        schedule_.threads, schedule_.tasks() * splits, starter(scratch), [&](std::int64_t index, int thread) {
+          const Task task = task_at(index / splits);
+          if (round >= task.tiles()) return;
+          const Block tile = tile_at(task, round);
+          TileAccumulators sink(*partials_, tile, partial_sums(call, index / splits, index % splits));
+          product_->run(call, tile, share_of(longest_segment(*step_.product).k, splits, index % splits),
+                        scratch + thread * scratch_.bytes(), sink);
+        });
     for_each_task(schedule_.threads, schedule_.tasks(), [&](std::int64_t index, int thread) {
       const Task task = task_at(index);
       if (round < task.tiles())

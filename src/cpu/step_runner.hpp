@@ -38,6 +38,8 @@ class StepRunner {
     [[nodiscard]] std::int64_t tiles() const { return batches.count * down.count * across.count; }
   };
 
+  /// What a thread does before its first task.
+  [[nodiscard]] auto starter(std::byte* scratch) const;
   [[nodiscard]] Task task_at(std::int64_t index) const;
   [[nodiscard]] Block tile_at(const Task& task, std::int64_t index) const;
   void run_task(const Call& call, const Task& task, std::byte* scratch) const;

@@ -106,19 +106,26 @@ int usable_threads() {
 void run_in_parallel(int threads, std::int64_t tasks, TaskFunction function, const void* context) {
   // The team does not shrink to the number of tasks, since libgomp would end the threads left over.
   const int team = std::min(threads, allowed_threads());
-  const int count = std::min(team, kMostQueues);
+  // With a task each, nothing is left to take over, and queues would only move between caches.
+  const int count = tasks <= team ? 0 : std::min(team, kMostQueues);
   std::array<TaskQueue, kMostQueues> queues;
   for (int i = 0; i < count; ++i) queues[i].fill(share_of(tasks, count, i));
   const femode_t callers_mode = arithmetic_mode();
-#pragma omp parallel num_threads(team)
+#pragma omp parallel num_threads(team) firstprivate(callers_mode)
   {
     // Other libraries share the pool, so each thread gets its own mode back.
     const femode_t own_mode = arithmetic_mode();
     fesetmode(&callers_mode);
     const int thread = omp_get_thread_num();
+    bool is_first = true;
+    const auto run = [&](std::int64_t task) {
+      function(context, task, thread, std::exchange(is_first, false));
+    };
+    // OpenMP may have given fewer threads.
+    for (std::int64_t task = thread; count == 0 && task < tasks; task += omp_get_num_threads()) run(task);
     for (int i = 0; i < count; ++i) {
       TaskQueue& queue = queues[(thread + i) % count];
-      while (const std::optional<std::int64_t> task = queue.take(i == 0)) function(context, *task, thread);
+      while (const std::optional<std::int64_t> task = queue.take(i == 0)) run(*task);
     }
     fesetmode(&own_mode);
   }

@@ -25,21 +25,32 @@ int usable_threads();
 /// The cores' worth of time, rounded up, that this process's control groups allow. `root` precedes all paths.
 std::optional<int> quota_cores(const std::string& root = "");
 
-using TaskFunction = void (*)(const void* context, std::int64_t task, int thread);
+using TaskFunction = void (*)(const void* context, std::int64_t task, int thread, bool is_first);
 void run_in_parallel(int threads, std::int64_t tasks, TaskFunction function, const void* context);
 
-/// Calls body(task, thread) once for each task, in any order, with thread < threads. It must not throw.
-/// Every thread rounds, and flushes subnormal numbers, as the caller does.
-template <class Body>
-void for_each_task(int threads, std::int64_t tasks, const Body& body) {
+/// Calls body(task, thread) once for each task, in any order, with thread < threads, and start(thread) before
+/// a thread's first. They must not throw. Every thread rounds, and flushes subnormal numbers, as the caller
+/// does.
+template <class Start, class Body>
+void for_each_task(int threads, std::int64_t tasks, const Start& start, const Body& body) {
+  const auto run = [start, body](std::int64_t task, int thread, bool is_first) {
+    if (is_first) start(thread);
+    body(task, thread);
+  };
   if (threads == 1 || tasks == 1) {
-    for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
+    for (std::int64_t task = 0; task < tasks; ++task) run(task, 0, task == 0);
     return;
   }
-  const auto call = [](const void* context, std::int64_t task, int thread) {
-    (*static_cast<const Body*>(context))(task, thread);
+  const auto call = [](const void* context, std::int64_t task, int thread, bool is_first) {
+    (*static_cast<decltype(&run)>(context))(task, thread, is_first);
   };
-  run_in_parallel(threads, tasks, call, &body);
+  run_in_parallel(threads, tasks, call, &run);
+}
+
+template <class Body>
+void for_each_task(int threads, std::int64_t tasks, const Body& body) {
+  for_each_task(
+      threads, tasks, [](int /*thread*/) {}, body);
 }
 
 }  // namespace fusemm::cpu
