@@ -165,6 +165,12 @@ class CallArguments {
     return key;
   }
 
+  /// A subscript would go through the subclass's slot, even for a known type.
+  [[nodiscard]] nb::object kind_of(nb::handle value) const {
+    PyObject* const known = PyDict_GetItem(kinds_.ptr(), value.type().ptr());
+    return known != nullptr ? nb::borrow(known) : nb::object(kinds_[value.type()]);
+  }
+
   void reserve(std::size_t more) {
     arguments_.reserve(arguments_.size() + more);
     exported_.reserve(exported_.size() + more + 2);
@@ -200,10 +206,7 @@ class CallArguments {
       arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
       return;
     }
-    // Most arguments are of the type of the one before.
-    if (!value.type().is(last_type_)) last_kind_ = kinds_[value.type()];
-    last_type_ = value.type();
-    const nb::object& kind = last_kind_;
+    const nb::object kind = kind_of(value);
     if (kind.is_none()) return hints_.push_back(hint_of(value));
     objects_.push_back(value.ptr());
     if (kind.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
@@ -262,7 +265,7 @@ class CallArguments {
     outputs_.reserve(outputs.size());
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       const nb::object output = outputs[index];
-      const nb::object kind = kinds_[output.type()];
+      const nb::object kind = kind_of(output);
       if (PyType_Check(kind.ptr()))
         throw InvalidArgument(text("{} is of type {}, which is immutable", nb::str(labels[index]).c_str(),
                                    nb::type_name(output.type()).c_str()));
@@ -289,8 +292,6 @@ class CallArguments {
   }
 
   nb::object kinds_;
-  nb::handle last_type_;
-  nb::object last_kind_;
   bool runs_;
   bool only_plain_ = false;
   bool is_plain_ = true;
