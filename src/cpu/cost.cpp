@@ -21,8 +21,9 @@ constexpr double kPerSplit = 3000;
 constexpr double kUnevenness = 0.2;  // The share of a tile by which threads finish apart.
 constexpr std::int64_t kFollowedRuns = 64;
 // For each element:
-constexpr double kDecode = 0.1;
-constexpr double kScan = 0.1;  // By a flush guard.
+constexpr double kDecode = 0.2;
+constexpr double kDecodeAcross = 1.2;  // Through a buffer, a few runs at a time.
+constexpr double kScan = 0.1;          // By a flush guard.
 // For each four bytes:
 constexpr double kCopy = 0.25;
 constexpr double kTranspose = 0.4;
@@ -114,7 +115,8 @@ class TileCost {
     const bool is_interleaved = bytes < simd::kWordBytes && !to_lines;
     const bool in_order = to_lines ? runs_along_k(operand) : lies_side_by_side(operand) && !is_interleaved;
     const bool adjacent = runs_along_k(operand) || lies_side_by_side(operand);
-    const double each = (in_order ? kCopy : kTranspose) * real(bytes) / 4 + (operand.decoding ? kDecode : 0);
+    const double decoding = !operand.decoding ? 0 : (in_order ? kDecode : kDecodeAcross);
+    const double each = (in_order ? kCopy : kTranspose) * real(bytes) / 4 + decoding;
     return real(std::ssize(operand.panels)) *
            (blocks_ * kPerPanel + real(lines) * k_ * (adjacent ? each : kGather * words_));
   }
