@@ -18,9 +18,6 @@ namespace {
 
 using lower::Step;
 
-/// Below this many cycles, waking the other threads costs more than they give.
-constexpr double kParallelCycles = 50'000;
-
 std::vector<bool> flag_choices(std::optional<bool> pinned) {
   return pinned ? std::vector{*pinned} : std::vector{false, true};
 }
@@ -38,8 +35,11 @@ std::vector<int> split_choices(const Step& step, int threads, std::optional<int>
   return choices;
 }
 
+/// For little work, waking the other threads costs more than they give. Work that only streams memory takes
+/// longer than its least cycles, and so gains sooner.
 int threads_for(const Step& step, const Machine& machine) {
-  return least_cycles(step, machine) < kParallelCycles ? 1 : machine.threads;
+  const bool reuses_operands = step.product && std::min(step.rows, step.columns) > simd::kChunk;
+  return least_cycles(step, machine) < (reuses_operands ? 50'000 : 30'000) ? 1 : machine.threads;
 }
 
 /// Where tiles are few, cuts their streamed lines, so that a thread that is ahead can take over from another.
