@@ -62,7 +62,6 @@ std::vector<SimdLevel> detect_levels() {
   }
   // Intel's vectors multiply bf16 more slowly than f32.
   if (__builtin_cpu_is("intel")) std::iter_swap(levels.end() - 2, levels.end() - 1);
-  add(may_use_amx(), {"amx", &simd::kAmx, "avx512"});
   return levels;
 }
 
@@ -78,6 +77,17 @@ std::vector<SimdLevel> detect_levels() {
 }
 
 #endif
+
+/// All but AMX, which has to be asked for.
+const std::vector<SimdLevel>& vector_levels() {
+  static const std::vector<SimdLevel> levels = detect_levels();
+  return levels;
+}
+
+const SimdLevel* level_named(std::string_view name, std::span<const SimdLevel> levels) {
+  const auto found = std::ranges::find(levels, name, &SimdLevel::name);
+  return found != levels.end() ? &*found : nullptr;
+}
 
 /// Linux lists the caches on every architecture. Where it does not, the defaults stay.
 Machine with_cache_sizes(Machine machine) {
@@ -99,15 +109,21 @@ Machine with_cache_sizes(Machine machine) {
 }  // namespace
 
 std::span<const SimdLevel> simd_levels() {
-  static const std::vector<SimdLevel> levels = detect_levels();
+  static const std::vector<SimdLevel> levels = [] {
+    std::vector<SimdLevel> all = vector_levels();
+#if defined(__x86_64__)
+    if (level_named("avx512_bf16", all) != nullptr && may_use_amx())
+      all.push_back({"amx", &simd::kAmx, "avx512"});
+#endif
+    return all;
+  }();
   return levels;
 }
 
 SimdLevel find_simd_level(std::string_view name) {
   find_name("FUSEMM_SIMD", name, kLevelNames);
-  for (const SimdLevel& level : simd_levels()) {
-    if (level.name == name) return level;
-  }
+  if (const SimdLevel* level = level_named(name, name == "amx" ? simd_levels() : vector_levels()))
+    return *level;
   throw Unsupported(text("FUSEMM_SIMD is {}, but this processor has only: {}", name,
                          join(simd_levels(), ", ", [](const SimdLevel& level) { return level.name; })));
 }

@@ -82,3 +82,11 @@ def test_subnormal_scales_are_decoded():
     )
     x = HOST.grid(64, 256, dtype=torch.bfloat16, step=2.0**100)
     check(HOST, linear, x, (q, values_of(fields, "int4").double() * 2.0**-131))
+
+
+def test_a_tuning_record_of_the_plain_level_serves_those_that_extend_it(simd_level, monkeypatch):
+    x, w = HOST.grid(40, 200, dtype=torch.bfloat16), HOST.grid(50, 200, dtype=torch.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.setenv("FUSEMM_SIMD", simd_level.replace("amx", "avx512").split("_")[0])
+        HOST.check(linear, x, w, exact=True, strategy="autotune", level=1)
+    assert "tuned at level 1" in str(check(HOST, linear, x, w))

@@ -17,6 +17,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(fusemm_simd PRIVATE -falign-loops=64 $<$<BOOL:${FUSEMM_CAN_ALIGN_JUMPS}>:${align_jumps}>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(fusemm_simd PRIVATE neon.cpp)
+  # Its assembly names an architecture, which must hold all that the compiler uses.
+  set_source_files_properties(neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8-a)
 endif()
 set_target_properties(fusemm_simd PROPERTIES UNITY_BUILD OFF)
 target_include_directories(fusemm_simd PRIVATE ${PROJECT_SOURCE_DIR}/include)

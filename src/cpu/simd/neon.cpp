@@ -30,7 +30,7 @@ struct Neon {
     return vpadalq_s16(sum, vmulq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
   }
   static int32x4_t add_byte_quads(int32x4_t a, int32x4_t b, int32x4_t sum) {
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
   }
 };

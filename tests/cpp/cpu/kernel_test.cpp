@@ -370,7 +370,7 @@ TEST(CpuPlans, EachTuningLevelExtendsTheOneBelow) {
 
 TEST(CpuPlans, TheEnvironmentForcesALevel) {
   EXPECT_THAT([] { find_simd_level("sse"); }, ThrowsMessage<InvalidArgument>(HasSubstr("avx2")));
-  EXPECT_THROW(find_simd_level(simd_levels().back().name == "neon" ? "avx2" : "neon"), Unsupported);
+  EXPECT_THROW(find_simd_level(simd_levels().back().vectors == "neon" ? "avx2" : "neon"), Unsupported);
   setenv("FUSEMM_SIMD", "portable", 1);
   EXPECT_EQ(this_machine().simd.name, "portable");
   unsetenv("FUSEMM_SIMD");

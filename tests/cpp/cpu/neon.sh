@@ -26,11 +26,11 @@ for level in neon portable; do
 done
 sh tests/cpp/cpu/check_symbols.sh aarch64-linux-gnu-nm $out/neon.o $out/portable.o
 
-for folder in src/core src/ir src/lower src/cpu tests/cpp/support; do
+for folder in src/core src/ir src/ir/builtins src/lower src/target src/cpu tests/cpp/support; do
   unite "$(basename $folder)" $folder/*.cpp
 done
 unite tests cpu/kernel_test.cpp cpu/routines_test.cpp
 unite google src/gtest-all.cc src/gmock-all.cc src/gtest_main.cc
 compile $out/*.o -o $out/cpu_test
 
-OMP_WAIT_POLICY=passive qemu-aarch64 -L /usr/aarch64-linux-gnu $out/cpu_test --gtest_filter='*/neon:CpuKernel.*:CpuPlans.*' "$@"
+OMP_WAIT_POLICY=passive qemu-aarch64 -L /usr/aarch64-linux-gnu $out/cpu_test --gtest_filter='*/neon*:CpuKernel.*:CpuPlans.*' "$@"
