@@ -73,14 +73,23 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
   return {l2_elements / 2, widest / 2, runs_along_k(roles_.streamed) ? usual_k : usual_k / 2, kLongestBlockK};
 }
 
-std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) const {
-  // A K that is only a little longer is better left whole.
-  const bool is_whole = order_ == SumOrder::any && k <= std::min(limits_.usual_k * 5 / 4, limits_.longest_k);
-  const std::int64_t widest =
-      std::min(limits_.lines, limits_.elements / (is_whole ? k : std::min(k, limits_.usual_k)));
+std::vector<std::int64_t> Blocking::resident_sizes(std::int64_t k, int threads) const {
   const std::int64_t width = has_transposed_codes(roles_.resident) ? kCodeRun : roles_.kernel.width;
+  const auto sizes_for = [&](std::int64_t block_k) {
+    return sizes(!swapped_, std::min(limits_.lines, limits_.elements / block_k), width, threads);
+  };
+  std::vector<std::int64_t> found = sizes_for(std::min(k, limits_.usual_k));
+  // A K that is only a little longer than usual may be better left whole.
+  if (order_ == SumOrder::fixed || k > std::min(2 * limits_.usual_k, limits_.longest_k)) return found;
+  for (const std::int64_t size : sizes_for(k)) {
+    if (std::ranges::count(found, size) == 0) found.push_back(size);
+  }
+  return found;
+}
+
+std::vector<std::array<int, 3>> Blocking::tiles(std::int64_t k, int threads) const {
   std::vector<std::array<int, 3>> found;
-  for (const std::int64_t resident : sizes(!swapped_, widest, width, threads)) {
+  for (const std::int64_t resident : resident_sizes(k, threads)) {
     const std::int64_t granule = k_granule();
     const std::int64_t longest_k =
         std::max(std::min(limits_.elements / resident, limits_.longest_k) / granule * granule, granule);

@@ -32,6 +32,7 @@ class Blocking {
   [[nodiscard]] BlockLimits find_limits(bool packs_resident) const;
   [[nodiscard]] std::vector<std::int64_t> sizes(bool of_columns, std::int64_t limit, std::int64_t granule,
                                                 int threads) const;
+  [[nodiscard]] std::vector<std::int64_t> resident_sizes(std::int64_t k, int threads) const;
   [[nodiscard]] std::int64_t k_granule() const;
   [[nodiscard]] std::int64_t streamed_limit(std::int64_t resident) const;
 
