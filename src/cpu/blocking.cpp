@@ -79,9 +79,9 @@ std::vector<std::int64_t> Blocking::resident_sizes(std::int64_t k, int threads) 
     return sizes(!swapped_, std::min(limits_.lines, limits_.elements / block_k), width, threads);
   };
   std::vector<std::int64_t> found = sizes_for(std::min(k, limits_.usual_k));
-  // A K that is only a little longer than usual may be better left whole.
-  if (order_ == SumOrder::fixed || k > std::min(2 * limits_.usual_k, limits_.longest_k)) return found;
-  for (const std::int64_t size : sizes_for(k)) {
+  if (order_ == SumOrder::fixed || limits_.usual_k == limits_.longest_k) return found;
+  // A narrower block takes K in fewer parts, or whole.
+  for (const std::int64_t size : sizes_for(std::min(k, limits_.usual_k * 3 / 2))) {
     if (std::ranges::count(found, size) == 0) found.push_back(size);
   }
   return found;
