@@ -79,9 +79,11 @@ std::vector<std::int64_t> Blocking::resident_sizes(std::int64_t k, int threads) 
     return sizes(!swapped_, std::min(limits_.lines, limits_.elements / block_k), width, threads);
   };
   std::vector<std::int64_t> found = sizes_for(std::min(k, limits_.usual_k));
-  if (order_ == SumOrder::fixed || limits_.usual_k == limits_.longest_k) return found;
-  // A narrower block takes K in fewer parts, or whole.
-  for (const std::int64_t size : sizes_for(std::min(k, limits_.usual_k * 3 / 2))) {
+  // A narrower block takes K in fewer parts, but with few panels streamed lines come too often from afar.
+  constexpr std::int64_t kFewestPanels = 4;
+  const std::int64_t longer_k = std::min({k, limits_.usual_k * 3 / 2, limits_.longest_k});
+  if (order_ == SumOrder::fixed || limits_.elements / longer_k < kFewestPanels * width) return found;
+  for (const std::int64_t size : sizes_for(longer_k)) {
     if (std::ranges::count(found, size) == 0) found.push_back(size);
   }
   return found;

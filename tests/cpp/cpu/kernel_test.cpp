@@ -113,11 +113,11 @@ TEST_P(Kernels, AnyBlockingServesAnyEpilogue) {
 
 TEST_P(Kernels, LargerProblemsAreSharedAmongThreads) {
   const std::vector<std::pair<std::string_view, std::vector<Dims>>> problems = {
-      {"h = a @ b.mT + c; return h, h.amax(dim=0), h.sum(dim=1), h.sum()", {{97, 70}, {131, 70}, {97, 131}}},
+      {"h = a @ b.mT + c; return h, h.amax(dim=0), h.sum(dim=1), h.sum()", {{97, 90}, {131, 90}, {97, 131}}},
       {"y = a.mT @ b", {{3001, 9}, {3001, 21}}},
       {"y = a @ b.mT", {{1, 301}, {530, 301}}},
       {"y = a @ b.mT", {{7, 303}, {530, 303}}},
-      {"y = a @ b.mT", {{3, 110, 20}, {3, 64, 20}}},
+      {"y = a @ b.mT", {{3, 110, 40}, {3, 64, 40}}},
       {"y = a @ b", {{3, 130}, {130, 1030}}},
       {"y = (a @ b).sum(dim=(0, 2))", {{70, 3, 20, 5}, {70, 3, 5, 9}}},
       {"return (a * 2).sum(dim=0), a.argmax(dim=0), a + 1", {{2100, 33}}},
