@@ -13,7 +13,7 @@ namespace fusemm::cpu {
 namespace {
 
 using simd::kChunk;
-using Form = MicroKernel::Form;
+using simd::Vectorization;
 
 /// A pitch of whole chunks that does not send all rows to the same cache sets.
 std::int64_t spread_pitch(std::int64_t elements, std::int64_t bytes) {
@@ -104,14 +104,16 @@ class BlockedProduct::Run {
         k_range_(k_range),
         calls_(product.panels_ * ceil_div(resident_.count, kernel_.width)),
         held_(*std::launder(reinterpret_cast<Held*>(scratch + product.held_at_))) {
-    const bool is_whole = kernel_.form != Form::outer || resident_.count % kernel_.lanes == 0;
+    const bool is_whole =
+        kernel_.vectorization != Vectorization::outer || resident_.count % kernel_.lanes == 0;
     if (!schedule_.swapped && is_whole) destination_ = sink.destination(tile);
   }
 
   void all_blocks() {
     for (std::int64_t done = 0; done < k_range_.count; done += schedule_.block_k) {
       block_ = k_range_.part(done, schedule_.block_k);
-      padded_k_ = kernel_.form == Form::outer ? round_up(block_.count, kernel_.k_step) : block_.count;
+      padded_k_ = kernel_.vectorization == Vectorization::outer ? round_up(block_.count, kernel_.k_step)
+                                                                : block_.count;
       hold_resident();
       for (int i = 0; i < std::ssize(product_.streamed_) && !schedule_.packs_streamed; ++i)
         in_place_[i] = product_.streamed_[i].view(call_, {batch_, streamed_, block_});
@@ -137,7 +139,7 @@ class BlockedProduct::Run {
     std::byte* const packed = scratch_ + product_.resident_at_[index];
     if (schedule_.packs_resident) return pack_resident(operand, block, packed);
     Factor lines = {operand.view(call_, block)};
-    if (kernel_.form == Form::dot) return lines;
+    if (kernel_.vectorization == Vectorization::dot) return lines;
     if (!product_.has_panels_) lines.body.pitch = kernel_.width;
     lines.body.count -= resident_.count % kernel_.lanes;
     if (lines.body.count < resident_.count) {
@@ -148,11 +150,12 @@ class BlockedProduct::Run {
   }
 
   [[nodiscard]] Factor pack_resident(const PanelReader& operand, const Block& block, std::byte* to) const {
-    if (kernel_.form == Form::dot)
+    if (kernel_.vectorization == Vectorization::dot)
       return {operand.pack_lines(call_, block, padded_k_, to, product_.resident_pitch_)};
     // A panel with gaps would use only some of the cache's sets.
     const std::int64_t width = std::min(kernel_.width, round_up(resident_.count, kernel_.lanes));
-    if (kernel_.form == Form::grouped) return {operand.pack_groups(call_, block, to, width)};
+    if (kernel_.vectorization == Vectorization::grouped)
+      return {operand.pack_groups(call_, block, to, width)};
     const simd::Lines panels = operand.pack_panels(call_, block, padded_k_, to, width);
     const std::int64_t elements = round_up(resident_.count, width) * padded_k_;
     if (kernel_.recode_panels != nullptr)
@@ -252,7 +255,9 @@ class BlockedProduct::Run {
   simd::Prefetches plan_prefetches(std::int64_t subtile, std::int64_t line) {
     if (product_.fits_cache_) return {};
     // With a single pass along K, the processor's own prefetching does better.
-    if (kernel_.form == Form::dot && calls_ == product_.panels_ && !schedule_.packs_streamed) return {};
+    if (kernel_.vectorization == Vectorization::dot && calls_ == product_.panels_ &&
+        !schedule_.packs_streamed)
+      return {};
     queue_.clear();
     if (product_.prefetches_streamed_) prefetch_streamed(line);
     if (product_.prefetches_resident_) prefetch_resident(line);
@@ -395,7 +400,7 @@ void BlockedProduct::reserve(const lower::Step& step, MemoryPlan& scratch) {
   const bool accumulators_wait = schedule_.block_k * schedule_.splits < longest_segment(*step.product).k;
   for (int i = 0; i < std::ssize(resident_); ++i)
     resident_at_[i] = scratch.reserve(packed * resident_pitch_ * roles_.resident_bytes);
-  const bool packs_edges = kernel_.form == Form::outer && kernel_.k_step > 1;
+  const bool packs_edges = kernel_.vectorization == Vectorization::outer && kernel_.k_step > 1;
   for (int i = 0; i < std::ssize(streamed_) && (schedule_.packs_streamed || packs_edges); ++i)
     streamed_at_[i] = scratch.reserve(group_ * streamed_pitch_ * roles_.streamed_bytes);
   for (int panel = 0; panel < panels_; ++panel) {

@@ -70,7 +70,7 @@ class TileCost {
   }
 
  private:
-  [[nodiscard]] bool is_dot() const { return roles_.kernel.form == MicroKernel::Form::dot; }
+  [[nodiscard]] bool is_dot() const { return roles_.kernel.vectorization == simd::Vectorization::dot; }
 
   static bool is_far(const lower::Operand& operand) {
     return std::abs(inner_stride(operand.map().column)) * bytes_of(operand.dtype()) > kNearBytes;
@@ -79,7 +79,7 @@ class TileCost {
   /// A few streamed lines against all the resident ones.
   [[nodiscard]] double panel_cycles(std::int64_t lines, std::int64_t resident) const {
     const MicroKernel& kernel = roles_.kernel;
-    const bool is_outer = kernel.form == MicroKernel::Form::outer;
+    const bool is_outer = kernel.vectorization == simd::Vectorization::outer;
     const std::int64_t units = ceil_div(resident, kernel.lanes);
     const std::int64_t per_call = kernel.width / kernel.lanes;
     const double k_step = real(kernel.k_step);

@@ -39,13 +39,13 @@ void PanelReader::write_words(const Call& call, const Block& block, Target to) c
 }
 
 void PanelReader::write_words_along_k(const Call& call, const Block& block, Target to) const {
-  constexpr Extent kSubtile = {16, 256};
-  constexpr std::int64_t kPitch = kSubtile.columns + simd::kChunk;
-  alignas(kCacheLine) std::byte words[kSubtile.rows * kPitch * kWordBytes];
-  for (std::int64_t line = 0; line < block.rows.count; line += kSubtile.rows) {
-    for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kSubtile.columns) {
-      const Block part = {block.batch, block.rows.part(line, kSubtile.rows),
-                          block.columns.part(word * in_word_, kSubtile.columns * in_word_)};
+  constexpr Extent kWords = {16, 256};
+  constexpr std::int64_t kPitch = kWords.columns + simd::kChunk;
+  alignas(kCacheLine) std::byte words[kWords.rows * kPitch * kWordBytes];
+  for (std::int64_t line = 0; line < block.rows.count; line += kWords.rows) {
+    for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kWords.columns) {
+      const Block part = {block.batch, block.rows.part(line, kWords.rows),
+                          block.columns.part(word * in_word_, kWords.columns * in_word_)};
       const Extent extent = {part.rows.count, quotient(part.columns.count + in_word_ - 1, in_word_)};
       for (std::int64_t row = 0; row < extent.rows; ++row)
         std::memset(words + (row * kPitch + extent.columns - 1) * kWordBytes, 0, kWordBytes);
@@ -56,15 +56,15 @@ void PanelReader::write_words_along_k(const Call& call, const Block& block, Targ
 }
 
 void PanelReader::write_words_across(const Call& call, const Block& block, Target to) const {
-  constexpr Extent kSubtile = {kShortK, 128};  // Words along K, and lines.
-  constexpr std::int64_t kPitch = kSubtile.columns;
-  alignas(kCacheLine) std::byte elements[kSubtile.rows * kPitch * kWordBytes];
-  alignas(kCacheLine) std::byte words[kSubtile.rows * kPitch * kWordBytes];
+  constexpr Extent kWords = {kShortK, 128};  // Words along K, and lines.
+  constexpr std::int64_t kPitch = kWords.columns;
+  alignas(kCacheLine) std::byte elements[kWords.rows * kPitch * kWordBytes];
+  alignas(kCacheLine) std::byte words[kWords.rows * kPitch * kWordBytes];
   const std::int64_t row_bytes = kPitch * mover_.to_bytes();
-  for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kSubtile.rows) {
-    for (std::int64_t line = 0; line < block.rows.count; line += kSubtile.columns) {
-      const Block part = {block.batch, block.rows.part(line, kSubtile.columns),
-                          block.columns.part(word * in_word_, kSubtile.rows * in_word_)};
+  for (std::int64_t word = 0; word * in_word_ < block.columns.count; word += kWords.rows) {
+    for (std::int64_t line = 0; line < block.rows.count; line += kWords.columns) {
+      const Block part = {block.batch, block.rows.part(line, kWords.columns),
+                          block.columns.part(word * in_word_, kWords.rows * in_word_)};
       const Extent extent = {quotient(part.columns.count + in_word_ - 1, in_word_), part.rows.count};
       std::fill(elements + part.columns.count * row_bytes, elements + extent.rows * in_word_ * row_bytes,
                 std::byte{});

@@ -59,8 +59,8 @@ bool Roles::streams_in_place() const {
 bool Roles::holds_in_place(std::int64_t lines) const {
   if (has_panels()) return lines % kernel.width == 0;
   if (!is_plain(resident, kernel.resident_type)) return false;
-  return kernel.form == MicroKernel::Form::dot ? runs_along_k(resident)
-                                               : kernel.k_step == 1 && lies_side_by_side(resident);
+  return kernel.vectorization == simd::Vectorization::dot ? runs_along_k(resident)
+                                                          : kernel.k_step == 1 && lies_side_by_side(resident);
 }
 
 bool Roles::has_panels() const {

@@ -109,6 +109,14 @@ class TileKernel {
     }
   }
 
+  template <int kTile>
+  static void store(Sum* rows, std::int64_t pitch) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
+                 :
+                 : "r"(rows), "r"(pitch * sizeof(Sum)), "i"(kTile)
+                 : "memory");
+  }
+
   template <int kSum, int kLeft, int kRight>
   static void multiply_add() {
     if constexpr (kIsInteger) {
@@ -126,12 +134,8 @@ class TileKernel {
     const bool is_direct = !job.accumulate && job.streamed.count == kDown * kSide;
     Sum* const to = is_direct ? accumulators : staged;
     const std::int64_t pitch = is_direct ? job.accumulator_pitch : kPitch;
-    for_tiles<kDown, kAcross>([&]<int kI, int kJ>() {
-      asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
-                   :
-                   : "r"(to + (kI * pitch + kJ) * kSide), "r"(pitch * sizeof(Sum)), "i"(2 * kI + kJ)
-                   : "memory");
-    });
+    for_tiles<kDown, kAcross>(
+        [&]<int kI, int kJ>() { store<2 * kI + kJ>(to + (kI * pitch + kJ) * kSide, pitch); });
     if (is_direct) return;
     const Multiplication sizes = job;
     for (std::int64_t line = 0; line < sizes.streamed.count;

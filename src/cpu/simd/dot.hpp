@@ -36,7 +36,7 @@ class DotKernel {
  public:
   static constexpr MicroKernel describe(DType stored = Arithmetic::kElementType) {
     return {.name = "dot",
-            .form = MicroKernel::Form::dot,
+            .vectorization = Vectorization::dot,
             .multiply = multiply,
             .streamed_type = stored,
             .resident_type = Arithmetic::kElementType,
@@ -121,7 +121,7 @@ class GroupedKernel {
   static constexpr MicroKernel describe() {
     constexpr DType kType = Floats<Isa, T>::kSumType;
     return {.name = "grouped",
-            .form = MicroKernel::Form::grouped,
+            .vectorization = Vectorization::grouped,
             .multiply = multiply,
             .streamed_type = kType,
             .resident_type = kType,

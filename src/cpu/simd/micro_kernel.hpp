@@ -70,19 +70,20 @@ struct FlushGuard {
   Multiply multiply = nullptr;
 };
 
-struct MicroKernel {
-  enum class Form : std::uint8_t {
-    /// Resident lines lie side by side in panels, `k_group` elements of each together. Their count is rounded
-    /// up to `lanes`, and K to `k_step`. Streamed lines have a step of 1, unless `k_group` is 1.
-    outer,
-    /// Both kinds of line have a step of 1.
-    dot,
-    /// For a few resident lines. As `outer` with groups of kGroupBytes, but for any K.
-    grouped,
-  };
+/// What lies along the lanes of a MicroKernel's vectors.
+enum class Vectorization : std::uint8_t {
+  /// Resident lines lie side by side in panels, `k_group` elements of each together. Their count is rounded
+  /// up to `lanes`, and K to `k_step`. Streamed lines have a step of 1, unless `k_group` is 1.
+  outer,
+  /// Both kinds of line have a step of 1.
+  dot,
+  /// For a few resident lines. As `outer` with groups of kGroupBytes, but for any K.
+  grouped,
+};
 
+struct MicroKernel {
   const char* name = nullptr;
-  Form form = Form::outer;
+  Vectorization vectorization = Vectorization::outer;
   Multiply multiply = nullptr;
 
   DType streamed_type = DType::f32;

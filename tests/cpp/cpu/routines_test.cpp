@@ -250,9 +250,9 @@ TEST_P(Routines, FoldsKeepNanAndTiesAndLeaveOutPadding) {
 
 void check_multiplication(const simd::MicroKernel& kernel, simd::Multiply multiply, Extent extent,
                           std::int64_t k) {
-  using Form = simd::MicroKernel::Form;
-  const std::int64_t depth = kernel.form == Form::outer ? round_up(k, kernel.k_step) : k;
-  const std::int64_t width = kernel.form == Form::dot ? 1 : kernel.width;
+  using simd::Vectorization;
+  const std::int64_t depth = kernel.vectorization == Vectorization::outer ? round_up(k, kernel.k_step) : k;
+  const std::int64_t width = kernel.vectorization == Vectorization::dot ? 1 : kernel.width;
   const std::int64_t pitch = round_up(extent.columns, width);
   const std::int64_t panel = width * round_up(depth, kernel.k_group);
   test::Random random(depth);
