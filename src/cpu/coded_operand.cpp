@@ -63,7 +63,7 @@ CodedOperand::CodedOperand(const simd::Routines& routines, const lower::Operand&
   line_step_ = table_lines_ > 1 ? offset_at(groups, groups_per_word_) / groups_per_word_ : 0;
 }
 
-simd::CodeRows CodedOperand::rows(const Call& call, const Block& block, ScaleTables& tables) const {
+simd::CodeRows CodedOperand::rows(const Call& call, const Block& block, RowTables& tables) const {
   static constexpr std::array<float, simd::kTableSlack> kUnscaled = {1};
   const Range k = block.columns;
   simd::CodeRows found{.codes = row_address(call, *codes_, block) + k.first / 8 * bits_of(decoding_->type),
@@ -82,9 +82,9 @@ simd::CodeRows CodedOperand::rows(const Call& call, const Block& block, ScaleTab
   found.lead = repeats ? k.first & (granule_ - 1) : k.first - first_line * line;
   found.table_pitch = repeats ? ((found.lead + k.count - 1) >> found.shift) + 1 : stored_pitch;
   found.count =
-      std::min(found.count, quotient(ScaleTables::kEntries, std::max(found.table_pitch, stored_pitch)));
+      std::min(found.count, quotient(RowTables::kEntries, std::max(found.table_pitch, stored_pitch)));
   const auto read = [&](const lower::Access& table, float* to) {
-    alignas(kCacheLine) float groups[ScaleTables::kEntries];
+    alignas(kCacheLine) float groups[RowTables::kEntries];
     read_table(call, table, {block.batch, block.rows.part(0, found.count), lines}, repeats ? groups : to);
     if (repeats) repeat_entries(found, k.first - first_line * line, stored_pitch, groups, to);
     return to;
@@ -98,7 +98,7 @@ simd::CodeRows CodedOperand::rows(const Call& call, const Block& block, ScaleTab
 /// The block's columns are lines of the table. Those past its end, for a row's padding, give zeros.
 void CodedOperand::read_table(const Call& call, const lower::Access& table, const Block& words,
                               float* to) const {
-  alignas(kCacheLine) std::byte narrow[ScaleTables::kEntries * 2];
+  alignas(kCacheLine) std::byte narrow[RowTables::kEntries * 2];
   std::byte* const gathered = table_dtype_ == DType::f32 ? reinterpret_cast<std::byte*>(to) : narrow;
   const Source from =
       Source{row_address(call, table, words), inner_stride(table.map.row) / groups_per_word_, line_step_}
@@ -143,9 +143,9 @@ void CodedOperand::decode_rows(const Call& call, const Block& block, Target to) 
   constexpr std::int64_t kBufferRows = 16;
   constexpr std::int64_t kBufferK = 2 * kCodeRun;
   alignas(kCacheLine) std::byte buffer[kBufferRows * kBufferK * sizeof(float)];
-  ScaleTables tables;
+  RowTables tables;
   const std::int64_t bytes = copy_values_.to_bytes();
-  const std::int64_t longest = ScaleTables::kEntries / 2 * std::min(granule_, kCodeRun);
+  const std::int64_t longest = RowTables::kEntries / 2 * std::min(granule_, kCodeRun);
   for (std::int64_t k = block.columns.first; k < block.columns.end();) {
     const std::int64_t skipped = k % kCodeRun;
     const std::int64_t left = block.columns.end() - k;

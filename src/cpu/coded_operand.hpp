@@ -19,14 +19,14 @@ class CodedOperand {
   [[nodiscard]] const lower::Decoding& decoding() const { return *decoding_; }
 
   /// Room for some rows' scales and zero points as the routines take them: in f32, a row at a time.
-  struct ScaleTables {
+  struct RowTables {
     static constexpr std::int64_t kEntries = 2048;
     alignas(kCacheLine) float scales[kEntries + simd::kTableSlack];
     alignas(kCacheLine) float zero_points[kEntries + simd::kTableSlack];
   };
 
   /// The first rows of a block of whole runs, as far as they are evenly spaced and `tables` has room.
-  [[nodiscard]] simd::CodeRows rows(const Call& call, const Block& block, ScaleTables& tables) const;
+  [[nodiscard]] simd::CodeRows rows(const Call& call, const Block& block, RowTables& tables) const;
 
   /// Writes the block's values, in any layout.
   void decode(const Call& call, const Block& block, Target to) const;

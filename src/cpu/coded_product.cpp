@@ -99,7 +99,7 @@ class CodedProduct final : public TileProduct {
                                   .line_step = left_is_coded_ ? 1 : pitch_,
                                   .row_step = left_is_coded_ ? pitch_ : 1};
     const auto kernel = kernels_.multiply[std::countr_zero<std::uint64_t>(padded(lines.rows))];
-    CodedOperand::ScaleTables tables;
+    CodedOperand::RowTables tables;
     for (std::int64_t row = 0; row < rows.count; row += job.rows.count) {
       job.rows = coded.rows(call, {lines.batch, rows.part(row, rows.count), runs}, tables);
       job.accumulators = accumulators + row * job.row_step;
