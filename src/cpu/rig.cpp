@@ -52,7 +52,6 @@ class CpuRig final : public target::Rig {
   void copy(void* to, const void* from, std::size_t bytes) override {
     std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
   }
-  [[nodiscard]] int runs_in_a_row() const override { return 1; }
 
   std::vector<double> time(std::span<const std::function<void()>> runs) override {
     std::vector<double> seconds;

@@ -42,7 +42,16 @@ class Rig {
   /// Each side may be the host's or the device's. It waits for all earlier work, and for the copy.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
   /// How many runs show a kernel's time in a stream of others.
-  [[nodiscard]] virtual int runs_in_a_row() const = 0;
+  [[nodiscard]] virtual int runs_in_a_row() const { return 1; }
+  /// Runs whose inputs add up to this find none of them in the cache.
+  [[nodiscard]] virtual std::int64_t rotated_bytes() const { return 0; }
+  /// How long the clock takes to follow a kernel's power.
+  [[nodiscard]] virtual double settling_seconds() const { return 0; }
+  /// enqueue(arguments), in the form that takes the host least time.
+  virtual std::function<void()> recorded(const Arguments& arguments,
+                                         std::function<void(const Arguments&)> enqueue) {
+    return std::bind_front(std::move(enqueue), arguments);
+  }
   /// Runs each once, in order, each from a cold L2 cache, and gives its seconds on the device.
   virtual std::vector<double> time(std::span<const std::function<void()>> runs) = 0;
 };

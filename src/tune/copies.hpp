@@ -11,13 +11,21 @@
 
 namespace fusemm::tune {
 
+using InputSets = std::vector<std::vector<void*>>;
+
 struct InputCopies {
-  /// The caller's addresses, and then those of each copy.
-  std::vector<std::vector<void*>> sets;
+  InputSets sets;  ///< The addresses for each run: first the caller's.
   std::vector<std::shared_ptr<void>> memory;
 };
 
 /// Makes no copies of inputs that are large, or have gaps that may not be read, or if there is no room.
 InputCopies copy_inputs(Rig& rig, const lower::Problem& problem, std::span<void* const> tensors);
+
+/// How many sets of inputs, of `bytes` each, the runs should go through.
+std::int64_t sets_to_rotate(const Rig& rig, std::int64_t bytes);
+
+/// Runs the kernel on each set, with the rest of `arguments`.
+std::function<void()> run_over(Rig& rig, const target::Kernel& kernel, const target::Arguments& arguments,
+                               InputSets sets);
 
 }  // namespace fusemm::tune

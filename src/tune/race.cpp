@@ -1,8 +1,6 @@
 #include "tune/race.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "core/interrupt.hpp"
@@ -15,14 +13,6 @@ constexpr int kFewestRounds = 3;
 constexpr int kMostRounds = 100;
 /// A run drops out when its best time is this many times the leader's typical one.
 constexpr double kHopeless = 1.15;
-
-constexpr std::size_t kMostFinalists = 3;
-/// A larger gain is more than the power limit takes back.
-constexpr double kSureGain = 1.1;
-// Seconds.
-constexpr double kRunOffSeconds = 0.7;
-constexpr double kLongTurn = 0.04;
-constexpr double kShortestRun = 20e-6;  ///< The host cannot queue shorter ones as fast as they run.
 
 /// The mean of the middle half of sorted samples. It ignores outliers, and is finer than the clock's tick.
 double typical(std::span<const double> samples) {
@@ -71,33 +61,6 @@ std::vector<double> race(Rig& rig, std::span<const std::function<void()>> runs, 
   for (std::size_t index = 0; index < runs.size(); ++index) {
     if (lags[index] > 0) times[index] = lags[index] * best;
   }
-  return times;
-}
-
-std::vector<double> run_off(Rig& rig, std::span<const std::function<void()>> runs, std::vector<double> times,
-                            Progress* progress) {
-  const double best = *std::min_element(times.begin(), times.end());
-  std::vector<std::size_t> finalists(runs.size());
-  std::iota(finalists.begin(), finalists.end(), 0);
-  std::stable_sort(finalists.begin() + 1, finalists.end(),
-                   [&](std::size_t a, std::size_t b) { return times[a] < times[b]; });
-  finalists.resize(std::min(finalists.size(), kMostFinalists));
-  while (finalists.size() > 1 && times[finalists.back()] * kLeastGain > times[0]) finalists.pop_back();
-  const bool is_settled = finalists.size() == 1 || best * kSureGain < times[0];
-  if (is_settled || best < kShortestRun * rig.runs_in_a_row() || best > kLongTurn) return times;
-
-  const double repeats = std::ceil(kLongTurn / best);
-  std::vector<std::function<void()>> turns;
-  turns.reserve(finalists.size());
-  for (const std::size_t index : finalists) {
-    turns.emplace_back([&, index] {
-      for (int repeat = 0; repeat < repeats; ++repeat) runs[index]();
-    });
-  }
-  const std::vector<double> seconds = race(rig, turns, kRunOffSeconds, progress);
-  times.assign(runs.size(), std::numeric_limits<double>::infinity());
-  for (std::size_t place = 0; place < finalists.size(); ++place)
-    times[finalists[place]] = seconds[place] / repeats;
   return times;
 }
 

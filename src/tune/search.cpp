@@ -14,6 +14,7 @@
 #include "tune/copies.hpp"
 #include "tune/progress.hpp"
 #include "tune/race.hpp"
+#include "tune/run_off.hpp"
 #include "tune/scratch.hpp"
 
 namespace fusemm::tune {
@@ -91,27 +92,21 @@ class Search {
   Tuned choose(int level, const InputCopies& inputs) {
     std::vector<std::function<void()>> runs;
     runs.reserve(candidates_.size());
-    for (const Trial& candidate : candidates_) {
-      runs.emplace_back([&] {
-        target::Arguments arguments = arguments_;
-        for (const std::vector<void*>& tensors : inputs.sets) {
-          arguments.tensors = tensors;
-          candidate.kernel->run(arguments);
-        }
-      });
-    }
+    for (const Trial& candidate : candidates_)
+      runs.push_back(run_over(rig_, *candidate.kernel, arguments_, inputs.sets));
     const std::vector<double> heats =
         race(rig_, runs, runs.size() > 1 ? kSecondsAtLevel.at(level - 1) : 0, &progress_);
-    std::vector<double> seconds = run_off(rig_, runs, heats, &progress_);
+    std::vector<Contender> contenders;
+    for (std::size_t index = 0; index < runs.size(); ++index)
+      contenders.push_back({runs[index], heats[index]});
+    auto [winner, seconds] = run_off(rig_, contenders, &progress_);
     const auto sets = static_cast<double>(inputs.sets.size());
     for (std::size_t index = 0; index < seconds.size(); ++index) {
-      const bool ran_again = seconds[index] != heats[index] && std::isfinite(seconds[index]);
+      const bool ran_again = seconds[index] != heats[index];
       seconds[index] /= sets;
       log_line(text("  {:10.2f} us  {}{}", heats[index] / sets * 1e6, to_string(candidates_[index].choices),
                     ran_again ? text(", and {:.2f} us in long turns", seconds[index] * 1e6) : ""));
     }
-    std::size_t winner = std::min_element(seconds.begin(), seconds.end()) - seconds.begin();
-    if (seconds[winner] * kLeastGain > seconds[0]) winner = 0;
     return {candidates_[winner].kernel,
             {.level = level,
              .choices = candidates_[winner].choices,

@@ -2,7 +2,9 @@
 // random numbers, and for long enough that the power limit acts.
 #include <algorithm>
 #include <bit>
+#include <future>
 #include <iostream>
+#include <numeric>
 #include <random>
 #include <set>
 #include <thread>
@@ -12,9 +14,13 @@
 #include "core/integers.hpp"
 #include "core/interrupt.hpp"
 #include "fusemm/error.hpp"
+#include "gpu/codegen/codegen.hpp"
 #include "gpu/cuda/backend.hpp"
+#include "gpu/cuda/module.hpp"
+#include "gpu/plan/joining.hpp"
 #include "samples.hpp"
-#include "tune/rig.hpp"
+#include "tune/copies.hpp"
+#include "tune/run_off.hpp"
 
 namespace fusemm::cost_model {
 namespace {
@@ -44,10 +50,39 @@ std::vector<Config> worth_timing(const gpu::GpuPlan& plan, std::mt19937& engine)
   return configs;
 }
 
-struct Contender {
+struct Entrant {
   Config config;
   std::unique_ptr<target::Kernel> kernel;
 };
+
+/// Its kernels are in the disk cache. To load them now would disturb the timing of others.
+std::vector<Entrant> compiled_field(const Workload& workload, const gpu::Gpu& gpu, unsigned seed) {
+  std::mt19937 engine(seed);
+  lower::Problem problem = workload.problem();
+  problem.omitted = 0;
+  std::vector<Entrant> field;
+  for (const Config& config : worth_timing(gpu::make_plan(problem, workload.options(), gpu), engine)) {
+    const gpu::GpuPlan plan = gpu::make_plan(problem, workload.options(config), gpu);
+    if (plan.pipeline.workspace_bytes > kArenaBytes) continue;
+    for (const gpu::JoinedLaunches& kernel : gpu::kernels_of(plan, true))
+      cuda::binary_of(gpu::source_of(kernel), gpu::kernel_name(kernel), gpu.capability);
+    field.push_back({config, cuda::make_kernel(problem, workload.options(config), 0, {})});
+  }
+  return field;
+}
+
+/// Groups as uneven as a router's that is in balance, or places at random.
+std::vector<std::int32_t> values_of(const IndexArgument& argument) {
+  std::mt19937 engine;
+  std::vector<std::int32_t> values(argument.count);
+  if (!argument.holds_ends) {
+    for (std::int32_t& value : values) value = static_cast<std::int32_t>(engine() % argument.extent);
+    return values;
+  }
+  for (std::int64_t row = 0; row < argument.extent; ++row) ++values[engine() % values.size()];
+  std::partial_sum(values.begin(), values.end(), values.begin());
+  return values;
+}
 
 class Bench {
  public:
@@ -67,32 +102,51 @@ class Bench {
     for (std::int64_t at = bytes; at < kArenaBytes; at *= 2) rig_->copy(start + at, start, at);
   }
 
-  /// The clock swings by a tenth at the power limit, so the contenders take turns, several times over.
-  std::vector<double> microseconds(const lower::Problem& problem, std::span<const Contender> contenders) {
-    constexpr std::size_t kRounds = 5;
-    std::vector<int> runs(contenders.size(), 1);
-    std::vector<std::function<void()>> turns;
-    for (std::size_t turn = 0; turn < kRounds * contenders.size(); ++turn) {
-      turns.emplace_back([&, index = turn % contenders.size()] {
-        for (int run = 0; run < runs[index]; ++run) launch(problem, *contenders[index].kernel);
-      });
+  std::vector<double> microseconds(const Workload& workload, std::span<const Entrant> field) {
+    constexpr int kRounds = 3;
+    const lower::Problem problem = workload.problem();
+    const tune::InputSets sets = input_sets(workload, problem);
+    // A framework gives a result the memory that the last one has left.
+    std::vector<void*> results;
+    std::int64_t next_result = 0;
+    for (const ir::NodeId id : problem.graph.results)
+      results.push_back(take(results_.get(), next_result, size_of(problem.graph.nodes[id])));
+    std::vector<std::function<void()>> runs;
+    for (const Entrant& entrant : field) {
+      entrant.kernel->compile(false);
+      runs.push_back(tune::run_over(*rig_, *entrant.kernel,
+                                    {.results = results, .workspace = workspace_.get(), .is_trial = true},
+                                    sets));
     }
-    const std::vector<double> rough = rig_->time(std::span(turns).first(contenders.size()));
-    std::ranges::transform(rough, runs.begin(),
-                           [&](double seconds) { return runs_in_a_turn(seconds, std::ranges::min(rough)); });
-    const std::vector<double> seconds = rig_->time(turns);
-    std::vector<double> means(contenders.size());
-    for (std::size_t turn = 0; turn < turns.size(); ++turn)
-      means[turn % means.size()] += 1e6 * seconds[turn] / runs[turn % means.size()] / kRounds;
+    rig_->time(runs);
+    const std::vector<double> rough = rig_->time(runs);
+    const auto count = static_cast<double>(sets.size());
+    // The shortest kernels stay under the power limit.
+    const double settling = rig_->settling_seconds() / (std::ranges::min(rough) < 8e-6 * count ? 8 : 1);
+    std::vector<std::vector<double>> samples(field.size());
+    for (int round = 0; round < kRounds; ++round) {
+      std::vector<tune::Contender> contenders;
+      std::vector<std::size_t> indices;
+      for (std::size_t index = 0; index < field.size(); ++index) {
+        // Those that are far behind need no exact time.
+        if (round > 0 && samples[index][0] > 1.12 * std::ranges::min(samples, {}, first_of)[0]) continue;
+        contenders.push_back({runs[index], rough[index]});
+        indices.push_back(index);
+      }
+      const std::vector<double> seconds = tune::time_settled(*rig_, contenders, settling, round);
+      for (std::size_t place = 0; place < indices.size(); ++place)
+        samples[indices[place]].push_back(seconds[place]);
+    }
+    std::vector<double> means;
+    for (const std::vector<double>& own : samples)
+      means.push_back(1e6 * std::reduce(own.begin(), own.end()) / static_cast<double>(own.size()) / count);
     return means;
   }
 
  private:
-  static int runs_in_a_turn(double seconds, double fastest) {
-    // The host queues so many while the rig empties the cache. Only longer kernels can it keep ahead of.
-    constexpr int kQueuedRuns = 12;
-    if (seconds < 25e-6) return kQueuedRuns;
-    return static_cast<int>((seconds < 1.2 * fastest ? 20e-3 : 3e-3) / seconds) + 1;
+  static double first_of(const std::vector<double>& samples) { return samples.front(); }
+  static std::int64_t size_of(const ir::Node& node) {
+    return element_count(node.shape) * bytes_of(node.dtype);
   }
 
   static void* take(void* arena, std::int64_t& next, std::int64_t bytes) {
@@ -100,27 +154,31 @@ class Bench {
     return static_cast<char*>(arena) + std::exchange(next, next + round_up(bytes, 1024));
   }
 
-  void launch(const lower::Problem& problem, const target::Kernel& kernel) {
-    const auto size_of = [](const ir::Node& node) {
-      return element_count(node.shape) * bytes_of(node.dtype);
-    };
-    std::vector<void*> tensors(problem.arguments.size());
-    std::vector<void*> results;
+  tune::InputSets input_sets(const Workload& workload, const lower::Problem& problem) {
+    std::vector<std::int64_t> bytes(problem.arguments.size());
     for (const ir::Node& node : problem.graph.nodes) {
-      if (node.op == ir::Op::input)
-        tensors[node.attributes[0]] = take(inputs_.get(), next_input_, size_of(node));
+      if (node.op == ir::Op::input) bytes[node.attributes[0]] = size_of(node);
     }
-    // A framework gives a result the memory that the last one has left.
-    std::int64_t next_result = 0;
-    for (const ir::NodeId id : problem.graph.results)
-      results.push_back(take(results_.get(), next_result, size_of(problem.graph.nodes[id])));
-    kernel.run({.tensors = tensors, .results = results, .workspace = workspace_.get()});
+    const std::int64_t held = std::reduce(bytes.begin(), bytes.end()) / (workload.quantized == "-" ? 1 : 4);
+    tune::InputSets sets(tune::sets_to_rotate(*rig_, held));
+    for (std::vector<void*>& set : sets) {
+      for (const std::int64_t size : bytes) set.push_back(take(inputs_.get(), next_input_, size));
+    }
+    indices_.clear();
+    for (const IndexArgument& argument : workload.indices()) {
+      const std::vector<std::int32_t> values = values_of(argument);
+      void* const address = indices_.emplace_back(rig_->allocate(bytes[argument.position])).get();
+      rig_->copy(address, values.data(), bytes[argument.position]);
+      for (std::vector<void*>& set : sets) set[argument.position] = address;
+    }
+    return sets;
   }
 
   std::unique_ptr<target::Rig> rig_;
   std::shared_ptr<void> inputs_;
   std::shared_ptr<void> results_;
   std::shared_ptr<void> workspace_;
+  std::vector<std::shared_ptr<void>> indices_;
   std::int64_t next_input_ = 0;
 };
 
@@ -128,32 +186,26 @@ class Bench {
 
 void collect(const std::vector<Sample>& samples) {
   const gpu::Gpu gpu = cuda::gpu_of(0);
-  std::mt19937 engine;
-  std::vector<std::vector<Contender>> fields;
-  std::vector<const target::Kernel*> kernels;
-  for (const Sample& sample : samples) {
-    lower::Problem problem = sample.workload.problem();
-    problem.omitted = 0;
-    std::vector<Config> configs =
-        worth_timing(gpu::make_plan(problem, sample.workload.options(), gpu), engine);
-    std::ranges::shuffle(configs, engine);  // A drift of the clock must not follow the ranking.
-    std::vector<Contender>& field = fields.emplace_back();
-    for (const Config& config : configs) {
-      auto kernel = cuda::make_kernel(problem, sample.workload.options(config), 0, {});
-      if (kernel->workspace_bytes() > kArenaBytes) continue;
-      kernels.push_back(kernel.get());
-      field.push_back({config, std::move(kernel)});
-    }
-  }
-  run_side_by_side(kernels.size(), std::thread::hardware_concurrency(),
-                   [&](std::size_t index) { kernels[index]->compile(false); });
+  // Later problems compile while earlier ones are timed.
+  std::vector<std::promise<std::vector<Entrant>>> fields(samples.size());
+  const std::jthread compiler([&] {
+    run_side_by_side(
+        samples.size(), std::max(std::thread::hardware_concurrency(), 2U) - 1, [&](std::size_t index) {
+          try {
+            fields[index].set_value(compiled_field(samples[index].workload, gpu, index));
+          } catch (const std::exception& error) {
+            std::cerr << "left out: " << line_of(samples[index].workload) << error.what() << '\n';
+            fields[index].set_value({});
+          }
+        });
+  });
 
   std::cout << line_of(gpu);
   Bench bench;
   for (std::size_t index = 0; index < samples.size(); ++index) {
-    const std::vector<Contender>& field = fields[index];
+    const std::vector<Entrant> field = fields[index].get_future().get();
     if (field.empty()) continue;
-    const std::vector<double> microseconds = bench.microseconds(samples[index].workload.problem(), field);
+    const std::vector<double> microseconds = bench.microseconds(samples[index].workload, field);
     std::cout << line_of(samples[index].workload);
     for (std::size_t rank = 0; rank < field.size(); ++rank)
       std::cout << line_of(Timing{microseconds[rank], field[rank].config});

@@ -35,9 +35,10 @@ lower::Problem Workload::problem() const {
   std::vector<ir::Term> arguments;
   for (const std::string_view sizes : split(shapes, " ")) {
     Dims& shape = all_shapes.emplace_back();
-    for (const std::string_view size : split(sizes, "x")) shape.push_back(number_in<std::int64_t>(size));
-    arguments.emplace_back(
-        builder.tensor(parsed.argument_names().at(arguments.size()), parse_dtype(dtype), shape));
+    const std::vector<std::string_view> parts = split(sizes, ":");
+    for (const std::string_view size : split(parts[0], "x")) shape.push_back(number_in<std::int64_t>(size));
+    arguments.emplace_back(builder.tensor(parsed.argument_names().at(arguments.size()),
+                                          parts.size() > 1 ? DType::i32 : parse_dtype(dtype), shape));
     made.arguments.push_back({contiguous_strides(shape)});
   }
   made.graph = builder.finish(parsed.evaluate(arguments));
@@ -51,6 +52,18 @@ lower::Problem Workload::problem() const {
                                              parse_block_shape(parts.at(2))};
   }
   return made;
+}
+
+std::vector<IndexArgument> Workload::indices() const {
+  std::vector<IndexArgument> found;
+  const std::vector<std::string_view> words = split(shapes, " ");
+  for (std::size_t position = 0; position < words.size(); ++position) {
+    const std::vector<std::string_view> parts = split(words[position], ":");
+    if (parts.size() == 1) continue;
+    found.push_back({position, number_in<std::int64_t>(parts[0]), parts[1] == "ends",
+                     number_in<std::int64_t>(parts.at(2))});
+  }
+  return found;
 }
 
 Options Workload::options(const Config& config) const {

@@ -13,6 +13,14 @@
 
 namespace fusemm::cost_model {
 
+/// An argument of int32, which a shape gives as "128:ends:4096" or "4096:places:512".
+struct IndexArgument {
+  std::size_t position = 0;
+  std::int64_t count = 0;
+  bool holds_ends = false;
+  std::int64_t extent = 0;  ///< Of the axis that it splits or indexes.
+};
+
 /// A program with one product at most.
 struct Workload {
   std::string dtype;
@@ -22,6 +30,7 @@ struct Workload {
   std::string program;
 
   [[nodiscard]] lower::Problem problem() const;
+  [[nodiscard]] std::vector<IndexArgument> indices() const;
   /// With every choice that `config` leaves out at its plainest, or derived by rule.
   [[nodiscard]] Options options(const Config& config = {}) const;
 };

@@ -36,6 +36,8 @@ std::optional<std::string> stored_binary(const std::string& key) {
   return binary;
 }
 
+}  // namespace
+
 std::string binary_of(const std::string& source, const std::string& name, int capability) {
   const std::string key = binary_key(source, capability);
   if (auto binary = stored_binary(key)) return std::move(*binary);
@@ -50,8 +52,6 @@ std::string binary_of(const std::string& source, const std::string& name, int ca
   cache::binaries().store(key, compiled.binary);
   return std::move(compiled.binary);
 }
-
-}  // namespace
 
 Handle load_kernel(int device, const std::string& source, const std::string& name, int shared_bytes) {
   constexpr int kMaxDynamicSharedBytes = 8;

@@ -13,8 +13,10 @@ constexpr int kCallsBeforeRecording = 8;
 constexpr std::size_t kMostRecordings = 256;
 constexpr int kMissesBeforeForgetting = 4096;
 
-/// Graphs belong to a context, and only the primary one is never destroyed. Before 12.3, their kernels cannot
-/// overlap.
+}  // namespace
+
+// Graphs belong to a context, and only the primary one is never destroyed. Before 12.3, their kernels cannot
+// overlap.
 bool can_take_graph(int device, Handle stream) {
   static const bool kKeepsOverlap = driver_version() >= 12'030;
   Handle current = nullptr;
@@ -38,8 +40,6 @@ std::shared_ptr<void> record(target::Arguments arguments, const Recordings::Enqu
   check(driver().instantiate_graph(&executable, graph, 0), "record a call");
   return {executable, driver().destroy_executable};
 }
-
-}  // namespace
 
 bool Recordings::launch(int device, const target::Arguments& arguments, const Enqueue& enqueue) {
   const std::lock_guard lock(mutex_);

@@ -36,4 +36,10 @@ class Recordings {
   int misses_ = 0;  ///< Since there has been no room.
 };
 
+/// The device is current.
+bool can_take_graph(int device, Handle stream);
+
+/// What `enqueue` launches, as an executable graph.
+std::shared_ptr<void> record(target::Arguments arguments, const Recordings::Enqueue& enqueue);
+
 }  // namespace fusemm::cuda

@@ -5,6 +5,7 @@
 #include "gpu/cuda/device.hpp"
 #include "gpu/cuda/memory.hpp"
 #include "gpu/cuda/module.hpp"
+#include "gpu/cuda/recordings.hpp"
 
 namespace fusemm::cuda {
 namespace {
@@ -25,6 +26,7 @@ extern "C" __global__ void evict(uint4* zeros, long long count, long long least_
 }
 )";
 constexpr int kRunsInARow = 4;
+constexpr double kSettlingSeconds = 0.015;
 constexpr long long kEvictCycles = 200'000;
 constexpr unsigned kEvictThreads = 1024;
 constexpr std::int64_t kEvictWordBytes = 16;
@@ -60,7 +62,11 @@ class CudaPlanner final : public target::Planner {
 /// Its device is current for as long as it lives.
 class CudaRig final : public target::Rig {
  public:
-  CudaRig(int device, void* stream) : device_(device), stream_(stream), scope_(device) {}
+  CudaRig(int device, void* stream)
+      : device_(device),
+        stream_(stream),
+        scope_(device),
+        gpu_(gpu_of(device, partition_of(device, stream))) {}
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     try {
@@ -78,15 +84,24 @@ class CudaRig final : public target::Rig {
     synchronize(device_, stream_);
   }
   [[nodiscard]] int runs_in_a_row() const override { return kRunsInARow; }
+  [[nodiscard]] std::int64_t rotated_bytes() const override { return 3 * gpu_.l2_bytes; }
+  [[nodiscard]] double settling_seconds() const override { return kSettlingSeconds; }
+
+  std::function<void()> recorded(const target::Arguments& arguments, Recordings::Enqueue enqueue) override {
+    if (!can_take_graph(device_, stream_)) return Rig::recorded(arguments, std::move(enqueue));
+    return [graph = record(arguments, enqueue), stream = stream_] {
+      check(driver().launch_graph(graph.get(), stream), "launch a candidate's kernels");
+    };
+  }
 
   std::vector<double> time(std::span<const std::function<void()>> runs) override {
     if (!zeros_) prepare_eviction();
     while (events_.size() < 2 * runs.size()) events_.push_back(make_event());
     for (std::size_t index = 0; index < runs.size(); ++index) {
       evict();
-      record(2 * index);
+      mark(2 * index);
       runs[index]();
-      record(2 * index + 1);
+      mark(2 * index + 1);
     }
     synchronize(device_, stream_);
     std::vector<double> seconds;
@@ -106,21 +121,18 @@ class CudaRig final : public target::Rig {
     return {event, driver().destroy_event};
   }
 
-  void record(std::size_t event) {
-    check(driver().record_event(events_[event].get(), stream_), "set a timer");
-  }
+  void mark(std::size_t event) { check(driver().record_event(events_[event].get(), stream_), "set a timer"); }
 
   void prepare_eviction() {
-    const gpu::Gpu gpu = gpu_of(device_, partition_of(device_, stream_));
-    sms_ = gpu.sms;
-    words_ = 2 * gpu.l2_bytes / kEvictWordBytes;
+    words_ = 2 * gpu_.l2_bytes / kEvictWordBytes;
     evict_ = load_kernel(device_, kEvictSource, "evict", 0);
     zeros_ = allocate(words_ * kEvictWordBytes);
     fill(zeros_.get(), words_ * kEvictWordBytes, 0);
   }
 
   void evict() {
-    const LaunchConfig config{.grid = {sms_, 1, 1}, .block = {kEvictThreads, 1, 1}, .stream = stream_};
+    const LaunchConfig config{
+        .grid = {static_cast<unsigned>(gpu_.sms), 1, 1}, .block = {kEvictThreads, 1, 1}, .stream = stream_};
     void* zeros = zeros_.get();
     long long cycles = kEvictCycles;
     void* parameters[] = {&zeros, &words_, &cycles};
@@ -130,11 +142,11 @@ class CudaRig final : public target::Rig {
   int device_;
   void* stream_;
   DeviceScope scope_;
+  gpu::Gpu gpu_;
   RelaxedCapture relaxed_;  ///< Another thread may be capturing.
   std::vector<std::shared_ptr<void>> events_;
   std::shared_ptr<void> zeros_;
   long long words_ = 0;
-  unsigned sms_ = 0;
   Handle evict_ = nullptr;
 };
 

@@ -4,13 +4,13 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
 #include "tune/copies.hpp"
 #include "tune/race.hpp"
+#include "tune/run_off.hpp"
 
 namespace fusemm::tune {
 namespace {
@@ -59,7 +59,7 @@ class FakeKernel final : public target::Kernel {
 };
 
 /// Each candidate's number is its `stages`.
-class FakeDevice final : public Planner, public Rig {
+class FakeDevice : public Planner, public Rig {
  public:
   explicit FakeDevice(std::vector<Entrant> entrants) : entrants_(std::move(entrants)) {}
 
@@ -83,6 +83,7 @@ class FakeDevice final : public Planner, public Rig {
   }
   void copy(void* to, const void* from, std::size_t bytes) override { host_->copy(to, from, bytes); }
   [[nodiscard]] int runs_in_a_row() const override { return 3; }
+  [[nodiscard]] double settling_seconds() const override { return 0.01; }
   std::vector<double> time(std::span<const std::function<void()>> runs) override {
     std::vector<double> seconds;
     for (const auto& run : runs) {
@@ -153,6 +154,17 @@ TEST(InputCopies, KeepValuesAndAlignmentAndReadNoGaps) {
   EXPECT_THAT(copy_inputs(device, problem, tensors).sets, ElementsAre(ElementsAre(tensors[0])));
 }
 
+TEST(InputCopies, AreEnoughToOverflowTheCache) {
+  struct Cached : FakeDevice {
+    using FakeDevice::FakeDevice;
+    [[nodiscard]] std::int64_t rotated_bytes() const override { return 1000; }
+  } const device({});
+  EXPECT_EQ(sets_to_rotate(device, 0), 32);
+  EXPECT_EQ(sets_to_rotate(device, 101), 10);
+  EXPECT_EQ(sets_to_rotate(device, 1000), 3);
+  EXPECT_EQ(sets_to_rotate(device, 1 << 30), 1);
+}
+
 TEST(Race, IgnoresOutliersAndDriftAndDropsTheHopeless) {
   FakeDevice device({});
   std::array<int, 3> runs{};
@@ -168,22 +180,38 @@ TEST(Race, IgnoresOutliersAndDriftAndDropsTheHopeless) {
   EXPECT_THAT(runs, ElementsAre(100, 100, 3));
 }
 
-TEST(RunOff, ANarrowWinnerMustWinAgainInLongTurns) {
-  FakeDevice device({});
-  // The third throttles once it has run for a while.
-  const auto entrant = [&](double cool, double hot) {
-    return std::function<void()>([&, cool, hot] { device.clock += device.clock > 0.002 ? hot : cool; });
-  };
-  const std::array runs{entrant(1e-3, 1e-3), entrant(1.02e-3, 1e-4), entrant(0.95e-3, 1.1e-3)};
-  const std::vector<double> times = run_off(device, runs, {1e-3, 1.02e-3, 0.95e-3});
-  EXPECT_NEAR(times[0], 1e-3, 1e-9);
-  EXPECT_EQ(times[1], std::numeric_limits<double>::infinity());
-  EXPECT_GT(times[2], times[0]);
+/// It throttles once it has run for a while.
+Contender throttling(FakeDevice& device, double cool, double hot) {
+  return {[&device, cool, hot] { device.clock += device.clock > 0.002 ? hot : cool; }, cool};
+}
 
-  for (const double settled : {0.995e-3, 0.8e-3}) {
-    const std::vector<double> heats{1e-3, 1.02e-3, settled};
-    EXPECT_EQ(run_off(device, runs, heats), heats);
-  }
+TEST(RunOff, LongTurnsDecideBetweenCloseContenders) {
+  FakeDevice device({});
+  const Contender steady = throttling(device, 1e-3, 1e-3);
+  const Contender sprinter = throttling(device, 0.95e-3, 1.1e-3);
+  const Contender stayer = throttling(device, 1.02e-3, 0.9e-3);
+  const Contender slow = throttling(device, 2e-3, 1e-4);
+
+  const Standings kept = run_off(device, std::array{steady, sprinter, slow});
+  EXPECT_EQ(kept.winner, 0);
+  EXPECT_NEAR(kept.seconds[0], 1e-3, 1e-9);
+  EXPECT_GT(kept.seconds[1], 1e-3);
+  EXPECT_EQ(kept.seconds[2], 2e-3);
+  EXPECT_EQ(run_off(device, std::array{steady, sprinter, stayer}).winner, 2);
+  EXPECT_EQ(run_off(device, std::array{slow, sprinter, stayer}).winner, 2);
+  EXPECT_EQ(run_off(device, std::array{slow, sprinter}).winner, 1);
+}
+
+TEST(RunOff, AGainWithinTheNoiseChangesNothing) {
+  FakeDevice device({});
+  const auto winner_against = [&](double mean, double swing) {
+    int runs = 0;
+    const Contender noisy{[&] { device.clock += mean + (runs++ % 2 == 0 ? swing : -swing); }, mean};
+    return run_off(device, std::array{throttling(device, 1, 1), noisy}).winner;
+  };
+  EXPECT_EQ(winner_against(0.97, 0.08), 0);
+  EXPECT_EQ(winner_against(0.97, 0.01), 1);
+  EXPECT_EQ(winner_against(0.995, 0), 0);
 }
 
 TEST(Key, BucketsAreFewAndNearTheirSizes) {

@@ -1,0 +1,106 @@
+#include "tune/run_off.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "core/interrupt.hpp"
+
+namespace fusemm::tune {
+namespace {
+
+constexpr std::size_t kMostChallengers = 4;
+/// Long turns do not reverse a larger lead.
+constexpr double kSureLead = 1.12;
+constexpr double kLeastGain = 0.01;
+constexpr std::size_t kFewestLongTurns = 3;
+constexpr std::size_t kMostLongTurns = 8;
+
+struct Finalist {
+  std::size_t index;
+  std::vector<double> log_seconds;  ///< One for each round.
+
+  [[nodiscard]] double mean() const {
+    return std::reduce(log_seconds.begin(), log_seconds.end()) / static_cast<double>(log_seconds.size());
+  }
+};
+
+/// Whether `ahead` gains kLeastGain, and twice the standard error. Comparing round by round cancels drift.
+bool is_clearly_faster(const Finalist& ahead, const Finalist& behind) {
+  const double gain = behind.mean() - ahead.mean();
+  const auto rounds = static_cast<double>(ahead.log_seconds.size());
+  double squares = 0;
+  for (std::size_t round = 0; round < ahead.log_seconds.size(); ++round)
+    squares += std::pow(behind.log_seconds[round] - ahead.log_seconds[round] - gain, 2);
+  return gain > std::max(kLeastGain, 2 * std::sqrt(squares / (rounds - 1) / rounds));
+}
+
+/// The first contender comes first, if it is among them.
+std::vector<Finalist> finalists_of(std::span<const Contender> contenders) {
+  std::vector<std::size_t> order(contenders.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order.begin() + 1, order.end(), {},
+                           [&](std::size_t i) { return contenders[i].seconds; });
+  order.resize(std::min(order.size(), 1 + kMostChallengers));
+  const double best = std::ranges::min(contenders, {}, &Contender::seconds).seconds;
+  std::vector<Finalist> finalists;
+  for (const std::size_t index : order) {
+    if (contenders[index].seconds <= kSureLead * best) finalists.push_back({index});
+  }
+  return finalists;
+}
+
+}  // namespace
+
+std::vector<double> time_settled(Rig& rig, std::span<const Contender> contenders, double settling_seconds,
+                                 int round) {
+  std::vector<std::size_t> order(contenders.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, std::minstd_rand(round + 1));
+  std::vector<std::function<void()>> halves;
+  std::vector<std::size_t> timed_half(contenders.size());
+  std::vector<double> repeats(contenders.size(), 1);
+  for (const std::size_t index : order) {
+    const Contender& contender = contenders[index];
+    if (contender.seconds < settling_seconds)
+      repeats[index] = std::ceil(settling_seconds / contender.seconds);
+    // A very long run settles as it goes.
+    const int count = contender.seconds < 4 * settling_seconds ? 2 : 1;
+    halves.insert(halves.end(), count, [&, index] {
+      for (int repeat = 0; repeat < repeats[index]; ++repeat) contenders[index].run();
+    });
+    timed_half[index] = halves.size() - 1;
+  }
+  const std::vector<double> measured = rig.time(halves);
+  std::vector<double> seconds;
+  for (std::size_t index = 0; index < contenders.size(); ++index)
+    seconds.push_back(measured[timed_half[index]] / repeats[index]);
+  return seconds;
+}
+
+Standings run_off(Rig& rig, std::span<const Contender> contenders, Progress* progress) {
+  Standings result;
+  for (const Contender& contender : contenders) result.seconds.push_back(contender.seconds);
+  std::vector<Finalist> field = finalists_of(contenders);
+  for (std::size_t round = 1; round <= kMostLongTurns && field.size() > 1; ++round) {
+    stop_if_interrupted();
+    std::vector<Contender> running;
+    for (const Finalist& finalist : field) running.push_back(contenders[finalist.index]);
+    const std::vector<double> seconds =
+        time_settled(rig, running, rig.settling_seconds(), static_cast<int>(round));
+    for (std::size_t place = 0; place < field.size(); ++place) {
+      field[place].log_seconds.push_back(std::log(seconds[place]));
+      result.seconds[field[place].index] = std::exp(field[place].mean());
+    }
+    if (progress != nullptr) progress->show("timing the best", static_cast<double>(round), kMostLongTurns);
+    if (round < kFewestLongTurns) continue;
+    const Finalist leader = std::ranges::min(field, {}, &Finalist::mean);
+    std::erase_if(field, [&](const Finalist& other) { return is_clearly_faster(leader, other); });
+  }
+  const bool is_decided = field.size() == 1 || field.front().index == 0;
+  result.winner = is_decided ? field.front().index : std::ranges::min(field, {}, &Finalist::mean).index;
+  return result;
+}
+
+}  // namespace fusemm::tune

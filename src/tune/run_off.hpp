@@ -1,0 +1,33 @@
+// At its power limit, a device ranks kernels by their energy, which a short turn does not show. So the best
+// of a race meet again, in turns that are long enough for the clock to settle.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "tune/progress.hpp"
+#include "tune/rig.hpp"
+
+namespace fusemm::tune {
+
+/// A run, and about how long it takes.
+struct Contender {
+  std::function<void()> run;
+  double seconds = 0;
+};
+
+/// The seconds of one run of each. Each runs for `settling_seconds`, and is then timed for as long. Every
+/// `round` has another order.
+std::vector<double> time_settled(Rig& rig, std::span<const Contender> contenders, double settling_seconds,
+                                 int round);
+
+struct Standings {
+  std::size_t winner = 0;
+  std::vector<double> seconds;  ///< In long turns, for those that took any.
+};
+
+/// The first contender wins unless another is faster by more than noise.
+Standings run_off(Rig& rig, std::span<const Contender> contenders, Progress* progress = nullptr);
+
+}  // namespace fusemm::tune
