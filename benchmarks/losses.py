@@ -6,7 +6,8 @@ It prints a Markdown table. docs/performance.md has the method.
 """
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,31 +34,45 @@ def best_ten(x: Any, keys: Any, _: Any) -> Any:
     return F.linear(x, keys).float().topk(10).values
 
 
-# The name, the function, its tokens, width and vocabulary, and whether it trains.
-CASES = [
-    ("Llama 3.2 1B", cross_entropy, 8192, 2048, 128_256, True),
-    ("The same, with label smoothing", smoothed, 8192, 2048, 128_256, True),
-    ("Gemma 2 2B, with a soft cap", capped, 4096, 2304, 256_000, True),
-    ("GPT-2", cross_entropy, 16_384, 768, 50_257, True),
-    ("Qwen3 1.7B's log-probabilities, no gradient", log_probabilities, 8192, 2048, 151_936, False),
-    ("The ten best of 131,072, no gradient", best_ten, 4096, 768, 131_072, False),
+class Loss(NamedTuple):
+    model: str
+    function: Callable[..., Any]
+    tokens: int
+    width: int
+    words: int
+    trains: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}, {self.tokens:,} rows"
+
+
+LOSSES = [
+    Loss("Llama 3.2 1B", cross_entropy, 8192, 2048, 128_256),
+    Loss("The same, with label smoothing", smoothed, 8192, 2048, 128_256),
+    Loss("Gemma 2 2B, with a soft cap", capped, 4096, 2304, 256_000),
+    Loss("GPT-2", cross_entropy, 16_384, 768, 50_257),
+    Loss("Qwen3 1.7B's log-probabilities", log_probabilities, 8192, 2048, 151_936, trains=False),
+    Loss("The ten best of 131,072", best_ten, 4096, 768, 131_072, trains=False),
 ]
 
 
-def measure(name: str, function: Any, tokens: int, width: int, words: int, trains: bool) -> bool:
+def random_arguments(loss: Loss) -> list[Any]:
+    _, _, tokens, width, words, trains = loss
     with torch.device("cuda"):
         x, head = torch.randn(tokens, width), torch.randn(words, width) * 3 / width**0.5
-        arguments = [
-            *(t.bfloat16().requires_grad_(trains) for t in (x, head)),
-            torch.randint(words, (tokens,)),
-        ]
+        return [*(t.bfloat16().requires_grad_(trains) for t in (x, head)), torch.randint(words, (tokens,))]
+
+
+def measure(loss: Loss) -> bool:
+    arguments = random_arguments(loss)
     torch.cuda.empty_cache()
-    return compare(f"{name}, {tokens:,} rows", function, [arguments], [arguments])
+    return compare(loss.name, loss.function, [arguments], [arguments])
 
 
 def main() -> int:
     print_header()
-    verdicts = [measure(*case) for case in CASES]
+    verdicts = [measure(loss) for loss in LOSSES]
     return 0 if all(verdicts) else 1
 
 

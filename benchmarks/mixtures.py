@@ -43,22 +43,22 @@ def layer(x: Any, up: Any, down: Any, share: Any, token: Any, ends: Any, slots: 
 
 def random_arguments(mixture: Mixture) -> list[Any]:
     _, tokens, width, hidden, experts, chosen, is_uneven, trains, _ = mixture
-    odds = 1 / torch.arange(1, experts + 1) if is_uneven else torch.ones(experts)
-    expert, order = odds.expand(tokens, experts).multinomial(chosen).flatten().sort(stable=True)
-    ends = torch.searchsorted(expert, torch.arange(experts), right=True).int()
-    values = [
-        torch.randn(tokens, width),
-        torch.randn(experts, 2 * hidden, width) / width**0.5,
-        torch.randn(experts, width, hidden) / hidden**0.5,
-        torch.rand(len(order)),
-    ]
-    indices = [order // chosen, ends, order.argsort().view(tokens, chosen)]
+    with torch.device("cuda"):
+        odds = 1 / torch.arange(1, experts + 1) if is_uneven else torch.ones(experts)
+        expert, order = odds.expand(tokens, experts).multinomial(chosen).flatten().sort(stable=True)
+        ends = torch.searchsorted(expert, torch.arange(experts), right=True).int()
+        values = [
+            torch.randn(tokens, width),
+            torch.randn(experts, 2 * hidden, width) / width**0.5,
+            torch.randn(experts, width, hidden) / hidden**0.5,
+            torch.rand(len(order)),
+        ]
+        indices = [order // chosen, ends, order.argsort().view(tokens, chosen)]
     return [value.bfloat16().requires_grad_(trains) for value in values] + indices
 
 
 def measure(mixture: Mixture) -> bool:
-    with torch.device("cuda"):
-        plain = random_arguments(mixture)
+    plain = random_arguments(mixture)
     ours = list(plain)
     if mixture.is_int4:
         ours[1:3] = (fusemm.quantize(weight, "int4", 128) for weight in plain[1:3])

@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Callable
 from math import ceil
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 ON_GPU = torch.cuda.is_available()
 
 Run = Callable[[], Any]
+Name = TypeVar("Name")
 
 
 def machine() -> str:
@@ -52,10 +53,10 @@ def seconds_each(run: Run, count: int) -> float:
     return (now() - start) / count
 
 
-def race(runs: dict[str, Run], rounds: int = 7, turn_seconds: float = 0.04) -> dict[str, float]:
+def race(runs: dict[Name, Run], rounds: int = 7, turn_seconds: float = 0.04) -> dict[Name, float]:
     """The median microseconds of each. They take turns in shuffled order, so that drift slows them alike."""
     counts = {name: ceil(turn_seconds / seconds_each(run, 2)) for name, run in runs.items()}
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+    samples: dict[Name, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name in random.sample(list(runs), len(runs)):
             samples[name].append(seconds_each(runs[name], counts[name]))

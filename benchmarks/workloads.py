@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-Scheme = tuple[str, Any]
+Scheme = tuple[Any, ...]  # The arguments of fusemm.quantize, after the tensor.
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,14 @@ class Workload:
     precision: str = "strict"
     library: Callable[..., Any] | None = None  # One call of PyTorch's that does it all.
     schemes: tuple[Scheme | None, Scheme | None] = (None, None)  # How fusemm's operands are quantized.
+    type_name: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.label}, {' x '.join(map(str, self.sizes))}"
+        return ", ".join(filter(None, (self.label, self.type_name, " x ".join(map(str, self.sizes)))))
 
     def typed(self, dtype: Any, name: str, **changes: Any) -> "Workload":
-        return replace(self, label=f"{self.label}, {name}", dtype=dtype, **changes)
+        return replace(self, type_name=name, dtype=dtype, **changes)
 
 
 def linear(m: int, n: int, k: int) -> Workload:
@@ -50,7 +51,8 @@ def scores(heads: int, tokens: int, width: int) -> Workload:
 
 def f32_result(m: int, n: int, k: int) -> Workload:
     return replace(
-        plain(m, n, k).typed(torch.float16, "f16 to f32"),
+        plain(m, n, k).typed(torch.float16, "f16"),
+        label="f32 result",
         function=lambda x, w: (x @ w).float(),
         library=lambda x, w: torch.mm(x, w, out_dtype=torch.float32),
     )
