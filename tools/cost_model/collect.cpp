@@ -29,8 +29,9 @@ constexpr std::int64_t kArenaBytes = std::int64_t{8} << 30;
 
 /// The best by the present estimates, and a spread of the others that are not hopeless.
 std::vector<Config> worth_timing(const gpu::GpuPlan& plan, std::mt19937& engine) {
-  constexpr std::size_t kBest = 8;
-  constexpr std::size_t kOthers = 5;
+  constexpr std::size_t kBest = 10;
+  constexpr std::size_t kOthers = 4;
+  constexpr int kBestOfATile = 2;
   const auto step = std::ranges::find_if(
       plan.steps, [](const gpu::StepPlan& each) { return each.config.mainloop.has_value(); });
   if (step == plan.steps.end()) return {{}};
@@ -40,9 +41,11 @@ std::vector<Config> worth_timing(const gpu::GpuPlan& plan, std::mt19937& engine)
   for (const gpu::Verdict& other : plan.others[step - plan.steps.begin()]) {
     if (!other.rejection.empty()) break;
     const double slowdown = other.estimate_ns / step->estimate_ns;
-    const bool is_new_loop = loops.insert(*other.config.mainloop).second && slowdown < 3;
-    if (slowdown < 1.6 || is_new_loop)
-      (configs.size() < kBest || is_new_loop ? configs : others).push_back(other.config);
+    const bool is_new_loop = loops.insert(*other.config.mainloop).second && slowdown < 2;
+    const bool is_among_best = configs.size() < kBest &&
+                               std::ranges::count(configs, other.config.tile, &Config::tile) < kBestOfATile;
+    if (slowdown < 1.4 || is_new_loop)
+      (is_among_best || is_new_loop ? configs : others).push_back(other.config);
   }
   std::ranges::sample(others, std::back_inserter(configs), kOthers, engine);
   for (Config& config : configs)

@@ -158,7 +158,7 @@ TEST(InputCopies, AreEnoughToOverflowTheCache) {
   struct Cached : FakeDevice {
     using FakeDevice::FakeDevice;
     [[nodiscard]] std::int64_t rotated_bytes() const override { return 1000; }
-  } const device({});
+  } const device(std::vector<Entrant>{});
   EXPECT_EQ(sets_to_rotate(device, 0), 32);
   EXPECT_EQ(sets_to_rotate(device, 101), 10);
   EXPECT_EQ(sets_to_rotate(device, 1000), 3);
