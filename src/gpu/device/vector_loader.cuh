@@ -28,7 +28,12 @@ class VectorCopies {
         first_row_(span.first) {
     // Left to itself, the compiler would work these out again at every step.
     cursor_.rows_left = opaque(cursor_.rows_left);
-    if constexpr (kLoader.is_linear()) cursor_.offset = opaque(cursor_.offset);
+    if constexpr (kHoldsAddress) {
+      address_ = opaque(global_at<T>(params, kLoader.tensor.slot) + cursor_.offset);
+      cursor_.offset = 0;
+    } else if constexpr (kLoader.is_linear()) {
+      cursor_.offset = opaque(cursor_.offset);
+    }
     if constexpr (kHoldsPlaces) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) places_[pass] = place(pass, {0, kLoader.k});
@@ -68,8 +73,12 @@ class VectorCopies {
   }
 
  private:
+  /// It takes the registers that the cursor's offset would.
+  static constexpr bool kHoldsAddress = kLoader.is_linear() && kLoader.panels == 1;
+
   FUSEMM_INLINE const T* source(int panel, int pass, tile::KStep<Index> elements) const {
-    const T* base = global_at<T>(params_, kLoader.tensor.slot + panel);
+    const T* base = kHoldsAddress ? address_ : global_at<T>(params_, kLoader.tensor.slot + panel);
+    __builtin_assume(__isGlobal(base));
     if constexpr (kLoader.lookup.exists())
       base += Gather::offset(params_, kHoldsPlaces ? places_[pass] : place(pass, elements));
     return loader().source(base, params_.digits, cursor_, threadIdx.x, pass, elements.first);
@@ -87,6 +96,7 @@ class VectorCopies {
 
   const typename Spec::Params& params_;
   tile::VectorLoader::Cursor<Index> cursor_;
+  const T* address_ = nullptr;
   int batch_;
   Index first_row_;
   Index places_[kHoldsPlaces ? kPasses : 1];

@@ -7,7 +7,7 @@
 namespace fusemm::device {
 
 /// One operand on its way to the multiplies. `kAxis` maps its rows to threads, and its lines start at
-/// `kOffset`.
+/// `kOffset` of each stage.
 template <class Spec, class Operand, tile::AxisMap kAxis, int kOffset>
 class SimtOperand {
  public:
@@ -15,11 +15,14 @@ class SimtOperand {
   static constexpr int kPanels = Operand::kLoader.panels;
   static constexpr int kCount = kAxis.per_thread() * kPanels;
   static constexpr int kLine = kAxis.extent() * kPanels + tile::kTransposePadding;
-  static constexpr int kBytes = Spec::kShape.stages * Spec::kShape.tile_k * kLine * sizeof(Accumulator);
+  static constexpr int kBytes = Spec::kShape.tile_k * kLine * sizeof(Accumulator);
 
+  /// Left to itself, the compiler would work the two offsets out again at every step.
   FUSEMM_INLINE SimtOperand(const typename Spec::Params& params, int batch,
-                            tile::Span<typename Spec::Index> span)
-      : copies_(params, batch, span) {}
+                            tile::Span<typename Spec::Index> span, tile::AxisCoord coord)
+      : copies_(params, batch, span),
+        written_(opaque(offset_of(Copies::point(0)))),
+        read_(opaque(offset_of({tile::AxisMap(kAxis).position(coord, 0), 0}))) {}
 
   /// Zeros that start in `fetched_` stay as long as they are needed, since only the first step can lack some
   /// K.
@@ -30,12 +33,14 @@ class SimtOperand {
     }
   }
 
-  FUSEMM_INLINE void share(int stage) const {
+  /// `stage` is in bytes.
+  FUSEMM_INLINE void share(u32 stage) const {
     if (!Copies::takes_part()) return;
 #pragma unroll
     for (int index = 0; index < kPanels * kPasses; ++index) {
-      const tile::OperandPoint at = Copies::point(index % kPasses);
-      Accumulator* const first = line(stage, at.k) + index / kPasses * kAxis.extent() + at.row;
+      const tile::OperandPoint at = Copies::loader().point(0, index % kPasses);
+      Accumulator* const first = &shared_at<Accumulator>(stage + written_) + at.k * kLine +
+                                 index / kPasses * kAxis.extent() + at.row;
       Vector<Accumulator, Copies::kVector> wide;
 #pragma unroll
       for (int v = 0; v < Copies::kVector; ++v) {
@@ -46,10 +51,10 @@ class SimtOperand {
     }
   }
 
-  static FUSEMM_INLINE void read(Accumulator (&values)[kCount], int stage, int k, tile::AxisCoord coord) {
+  FUSEMM_INLINE void read(Accumulator (&values)[kCount], u32 stage, int k) const {
     constexpr tile::AxisMap kLocal = kAxis;
     using Run = Vector<Accumulator, kAxis.vector>;
-    const Accumulator* const own = line(stage, k) + kLocal.position(coord, 0);  // The rest is constant.
+    const Accumulator* const own = &shared_at<Accumulator>(stage + read_) + k * kLine;
 #pragma unroll
     for (int first = 0; first < kCount; first += kLocal.vector) {
       const Run run = *reinterpret_cast<const Run*>(own + kLocal.position({}, first));
@@ -62,11 +67,13 @@ class SimtOperand {
   using Copies = VectorCopies<Spec, Operand>;
   static constexpr int kPasses = Copies::kPasses;
 
-  static FUSEMM_INLINE Accumulator* line(int stage, int k) {
-    return &shared_at<Accumulator>(kOffset) + (stage * Spec::kShape.tile_k + k) * kLine;
+  static FUSEMM_INLINE u32 offset_of(tile::OperandPoint at) {
+    return kOffset + (at.k * kLine + at.row) * sizeof(Accumulator);
   }
 
   Copies copies_;
+  u32 written_;  ///< Where the thread's first vector goes in a stage.
+  u32 read_;     ///< Where its first value lies.
   typename Copies::Fetched fetched_[kPanels * kPasses] = {};
 };
 
@@ -100,23 +107,23 @@ class SimtKernel {
                                      Accumulators<Spec>& accumulators) {
     using Left = SimtOperand<Spec, typename Segment::Left, kShape.map.rows, 0>;
     using Right = SimtOperand<Spec, typename Segment::Right, kShape.map.columns, Left::kBytes>;
-    Left left(params, item.batch, item.rows);
-    Right right(params, item.batch, item.columns);
+    Left left(params, item.batch, item.rows, coord.row);
+    Right right(params, item.batch, item.columns, coord.column);
     left.fetch(range.remainder_first(range.begin, kShape.tile_k));
     right.fetch(range.remainder_first(range.begin, kShape.tile_k));
-    int stage = 0;
+    u32 stage = 0;
     // Values alternate between two sets of registers, so that those of the next k are read during this one.
     Accumulator a[2][Left::kCount];
     Accumulator b[2][Right::kCount];
     const auto read = [&](int k) {
       if (k == 0) {
-        stage ^= 1;
+        stage ^= Left::kBytes + Right::kBytes;
         left.share(stage);
         right.share(stage);
         __syncthreads();
       }
-      Left::read(a[k % 2], stage, k, coord.row);
-      Right::read(b[k % 2], stage, k, coord.column);
+      left.read(a[k % 2], stage, k);
+      right.read(b[k % 2], stage, k);
     };
     read(0);
 #pragma unroll 1
@@ -136,6 +143,13 @@ class SimtKernel {
       }
     }
     __syncthreads();
+    // The stores want runs of accumulators in runs of registers, which puts each in the bank of the value
+    // that it is multiplied with. Adding -0 changes no value, and frees the assembler to place them.
+    if constexpr (kSame<Accumulator, f32>) {
+      each_accumulator<Spec>([&](int i, int j) {
+        asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(accumulators[i][j]));
+      });
+    }
   }
 };
 
