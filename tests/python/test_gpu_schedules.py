@@ -51,6 +51,41 @@ def test_every_schedule_under_a_full_epilogue(gpu, name, m, n):
     assert {field: getattr(chosen, field) for field in SCHEDULES[name]} == SCHEDULES[name]
 
 
+@pytest.mark.parametrize(
+    ("width", "cluster"),
+    [(16, (1, 1)), (32, (2, 1)), (48, (2, 1)), (96, (1, 2)), (160, (2, 1)), (208, (1, 1))],
+)
+def test_a_transposed_operand_fills_a_tile_that_is_no_multiple_of_64(gpu, width, cluster):
+    x, w = gpu.grid(200, 264, dtype=torch.bfloat16), gpu.grid(200, 2 * width + 8, dtype=torch.bfloat16)
+    config = fusemm.Config(tile=(128, width, 64), cluster=cluster, swap_operands=False, pack_b=False)
+    gpu.check(lambda x, w: (x.mT @ w).float(), x, w, exact=True, config=config)
+
+
+def test_narrow_slabs_serve_column_pairs_and_codes(gpu):
+    x, gate, up = (gpu.grid(200, columns, dtype=torch.float16) for columns in (136, 104, 104))
+    config = fusemm.Config(tile=(128, 96, 64), swap_operands=False, pack_b=False)
+    gpu.check(lambda x, a, b: ((x.mT @ a).relu() - x.mT @ b).float(), x, gate, up, exact=True, config=config)
+
+    x, w = gpu.grid(256, 32, dtype=torch.float16), fusemm.quantize(gpu.grid(192, 256).half(), "int4", 128)
+    config = fusemm.Config(tile=(32, 128, 128), swap_operands=True, pack_a=False)
+    product = gpu.jit(lambda x, w: (x.mT @ w.mT).float(), config=config)(x, w)
+    torch.testing.assert_close(product, x.mT.float() @ fusemm.dequantize(w).mT, atol=0.05, rtol=0.01)
+
+
+def test_a_tile_that_the_assembler_would_refuse_is_unsupported():
+    x = torch.empty(512, 512, dtype=torch.bfloat16)
+    config = fusemm.Config(mainloop="wgmma", tile=(192, 256, 64), swap_operands=False)
+    with pytest.raises(fusemm.Unsupported, match="too wide for 3 warpgroups"):
+        fusemm.jit(lambda x: x @ x.mT, platform="h100", config=config).plan(x)
+
+
+@pytest.mark.parametrize("tile", [(16, 16, 32), (32, 16, 64), (16, 64, 32)])
+def test_batches_of_tiny_products(gpu, tile):
+    x, w = gpu.grid(140, 12, 24, dtype=torch.bfloat16), gpu.grid(140, 24, 24, dtype=torch.bfloat16)
+    config = fusemm.Config(mainloop="mma", tile=tile, stages=2)
+    gpu.check(lambda x, w: (x @ w).float(), x, w, exact=True, config=config)
+
+
 @pytest.mark.parametrize("pingpong", [False, True])
 def test_persistent_blocks_take_many_tiles(gpu, pingpong):
     shapes = (600, 136), (520, 136), (520, 136), (600, 520), (520,), (600, 1)

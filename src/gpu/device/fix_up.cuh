@@ -13,6 +13,8 @@ class FixUp {
  public:
   FUSEMM_INLINE FixUp(const typename Spec::Params& params, const Item<Spec>& item, int rank, int warp)
       : item_(item),
+        may_be_late_(item.part == 0 &&
+                     item.parts * params.grid.schedule.split_tiles != params.grid.schedule.shares),
         counter_(reinterpret_cast<unsigned long long*>(params.words[Spec::kCountersSlot]) +
                  kShape.fix_up_index(item.tile, rank, warp)),
         partials_(reinterpret_cast<Run*>(params.words[Spec::kPartialSumsSlot]) + lane_index() +
@@ -31,8 +33,10 @@ class FixUp {
 
   /// True in the last warp to arrive, whose accumulators then hold the totals.
   FUSEMM_INLINE bool gather(Accumulators<Spec>& accumulators) const {
-    leave(accumulators);
-    if (!arrive_last()) return false;
+    if (!may_be_late_ || !have_others_arrived()) {
+      leave(accumulators);
+      if (!arrive_last()) return false;
+    }
     // The first two parts may be added in either order, so their owners need not read their own back.
     const bool keeps = item_.part <= 1;
     if (!keeps) {
@@ -74,15 +78,25 @@ class FixUp {
     }
   }
 
+  FUSEMM_INLINE bool have_others_arrived() const {
+    unsigned long long count = 0;
+    if (lane_index() == 0)
+      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(count) : "l"(counter_) : "memory");
+    return ends_count(count);
+  }
+
   FUSEMM_INLINE bool arrive_last() const {
     __syncwarp();
-    bool last = false;
-    if (lane_index() == 0) {
-      unsigned long long before;
-      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter_) : "memory");
-      last = (before & kCountBits) == item_.parts - 1;
-      if (last) *counter_ = 0;
-    }
+    unsigned long long count = 0;
+    if (lane_index() == 0)
+      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(count) : "l"(counter_) : "memory");
+    return ends_count(count);
+  }
+
+  /// Whether the first lane has counted all other parts. The counter is then wiped.
+  FUSEMM_INLINE bool ends_count(unsigned long long count) const {
+    const bool last = lane_index() == 0 && (count & kCountBits) == item_.parts - 1;
+    if (last) *counter_ = 0;
     __syncwarp();
     return __any_sync(kAllLanes, last);
   }
@@ -101,6 +115,9 @@ class FixUp {
   }
 
   const Item<Spec>& item_;
+  /// In stream-K, a tile's first part is the last of its share. It mostly finds the others done, and then
+  /// need not leave its own sums.
+  bool may_be_late_;
   unsigned long long* counter_;
   Run* partials_;
 };

@@ -199,12 +199,11 @@ FUSEMM_INLINE void wait() {
 FUSEMM_INLINE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 FUSEMM_INLINE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-/// Describes 128-byte lines under the 128-byte swizzle. `slab_bytes` matters only to a transposed operand.
-FUSEMM_INLINE u64 descriptor(u32 address, u32 slab_bytes) {
-  constexpr u64 kEightLines = 1024;
-  constexpr u64 kSwizzle128 = 1;
+/// Describes lines under the swizzle of their length. `slab_bytes` matters only to a transposed operand.
+FUSEMM_INLINE u64 descriptor(u32 address, u32 slab_bytes, u64 line_bytes = 128) {
+  const u64 swizzle = line_bytes == 128 ? 1 : line_bytes == 64 ? 2 : 3;
   const u32 low = (address & 0x3ffff) >> 4 | (slab_bytes >> 4) << 16;
-  return low | (kEightLines >> 4) << 32 | kSwizzle128 << 62;
+  return low | (8 * line_bytes >> 4) << 32 | swizzle << 62;
 }
 
 }  // namespace wgmma

@@ -85,12 +85,13 @@ std::int64_t OperandFeed::address_of(int stage, int panel, tile::OperandPoint at
   if (vectors_ != nullptr)
     return vectors_->panel_start(registers_ ? 0 : stage, panel) + vectors_->offset_in_panel(at);
   const int line_bytes = boxes_ != nullptr ? boxes_->line_bytes : tile::kLineBytes;
-  const int slice_k = line_bytes / loader_.element_bytes;
-  const int line = loader_.transposed ? at.row / tile::kSlabRows * slice_k + at.k % slice_k : at.row;
-  const int along = loader_.transposed ? at.row % tile::kSlabRows : at.k % slice_k;
-  const int offset = loader_.start +
-                     ((at.k / slice_k * loader_.panels + panel) * loader_.rows + line) * line_bytes +
-                     along * loader_.element_bytes;
+  const int line_length = line_bytes / loader_.element_bytes;
+  const int slice_k = loader_.transposed ? tile::kLineBytes / loader_.element_bytes : line_length;
+  const int line = loader_.transposed ? at.row / line_length * slice_k + at.k % slice_k : at.row;
+  const int along = (loader_.transposed ? at.row : at.k) % line_length;
+  const int slice = at.k / slice_k * loader_.panels + panel;
+  const int offset =
+      loader_.start + (slice * loader_.rows * slice_k + along) * loader_.element_bytes + line * line_bytes;
   return hardware_swizzle(stage_start(stage) + offset, line_bytes);
 }
 

@@ -133,8 +133,10 @@ class Estimate {
     const double cycles = pace * loader.panels * loader.panel_bytes() / costs_.load_rate;
     const auto* const boxes = std::get_if<tile::BoxLoader>(&operand.values);
     if (boxes == nullptr) return cycles;
-    const double filling = loader.transposed && rows < tile::kSlabRows ? costs_.thin_box : 0;
-    return cycles + (cycles * (straddling(loader) - 1) + filling) / boxes->multicast;
+    const double filling = loader.transposed && rows < boxes->box_rows() ? costs_.thin_box : 0;
+    const double short_lines = loader.transposed ? 1.0 * tile::kLineBytes / boxes->line_bytes - 1 : 0;
+    return cycles + (cycles * (straddling(loader) - 1 + costs_.short_lines * short_lines) + filling) /
+                        boxes->multicast;
   }
 
   [[nodiscard]] double step_cycles(const SegmentPlan& segment, double neighbours) const {
@@ -201,7 +203,7 @@ class Estimate {
     if (shape_.split == tile::Split::cluster) return kClusterSumCycles + tile_bytes() / costs_.store_rate;
     if (shape_.split != tile::Split::fix_up || schedule_.shares <= schedule_.split_tiles) return 0;
     const double parts = std::ceil(1.0 * schedule_.shares / schedule_.split_tiles);
-    const double items = schedule_.shares % schedule_.split_tiles == 0 ? 1 : 2;
+    const double items = schedule_.streams() ? 2 : 1;
     return items * (costs_.fix_up + tile_bytes() / costs_.store_rate) +
            (parts - 1) * tile_bytes() / costs_.load_rate;
   }
@@ -211,8 +213,7 @@ class Estimate {
   /// The share of the tiles that are streamed. Neighbours are then at different K, and miss one another's
   /// loads.
   [[nodiscard]] double streamed_share() const {
-    const bool streams = schedule_.shares % std::max(schedule_.split_tiles, 1) != 0;
-    return streams ? real(schedule_.split_tiles) / schedule_.tiles : 0;
+    return schedule_.streams() ? real(schedule_.split_tiles) / schedule_.tiles : 0;
   }
 
   /// Of the SM with the most work, up to the end of its last main loop.

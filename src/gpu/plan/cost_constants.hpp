@@ -47,6 +47,7 @@ struct CostConstants {
 
   // Shares of a cost that are added to it.
   double second_reader = 0.284;       ///< Of an operand that both halves of the cache wait for.
+  double short_lines = 0.3;           ///< Of a TMA load, for each further line that a narrow slab takes.
   double overfetch = 0.38;            ///< Of a step, fetched past the end of a run along K.
   double imperfect_overlap = 0.0458;  ///< Of the shorter of the SMs' and the memory's times.
   double bare_tail = 0.351;           ///< Of the last epilogue, which nothing hides.

@@ -12,6 +12,7 @@ namespace fusemm::gpu {
 
 /// The unit in which the L2 cache reads and writes.
 inline constexpr int kSectorBytes = 32;
+inline constexpr int kSmRegisters = 65'536;
 
 struct Gpu {
   std::string name;

@@ -73,7 +73,6 @@ void require_stages(std::optional<int>& stages, int only) {
 }
 
 void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers) {
-  constexpr int kSmRegisters = 65'536;
   constexpr int kThreadRegisters = 255;
   constexpr int kMostThreads = 1024;
   require(!*config.pingpong, "only wgmma has a ping-pong schedule");

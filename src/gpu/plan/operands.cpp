@@ -113,11 +113,11 @@ OperandLoaders start_loaders(Launch& launch, const lower::Operand& operand, int 
           .zero_points = add_table(launch, operand.decoding->zero_points, operand, rows, ragged, memory)};
 }
 
-void require_wgmma_layout(const tile::Loader& loader) {
+void require_wgmma_layout(const tile::Loader& loader, int narrowest_slab) {
   require(!loader.transposed || loader.element_bytes == 2,
           "only 16-bit operands may have a K that is not contiguous");
-  require(!loader.transposed || loader.rows % tile::kSlabRows == 0,
-          "an operand whose K is not contiguous needs a multiple of 64 of the tile");
+  require(!loader.transposed || loader.rows % narrowest_slab == 0,
+          "an operand whose K is not contiguous needs a multiple of {} of the tile", narrowest_slab);
 }
 
 /// What any loader of that side knows, but for its tensor.
@@ -223,7 +223,7 @@ tile::GatherLoader gather_loader(Launch& launch, const lower::Operand& operand, 
           "a cluster cannot share a gathered operand");
   tile::GatherLoader loader{start_loader(launch, operand, is_left)};
   loader.start = is_left ? 0 : tile::TmaMemory{shape}.left_bytes();
-  require_wgmma_layout(loader);
+  require_wgmma_layout(loader, tile::kSlabRows);
   require(!loader.transposed || loader.k * loader.element_bytes == tile::kLineBytes,
           "beside codes, it gathers only rows");
   loader.tensor =
@@ -245,7 +245,8 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   loader.rank_stride = is_left ? shape.cluster_rows : 1;
   const RaggedAxis ragged = work.ragged(is_left);
   loader.has_short_box = !loader.transposed && !loader.has_transposed_codes && ragged == RaggedAxis::none;
-  require_wgmma_layout(loader);
+  require_wgmma_layout(loader, tile::kNarrowestSlab);
+  if (loader.transposed) loader.line_bytes = std::gcd(loader.rows, tile::kSlabRows) * loader.element_bytes;
   require(loader.rows % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
 
   // The largest box that the blocks can share evenly and that the layout has room for.
@@ -253,7 +254,7 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   const auto fits = [&] {
     // Short boxes leave out more of what lies past a group.
     if (lines > (ragged == RaggedAxis::rows ? tile::kSlabRows : 256) ||
-        loader.rows / loader.multicast % lines != 0)
+        loader.lines() / loader.multicast % lines != 0)
       return false;
     return loader.transposed ? loader.slice_k() % lines == 0
                              : map.row.size() <= 1 || map.row.back().extent % lines == 0;

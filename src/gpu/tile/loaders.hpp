@@ -123,13 +123,14 @@ struct VectorLoader : Loader {
   }
 };
 
-/// A transposed tile in shared memory is a row of slabs this wide.
+/// A transposed tile in shared memory is a row of slabs: this wide if that divides it, and else narrower.
 inline constexpr int kSlabRows = 64;
+inline constexpr int kNarrowestSlab = 16;
 
 /// TMA copies a tile as boxes of whole lines. A step that is longer than a line lies as slices of K. The
 /// blocks of a multicast group take the boxes in turn, and each box goes to all of them.
 struct BoxLoader : Loader {
-  int line_bytes = kLineBytes;  ///< Half of that for 4-bit codes.
+  int line_bytes = kLineBytes;  ///< Less for 4-bit codes, and for narrow slabs.
   int box_lines = 8;
   int multicast = 1;    ///< The blocks in the group.
   int rank_stride = 1;  ///< Between their ranks in the cluster.
@@ -144,9 +145,13 @@ struct BoxLoader : Loader {
     OperandPoint first;  ///< In the step's tile.
   };
 
-  [[nodiscard]] constexpr int slice_k() const { return line_bytes / element_bytes; }
-  [[nodiscard]] constexpr int slice_bytes() const { return panels * rows * line_bytes; }
-  [[nodiscard]] constexpr int box_rows() const { return transposed ? kSlabRows : box_lines; }
+  [[nodiscard]] constexpr int slice_k() const {
+    return (transposed ? kLineBytes : line_bytes) / element_bytes;
+  }
+  [[nodiscard]] constexpr int box_rows() const { return transposed ? line_bytes / element_bytes : box_lines; }
+  /// Of one panel's slice.
+  [[nodiscard]] constexpr int lines() const { return rows * slice_k() * element_bytes / line_bytes; }
+  [[nodiscard]] constexpr int slice_bytes() const { return panels * lines() * line_bytes; }
   [[nodiscard]] constexpr int rank_in_group(int rank) const {
     return static_cast<int>(static_cast<u32>(rank) / rank_stride % multicast);
   }
@@ -176,7 +181,7 @@ struct BoxLoader : Loader {
       first = span.first / (8 / code_bits);
       span = {0, step * rows, (step + 1) * rows};
     }
-    const int boxes = rows / box_lines;
+    const int boxes = lines() / box_lines;
     const int present = span.end - span.first;
     FUSEMM_PRAGMA(unroll)
     for (int slice = 0; slice < k / slice_k(); ++slice) {
@@ -184,7 +189,7 @@ struct BoxLoader : Loader {
       for (int round = 0; round < boxes; round += multicast) {
         const int box = round + rank_in_group(rank);
         const int line = box * box_lines;
-        const OperandPoint at{transposed ? line / slice_k() * kSlabRows : line,
+        const OperandPoint at{transposed ? line / slice_k() * box_rows() : line,
                               slice * slice_k() + (transposed ? line % slice_k() : 0)};
         if (at.row >= present) break;
         const int map = tensor.slot + (has_short_box && at.row + box_lines > present ? panels : 0);

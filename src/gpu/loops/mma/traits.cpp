@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "core/integers.hpp"
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/operands.hpp"
@@ -15,6 +16,21 @@ constexpr TileChoice kF64Tiles[] = {{128, 64}, {128, 128}, {64, 64, false, true}
 constexpr TileChoice kInt8Tiles[] = {{128, 256}, {128, 128}, {64, 64, false, true}, {16, 64}, {64, 256}};
 constexpr TileChoice kMmaTiles[] = {{128, 256}, {256, 128}, {128, 128}, {64, 128}, {64, 64, false, true},
                                     {32, 64},   {16, 64},   {64, 256},  {128, 32}};
+constexpr TileChoice kTinyTiles[] = {{16, 16}, {16, 32}, {32, 16}, {32, 32},
+                                     {16, 64}, {64, 16}, {32, 64}, {64, 32}};
+
+/// Batches of tiny products run best as many small blocks on each SM.
+void offer_tiny_tiles(TileList& list, int line) {
+  const auto [rows, columns] = list.extents(false);
+  const int k = list.work.k() <= line / 2 ? line / 2 : line;
+  const int stages = static_cast<int>(std::clamp<std::int64_t>(ceil_div(list.work.k(), k) + 1, 2, 4));
+  for (TileChoice tile : kTinyTiles) {
+    tile.stages = stages;
+    if (tile.rows < 2 * std::max<std::int64_t>(rows, kFragmentRows) && rows <= 2 * tile.rows &&
+        tile.columns < 2 * std::max<std::int64_t>(columns, kFragmentRows))
+      list.offer(tile, k, false);
+  }
+}
 
 void list_mma_tiles(TileList& list) {
   const DType dtype = list.work.dtype();
@@ -26,6 +42,7 @@ void list_mma_tiles(TileList& list) {
     return list.offer(kF64Tiles[0], 32, false);
   list.offer(kMmaTiles, k, false);
   list.offer(std::span(kMmaTiles).first(3), k / 2, false);
+  if (list.work.step.batches >= list.setting.sms()) offer_tiny_tiles(list, k);
 }
 
 std::vector<Config> mma_catalog(DType dtype, int level) {

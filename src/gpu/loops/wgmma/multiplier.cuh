@@ -190,11 +190,20 @@ class Multiplier {
     Operands::release(slot);
   }
 
+  static constexpr int right_line_bytes() {
+    if constexpr (kIsBoxed<Right>) return Right::kLoader.line_bytes;
+    return tile::kLineBytes;
+  }
+
   FUSEMM_INLINE u64 right_descriptor(int instruction) const {
-    constexpr int kStep = (Right::kLoader.transposed ? kSlabBytes : tile::kLineBytes) / kInstructions;
+    constexpr int kLineBytes = right_line_bytes();
+    constexpr int kRightSlabBytes = kSlabBytes / tile::kLineBytes * kLineBytes;
+    constexpr int kStep = (Right::kLoader.transposed ? kRightSlabBytes : kLineBytes) / kInstructions;
     const int offset = instruction / kInstructions * Operands::kMemory.right_slice_bytes() +
                        instruction % kInstructions * kStep;
-    return wgmma::descriptor(Operands::start(stage_.slot) + Right::kLoader.start, kSlabBytes) + (offset >> 4);
+    return wgmma::descriptor(Operands::start(stage_.slot) + Right::kLoader.start, kRightSlabBytes,
+                             kLineBytes) +
+           (offset >> 4);
   }
 
   template <int kUsed = kBlocks>

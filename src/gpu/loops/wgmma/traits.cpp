@@ -25,19 +25,41 @@ constexpr TileChoice kDecodingTiles[] = {
     {192, 192}, {256, 128}, {128, 256}};
 // clang-format on
 
-/// The width at which the last wave of tiles wastes least.
-TileChoice filling_tile(const TileList& list, int rows, bool swaps) {
+/// Tiles of one height, whose width is chosen for each problem.
+struct TileFamily {
+  int rows;
+  int widest;
+  bool pingpong = false;
+};
+constexpr TileFamily kTileFamilies[] = {{64, 128}, {128, 256}, {128, 208, true}, {192, 192}, {256, 208}};
+
+/// Of the widths that `unit` divides, the one at which the last wave of tiles wastes least.
+TileChoice filling_tile(const TileList& list, TileFamily family, int unit, bool swaps) {
   constexpr int kTileOverhead = 48;
   const auto [height, width] = list.extents(swaps);
-  const auto time = [&, row_tiles = ceil_div(height, rows), all = width](int columns) {
+  const auto time = [&, row_tiles = ceil_div(height, family.rows), all = width](int columns) {
     const double tiles = real(list.work.step.batches * row_tiles) * real(ceil_div(all, columns));
     return std::ceil(tiles / list.setting.sms()) * (columns + kTileOverhead);
   };
-  TileChoice best{rows, rows == 128 ? 256 : 192};
-  for (int columns = best.columns; columns >= 64; columns -= 16) {
+  TileChoice best{family.rows, family.widest / unit * unit, family.pingpong};
+  for (int columns = best.columns; columns >= std::max(family.rows / 4, unit); columns -= unit) {
     if (time(columns) < time(best.columns)) best.columns = columns;
   }
+  // With half of the shared memory, the next kernel can start beside it.
+  constexpr int kLinesInHalf = 768;
+  if (family.rows == kWarpgroupRows && best.columns > kWarpgroupRows)
+    best.stages = kLinesInHalf / (best.rows + best.columns);
   return best;
+}
+
+void offer_filling_tiles(TileList& list, int k, bool swaps) {
+  const lower::Segment& first = list.work.first();
+  // Narrow slabs load slowly, and narrow subtiles store slowly.
+  const int finest = is_transposed((swaps ? first.left : first.right).map()) ? 32 : 16;
+  for (const TileFamily& family : kTileFamilies) {
+    if (family.rows >= 2 * std::max<std::int64_t>(list.extents(swaps)[0], kWarpgroupRows)) continue;
+    for (const int unit : {finest, 64}) list.offer(filling_tile(list, family, unit, swaps), k, swaps);
+  }
 }
 
 void list_wgmma_tiles(TileList& list) {
@@ -51,16 +73,17 @@ void list_wgmma_tiles(TileList& list) {
   for (const bool swaps : {false, true}) {
     if (pinned.value_or(swaps) != swaps) continue;
     if (!swaps || list.extents(false)[0] <= kFewRows || pinned) list.offer(kWgmmaTiles, k, swaps);
-    if (list.work.ragged() != RaggedAxis::none) continue;
-    for (const int rows : {128, 192, 256}) list.offer(filling_tile(list, rows, swaps), k, swaps);
+    if (list.work.ragged() == RaggedAxis::none) offer_filling_tiles(list, k, swaps);
   }
 }
 
 bool wgmma_wants_pack(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
                       const Memory& memory) {
   const bool transposed = is_transposed(operand.map());
-  if (transposed && (bytes_of(operand.dtype()) != 2 || rows < tile::kSlabRows)) return true;
-  if (operand.panels.front().lookup) return !is_gathered_in_chunks(operand, ragged, memory);
+  const bool is_gathered = operand.panels.front().lookup.has_value();
+  const bool fills_slabs = rows >= tile::kSlabRows || (!is_gathered && rows % tile::kNarrowestSlab == 0);
+  if (transposed && (bytes_of(operand.dtype()) != 2 || !fills_slabs)) return true;
+  if (is_gathered) return !is_gathered_in_chunks(operand, ragged, memory);
   return !tma_obstacle(operand.panels, memory, {transposed ? tile::kSlabRows : 8, line_k(operand.dtype())},
                        ragged)
               .empty();
@@ -139,6 +162,10 @@ void share_registers(Launch& launch) {
   require(needed <= room, "a thread would hold {} accumulators and codes in registers, and has room for {}",
           needed, room);
   launch.threads = (consumers + 1) * tile::kWarpgroupWarps * tile::kWarpSize;
+  // The assembler fits each instruction into the registers that a thread starts with.
+  constexpr int kBesideAnInstruction = 26;
+  require(shape.tile_columns() / 2 + kBesideAnInstruction <= kSmRegisters / launch.threads / 8 * 8,
+          "the tile is too wide for {} warpgroups", consumers);
   launch.producer_registers = share.producer;
   launch.consumer_registers = share.consumer;
 }
