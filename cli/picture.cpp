@@ -136,9 +136,9 @@ class Canvas {
                  (op.kind == ir::OpKind::layout && op.operands == 1 && box_of[node.operands[0]] == kNoBox)) {
         box_of.push_back(box_of[node.operands[0]]);
       } else {
-        box_of.push_back(add(is_argument ? graph.argument_names[node.attributes[0]] : std::string(op.name),
-                             node, kColors[static_cast<int>(op.kind)],
-                             std::span(node.operands).first(op.operands)));
+        box_of.push_back(
+            add(is_argument ? graph.argument_names[argument_position(node)] : std::string(op.name), node,
+                kColors[static_cast<int>(op.kind)], operands_of(node)));
       }
     }
     for (std::size_t index = 0; index < graph.results.size(); ++index) {

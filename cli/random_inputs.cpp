@@ -23,7 +23,7 @@ Ceilings traced_back(const ir::Graph& graph, Ceilings by_node) {
     const auto last = by_node.extract(std::prev(by_node.end()));
     const ir::Node& node = graph.nodes[last.key()];
     if (!is_integer(node.dtype)) continue;
-    if (node.op == ir::Op::input) lower_limit(by_position, node.attributes[0], last.mapped());
+    if (node.op == ir::Op::input) lower_limit(by_position, argument_position(node), last.mapped());
     for (const ir::NodeId operand : operands_of(node)) lower_limit(by_node, operand, last.mapped());
   }
   return by_position;

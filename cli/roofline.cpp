@@ -24,7 +24,8 @@ double peak_rate(const gpu::Gpu& gpu, DType operand, Precision precision) {
 const QuantizedForm* form_of(const ProgramCall& call, ir::NodeId operand) {
   const std::vector<ir::Node>& nodes = call.traced().graph().nodes;
   while (ir::info(nodes[operand].op).kind == ir::OpKind::layout) operand = nodes[operand].operands[0];
-  return nodes[operand].op == ir::Op::input ? call.operands().form(nodes[operand].attributes[0]) : nullptr;
+  return nodes[operand].op == ir::Op::input ? call.operands().form(argument_position(nodes[operand]))
+                                            : nullptr;
 }
 
 /// Tensor cores can take 8-bit codes as they are, if both sides are of one kind.
@@ -52,14 +53,13 @@ Roofline roofline_of(const ProgramCall& call) {
   for (const ir::NodeId result : graph.results) roofline.bytes += bytes_in(graph.nodes[result]);
   for (const ir::Node& node : graph.nodes) {
     if (node.op == ir::Op::input) {
-      const QuantizedForm* form = call.operands().form(node.attributes[0]);
+      const QuantizedForm* form = call.operands().form(argument_position(node));
       roofline.bytes += form != nullptr ? static_cast<double>(form->bytes()) : bytes_in(node);
     }
     if (!is_product(node)) continue;
-    const ir::Node& left = graph.nodes[node.operands[0]];
     const double multiply_adds = static_cast<double>(element_count(node.shape)) /
                                  static_cast<double>(groups_split_k(node) ? node.shape[0] : 1) *
-                                 static_cast<double>(left.shape[left.shape.size() - 1]);
+                                 static_cast<double>(k_of(graph, node));
     roofline.operations += 2 * multiply_adds;
     if (!gpu) continue;
     const double per_ns = peak_rate(*gpu, multiplied_type(call, node), call.options().precision) * gpu->sms *

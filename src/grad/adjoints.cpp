@@ -101,12 +101,7 @@ class Propagation {
         primal_(primal),
         gradients_(graph.nodes.size()),
         parts_(graph.nodes.size()),
-        uses_(graph.nodes.size()) {
-    for (const Node& user : graph.nodes) {
-      for (const NodeId operand : ir::operands_of(user)) ++uses_[operand];
-    }
-    for (const NodeId result : graph.results) ++uses_[result];
-  }
+        uses_(count_uses(graph)) {}
 
   NodeValues run(const std::vector<Seed>& seeds, const std::vector<bool>& region) {
     for (const Seed& seed : seeds) {

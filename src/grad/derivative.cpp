@@ -22,7 +22,6 @@ using ir::NodeId;
 using ir::Op;
 
 bool is_argument(const Node& node) { return node.op == Op::input || node.op == Op::scalar; }
-int position_of(const Node& argument) { return static_cast<int>(argument.attributes[0]); }
 bool carries_gradient(const Node& node) { return is_floating(node.dtype) && !ir::is_detach(node); }
 
 std::string type_of(const Value& x) {
@@ -54,7 +53,7 @@ std::vector<bool> active_nodes(const ir::Graph& graph, const std::vector<int>& p
   std::vector<bool> active;
   for (const Node& node : graph.nodes) {
     bool found =
-        node.op == Op::input && std::count(positions.begin(), positions.end(), position_of(node)) > 0;
+        node.op == Op::input && std::count(positions.begin(), positions.end(), argument_position(node)) > 0;
     for (int side = 0; side < ir::info(node.op).operands; ++side)
       found = found || (active[node.operands.at(side)] && !is_flat(node, side));
     active.push_back(found && carries_gradient(node));
@@ -75,9 +74,9 @@ void refuse_quantizing(const ir::Graph& graph, const std::vector<int>& positions
 
 /// Makes a node again, on the values of another trace.
 Value rebuilt(const Node& node, const NodeValues& nodes, const NodeValues& arguments) {
-  if (node.op == Op::scalar) return ir::promote(arguments[position_of(node)].value(), node.dtype);
+  if (node.op == Op::scalar) return ir::promote(arguments[argument_position(node)].value(), node.dtype);
   // The input of a packed matrix has an axis more than the argument.
-  if (node.op == Op::input) return reshape(arguments[position_of(node)].value(), node.shape);
+  if (node.op == Op::input) return reshape(arguments[argument_position(node)].value(), node.shape);
   if (node.op == Op::constant) return ir::filled({}, node.dtype, node.literal);
   // The backward pass does not obtain an origin, to which it would pass nothing.
   if (node.op == Op::with_zero_gradient && !nodes[node.operands[1]]) return nodes[node.operands[0]].value();
@@ -136,7 +135,7 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
       if (source.output >= 0) read_outputs.insert(source.output);
       // The derivative of an early gradient starts again from the arguments.
       if ((source.is_needed || loss_) && is_argument(graph_.nodes[id]))
-        read_arguments.insert(position_of(graph_.nodes[id]));
+        read_arguments.insert(argument_position(graph_.nodes[id]));
     }
   }
   for (std::size_t early = 0; early < early_; ++early)
@@ -184,7 +183,7 @@ std::vector<int> Derivative::positions_behind(NodeId id) const {
   for (; id >= 0; --id) {
     const Node& node = graph_.nodes[id];
     if (!leads[id] || !carries_gradient(node)) continue;
-    if (node.op == Op::input && active_[id]) found.push_back(position_of(node));
+    if (node.op == Op::input && active_[id]) found.push_back(argument_position(node));
     for (int side = 0; side < ir::info(node.op).operands; ++side) leads[node.operands.at(side)] = true;
   }
   std::sort(found.begin(), found.end());
@@ -196,8 +195,8 @@ std::optional<int> Derivative::early_output(int position) const {
     const Node* owner = &graph_.nodes[owner_of(early)];
     while (owner->op == Op::cast) owner = &graph_.nodes[owner->operands[0]];
     const std::size_t output = results_ + early;
-    if (owner->op == Op::input && position_of(*owner) == position && owner->dtype == outputs_[output].dtype &&
-        owner->shape == arguments_[position].shape())
+    if (owner->op == Op::input && argument_position(*owner) == position &&
+        owner->dtype == outputs_[output].dtype && owner->shape == arguments_[position].shape())
       return static_cast<int>(output);
   }
   return std::nullopt;
@@ -276,7 +275,7 @@ std::vector<Value> Derivative::backward(std::span<const Value> kept,
 
   NodeValues by_position(arguments_.size());
   for (std::size_t id = 0; id < found.size(); ++id) {
-    if (graph_.nodes[id].op == Op::input) by_position[position_of(graph_.nodes[id])] = found[id];
+    if (graph_.nodes[id].op == Op::input) by_position[argument_position(graph_.nodes[id])] = found[id];
   }
   std::vector<Value> results;
   results.reserve(positions_.size());

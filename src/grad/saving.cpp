@@ -48,7 +48,7 @@ class Chooser {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     if (sources_.stored[id].is_needed) {
-      if ((kind == OpKind::layout && node.op != Op::concat) || node.op == Op::with_zero_gradient) {
+      if (is_strided_view(node) || node.op == Op::with_zero_gradient) {
         sources_.stored[node.operands[0]].is_needed = true;
       } else if (is_worth_gathering_again(node)) {
         for (const NodeId operand : ir::operands_of(node)) sources_.stored[operand].is_needed = true;
@@ -124,8 +124,7 @@ class Chooser {
   }
 
   [[nodiscard]] bool is_view_of_input(NodeId id) const {
-    while (ir::info(graph_.nodes[id].op).kind == OpKind::layout && graph_.nodes[id].op != Op::concat)
-      id = graph_.nodes[id].operands[0];
+    while (is_strided_view(graph_.nodes[id])) id = graph_.nodes[id].operands[0];
     return graph_.nodes[id].op == Op::input;
   }
 
@@ -157,10 +156,8 @@ class Chooser {
       operand_form = &sources_.stored;
     } else if (is_product(node)) {
       // Logits are fused with their reduction so as never to be stored.
-      const int last = node.shape.size() - 1;
-      const Dims& left = graph_.nodes[node.operands[0]].shape;
-      const bool is_wide = node.shape[last] > left[left.size() - 1];
-      if (!must_be_exact_[id] || !is_wide) return save(enough);
+      const bool is_wider_than_k = row_length(node) > k_of(graph_, node);
+      if (!must_be_exact_[id] || !is_wider_than_k) return save(enough);
       operand_form = &sources_.stored;
     }
     const int count = node.op == Op::with_zero_gradient ? 1 : ir::info(node.op).operands;

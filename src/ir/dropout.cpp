@@ -11,6 +11,7 @@
 #include "fusemm/error.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
+#include "ir/formulas.hpp"
 #include "ir/types.hpp"
 
 namespace fusemm {
@@ -74,8 +75,7 @@ Value dropout(const Value& x, double p, const Value& seed) {
   const Value key = next_key(reshape(seed, {}));
   if (p == 0) return x;
   const DType dtype = ir::settled(x).dtype();
-  if (!is_floating(dtype))
-    throw InvalidArgument(text("dropout takes a floating type, not {}: cast first", to_string(dtype)));
+  ir::require_floating("dropout", x);
   // Dropping is a multiplication, as in PyTorch, so NaN passes through.
   const Value zero = ir::promote(0.0, dtype);
   if (p == 1) return x * zero;

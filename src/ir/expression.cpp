@@ -32,7 +32,7 @@ DType exact_type(const Expression& expression) {
 Expression linked(const Node& node, std::span<const Value> operands) {
   Expression expression;
   expression.node = node;
-  expression.weak = info(node.op).kind == OpKind::pointwise && node.op != Op::promote && node.op != Op::cast;
+  expression.weak = info(node.op).kind == OpKind::pointwise && !is_conversion(node.op);
   auto* slot = expression.operands.begin();
   for (const Value& value : operands) {
     const Expression& operand = inside(value);
@@ -77,7 +77,7 @@ Value make(const Node& node, std::span<const Value> operands) {
       empty = is_detach(node) ? empty : with_zero_gradient(empty, operand);
     return empty;
   }
-  if (info(node.op).kind == OpKind::layout && node.op != Op::concat) {
+  if (is_strided_view(node)) {
     if (const auto literal = literal_of(*operands.begin())) return filled(node.shape, node.dtype, *literal);
   }
   if (expression.weak && std::all_of(operands.begin(), operands.end(), literal_of)) {
@@ -134,6 +134,10 @@ std::optional<Literal> literal_of(const Value& x) {
   if (source->node.op == Op::expand) source = source->operands[0].get();
   if (source->node.op == Op::reshape) source = source->operands[0].get();
   return source->node.op == Op::constant ? std::optional(source->node.literal) : std::nullopt;
+}
+
+Value kept(const Value& x) {
+  return make({.op = Op::reshape, .dtype = x.dtype(), .shape = x.shape(), .attributes = {mark::kKept}}, {x});
 }
 
 Value with_weakness(const Value& x, bool weak) {

@@ -68,6 +68,9 @@ Value filled(const Dims& shape, DType dtype, Literal literal = {});
 /// The literal of a constant, broadcast or not.
 std::optional<Literal> literal_of(const Value& x);
 
+/// For lowering: `x`, which one step stores in its own type and later ones load.
+Value kept(const Value& x);
+
 Value with_weakness(const Value& x, bool weak);
 
 /// Throws unless `x` involves no trace, or involves `trace` and that is open.

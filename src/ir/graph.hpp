@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/dtype.hpp"
 #include "fusemm/tensor.hpp"
 #include "ir/op.hpp"
 
@@ -18,7 +19,7 @@ namespace fusemm::ir {
 
 using NodeId = int;
 
-/// Constants, their broadcasts and `as_stored` do not count.
+/// The most nodes in a user's graph. Constants, their broadcasts and `as_stored` do not count.
 inline constexpr int kMaxNodes = 4096;
 
 /// A warp keeps the best few of a row, one in each lane.
@@ -50,6 +51,16 @@ enum class Tie : std::uint8_t {
 inline constexpr std::string_view kTieNames[] = {"shared", "flat",         "closed",
                                                  "open",   "closed_range", "open_range"};
 
+/// The attributes that mark a variant of an op. Only lowering makes the last four.
+namespace mark {
+inline constexpr std::int64_t kDetached = 1;  ///< No gradient passes.
+inline constexpr std::int64_t kAsStored = 1;  ///< The numerical rules ask for the cast, and not the program.
+inline constexpr std::int64_t kKept = 2;      ///< The value goes through memory, in its own type.
+inline constexpr std::int64_t kWholeBuffer = 1;  ///< A quantized argument's memory, as a plain vector.
+inline constexpr std::int64_t kRough = 1;        ///< See lower::Instruction::is_rough.
+inline constexpr std::int64_t kExact = 1;        ///< It is never approximated.
+}  // namespace mark
+
 /// `dtype` is the type that the array library would give. The value itself is held, unrounded, in
 /// register_type(dtype). Broadcasts and promotions are explicit, so that:
 ///
@@ -72,42 +83,63 @@ struct Node {
   Dims shape;
   std::array<NodeId, 3> operands{};  ///< The first info(op).operands are in use.
 
-  /// | Op               | Attributes                                                |
-  /// |------------------|-----------------------------------------------------------|
-  /// | input, scalar    | the argument's position; a scalar has rank 0              |
-  /// | arange           | start, step; rank 1, i64                                  |
-  /// | reshape          | none; or, keeping the shape, 1 for `detach`, 2 for `kept` |
-  /// | permute          | for each axis, the operand's axis                         |
-  /// | expand           | none; the rank stays, and axes of size 1 grow             |
-  /// | slice            | axis, start, step (never 0)                               |
-  /// | concat           | axis                                                      |
-  /// | an indexing op   | the axis; 1 if negative indices count from the end, or 0  |
-  /// | cast             | none; or 1 for `as_stored`                                |
-  /// | exp              | none; or 1 where lowering has found the fast form enough  |
-  /// | abs              | none; or 1 where the same holds of all that leads to it   |
-  /// | div              | none; or 1 where lowering needs it exact                  |
-  /// | maximum, minimum | a Tie, unless that is `shared`                            |
-  /// | a reduction      | the axes, ascending                                       |
-  /// | topk_positions   | 1 for the largest, or 0 for the smallest                  |
-  /// | quantize         | role, code type, scale type, the block's kind and sizes   |
+  /// | Op               | Attributes                                               |
+  /// |------------------|----------------------------------------------------------|
+  /// | input            | the argument's position; then kWholeBuffer, or nothing   |
+  /// | scalar           | the argument's position; rank 0                          |
+  /// | arange           | start, step; rank 1, i64                                 |
+  /// | matmul           | none, until lower/segments.cpp joins several             |
+  /// | reshape          | none; or, keeping the shape, kDetached or kKept          |
+  /// | permute          | for each axis, the operand's axis                        |
+  /// | expand           | none; the rank stays, and axes of size 1 grow            |
+  /// | slice            | axis, start, step (never 0)                              |
+  /// | concat           | axis                                                     |
+  /// | an indexing op   | the axis; 1 if negative indices count from the end, or 0 |
+  /// | cast             | none, or kAsStored                                       |
+  /// | exp, abs         | none, or kRough                                          |
+  /// | div              | none, or kExact                                          |
+  /// | maximum, minimum | a Tie, unless that is `shared`                           |
+  /// | a reduction      | the axes, ascending                                      |
+  /// | topk_positions   | 1 for the largest, or 0 for the smallest                 |
+  /// | quantize         | role, code type, scale type, the block's kind and sizes  |
   Dims attributes;
   Literal literal;  ///< Of a constant, which has rank 0.
 
   friend bool operator==(const Node&, const Node&) = default;
 };
 
-/// Whether values of the type can go without a scale that would have brought them near 1.
+/// Whether the type has at least f32's range, so that its values need no scale to stay finite.
 inline bool has_full_range(DType dtype) {
   return dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::f64;
 }
 
-/// As a vocabulary is than a model's width, and its feed-forward layer is not.
+/// The bar lies between a model's feed-forward layer, at 4 times its width, and its vocabulary.
 inline bool is_much_wider(std::int64_t columns, std::int64_t width) { return columns / 4 > width; }
 
+/// Also true of a kept node, which exists only after differentiation.
 inline bool is_detach(const Node& node) { return node.op == Op::reshape && !node.attributes.empty(); }
-/// Lowering's own mark on a value that goes through memory, in its type.
-inline bool is_kept(const Node& node) { return node.op == Op::reshape && node.attributes == Dims{2}; }
+inline bool is_kept(const Node& node) {
+  return node.op == Op::reshape && node.attributes == Dims{mark::kKept};
+}
 inline bool is_product(const Node& node) { return info(node.op).kind == OpKind::product; }
+
+/// Whether it is a layout op of one operand, which strides can express.
+inline bool is_strided_view(const Node& node) {
+  return info(node.op).kind == OpKind::layout && node.op != Op::concat;
+}
+
+/// Of an `input` or a `scalar`.
+inline int argument_position(const Node& node) { return static_cast<int>(node.attributes[0]); }
+
+/// The size of the last axis, or 1 at rank 0.
+inline std::int64_t row_length(const Node& node) {
+  return node.shape.empty() ? 1 : node.shape[node.shape.size() - 1];
+}
+
+/// The type that a `promote` or a `cast` converts to. Of any other node, that of its registers.
+inline DType converted_type(const Node& node) {
+  return node.op == Op::cast ? node.dtype : register_type(node.dtype);
+}
 
 /// Whether the node is a `grouped_mm` whose groups are runs of K, and not of rows.
 inline bool groups_split_k(const Node& node) { return node.op == Op::grouped_mm && node.shape.size() == 3; }
@@ -138,9 +170,22 @@ struct Graph {
   friend bool operator==(const Graph&, const Graph&) = default;
 };
 
+/// By node: how many operands and results name it.
+inline std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    for (const NodeId operand : operands_of(node)) ++uses[operand];
+  }
+  for (const NodeId result : graph.results) ++uses[result];
+  return uses;
+}
+
+inline std::int64_t k_of(const Graph& graph, const Node& product) {
+  return row_length(graph.nodes[product.operands[0]]);
+}
+
 inline bool is_wide_product(const Graph& graph, const Node& node) {
-  const int last = node.shape.size() - 1;
-  return node.op == Op::matmul && is_much_wider(node.shape[last], graph.nodes[node.operands[0]].shape[last]);
+  return node.op == Op::matmul && is_much_wider(row_length(node), k_of(graph, node));
 }
 
 /// Whether the node gathers the elements whose positions `topk_positions` has found.
@@ -155,7 +200,7 @@ inline bool is_topk_values(const Graph& graph, const Node& node) {
 inline std::optional<int> updated_argument(const Graph& graph, std::size_t result) {
   const Node& node = graph.nodes[graph.results[result]];
   if (node.op != Op::update) return std::nullopt;
-  return static_cast<int>(graph.nodes[node.operands[1]].attributes[0]);
+  return argument_position(graph.nodes[node.operands[1]]);
 }
 
 /// The text form: a program with the same arguments, in the same order, that builds an equal graph when given

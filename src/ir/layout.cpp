@@ -99,7 +99,8 @@ Value full(const Dims& shape, const Value& number, DType dtype) {
 // As a reshape, it costs nothing and only differentiation needs to know it.
 Value detach(const Value& x) {
   if (ir::is_weak(x) || !is_floating(x.dtype()) || ir::is_detach(ir::inside(x).node)) return x;
-  return ir::make({.op = Op::reshape, .dtype = x.dtype(), .shape = x.shape(), .attributes = {1}}, {x});
+  return ir::make(
+      {.op = Op::reshape, .dtype = x.dtype(), .shape = x.shape(), .attributes = {ir::mark::kDetached}}, {x});
 }
 
 Value reshape(const Value& x, const Dims& shape) {

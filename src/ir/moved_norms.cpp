@@ -11,13 +11,8 @@ namespace fusemm::ir {
 namespace {
 
 NodeId unconverted(const Graph& graph, NodeId id) {
-  while (graph.nodes[id].op == Op::promote || graph.nodes[id].op == Op::cast)
-    id = graph.nodes[id].operands[0];
+  while (is_conversion(graph.nodes[id].op)) id = graph.nodes[id].operands[0];
   return id;
-}
-
-std::int64_t row_length(const Node& node) {
-  return node.shape.empty() ? 1 : node.shape[node.shape.size() - 1];
 }
 
 Dims column_shape(const Node& node) { return spliced(node.shape, node.shape.size() - 1, 1, {1}); }

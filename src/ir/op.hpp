@@ -108,7 +108,8 @@ inline constexpr OpInfo kOps[] = {
 
 constexpr const OpInfo& info(Op op) { return kOps[static_cast<int>(op)]; }
 constexpr bool needs_integers(Op op) { return op >= Op::floor_divide && op <= Op::bitwise_right_shift; }
-
 constexpr bool is_comparison(Op op) { return op >= Op::less && op <= Op::not_equal; }
+constexpr bool is_conversion(Op op) { return op == Op::promote || op == Op::cast; }
+constexpr bool is_arg_reduction(Op op) { return op == Op::argmax || op == Op::argmin; }
 
 }  // namespace fusemm::ir

@@ -13,18 +13,14 @@
 namespace fusemm::ir {
 namespace {
 
-std::int64_t columns_of(const Expression& x) {
-  return x.node.shape.empty() ? 1 : x.node.shape[x.node.shape.size() - 1];
-}
-
 /// Whether each element comes from the same column of the same row of each operand.
 bool keeps_columns(const Expression& x) {
-  if (x.node.op == Op::reshape) return columns_of(x) == columns_of(*x.operands[0]);
+  if (x.node.op == Op::reshape) return row_length(x.node) == row_length(x.operands[0]->node);
   return info(x.node.op).kind == OpKind::pointwise || x.node.op == Op::with_gradient;
 }
 
 bool repeats_column(const Expression& x) {
-  return x.node.op == Op::expand && columns_of(*x.operands[0]) == 1;
+  return x.node.op == Op::expand && row_length(x.operands[0]->node) == 1;
 }
 
 /// Whether a node that `is_sought` can be reached by way of those that `leads_on`.

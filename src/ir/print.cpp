@@ -113,7 +113,7 @@ class Printer {
   }
 
   [[nodiscard]] std::string argument_name(const Node& argument) const {
-    return spell_name(graph_.argument_names.at(argument.attributes[0]));
+    return spell_name(graph_.argument_names.at(argument_position(argument)));
   }
 
   [[nodiscard]] std::string mention(NodeId id) const {
@@ -171,7 +171,7 @@ class Printer {
                     stop < 0 ? "None" : text("{}", stop), attributes[2]);
       }
       case Op::topk_positions:
-        return text("topk({}, {}, largest={})[1]", operands, defined.shape[defined.shape.size() - 1],
+        return text("topk({}, {}, largest={})[1]", operands, row_length(defined),
                     attributes[0] != 0 ? "True" : "False");
       case Op::quantize: {
         const QuantizedForm form = form_of(defined, {});

@@ -47,7 +47,7 @@ double reduction_of_nothing(Op op, const Value& x, const Dims& axes) {
 Value reduce(Op op, const Value& x, const Dims& axes, bool keepdim) {
   const Value operand = with_an_axis(x);
   ir::Node node = {.op = op,
-                   .dtype = op == Op::argmax || op == Op::argmin ? DType::i64 : operand.dtype(),
+                   .dtype = is_arg_reduction(op) ? DType::i64 : operand.dtype(),
                    .shape = operand.shape(),
                    .attributes = reduced_axes(x, axes)};
   for (const std::int64_t axis : node.attributes) node.shape[axis] = 1;

@@ -15,7 +15,6 @@ namespace {
 
 bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 bool is_narrow_integer(DType dtype) { return is_integer(dtype) && register_type(dtype) != dtype; }
-bool is_conversion(Op op) { return op == Op::promote || op == Op::cast; }
 
 /// The operands whose elements the node only moves.
 std::span<const NodeId> moved_operands(const Node& node) {
@@ -199,7 +198,7 @@ Value as_stored(const Value& x, DType dtype) {
   if (literal && is_floating(x.dtype()) && is_floating(dtype))
     return filled(x.shape(), dtype, {.real = rounded_to(dtype, literal->real)});
   if (dtype == DType::boolean) return cast(x, dtype);
-  return make({.op = Op::cast, .dtype = dtype, .shape = x.shape(), .attributes = {1}}, {x});
+  return make({.op = Op::cast, .dtype = dtype, .shape = x.shape(), .attributes = {mark::kAsStored}}, {x});
 }
 
 std::optional<std::vector<Value>> with_needed_roundings(const Graph& graph) {

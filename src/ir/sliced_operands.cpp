@@ -129,11 +129,7 @@ bool spans_a_chain(const Graph& graph, const Subsets& subsets) {
 
 /// By node: whether it is a wide product, or arithmetic on one, with one user at each step.
 std::vector<bool> unshared_epilogues(const Graph& graph) {
-  std::vector<int> uses(graph.nodes.size());
-  for (const NodeId result : graph.results) ++uses[result];
-  for (const Node& node : graph.nodes) {
-    for (const NodeId operand : operands_of(node)) ++uses[operand];
-  }
+  const std::vector<int> uses = count_uses(graph);
   std::vector<bool> found;
   for (const Node& node : graph.nodes) {
     const bool follows_one = info(node.op).kind == OpKind::pointwise && any_operand(node, found);

@@ -9,6 +9,7 @@
 #include "ir/expression.hpp"
 #include "ir/quantizing.hpp"
 #include "ir/shapes.hpp"
+#include "lower/factored_gradient.hpp"
 #include "lower/row_runs.hpp"
 #include "lower/views.hpp"
 
@@ -31,10 +32,6 @@ struct Need {
 
   friend auto operator<=>(const Need&, const Need&) = default;
 };
-
-bool is_view(const ir::Node& node) {
-  return ir::info(node.op).kind == ir::OpKind::layout && node.op != ir::Op::concat;
-}
 
 /// Whether the matrix is held against a reduction, as in `z == amax(z)`. A product that is made twice, under
 /// two schedules, may not have the same bits for both.
@@ -160,7 +157,7 @@ class ChunkedProblem {
   /// A temporary for the whole node, which `writes` gains if it is new.
   const Window& stored(Writes& writes, const Need& need) {
     const ir::Node& node = nodes_[need.node];
-    const DType dtype = need.is_operand || node.op == ir::Op::cast ? node.dtype : register_type(node.dtype);
+    const DType dtype = need.is_operand ? node.dtype : converted_type(node);
     const auto [entry, is_new] = stored_.try_emplace({need.node, dtype});
     if (is_new) {
       entry->second = assembly_.add_temporary(dtype, node.shape);
@@ -186,7 +183,8 @@ class ChunkedProblem {
     }
     const bool is_own = follows_loop_[id] && !loop_.is_inside[id];
     repeats_product_ |= !is_own && is_product(node) && loop_.is_wide(node);
-    if (is_own || is_view(node) || node.op == ir::Op::input || !reads_memory_[id] || loop_.is_wide(node))
+    if (is_own || is_strided_view(node) || node.op == ir::Op::input || !reads_memory_[id] ||
+        loop_.is_wide(node))
       return std::nullopt;
     return read(stored(loop_.is_inside[id] ? inside_ : before_, need), id);
   }
@@ -196,19 +194,19 @@ class ChunkedProblem {
     const ir::Node& node = nodes_[id];
     if (loop_.is_inside[id]) return std::nullopt;
     if (!need.run) {
-      if (is_view(node) || node.op == ir::Op::input || !reads_memory_[id]) return std::nullopt;
+      if (is_strided_view(node) || node.op == ir::Op::input || !reads_memory_[id]) return std::nullopt;
       return read(stored(before_, need), id);
     }
     const RowRun run = *need.run;
     cuts_codes_ |= is_coded(problem_, id);
     repeats_product_ |= is_product(node) && loop_.is_wide(node);
     if (node.op == ir::Op::input) {
-      const auto position = static_cast<int>(node.attributes[0]);
+      const auto position = argument_position(node);
       const Window argument{
           {Buffer::Kind::argument, position}, node.dtype, node.shape, problem_.arguments[position].strides};
       if (run.stride_in(node.shape, argument.strides)) return read(part_of(argument, run, rows), id);
     }
-    if ((is_view(node) || loop_.is_wide(node)) && operand_runs(problem_.graph, node, run))
+    if ((is_strided_view(node) || loop_.is_wide(node)) && operand_runs(problem_.graph, node, run))
       return std::nullopt;
     return read(part_of(stored(before_, need), run, rows), id);
   }
@@ -221,7 +219,7 @@ class ChunkedProblem {
     std::vector<Need> needs;
     for (const ir::NodeId operand : operands_of(node))
       needs.push_back(
-          {operand, runs.at(needs.size()), is_product(node) || (is_view(node) && need.is_operand)});
+          {operand, runs.at(needs.size()), is_product(node) || (is_strided_view(node) && need.is_operand)});
     return needs;
   }
 

@@ -14,8 +14,4 @@ namespace fusemm::lower {
 std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limits, const Draft& whole,
                                      const Drafter& drafter, const Drafter& unquantized);
 
-/// Of a problem whose products take the gradient of a softmax over another product. The gradient is a scale
-/// for each row times what that product's epilogue can store, so no pass over it need come between them.
-std::optional<Draft> draft_factored(const Problem& problem, const Drafter& drafter);
-
 }  // namespace fusemm::lower

@@ -1,7 +1,8 @@
 // A quantized argument as an operand that a main loop decodes.
 #pragma once
 
-#include "lower/step.hpp"
+#include "core/quantized_form.hpp"
+#include "lower/product.hpp"
 
 namespace fusemm::lower {
 

@@ -12,7 +12,7 @@ constexpr double kLeastMagnitude = kLargestCode * 0x1p-125;
 
 Value largest_in_rows(const Value& x) {
   const Value sizes =
-      ir::make({.op = ir::Op::abs, .dtype = DType::f32, .shape = x.shape(), .attributes = {1}},
+      ir::make({.op = ir::Op::abs, .dtype = DType::f32, .shape = x.shape(), .attributes = {ir::mark::kRough}},
                {ir::promote(x, DType::f32)});
   return amax(sizes, {-1}, true);
 }
@@ -25,22 +25,18 @@ Value fp8_codes(const Value& x, const Value& largest) {
 
 }  // namespace
 
-Value kept(const Value& x) {
-  return ir::make({.op = ir::Op::reshape, .dtype = x.dtype(), .shape = x.shape(), .attributes = {2}}, {x});
-}
-
-Value from_the_step_of(const Value& rows, const Value& scale) {
+Value as_row_reduction(const Value& rows, const Value& scale) {
   return amax(expand(scale, rows.shape()), {-1});
 }
 
 CodeMatrix fp8_in_one_pass(const Value& matrix, std::int64_t group) {
   const Value runs = unflatten(matrix, 1, {-1, group});
   const Value largest = largest_in_rows(runs);
-  return {reshape(fp8_codes(runs, largest), matrix.shape()), from_the_step_of(runs, fp8_scale(largest))};
+  return {reshape(fp8_codes(runs, largest), matrix.shape()), as_row_reduction(runs, fp8_scale(largest))};
 }
 
 CodeMatrix fp8_in_two_passes(const Value& measured, const Value& loaded) {
-  const Value largest = kept(largest_in_rows(measured));
+  const Value largest = ir::kept(largest_in_rows(measured));
   return {fp8_codes(loaded, largest), fp8_scale(largest)};
 }
 

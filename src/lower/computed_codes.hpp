@@ -18,12 +18,9 @@ struct CodeMatrix {
   Value scales;  ///< [rows, groups], in f32.
 };
 
-/// `x`, which one step stores in its own type and later ones load.
-Value kept(const Value& x);
-
 /// Of `scale`, which has one value for each row of `rows` and follows from a reduction along it. Stored so,
 /// it comes from the step that has made it, and not from a second one.
-Value from_the_step_of(const Value& rows, const Value& scale);
+Value as_row_reduction(const Value& rows, const Value& scale);
 
 /// Whether one step can reduce runs of this length, and then use the result.
 inline bool spans(const Limits& limits, std::int64_t length) {

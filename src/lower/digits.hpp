@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "lower/step.hpp"
+#include "lower/access.hpp"
 
 namespace fusemm::lower {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "lower/step.hpp"
+#include "lower/access.hpp"
 
 namespace fusemm::lower {
 

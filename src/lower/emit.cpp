@@ -42,8 +42,8 @@ class FreeAxes {
     }
     piece.domain.make_rising(guide);
     if (structure_.top) piece.domain.make_rising(structure_.fold.value());
-    left_ = domain_.variables_outside(guide);
-    for (const int variable : domain_.variables_of(guide)) left_.push_back(variable);
+    unplaced_ = domain_.variables_outside(guide);
+    for (const int variable : domain_.variables_of(guide)) unplaced_.push_back(variable);
   }
 
   Axes choose() {
@@ -54,7 +54,7 @@ class FreeAxes {
       axes.column = domain_.variables_of(structure_.top ? *structure_.fold : *reduced);
     const bool must_fold_rows = structure_.fold && !axes.column.empty() && !is_folded(axes.column[0]);
     axes.row = must_fold_rows ? take_all_of(*structure_.fold) : take_run();
-    axes.batch = left_;
+    axes.batch = unplaced_;
     return axes;
   }
 
@@ -72,9 +72,9 @@ class FreeAxes {
 
   Variables take_run() {
     Variables run;
-    while (!left_.empty() && extends(run, left_.back())) {
-      run.insert(run.begin(), left_.back());
-      left_.pop_back();
+    while (!unplaced_.empty() && extends(run, unplaced_.back())) {
+      run.insert(run.begin(), unplaced_.back());
+      unplaced_.pop_back();
     }
     return run;
   }
@@ -82,8 +82,8 @@ class FreeAxes {
   Variables take_all_of(AffineId id) {
     Variables taken;
     Variables others;
-    for (const int variable : left_) (domain_.depends(id, variable) ? taken : others).push_back(variable);
-    left_ = others;
+    for (const int variable : unplaced_) (domain_.depends(id, variable) ? taken : others).push_back(variable);
+    unplaced_ = others;
     return taken;
   }
 
@@ -91,7 +91,7 @@ class FreeAxes {
   const Structure& structure_;
   std::vector<AffineId> maps_;
   bool keeps_order_;
-  Variables left_;  ///< Not yet on an axis, the most contiguous last.
+  Variables unplaced_;  ///< Not yet on an axis, the most contiguous last.
 };
 
 Axes axes_of(Piece& piece) {
@@ -112,8 +112,7 @@ class Emitter {
     }
     const int value = emit_terms();
     if (const auto& fold = piece_.structure.fold) {
-      const bool needs_position = piece_.reducer == Op::argmax || piece_.reducer == Op::argmin;
-      const int position = needs_position ? add_index(*fold) : 0;
+      const int position = is_arg_reduction(piece_.reducer) ? add_index(*fold) : 0;
       step_.reductions.push_back({.op = piece_.reducer,
                                   .value = value,
                                   .position = position,

@@ -6,6 +6,7 @@
 #include "core/dtype.hpp"
 #include "core/quantized_blocks.hpp"
 #include "ir/builder.hpp"
+#include "ir/expression.hpp"
 #include "ir/quantizing.hpp"
 #include "lower/computed_codes.hpp"
 #include "lower/scaling.hpp"
@@ -83,7 +84,7 @@ Encoding::Encoding(const ir::Node& quantize, const Value& x, const Lineage& line
   // It is rounded first, as it would be if it were quantized afterwards.
   Value rounded = cast(x, x.dtype());
   if (lineage.in_epilogue && !(in_one_pass && epilogue_spans(lineage, run, form_.k(), limits)))
-    rounded = kept(rounded);
+    rounded = ir::kept(rounded);
   const Value matrix = reshape(cast(rounded, DType::f32), {form_.rows(), form_.k()});
   in_one_pass ? scale_in_one_pass(matrix, run) : scale_in_two_passes(matrix);
   ratios_ = codes_for(matrix, spread_, form_.type, form_.scale_type);
@@ -93,13 +94,13 @@ void Encoding::scale_in_one_pass(const Value& matrix, std::int64_t run) {
   const Value runs = unflatten(matrix, 1, {-1, run});
   const Value scales = scales_for(amax(abs(runs), {-1}, true), form_.type, form_.scale_type).of_blocks;
   spread_ = reshape(expand(scales, runs.shape()), matrix.shape());
-  blocks_ = from_the_step_of(runs, scales);
-  entries_ = from_the_step_of(runs, ir::promote(table_entries(form_, scales, {}), DType::f32));
+  blocks_ = as_row_reduction(runs, scales);
+  entries_ = as_row_reduction(runs, ir::promote(table_entries(form_, scales, {}), DType::f32));
 }
 
 void Encoding::scale_in_two_passes(const Value& matrix) {
   const ChosenScales chosen = scales_for(largest_of_blocks(form_, matrix), form_.type, form_.scale_type);
-  blocks_ = kept(chosen.of_blocks);
+  blocks_ = ir::kept(chosen.of_blocks);
   tensor_scale_ = chosen.of_tensor;
   spread_ = flatten(repeated(for_each_row(form_, blocks_), 2, form_.group(), form_.k()), 0, 1);
   entries_ = table_entries(form_, blocks_, tensor_scale_);
@@ -126,7 +127,7 @@ Value Encoding::decoded() const {
 std::vector<BufferPart> Encoding::parts() const {
   const Value rows = padded(fields(), form_.padded_k(), zero_field(form_.type));
   const Value bytes = bits_of(form_.type) == 8 ? cast(rows, dtype_of_codes(form_.type))
-                                               : packed_fields(form_, kept(cast(rows, DType::i8)));
+                                               : packed_fields(form_, ir::kept(cast(rows, DType::i8)));
   const Value table = flatten(table_of(form_, entries_), 0, 1);
   const Dims strides{form_.table_entry(1, 0), form_.table_entry(0, form_.groups_per_word()), 1};
   // Kernels may load the scales of four rows at once.

@@ -1,6 +1,7 @@
 // The product's epilogue stores exp(scores - shift), where a sample of each row has given the shift. The row
 // scales then go to the other operand of the products that follow, or to their epilogues. Where a sample
 // has misled, or any number is out of range, conditional steps write the gradient itself.
+#include "lower/factored_gradient.hpp"
 
 #include <algorithm>
 #include <map>
@@ -11,7 +12,6 @@
 #include "ir/indexing.hpp"
 #include "ir/picking.hpp"
 #include "ir/shapes.hpp"
-#include "lower/chunks.hpp"
 #include "lower/factors.hpp"
 
 namespace fusemm::lower {
@@ -72,9 +72,8 @@ std::vector<Value> with_scales_moved(const ir::Graph& graph, ir::NodeId gradient
       if (node.op == ir::Op::permute)
         return view(id, {permute(unscaled, node.attributes), permute(scale, node.attributes)});
       if (node.op == ir::Op::reshape && !node.shape.empty() && scale.size(-1) == 1 &&
-          element_count(node.shape) / node.shape[node.shape.size() - 1] == element_count(scale.shape()) &&
-          unscaled.size(-1) == whole.unscaled.size(-1) &&
-          unscaled.size(-1) == node.shape[node.shape.size() - 1])
+          element_count(node.shape) / row_length(node) == element_count(scale.shape()) &&
+          unscaled.size(-1) == whole.unscaled.size(-1) && unscaled.size(-1) == row_length(node))
         return reshaped(id, found->second);
       if (node.op != ir::Op::matmul) break;
       operands[side] = unscaled;
@@ -100,7 +99,7 @@ std::vector<bool> scores_of(const ir::Graph& graph, std::int64_t elements, ir::N
 }
 
 /// The order of the values that come before the problem's own results. The normalisers follow those.
-enum Made : std::uint8_t {
+enum FactoredValue : std::uint8_t {
   kGradient,
   kUnscaled,
   kLargest,
@@ -115,7 +114,7 @@ enum Made : std::uint8_t {
 
 /// The reductions of the scores, which the first product's epilogue makes. Nothing, if the results need the
 /// scores in any other way, or the first product needs a step before it, since that would run three times.
-/// The graph's results are in the order of Made.
+/// The graph's results are in the order of FactoredValue.
 std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   const std::vector<bool> is_score =
       scores_of(graph, element_count(graph.nodes[graph.results[kGradient]].shape), graph.results[kGradient]);
@@ -143,11 +142,11 @@ Value exp_for(DType operands, const Value& x) {
   return ir::make({.op = ir::Op::exp,
                    .dtype = x.dtype(),
                    .shape = x.shape(),
-                   .attributes = operands == DType::bf16 ? Dims{1} : Dims{}},
+                   .attributes = operands == DType::bf16 ? Dims{ir::mark::kRough} : Dims{}},
                   {x});
 }
 
-/// In the order of Made, up to kColumn.
+/// In the order of FactoredValue, up to kColumn.
 std::vector<Value> factored_values(const Value& gradient, const RowFactors& factors, const Value& shift) {
   const Dims matrix{shift.size(0), gradient.size(-1)};
   const auto wide = [&](const Value& x, const Dims& shape) {
@@ -178,7 +177,7 @@ std::vector<Value> factored_values(const Value& gradient, const RowFactors& fact
           column};
 }
 
-/// A graph in the order of Made, cut into phases at its statistics.
+/// A graph in the order of FactoredValue, cut into phases at its statistics.
 class FactoredPhases {
  public:
   FactoredPhases(const ir::Graph& graph, const std::vector<ir::NodeId>& statistics, std::size_t normalisers,
@@ -191,7 +190,7 @@ class FactoredPhases {
       windows_[id] = assembly.add_temporary(register_type(graph.nodes[id].dtype), graph.nodes[id].shape);
   }
 
-  [[nodiscard]] Value from_scores(Made made) const { return values_[graph_.results[made]]; }
+  [[nodiscard]] Value from_scores(FactoredValue which) const { return values_[graph_.results[which]]; }
 
   /// The normalisers, or else all other statistics.
   [[nodiscard]] std::vector<PhaseOutput> statistics(bool are_normalisers) const {

@@ -65,8 +65,7 @@ class RowFactorer {
 
  private:
   [[nodiscard]] bool is_matrix(ir::NodeId id) const {
-    const Dims& shape = nodes_[id].shape;
-    return element_count(shape) == rows_ * columns_ && shape[shape.size() - 1] == columns_;
+    return element_count(nodes_[id].shape) == rows_ * columns_ && row_length(nodes_[id]) == columns_;
   }
 
   [[nodiscard]] bool repeats_column(ir::NodeId id) const {

@@ -152,7 +152,7 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
                                             const Limits& limits) {
   const ir::Node& node = graph.nodes[id];
   const ReductionViews views = reduction_views(graph, node);
-  if (node.op == ir::Op::argmax || node.op == ir::Op::argmin) return std::nullopt;
+  if (is_arg_reduction(node.op)) return std::nullopt;
   if (views.count == 1 || views.count > std::max(limits.row_span, limits.long_row_span)) return std::nullopt;
   const bool is_long = views.count > limits.row_span;
   // Lanes would run across the memory of any other axis. With one row, that must not change the choice.

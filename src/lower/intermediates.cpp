@@ -8,7 +8,6 @@
 #include "core/dtype.hpp"
 #include "ir/builder.hpp"
 #include "ir/expression.hpp"
-#include "lower/computed_codes.hpp"
 #include "lower/levels.hpp"
 #include "lower/min_cut.hpp"
 #include "lower/node_traits.hpp"
@@ -54,7 +53,7 @@ class IntermediateChooser {
       // It is rounded for its own level too, so that what is computed again comes out the same.
       const DType dtype = stored_type(id);
       if (dtype == node.dtype) value = cast(value, dtype);
-      later.push_back(ir::promote(kept(ir::promote(value, dtype)), node.dtype));
+      later.push_back(ir::promote(ir::kept(ir::promote(value, dtype)), node.dtype));
       return value;
     }));
   }
@@ -81,7 +80,7 @@ class IntermediateChooser {
     const bool is_rounded_anyway = levels_.is_stored[id] || is_product(node);
     const bool may_round = !needs_its_bits_[id] && ir::info(node.op).kind != ir::OpKind::reduction &&
                            (node.dtype == DType::bf16 || (node.dtype == DType::f16 && is_rounded_anyway));
-    return may_round || node.op == ir::Op::cast ? node.dtype : register_type(node.dtype);
+    return may_round ? node.dtype : converted_type(node);
   }
 
   [[nodiscard]] bool is_stored_anyway(ir::NodeId id) const {

@@ -111,6 +111,6 @@ Element Reducer::finish(const State& state) const {
   }
 }
 
-DType Reducer::result_type() const { return op_ == Op::argmax || op_ == Op::argmin ? DType::i64 : operand_; }
+DType Reducer::result_type() const { return is_arg_reduction(op_) ? DType::i64 : operand_; }
 
 }  // namespace fusemm::lower

@@ -40,9 +40,8 @@ class LevelFinder {
           !ranks && (kind == ir::OpKind::product || kind == ir::OpKind::indexing || joined[id] > 1);
       found_.reads_memory[id] = reads || ranks;
       for (const ir::NodeId operand : operands_of(node)) {
-        const bool converts = node.op == ir::Op::promote || node.op == ir::Op::cast;
-        const bool is_the_same = (kind == ir::OpKind::layout && node.op != ir::Op::concat) ||
-                                 (converts && graph_.nodes[operand].dtype == node.dtype);
+        const bool is_the_same =
+            is_strided_view(node) || (is_conversion(node.op) && graph_.nodes[operand].dtype == node.dtype);
         if (reads || (found_.is_stored[id] && is_the_same)) found_.is_stored[operand] = true;
         if (node.op == ir::Op::matmul) joined[operand] = std::ssize(segments_of(graph_, node));
       }
@@ -57,8 +56,7 @@ class LevelFinder {
 
   [[nodiscard]] bool reduces_long_rows(const ir::Node& node) const {
     return is_wide_reduction(node) && node.attributes == Dims{node.shape.size() - 1} &&
-           node.op != ir::Op::argmax && node.op != ir::Op::argmin &&
-           reduction_views(graph_, node).count <= limits_.long_row_span;
+           !is_arg_reduction(node.op) && reduction_views(graph_, node).count <= limits_.long_row_span;
   }
 
   void assign() {
@@ -76,8 +74,7 @@ class LevelFinder {
       } else if (kind == ir::OpKind::indexing || kind == ir::OpKind::selection) {
         level = level == Level{} ? level : pass_after(level);
       }
-      if (node.op == ir::Op::reshape || node.op == ir::Op::permute || node.op == ir::Op::promote ||
-          node.op == ir::Op::cast) {
+      if (node.op == ir::Op::reshape || node.op == ir::Op::permute || is_conversion(node.op)) {
         // A reduction's own step can store it so.
         usable.push_back(level);
         levels.push_back(levels[node.operands[0]]);

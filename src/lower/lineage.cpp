@@ -18,7 +18,7 @@ std::vector<Lineage> lineages_of(const Problem& problem, const Limits& limits) {
       own.reads_values |= all[operand].reads_values;
     }
     if (node.op == ir::Op::input)
-      (problem.arguments[node.attributes[0]].quantized ? own.reads_codes : own.reads_values) = true;
+      (problem.arguments[argument_position(node)].quantized ? own.reads_codes : own.reads_values) = true;
     if (node.op == ir::Op::quantize) {
       own.reads_codes = true;
       own.reads_values = false;

@@ -1,15 +1,14 @@
 #include "lower/lower.hpp"
 
 #include <algorithm>
-#include <iterator>
 #include <set>
 
-#include "core/dtype.hpp"
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
 #include "ir/sliced_operands.hpp"
 #include "lower/chunks.hpp"
 #include "lower/coded_operand.hpp"
+#include "lower/detours.hpp"
 #include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
 #include "lower/split_products.hpp"
@@ -19,59 +18,6 @@ namespace {
 
 /// Storing one product can make another repeat. What still repeats after this many tries is left so.
 constexpr int kMostSweeps = 3;
-
-/// A value that reads more tensors and scalars is stored, since a kernel has few parameters and registers.
-constexpr std::size_t kMostSources = 32;
-
-/// By node: whether it is stored for that reason.
-std::vector<bool> nodes_of_many_sources(const ir::Graph& graph) {
-  std::vector<bool> stored(graph.nodes.size());
-  std::vector<std::vector<ir::NodeId>> sources(graph.nodes.size());
-  for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
-    const ir::Node& node = graph.nodes[id];
-    const ir::OpInfo& op = ir::info(node.op);
-    // A step loads all but its own product.
-    const bool is_loaded =
-        is_product(node) || op.kind == ir::OpKind::indexing || op.kind == ir::OpKind::selection;
-    if (is_loaded) sources[id] = {id};
-    if (node.op == ir::Op::constant || is_loaded) continue;
-    for (int i = 0; i < op.operands; ++i) {
-      const std::vector<ir::NodeId>& theirs = sources[node.operands[i]];
-      std::vector<ir::NodeId> both;
-      std::set_union(sources[id].begin(), sources[id].end(), theirs.begin(), theirs.end(),
-                     std::back_inserter(both));
-      sources[id] = std::move(both);
-    }
-    stored[id] = op.kind == ir::OpKind::pointwise && sources[id].size() > kMostSources;
-    // Each view of a tensor is read apart from the others.
-    const bool is_view = op.kind == ir::OpKind::layout && sources[id].size() == 1;
-    if (op.operands == 0 || is_view || stored[id]) sources[id] = {id};
-  }
-  return stored;
-}
-
-/// Marks the products of which the steps compute over a quarter more than the whole. True if there are any.
-bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, std::vector<bool>& stored) {
-  bool any = false;
-  for (const auto& [node, computed] : grouping.computed) {
-    const std::int64_t whole = element_count(graph.nodes[node].shape);
-    if (computed - whole > whole / 4) any = stored[node] = true;
-  }
-  return any;
-}
-
-/// Marks the sums that are added up in two orders, if a choice could then contradict itself: the largest of
-/// a normalised row would not be found in that row. True if there are any.
-bool mark_repeated_sums(const ir::Graph& graph, const Grouping& grouping, std::vector<bool>& stored) {
-  const std::vector<bool> decides = nodes_behind_choices(graph);
-  bool any = false;
-  for (const auto& [id, times] : grouping.reduced) {
-    const ir::Node& node = graph.nodes[id];
-    const bool rounds = is_floating(node.dtype) && node.op != ir::Op::amax && node.op != ir::Op::amin;
-    if (times > 1 && rounds && decides[id] && !stored[id]) any = stored[id] = true;
-  }
-  return any;
-}
 
 /// A value that one step reduces and a later one computes again, to hold it against the result, must have the
 /// same bits in both. Whether a multiply joins a sum depends on the rest of its step.
@@ -99,7 +45,7 @@ struct FusedPipeline {
   Fusions used = 0;
 };
 
-Draft draft_rewritten(const Problem& problem, const Limits& limits) {
+Draft sweep_into_steps(const Problem& problem, const Limits& limits) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, detours);
@@ -148,7 +94,7 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   return used;
 }
 
-Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
+Draft rewrite_and_sweep(Problem problem, Limits limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
   spell_out_dequantize(problem);
   spell_out_decoding(problem, limits, transposes_codes);
@@ -159,7 +105,7 @@ Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
   if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
     keep_intermediates(problem, limits);
   limits.halves_rows = limits.halves_rows && halve_rows(problem, limits);
-  Draft draft = draft_rewritten(problem, limits);
+  Draft draft = sweep_into_steps(problem, limits);
   if (limits.halves_rows) draft.used |= kHalvedRows;
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
@@ -170,13 +116,13 @@ Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
 /// The graph is a bare one.
 Draft draft_whole(const Problem& problem, const Limits& limits) {
   try {
-    return draft_whole(problem, limits, true);
+    return rewrite_and_sweep(problem, limits, true);
   } catch (const BrokenRows&) {
-    return draft_whole(problem, limits, false);
+    return rewrite_and_sweep(problem, limits, false);
   }
 }
 
-FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
+Limits without(Fusions omitted, Limits limits) {
   if ((omitted & kRowReductions) != 0) limits.row_span = 0;
   if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
   if ((omitted & kPanels) != 0) limits.panels = 1;
@@ -189,7 +135,11 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
   if ((omitted & kHalvedRows) != 0 || limits.is_batch_invariant) limits.halves_rows = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
   if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
+  return limits;
+}
 
+FusedPipeline lower_without(Fusions omitted, Problem problem, const Limits& allowed) {
+  const Limits limits = without(omitted, allowed);
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   std::optional<ir::Graph> sliced;
   if ((omitted & kSlicedChains) == 0) sliced = ir::with_chains_sliced(problem.graph);

@@ -89,10 +89,7 @@ class Narrower {
     return sides[0].origin == origin || sides[1].origin == origin;
   }
 
-  [[nodiscard]] std::int64_t k_of(const ir::Node& product) const {
-    const Dims& left = nodes_[product.operands[0]].shape;
-    return left[left.size() - 1];
-  }
+  [[nodiscard]] std::int64_t k_of(const ir::Node& product) const { return ir::k_of(problem_.graph, product); }
 
   /// The same axis in what the node is a view of. Nothing, unless the view keeps all axes whole.
   [[nodiscard]] std::optional<NodeAxis> viewed(NodeAxis at) const {
@@ -123,10 +120,10 @@ class Narrower {
       const ir::Node& node = nodes_[at.id];
       const bool is_last = at.axis == node.shape.size() - 1;
       if (node.op == Op::input && !is_buffer(node))
-        return problem_.arguments[node.attributes[0]].strides[at.axis] == 1;
+        return problem_.arguments[argument_position(node)].strides[at.axis] == 1;
       if (node.op == Op::permute) {
         at.axis = static_cast<int>(node.attributes[at.axis]);
-      } else if (node.op != Op::cast && node.op != Op::promote && node.op != Op::slice) {
+      } else if (!is_conversion(node.op) && node.op != Op::slice) {
         return is_last;
       }
     }
@@ -183,7 +180,7 @@ class Narrower {
     const NodeId right = source_of(product, 1).id;
     const std::int64_t rows =
         element_count(product.shape) / (element_count(nodes_[right].shape) / k_of(product));
-    return std::min(rows, product.shape[product.shape.size() - 1]) >= kShortestFp8Side;
+    return std::min(rows, row_length(product)) >= kShortestFp8Side;
   }
 
   /// Whether a main loop takes them, with the scales that it has to apply itself.
@@ -262,10 +259,10 @@ class Narrower {
     const std::int64_t run = side.group > 0 ? side.group : k;
     if (!is_read_across_[id] && spans(limits_, run)) {
       const bool is_kept = lineages_[id].in_epilogue && !fits_its_epilogue(side, run);
-      return fp8_in_one_pass(as_matrix(side, is_kept ? kept(x) : x), run);
+      return fp8_in_one_pass(as_matrix(side, is_kept ? ir::kept(x) : x), run);
     }
     // Arithmetic on arguments is cheaper to do twice than to store.
-    const Value loaded = lineages_[id].follows_product ? kept(x) : x;
+    const Value loaded = lineages_[id].follows_product ? ir::kept(x) : x;
     return fp8_in_two_passes(as_matrix(side, lineages_[id].follows_groups ? loaded : x),
                              as_matrix(side, loaded));
   }
@@ -300,7 +297,7 @@ class Narrower {
     const auto [codes, scales] = side.origin == Origin::values ? quantized_on_the_way(side, k_of(product))
                                                                : quantized_by_node(nodes_[source]);
     if (side.group > 0 || product.op == Op::grouped_mm) return {for_main_loop(codes, scales)};
-    return {for_main_loop(codes, {}), as_operand(side, expand(kept(scales), codes.shape()))};
+    return {for_main_loop(codes, {}), as_operand(side, expand(ir::kept(scales), codes.shape()))};
   }
 
   [[nodiscard]] Value product(const ir::Node& original, const NarrowSides& sides,

@@ -35,8 +35,8 @@ struct Quantizing {
 /// operands where they can take them. Each part of a quantized result becomes a result of its own.
 Quantizing spell_out_quantizing(Problem& problem, const Limits& limits);
 
-/// Has the steps write those parts where they belong.
-void place_quantized_parts(const Quantizing& quantizing, std::vector<Step>& steps);
+/// Makes each short sum across gathered rows a chain of additions, which needs no partial results.
+void unroll_gathered_sums(Problem& problem);
 
 /// Rewrites each sum of up to `most` products as one `matmul`, of their operands joined along K. Its
 /// attributes say where the accumulators are scaled, which only segments_of() understands.
@@ -49,9 +49,6 @@ struct SegmentNodes {
 
 /// Of any `matmul`.
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product);
-
-/// Makes each short sum across gathered rows a chain of additions, which needs no partial results.
-void unroll_gathered_sums(Problem& problem);
 
 /// Follows share_accumulators. Marks as `kept` the values that later steps load, and has those steps compute
 /// the rest from them. A kept value may be rounded to its 16-bit type.
@@ -93,10 +90,6 @@ struct Grouping {
 /// Gathers pieces into as few steps as it can.
 Grouping group_pieces(Pieces& swept, const Limits& limits);
 
-/// Marks each update whose steps would overwrite an element that is yet to be read. True if there is a new
-/// one.
-bool mark_early_updates(const Problem& problem, const std::vector<Step>& steps, std::vector<bool>& buffered);
-
 /// Where a temporary would be a copy of a new result, has its readers read that. With `merges_temporaries`,
 /// the same for a copy of another temporary. True if there is one.
 bool read_results_back(const Problem& problem, std::vector<Step>& steps, bool merges_temporaries);
@@ -104,7 +97,10 @@ bool read_results_back(const Problem& problem, std::vector<Step>& steps, bool me
 /// Sets each step's joint.
 void mark_joints(const Problem& problem, std::vector<Step>& steps);
 
-/// Throws Unsupported if it is too large.
+/// Has the steps write the parts of each quantized result where they belong in it.
+void place_quantized_parts(const Quantizing& quantizing, std::vector<Step>& steps);
+
+/// Adds the bytes of a new temporary to `sizes`. Throws Unsupported if it is too large.
 Buffer add_temporary_to(std::vector<std::int64_t>& sizes, const Dims& shape, DType dtype);
 
 /// Gives each temporary, of these sizes, the first gap that is free from the first step that uses it to the

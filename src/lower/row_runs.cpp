@@ -99,12 +99,11 @@ std::vector<std::optional<WideMatrix>> wide_matrices(const ir::Graph& graph) {
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const Node& node = graph.nodes[id];
     if (node.op != Op::matmul) continue;
-    const int last = node.shape.size() - 1;
-    const std::int64_t k = graph.nodes[node.operands[0]].shape[last];
-    note(id, node, node.shape[last], k);
+    const std::int64_t k = k_of(graph, node);
+    note(id, node, row_length(node), k);
     const NodeId left = unconverted_and_unshaped(graph, node.operands[0]);
     const OpKind kind = ir::info(graph.nodes[left].op).kind;
-    if (kind == OpKind::pointwise || kind == OpKind::indexing) note(left, node, k, node.shape[last]);
+    if (kind == OpKind::pointwise || kind == OpKind::indexing) note(left, node, k, row_length(node));
   }
   // A weight's gradient may be wide too, but has no rows of the matrix.
   std::vector<bool> follows(graph.nodes.size());

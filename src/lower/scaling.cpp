@@ -93,7 +93,8 @@ Value codes_for(const Value& values, const Value& scales, CodeType type, ScaleTy
   }
   // Many quotients lie next to a tie between two codes, where an approximate one could fall on either side.
   const Value quotient = ir::make(
-      {.op = ir::Op::div, .dtype = DType::f32, .shape = values.shape(), .attributes = {1}}, {kept, scales});
+      {.op = ir::Op::div, .dtype = DType::f32, .shape = values.shape(), .attributes = {ir::mark::kExact}},
+      {kept, scales});
   const Value ratio = where(scales == 0, 0, quotient);
   return is_integer(type) ? clamp(round(ratio), -range.largest, range.largest) : ratio;
 }

@@ -40,13 +40,8 @@ class SumJoiner {
       : problem_(problem),
         nodes_(problem.graph.nodes),
         most_(most),
-        uses_(nodes_.size()),
-        is_taken_(nodes_.size()) {
-    for (const ir::Node& node : nodes_) {
-      for (const NodeId operand : operands_of(node)) ++uses_[operand];
-    }
-    for (const NodeId result : problem.graph.results) ++uses_[result];
-  }
+        uses_(count_uses(problem.graph)),
+        is_taken_(nodes_.size()) {}
 
   std::optional<ir::Graph> run() {
     for (auto id = static_cast<NodeId>(nodes_.size()) - 1; id >= 0; --id) {
@@ -64,9 +59,8 @@ class SumJoiner {
  private:
   /// Whether the node only hands on its operand's values, in their order.
   [[nodiscard]] bool passes_on(const ir::Node& node) const {
-    if (node.op != Op::promote && node.op != Op::cast) return node.op == Op::reshape;
-    const DType converted = node.op == Op::cast ? node.dtype : register_type(node.dtype);
-    return converted == register_type(nodes_[node.operands[0]].dtype);
+    if (!is_conversion(node.op)) return node.op == Op::reshape;
+    return converted_type(node) == register_type(nodes_[node.operands[0]].dtype);
   }
 
   /// The node as a number that the host can work out, at least as exactly as `type` holds it.
@@ -75,7 +69,7 @@ class SumJoiner {
     const DType held = register_type(node.dtype);
     if (levels == 0 || !is_floating(type) || (held != type && held != DType::f64)) return std::nullopt;
     if (node.op == Op::constant) return Scale{node.literal.real};
-    if (node.op == Op::scalar) return Scale{1, static_cast<int>(node.attributes[0])};
+    if (node.op == Op::scalar) return Scale{1, argument_position(node)};
     const auto operand = [&](int side) { return scale_of(node.operands[side], type, levels - 1); };
     if (node.op == Op::promote || node.op == Op::reshape || node.op == Op::expand) return operand(0);
     const auto first = node.op == Op::mul || node.op == Op::div ? operand(0) : std::nullopt;

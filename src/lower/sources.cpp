@@ -5,25 +5,21 @@
 
 #include "core/dtype.hpp"
 #include "ir/shapes.hpp"
-#include "lower/coded_operand.hpp"
-#include "lower/digits.hpp"
 #include "lower/passes.hpp"
+#include "lower/shared_operands.hpp"
 
 namespace fusemm::lower {
 namespace {
 
 using ir::Op;
 
-/// Many products may share one chain of layout ops, so a longer one is cheaper to store than to follow.
-constexpr int kLongestLayoutChain = 64;
-
 /// The position in the first node that is no layout op, which `id` then names.
 std::optional<AffineId> follow_layouts(const ir::Graph& graph, Domain& domain, ir::NodeId& id,
                                        std::optional<AffineId> position) {
   for (int length = 0; position && length < kLongestLayoutChain; ++length) {
     const ir::Node& node = graph.nodes[id];
-    if (ir::info(node.op).kind != ir::OpKind::layout || node.op == Op::concat) return position;
-    position = domain.through(*position, operand_view(graph, node));
+    if (!is_strided_view(node)) return position;
+    position = domain.through(*position, layout_view(graph, node));
     id = node.operands[0];
   }
   return std::nullopt;
@@ -49,30 +45,6 @@ Dims table_strides(const Dims& index, int axis, std::int64_t length) {
                      axis, 0, {1});
 }
 
-/// What a node is a reshape or a permutation of, and whether the way there permutes.
-std::pair<ir::NodeId, bool> rearranged_from(const ir::Graph& graph, ir::NodeId id) {
-  bool permutes = false;
-  for (int length = 0; length < kLongestLayoutChain; ++length) {
-    const ir::Node& node = graph.nodes[id];
-    if (node.op != Op::reshape && node.op != Op::permute) break;
-    permutes |= node.op == Op::permute;
-    id = node.operands[0];
-  }
-  return {id, permutes};
-}
-
-bool needs_padding(const ir::Node& node) {
-  return node.shape[node.shape.size() - 1] % (kMaxAlignment / bytes_of(node.dtype)) != 0;
-}
-
-/// An argument with strides of its own may be padded already.
-bool is_worth_padding(const Problem& problem, const ir::Node& node) {
-  if (bytes_of(node.dtype) != 2) return false;
-  if (node.op != Op::input) return ir::info(node.op).kind == ir::OpKind::pointwise;
-  const Layout& layout = problem.arguments[node.attributes[0]];
-  return !layout.quantized && layout.strides == contiguous_strides(node.shape);
-}
-
 /// Finds what a node reads, over one domain: a variable for each axis of `shape`, and further ones for K, for
 /// groups and for the places that an index gives.
 class SourceFinder {
@@ -96,7 +68,7 @@ class SourceFinder {
     const AffineId group = domain_.add_variable(node.shape.size() > shape_.size() ? node.shape[0] : 1);
     const AffineId position = operand_position(node.shape, k_axis, group);
 
-    const ir::NodeId base = rearranged_from(problem_.graph, id).first;
+    const ir::NodeId base = rearranged_from(problem_.graph, id).base;
     const bool is_shared = !shared.empty() && shared[base];
     const bool is_padded = is_shared && needs_padding(nodes_[base]);
     const std::optional<Found> copy = is_padded ? padded(base, id, position) : std::nullopt;
@@ -191,7 +163,7 @@ class SourceFinder {
                             ? domain_.through(*inside, source_view(problem_, input))
                             : std::nullopt;
     if (!offset) return std::nullopt;
-    return Found{{Buffer::Kind::argument, static_cast<int>(input.attributes[0])}, input.dtype, *offset};
+    return Found{{Buffer::Kind::argument, argument_position(input)}, input.dtype, *offset};
   }
 
   Found in_computed_codes(ir::NodeId id, AffineId position, ComputedCodes& computed) {
@@ -292,7 +264,7 @@ class SourceFinder {
 
   std::optional<AffineId> position_in(ir::NodeId base, ir::NodeId view, std::optional<AffineId> position) {
     for (; position && view != base; view = nodes_[view].operands[0])
-      position = domain_.through(*position, operand_view(problem_.graph, nodes_[view]));
+      position = domain_.through(*position, layout_view(problem_.graph, nodes_[view]));
     return position;
   }
 
@@ -316,59 +288,7 @@ class SourceFinder {
   AffineId k_ = domain_.add_variable(1);
 };
 
-Operand computed_operand(const OperandView& view, const IndexMap& starts) {
-  const ComputedCodes& codes = view.computed.value();
-  Decoding decoding{codes.type, view.dtype, codes.group};
-  if (codes.scales) {
-    const std::int64_t k = extent_of(view.k);
-    IndexMap table = with_pitch(starts, k, 1);
-    table.column = normalized({{k / codes.group, codes.pitch}});
-    decoding.scales = {{*codes.scales, DType::f32, table}};
-  }
-  return {{{view.buffer, DType::u8, starts}}, decoding};
-}
-
 }  // namespace
-
-std::vector<bool> shared_operands(const Problem& problem, bool spares_transposes, bool pads) {
-  const ir::Graph& graph = problem.graph;
-  std::vector<bool> as_it_is(graph.nodes.size());
-  std::vector<bool> shared(graph.nodes.size());
-  for (const ir::Node& node : graph.nodes) {
-    if (!is_product(node)) continue;
-    for (const SegmentNodes& segment : segments_of(graph, node)) {
-      for (const int side : {0, 1}) {
-        const auto [base, permutes] = rearranged_from(graph, segment.operands.at(side));
-        (permutes ? shared : as_it_is)[base] = true;
-        const ir::Node& operand = graph.nodes[base];
-        if (spares_transposes && node.op == Op::matmul && permutes == (side == 0) &&
-            bytes_of(operand.dtype) == 2 && ir::info(operand.op).kind == ir::OpKind::pointwise)
-          shared[base] = as_it_is[base] = true;
-      }
-    }
-  }
-  for (std::size_t id = 0; id < shared.size(); ++id) {
-    const ir::Node& node = graph.nodes[id];
-    shared[id] = shared[id] && as_it_is[id] && node.op != Op::expand && !node.shape.empty() &&
-                 (!needs_padding(node) || (pads && is_worth_padding(problem, node)));
-  }
-  return shared;
-}
-
-Operand make_operand(const OperandView& view, IndexMap starts, IndexMap index_starts) {
-  starts.column = view.k;
-  if (!view.groups.empty()) starts.batch = view.groups;
-  if (view.computed) return computed_operand(view, starts);
-  if (view.form == nullptr) {
-    Access panel{view.buffer, view.dtype, std::move(starts)};
-    if (view.lookup) {
-      index_starts.column = view.lookup->k;
-      panel.lookup.emplace(view.lookup->lookup).index.map = std::move(index_starts);
-    }
-    return {{panel}};
-  }
-  return coded_operand(view.buffer, view.dtype, *view.form, starts, view.is_grouped);
-}
 
 std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node& product,
                                           const StoreNode& store, const std::vector<bool>& shared,

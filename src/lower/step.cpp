@@ -8,22 +8,6 @@
 
 namespace fusemm::lower {
 
-std::pair<std::int64_t, std::int64_t> reach_of(const Access& access) {
-  std::pair reach{access.map.offset, access.map.offset};
-  const Digits places = access.lookup ? access.lookup->digits : Digits{};
-  for (const Digits* axis : {&access.map.batch, &access.map.row, &access.map.column, &places}) {
-    for (const auto [extent, stride] : *axis)
-      (stride < 0 ? reach.first : reach.second) += (extent - 1) * stride;
-  }
-  return reach;
-}
-
-std::int64_t Product::k() const {
-  std::int64_t total = 0;
-  for (const Segment& segment : segments) total += segment.k;
-  return total;
-}
-
 std::int64_t grouped_extent(const Step& step) {
   const Groups::Axis axis = groups_of(step)->axis;
   return axis == Groups::Axis::k ? step.product->k() : axis == Groups::Axis::rows ? step.rows : step.columns;

@@ -94,7 +94,7 @@ Value StoredValues::matrix_at(std::int64_t byte, DType dtype, std::int64_t rows,
   const Value buffer = ir::make({.op = ir::Op::input,
                                  .dtype = dtype,
                                  .shape = {form_.bytes() / bytes_of(dtype)},
-                                 .attributes = {position_, 1}});
+                                 .attributes = {position_, ir::mark::kWholeBuffer}});
   return reshape(slice(buffer, 0, first, first + rows * columns), {rows, columns});
 }
 

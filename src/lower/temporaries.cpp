@@ -67,7 +67,7 @@ std::vector<Arena> arenas_of(const Problem& problem, const std::vector<std::vect
   std::vector<Arena> arenas;
   for (const ir::Node& node : problem.graph.nodes) {
     if (node.op != ir::Op::input) continue;
-    const Buffer argument{Buffer::Kind::argument, static_cast<int>(node.attributes[0])};
+    const Buffer argument{Buffer::Kind::argument, argument_position(node)};
     const Layout& layout = problem.arguments[argument.index];
     if (!layout.is_spent || layout.alignment < kMaxAlignment ||
         broadcast_strides(node.shape, layout.strides) !=

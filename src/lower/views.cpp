@@ -22,7 +22,7 @@ Dims broadcast_strides(const Dims& shape, Dims strides) {
   return strides;
 }
 
-View operand_view(const ir::Graph& graph, const ir::Node& node) {
+View layout_view(const ir::Graph& graph, const ir::Node& node) {
   if (node.op == Op::reshape) return view_of(node.shape, contiguous_strides(node.shape));
   const Dims& operand_shape = graph.nodes[node.operands[0]].shape;
   const Dims operand_strides = contiguous_strides(operand_shape);
@@ -40,7 +40,7 @@ View operand_view(const ir::Graph& graph, const ir::Node& node) {
 
 View source_view(const Problem& problem, const ir::Node& node) {
   if (node.op == Op::arange) return view_of(node.shape, {node.attributes[1]}, node.attributes[0]);
-  return view_of(node.shape, is_buffer(node) ? Dims{1} : problem.arguments[node.attributes[0]].strides);
+  return view_of(node.shape, is_buffer(node) ? Dims{1} : problem.arguments[argument_position(node)].strides);
 }
 
 View coordinate_view(const Dims& shape, int axis) {
@@ -70,10 +70,9 @@ ReductionViews reduction_views(const ir::Graph& graph, const ir::Node& node) {
 
 bool is_coded(const Problem& problem, ir::NodeId id) {
   const ir::Node* node = &problem.graph.nodes[id];
-  while (ir::info(node->op).kind == ir::OpKind::layout && node->op != Op::concat)
-    node = &problem.graph.nodes[node->operands[0]];
+  while (is_strided_view(*node)) node = &problem.graph.nodes[node->operands[0]];
   if (node->op == Op::scaled_codes) return true;
-  return node->op == Op::input && !is_buffer(*node) && problem.arguments[node->attributes[0]].quantized;
+  return node->op == Op::input && !is_buffer(*node) && problem.arguments[argument_position(*node)].quantized;
 }
 
 }  // namespace fusemm::lower

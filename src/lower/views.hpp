@@ -8,8 +8,11 @@
 
 namespace fusemm::lower {
 
+/// Many products may share one chain of layout ops, so a longer one is cheaper to store than to follow.
+inline constexpr int kLongestLayoutChain = 64;
+
 /// From a position in a reshape, permute, expand or slice to the one in its operand.
-View operand_view(const ir::Graph& graph, const ir::Node& node);
+View layout_view(const ir::Graph& graph, const ir::Node& node);
 
 /// From a position in an input to its offset in memory, or from one in an arange to its value.
 View source_view(const Problem& problem, const ir::Node& node);

@@ -35,8 +35,7 @@ std::vector<Mnk> written_sizes(const ir::Graph& graph) {
   for (const ir::Node& node : graph.nodes) {
     if (!is_product(node)) continue;
     const int last = node.shape.size() - 1;
-    const Dims& left = graph.nodes[node.operands[0]].shape;
-    all.push_back({node.shape[last - 1], node.shape[last], left[left.size() - 1]});
+    all.push_back({node.shape[last - 1], node.shape[last], k_of(graph, node)});
   }
   return all;
 }

@@ -92,9 +92,8 @@ void Interpreter::put(std::span<const Element> values, std::int64_t at) {
   for (std::size_t i = 0; i < step_.stores.size(); ++i) planes_.stores[i][at] = values[step_.stores[i].value];
   for (std::size_t i = 0; i < step_.reductions.size(); ++i) {
     const lower::Reduction& reduction = step_.reductions[i];
-    const bool is_placed = reduction.op == ir::Op::argmax || reduction.op == ir::Op::argmin;
     planes_.reduced[i][at] = values[reduction.value];
-    planes_.positions[i][at] = is_placed ? values[reduction.position] : Element{};
+    planes_.positions[i][at] = is_arg_reduction(reduction.op) ? values[reduction.position] : Element{};
   }
 }
 

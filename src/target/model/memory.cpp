@@ -30,7 +30,7 @@ GlobalMemory::GlobalMemory(const lower::Problem& problem, const lower::Pipeline&
   const ir::Graph& graph = problem.graph;
   for (const ir::Node& node : graph.nodes) {
     if (node.op != ir::Op::input) continue;
-    const std::int64_t at = node.attributes[0];
+    const int at = argument_position(node);
     arguments_[at] = region_of_input("argument " + graph.argument_names[at], arguments.tensors[at], node,
                                      problem.arguments[at]);
   }
@@ -68,7 +68,7 @@ GlobalMemory::Temporary GlobalMemory::make_temporary(lower::Buffer buffer) const
             "temporary {} lies in an argument that is not spent", buffer.index);
     const std::vector<ir::Node>& nodes = problem_.graph.nodes;
     const auto is_lender = [position = index](const ir::Node& node) {
-      return node.op == ir::Op::input && node.attributes[0] == position;
+      return node.op == ir::Op::input && argument_position(node) == position;
     };
     const ir::Node& node =
         is_argument ? *std::ranges::find_if(nodes, is_lender) : nodes[problem_.graph.results[index]];

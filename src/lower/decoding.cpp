@@ -46,10 +46,10 @@ std::optional<ir::Node> cast_argument(const Problem& problem, ir::NodeId id) {
   for (int length = 0; length < kLongestChain && is_floating(dtype) && bits_of(dtype) >= 16; ++length) {
     const ir::Node& node = problem.graph.nodes[id];
     if (node.op == ir::Op::input)
-      return problem.arguments[node.attributes[0]].quantized && node.dtype != dtype ? std::optional(node)
-                                                                                    : std::nullopt;
-    const bool converts = (node.op == ir::Op::cast || node.op == ir::Op::promote) && node.dtype == dtype;
-    if (!converts && (ir::info(node.op).kind != ir::OpKind::layout || node.op == ir::Op::concat)) break;
+      return problem.arguments[argument_position(node)].quantized && node.dtype != dtype ? std::optional(node)
+                                                                                         : std::nullopt;
+    const bool converts = is_conversion(node.op) && node.dtype == dtype;
+    if (!converts && !is_strided_view(node)) break;
     id = node.operands[0];
   }
   return std::nullopt;
@@ -79,9 +79,9 @@ struct Side {
   bool is_transposed = false;  ///< K then runs down its rows.
 };
 
-class Rewriter {
+class DecodingRewriter {
  public:
-  Rewriter(const Problem& problem, const Limits& limits, bool transposes)
+  DecodingRewriter(const Problem& problem, const Limits& limits, bool transposes)
       : problem_(problem), nodes_(problem.graph.nodes), limits_(limits), transposes_(transposes) {}
 
   ir::Graph run() {
@@ -95,7 +95,7 @@ class Rewriter {
   [[nodiscard]] Value rewrite(const ir::Node& node, std::span<const Value> operands) const {
     if (is_product(node) && !groups_split_k(node) && node.dtype != DType::f64) return product(node);
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
-      const auto position = static_cast<int>(node.attributes[0]);
+      const auto position = argument_position(node);
       const auto& form = problem_.arguments[position].quantized;
       if (form) return values_of(node, *form, position);
     }
@@ -186,8 +186,7 @@ class Rewriter {
     if (!is_byte(left) || !is_byte(right)) return std::nullopt;
     if (is_integer(left.view.form->type) != is_integer(right.view.form->type)) return std::nullopt;
     if (!is_integer(left.view.form->type)) return DType::f32;
-    const Dims& shape = nodes_[left.node].shape;
-    return shape[shape.size() - 1] <= kLongestIntegerSum ? std::optional(DType::i32) : std::nullopt;
+    return row_length(nodes_[left.node]) <= kLongestIntegerSum ? std::optional(DType::i32) : std::nullopt;
   }
 
   /// Both if they can be; otherwise the larger, which costs more to dequantize.
@@ -240,7 +239,7 @@ void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes)
   }
   if (!has_codes) return;
   problem.graph = without_operand_casts(problem);
-  problem.graph = Rewriter(problem, limits, transposes).run();
+  problem.graph = DecodingRewriter(problem, limits, transposes).run();
 }
 
 }  // namespace fusemm::lower

@@ -35,12 +35,12 @@ struct Frame {
   std::vector<Access> loads;
 
   /// Null, unless the product is a grouped one.
-  [[nodiscard]] const Groups* groups() const {
+  [[nodiscard]] const Groups* product_groups() const {
     return panels.empty() || !panels.front().groups ? nullptr : &*panels.front().groups;
   }
 };
 
-struct Group {
+struct PieceGroup {
   const Piece* first;
   Frame frame;
   std::vector<Step> members;
@@ -93,7 +93,7 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   const auto& source = part.piece->structure.product;
   auto step = (source ? narrowed : regrouped)(part.step, frame.rows, frame.columns);
   if (!step || (source && !add_panels(frame, step->product.value(), *source))) return std::nullopt;
-  const Groups* const groups = frame.groups();
+  const Groups* const groups = frame.product_groups();
   if (groups != nullptr && groups->axis == Groups::Axis::rows &&
       std::ranges::any_of(step->reductions, &Reduction::over_rows))
     return std::nullopt;
@@ -115,7 +115,7 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
 }
 
 /// Adds all of `parts`, or none.
-bool try_join(Group& group, std::initializer_list<const Part*> parts, const Limits& limits) {
+bool try_join(PieceGroup& group, std::initializer_list<const Part*> parts, const Limits& limits) {
   if (group.members.size() + parts.size() > kMostOutputs) return false;
   Frame frame = group.frame;
   std::vector<Step> steps;
@@ -143,7 +143,7 @@ std::optional<Piece> cut_into_pair(Piece& piece, std::int64_t distance) {
 }
 
 /// Fits a whole product, as two halves, to a group that works on halves of it.
-bool try_join_halves(Group& group, const Piece& whole, const Limits& limits) {
+bool try_join_halves(PieceGroup& group, const Piece& whole, const Limits& limits) {
   const auto& model = group.first->structure.product;
   const auto& product = whole.structure.product;
   if (!model || !product || product->panels.size() > 1 ||
@@ -207,13 +207,13 @@ bool can_run_earlier(const Piece& piece) {
 
 /// Whether a product's epilogue loads all that the step does, as it does when a backward pass makes an
 /// activation again.
-bool reads_the_same(const Step& step, const Group& group) {
+bool reads_the_same(const Step& step, const PieceGroup& group) {
   return !group.frame.panels.empty() && std::ranges::all_of(step.loads, [&](const Access& load) {
     return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
   });
 }
 
-bool spares_loads(const Step& step, const Group& group) {
+bool spares_loads(const Step& step, const PieceGroup& group) {
   if (!group.frame.panels.empty() || step.loads.empty()) return reads_the_same(step, group);
   return std::ranges::any_of(step.loads, [&](const Access& load) {
     return !is_broadcast(load.map.column) &&
@@ -238,7 +238,7 @@ class Grouper {
     std::multimap<std::pair<int, Turn>, Step> in_order;
     for (const auto& [generation, step] : inversions)
       in_order.emplace(std::pair(-generation, Turn::early), step);
-    for (Group& group : groups_) {
+    for (PieceGroup& group : groups_) {
       Step step = merge(group.members, paired(group.frame.panels));
       for (const PieceOperands& panel : group.frame.sources)
         grouping.computed[panel.product] += elements_of(step);
@@ -256,9 +256,11 @@ class Grouper {
   int place(const Part& part) {
     const int generation = part.piece->generation;
     const std::int64_t elements = elements_of(part.step);
-    const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
-    const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
-    const auto joins_early = [&](Group* group) {
+    const auto joins = [&](PieceGroup* group) { return try_join(*group, {&part}, limits_); };
+    const auto joins_in_halves = [&](PieceGroup* group) {
+      return try_join_halves(*group, *part.piece, limits_);
+    };
+    const auto joins_early = [&](PieceGroup* group) {
       const bool follows = part.piece->follows_loads && shares_a_load(part.step, group->frame);
       return (follows || reads_the_same(part.step, *group)) && joins(group);
     };
@@ -275,18 +277,19 @@ class Grouper {
     }
     // A large part has a kernel that is shaped for it, unless another step spares it some loads.
     constexpr std::int64_t kWorthAPass = 1 << 21;
-    const bool is_choosy = limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
-    const auto joins_willingly = [&](Group* group) {
-      return (!is_choosy || spares_loads(part.step, *group)) && joins(group);
+    const bool prefers_own_kernel =
+        limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
+    const auto joins_if_it_pays = [&](PieceGroup* group) {
+      return (!prefers_own_kernel || spares_loads(part.step, *group)) && joins(group);
     };
     const auto finds_halves = [&] {
       return elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves);
     };
     // As a second panel of another product of its size, a product of halved rows would be made twice.
     if (limits_.halves_rows && finds_halves()) return generation;
-    if (any_recent(generation, elements, joins_willingly)) return generation;
+    if (any_recent(generation, elements, joins_if_it_pays)) return generation;
     if (!limits_.halves_rows && finds_halves()) return generation;
-    Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
+    PieceGroup& group = groups_.emplace_back(PieceGroup{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
     group.updates = part.piece->updates.has_value();
     group.reductions = part.piece->reductions;
@@ -320,15 +323,15 @@ class Grouper {
 
   template <class Accepts>
   bool any_recent(int generation, std::int64_t elements, Accepts accepts) {
-    const std::vector<Group*>& groups = by_size_[{generation, elements}];
+    const std::vector<PieceGroup*>& groups = by_size_[{generation, elements}];
     return std::any_of(groups.end() - std::min(std::ssize(groups), kGroupsTried), groups.end(), accepts);
   }
 
   Limits limits_;
   bool shares_loads_ = false;
   std::map<int, int> written_in_;  ///< By temporary: the last generation that writes it.
-  std::deque<Group> groups_;
-  std::map<std::pair<int, std::int64_t>, std::vector<Group*>> by_size_;  ///< By generation and elements.
+  std::deque<PieceGroup> groups_;
+  std::map<std::pair<int, std::int64_t>, std::vector<PieceGroup*>> by_size_;  ///< By generation and elements.
 };
 
 }  // namespace
