@@ -20,9 +20,7 @@ std::vector<Config> rank_candidates(const lower::Step& step, const Machine& mach
   std::multimap<double, Config> by_cost;
   for (const Config& config : list_candidates(step, machine, options.config, order)) {
     const auto derived = derive(step, machine, config, order);
-    if (const auto* schedule = std::get_if<Schedule>(&derived)) {
-      by_cost.emplace(estimate(step, machine, *schedule), config);
-    }
+    if (const auto* found = std::get_if<EstimatedSchedule>(&derived)) by_cost.emplace(found->cycles, config);
   }
   std::vector<Config> ranked;
   ranked.reserve(by_cost.size());

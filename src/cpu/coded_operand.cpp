@@ -32,10 +32,8 @@ void widen_exponents(const std::byte* from, std::int64_t count, float* to) {
 }
 
 const std::byte* row_address(const Call& call, const lower::Access& access, const Block& block) {
-  const lower::IndexMap& map = access.map;
   return call.address(access) +
-         (map.offset + offset_at(map.batch, block.batch) + offset_at(map.row, block.rows.first)) *
-             fusemm::bytes_of(access.dtype);
+         row_offset(access.map, block.batch, block.rows.first) * fusemm::bytes_of(access.dtype);
 }
 
 }  // namespace

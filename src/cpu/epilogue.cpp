@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/convert.hpp"
+#include "cpu/combine.hpp"
 #include "cpu/lookup.hpp"
 
 namespace fusemm::cpu {
@@ -25,26 +26,6 @@ void fill_chunk(Target strip, std::int64_t row, DType type, Element value) {
     case DType::f64: return fill(value.real);
     case DType::i32: return fill(static_cast<std::int32_t>(value.integer));
     default: return fill(value.integer);
-  }
-}
-
-/// Makes each of `totals` formula(itself, its term). Integers are unsigned, so as to wrap.
-template <class Formula>
-void combine(DType type, Target totals, Target terms, Extent extent, Formula formula) {
-  const auto in = [&]<class T>(T) {
-    for (std::int64_t row = 0; row < extent.rows; ++row) {
-      T* const own = reinterpret_cast<T*>(totals.data) + row * totals.pitch;
-      const T* const term = reinterpret_cast<const T*>(terms.data) + row * terms.pitch;
-#pragma omp simd
-      for (std::int64_t column = 0; column < extent.columns; ++column)
-        own[column] = formula(own[column], term[column]);
-    }
-  };
-  switch (type) {
-    case DType::f32: return in(float{});
-    case DType::f64: return in(double{});
-    case DType::i32: return in(std::uint32_t{});
-    default: return in(std::uint64_t{});
   }
 }
 
@@ -70,8 +51,8 @@ StripEpilogue::~StripEpilogue() {
 }
 
 void StripEpilogue::expect(const Block& block, PrefetchQueue& queue) const {
-  for (const StripProgram::Prefetched& stream : program_.streams) {
-    queue.add(call_.address(*stream.access), stream.access->map, block, stream.element_bytes);
+  for (const StripProgram::Prefetched& tensor : program_.prefetched) {
+    queue.add(call_.address(*tensor.access), tensor.access->map, block, tensor.element_bytes);
   }
 }
 
@@ -79,8 +60,7 @@ Target StripEpilogue::destination(const Block& block) const {
   if (!program_.only_copies) return {};
   const lower::Access& target = step_.stores[0].target;
   const Target start = {call_.address(target), inner_stride(target.map.row)};
-  return start.from(block.rows.first,
-                    block.columns.first + target.map.offset + offset_at(target.map.batch, block.batch),
+  return start.from(0, row_offset(target.map, block.batch, block.rows.first) + block.columns.first,
                     program_.accumulator_bytes);
 }
 
@@ -131,7 +111,7 @@ simd::Strip StripEpilogue::evaluate(const Operation& operation, const Block& str
   } else {
     switch (instruction.op) {
       case Op::input: return load(operation, block, result);
-      case Op::arange: number(operation, block, result); break;
+      case Op::arange: write_indices(operation, block, result); break;
       case Op::constant:
         fill_chunk(result, 0, operation.type, {instruction.literal.real, instruction.literal.integer});
         break;
@@ -176,19 +156,19 @@ void StripEpilogue::add_members(const Operation& operation, const Block& block, 
     const auto bound = [&](std::int64_t at) { return call_.index_at(lookup.index.buffer, DType::i32, at); };
     const Target totals = result.from(patch.row, patch.column, read.to_bytes());
     const Target terms = {scratch_ + program_.rounded_at, patch.extent.columns};
-    combine(operation.type, totals, terms, patch.extent,
+    combine(operation.type, totals, {terms.data, terms.pitch}, patch.extent,
             [](auto total, auto) { return static_cast<decltype(total)>(-0.0); });
     for (std::int64_t at = bound(entry), end = bound(entry + 1); at < end; ++at) {
       const std::int64_t offset =
           patch.offset + offset_at(lookup.digits, call_.index_at(lookup.members, DType::i32, at));
       read.move({call_.address(access) + offset * read.from_bytes(), patch.pitch, patch.stride}, terms,
                 patch.extent);
-      combine(operation.type, totals, terms, patch.extent, std::plus());
+      combine(operation.type, totals, {terms.data, terms.pitch}, patch.extent, std::plus());
     }
   });
 }
 
-void StripEpilogue::number(const Operation& operation, const Block& block, Target result) const {
+void StripEpilogue::write_indices(const Operation& operation, const Block& block, Target result) const {
   for_each_patch(step_.indices[operation.instruction->slot], block, [&](const Patch& patch) {
     for (std::int64_t row = 0; row < patch.extent.rows; ++row) {
       auto* const numbers =

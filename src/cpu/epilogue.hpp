@@ -32,7 +32,7 @@ class StripEpilogue final : public Sink {
                                      const AccumulatorView& accumulators) const;
   [[nodiscard]] simd::Strip load(const Operation& operation, const Block& block, Target result) const;
   void add_members(const Operation& operation, const Block& block, Target result) const;
-  void number(const Operation& operation, const Block& block, Target result) const;
+  void write_indices(const Operation& operation, const Block& block, Target result) const;
   void cast(const Operation& operation, Extent extent, Target result) const;
   void reduce_rows(const Operation& operation, Extent extent, Target result) const;
 

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kRunningRows = 1024;
 constexpr std::int64_t kStatesPerTask = 2048;
 /// Longer than a span, so that lines start in different cache sets.
-constexpr std::int64_t kTurnedPitch = kSpan + simd::kChunk;
+constexpr std::int64_t kTransposedPitch = kSpan + simd::kChunk;
 
 }  // namespace
 
@@ -26,7 +26,7 @@ Summariser::Summariser(const simd::Routines& routines, ir::Op op, DType type, st
       type_(type),
       bytes_(bytes_of(type)),
       has_exponentials_(op == ir::Op::logsumexp || op == ir::Op::sumexp),
-      has_positions_(op == ir::Op::argmax || op == ir::Op::argmin),
+      has_positions_(is_arg_reduction(op)),
       values_at_(scratch.reserve(round_up(capacity, simd::kChunk) * bytes_)),
       extras_at_(scratch.reserve(round_up(capacity, simd::kChunk) * bytes_of(DType::i64))) {}
 
@@ -54,7 +54,7 @@ SummaryFold::SummaryFold(const lower::Step& step, const lower::Reduction& reduct
       batch_numbers_(reduction.target.map.batch),
       batch_outputs_((reduction.over_rows ? 1 : step.rows) * (reduction.over_columns ? 1 : step.columns)),
       outputs_(batch_outputs_),
-      progress_at_(scratch.reserve(sizeof(FoldPosition))) {
+      progress_at_(scratch.reserve(sizeof(FoldProgress))) {
   const lower::IndexMap& map = reduction.target.map;
   for (const lower::Digits* axis : {&map.batch, &map.row, &map.column}) {
     for (const lower::Digit& digit : *axis) {
@@ -77,11 +77,10 @@ SummaryFold::SummaryFold(const lower::Step& step, const lower::Reduction& reduct
   states_at_ = shared.reserve(slots_ * outputs_ * std::int64_t{sizeof(State)});
 
   const DType type = lower::type_of(step.program[reduction.value]);
-  const bool order_matters =
-      is_floating(type) && reduction.op != ir::Op::argmax && reduction.op != ir::Op::argmin;
+  const bool order_matters = is_floating(type) && !is_arg_reduction(reduction.op);
   if (schedule.order == SumOrder::fixed && order_matters && !reduction.over_columns) {
-    turned_ = {Mover(routines, type, type), schedule.tile_columns, step.rows,
-               scratch.reserve(schedule.tile_columns * kTurnedPitch * bytes_of(type))};
+    transposed_ = {Mover(routines, type, type), schedule.tile_columns, step.rows,
+                   scratch.reserve(schedule.tile_columns * kTransposedPitch * bytes_of(type))};
   }
 }
 
@@ -120,11 +119,11 @@ void SummaryFold::finish(const Call& call) const {
   });
 }
 
-SummaryFold::FoldPosition& SummaryFold::progress(std::byte* scratch) const {
-  return *std::launder(reinterpret_cast<FoldPosition*>(scratch + progress_at_));
+SummaryFold::FoldProgress& SummaryFold::progress(std::byte* scratch) const {
+  return *std::launder(reinterpret_cast<FoldProgress*>(scratch + progress_at_));
 }
 
-SummaryFold::State* SummaryFold::states_of(const FoldPosition& progress, std::int64_t batch) const {
+SummaryFold::State* SummaryFold::states_of(const FoldProgress& progress, std::int64_t batch) const {
   return progress.states + offset_at(batch_numbers_, batch) * batch_outputs_;
 }
 
@@ -133,11 +132,11 @@ void SummaryFold::begin(const Call& call, const std::array<std::int64_t, 3>& sha
   std::int64_t slot = 0;
   for (int axis = 0; axis < 3; ++axis) slot += share[axis] * slot_strides_[axis];
   new (scratch + progress_at_)
-      FoldPosition{reinterpret_cast<State*>(call.shared + states_at_) + slot * outputs_};
+      FoldProgress{reinterpret_cast<State*>(call.shared + states_at_) + slot * outputs_};
 }
 
 void SummaryFold::enter(const Block& block, std::byte* scratch) const {
-  if (reduction_->over_columns || turned_) return;
+  if (reduction_->over_columns || transposed_) return;
   Block& open = progress(scratch).open;
   if (open.batch != block.batch || open.columns != block.columns || open.rows.end() != block.rows.first ||
       open.rows.count >= kRunningRows) {
@@ -150,8 +149,8 @@ void SummaryFold::enter(const Block& block, std::byte* scratch) const {
 
 void SummaryFold::add(const Block& strip, const simd::Strip& values, const simd::Strip& positions,
                       std::byte* scratch) const {
-  if (turned_) return add_turned(*turned_, strip, values, scratch);
-  const FoldPosition& task = progress(scratch);
+  if (transposed_) return add_transposed(*transposed_, strip, values, scratch);
+  const FoldProgress& task = progress(scratch);
   if (!reduction_->over_columns) {
     const simd::Summaries running =
         summariser_.summaries(scratch, strip.columns.first - task.open.columns.first);
@@ -167,18 +166,18 @@ void SummaryFold::add(const Block& strip, const simd::Strip& values, const simd:
   }
 }
 
-void SummaryFold::add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
-                             std::byte* scratch) const {
-  const std::int64_t bytes = turned.mover.to_bytes();
-  const Target lines =
-      Target{scratch + turned.at, 1, kTurnedPitch}.from(0, strip.columns.first % turned.lines, bytes);
+void SummaryFold::add_transposed(const TransposedTile& transposed, const Block& strip,
+                                 const simd::Strip& values, std::byte* scratch) const {
+  const std::int64_t bytes = transposed.mover.to_bytes();
+  const Target lines = Target{scratch + transposed.at, 1, kTransposedPitch}.from(
+      0, strip.columns.first % transposed.lines, bytes);
   const std::int64_t gathered = strip.rows.first % kSpan;
-  turned.mover.move({static_cast<const std::byte*>(values.data), values.pitch, values.step},
-                    lines.from(gathered, 0, bytes), strip.extent());
+  transposed.mover.move({static_cast<const std::byte*>(values.data), values.pitch, values.step},
+                        lines.from(gathered, 0, bytes), strip.extent());
   const std::int64_t length = gathered + strip.rows.count;
-  if (length < kSpan && strip.rows.end() < turned.end) return;
+  if (length < kSpan && strip.rows.end() < transposed.end) return;
 
-  summariser_.folders().along({lines.data, kTurnedPitch, 1}, {}, {strip.columns.count, length},
+  summariser_.folders().along({lines.data, kTransposedPitch, 1}, {}, {strip.columns.count, length},
                               summariser_.summaries(scratch));
   State* const states = states_of(progress(scratch), strip.batch) + strip.columns.first;
   for (std::int64_t column = 0; column < strip.columns.count; ++column)
@@ -187,7 +186,7 @@ void SummaryFold::add_turned(const TurnedTile& turned, const Block& strip, const
 }
 
 void SummaryFold::end(std::byte* scratch) const {
-  const FoldPosition& task = progress(scratch);
+  const FoldProgress& task = progress(scratch);
   State* const states = states_of(task, task.open.batch) + task.open.columns.first;
   for (std::int64_t column = 0; column < task.open.columns.count; ++column) {
     states[column] = summariser_.reducer().combine(states[column],

@@ -82,23 +82,23 @@ class SummaryFold final : public Fold {
   using State = Summariser::State;
 
   /// Where a task stands. Summaries of columns run on from block to block, while the columns stay the same.
-  struct FoldPosition {
+  struct FoldProgress {
     State* states = nullptr;
     Block open;  ///< The rows and columns that the running summaries cover.
   };
 
   /// In the fixed order, a tile's columns are gathered as rows, since the layout decides which a row is.
-  struct TurnedTile {
+  struct TransposedTile {
     Mover mover;
     std::int64_t lines;  ///< The columns of a tile.
     std::int64_t end;    ///< Of the step's rows.
     std::int64_t at;     ///< In scratch memory.
   };
 
-  void add_turned(const TurnedTile& turned, const Block& strip, const simd::Strip& values,
-                  std::byte* scratch) const;
-  [[nodiscard]] FoldPosition& progress(std::byte* scratch) const;
-  [[nodiscard]] State* states_of(const FoldPosition& progress, std::int64_t batch) const;
+  void add_transposed(const TransposedTile& transposed, const Block& strip, const simd::Strip& values,
+                      std::byte* scratch) const;
+  [[nodiscard]] FoldProgress& progress(std::byte* scratch) const;
+  [[nodiscard]] State* states_of(const FoldProgress& progress, std::int64_t batch) const;
   template <class Visit>
   void for_each_output_range(const Visit& visit) const;
 
@@ -113,7 +113,7 @@ class SummaryFold final : public Fold {
   std::int64_t slots_ = 1;
   std::int64_t progress_at_;
   std::int64_t states_at_;
-  std::optional<TurnedTile> turned_;
+  std::optional<TransposedTile> transposed_;
 };
 
 }  // namespace fusemm::cpu

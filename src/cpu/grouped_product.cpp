@@ -41,11 +41,8 @@ class GroupedProduct final : public TileProduct {
     if (groups_.axis == lower::Groups::Axis::rows) return run_rows(call, tile, k_range, scratch, sink);
     // A part of all K stands for the same share of the group's.
     const std::int64_t start = end_of(call, tile.batch - 1);
-    const std::int64_t count = end_of(call, tile.batch) - start;
-    const auto share = [&](std::int64_t k) {
-      return static_cast<std::int64_t>(__int128_t{k} * count / extent_);
-    };
-    const Range own{start + share(k_range.first), share(k_range.end()) - share(k_range.first)};
+    Range own = same_share(k_range, extent_, end_of(call, tile.batch) - start);
+    own.first += start;
     own.count > 0 ? each_->run(call, tile, own, scratch, sink) : give_zeros(tile, sink);
   }
 

@@ -15,8 +15,7 @@ void for_each_entry(const lower::Access& access, const Block& block, const Visit
   const std::int64_t height = lower::is_broadcast(index.row) ? block.rows.count : 1;
   const std::int64_t width = lower::is_broadcast(index.column) ? block.columns.count : 1;
   for (std::int64_t row = 0; row < block.rows.count; row += height) {
-    const std::int64_t start =
-        index.offset + offset_at(index.batch, block.batch) + offset_at(index.row, block.rows.first + row);
+    const std::int64_t start = row_offset(index, block.batch, block.rows.first + row);
     for (std::int64_t column = 0; column < block.columns.count; column += width) {
       const std::int64_t entry = start + offset_at(index.column, block.columns.first + column);
       for_each_patch(access.map,

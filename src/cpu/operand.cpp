@@ -23,8 +23,7 @@ simd::Lines PanelReader::view(const Call& call, const Block& block) const {
   const lower::IndexMap& map = access_->map;
   const std::int64_t pitch = map.row.empty() ? 0 : map.row.front().stride;
   const std::int64_t step = inner_stride(map.column);
-  const std::int64_t offset = map.offset + offset_at(map.batch, block.batch) +
-                              offset_at(map.row, block.rows.first) + block.columns.first * step;
+  const std::int64_t offset = row_offset(map, block.batch, block.rows.first) + block.columns.first * step;
   return {call.address(*access_) + offset * mover_.from_bytes(), block.rows.count, pitch, step};
 }
 

@@ -40,6 +40,14 @@ inline Range share_of(std::int64_t count, std::int64_t shares, std::int64_t inde
   return Range{0, count}.share(shares, index);
 }
 
+/// The part of `other` elements that is the same share of them as `part` is of `whole`.
+inline Range same_share(Range part, std::int64_t whole, std::int64_t other) {
+  const auto scaled = [&](std::int64_t at) {
+    return static_cast<std::int64_t>(__int128_t{at} * other / whole);
+  };
+  return {scaled(part.first), scaled(part.end()) - scaled(part.first)};
+}
+
 /// Some rows and columns of one batch.
 struct Block {
   std::int64_t batch = 0;
@@ -77,6 +85,11 @@ inline std::int64_t offset_at(const lower::Digits& digits, std::int64_t index) {
   return offset + index * digits[0].stride;
 }
 
+/// The offset of column 0 in that row of that batch.
+inline std::int64_t row_offset(const lower::IndexMap& map, std::int64_t batch, std::int64_t row) {
+  return map.offset + offset_at(map.batch, batch) + offset_at(map.row, row);
+}
+
 /// How many indices from `index` on are evenly spaced, up to `limit`.
 inline std::int64_t run_at(const lower::Digits& digits, std::int64_t index, std::int64_t limit) {
   if (digits.size() <= 1) return limit;
@@ -86,11 +99,10 @@ inline std::int64_t run_at(const lower::Digits& digits, std::int64_t index, std:
 
 template <class Visit>
 void for_each_patch(const lower::IndexMap& map, const Block& block, const Visit& visit) {
-  const std::int64_t start = map.offset + offset_at(map.batch, block.batch);
   Patch patch{.pitch = inner_stride(map.row), .stride = inner_stride(map.column)};
   for (; patch.row < block.rows.count; patch.row += patch.extent.rows) {
     const std::int64_t row = block.rows.first + patch.row;
-    const std::int64_t row_start = start + offset_at(map.row, row);
+    const std::int64_t row_start = row_offset(map, block.batch, row);
     patch.extent.rows = run_at(map.row, row, block.rows.count - patch.row);
     for (patch.column = 0; patch.column < block.columns.count; patch.column += patch.extent.columns) {
       const std::int64_t column = block.columns.first + patch.column;

@@ -35,7 +35,11 @@ std::unique_ptr<TileProduct> make_coded_product(const lower::Step& step, const M
 std::unique_ptr<TileProduct> make_grouped_product(const lower::Step& step, const Schedule& schedule,
                                                   std::unique_ptr<TileProduct> each);
 
-/// Any product, by one of the above for each of its segments.
+/// For a step with several segments. Each gets a product of its own.
+std::unique_ptr<TileProduct> make_segmented_product(const lower::Step& step, const Machine& machine,
+                                                    const Schedule& schedule, MemoryPlan& scratch);
+
+/// Whichever of those the step and its schedule call for.
 std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine& machine,
                                           const Schedule& schedule, MemoryPlan& scratch);
 

@@ -61,7 +61,7 @@ void find_routine(const lower::Step& step, const simd::Routines& routines, SumOr
   }
   if (ir::info(instruction.op).kind != ir::OpKind::pointwise) return;
   const DType operand = strip_type(step.program[operands_of(instruction).back()].dtype);
-  if (instruction.op == Op::cast || instruction.op == Op::promote) {
+  if (is_conversion(instruction.op)) {
     if (instruction.dtype != operation.type) operation.round = Mover(routines, operand, instruction.dtype);
     operation.read = Mover(routines, operation.round ? instruction.dtype : operand, operation.type);
     return;
@@ -97,18 +97,18 @@ void absorb_operand(const lower::Step& step, const simd::Routines& routines, Sum
   }
 }
 
-std::vector<StripProgram::Prefetched> find_streams(const lower::Step& step, const Machine& machine) {
-  std::vector<StripProgram::Prefetched> streams;
+std::vector<StripProgram::Prefetched> find_prefetched(const lower::Step& step, const Machine& machine) {
+  std::vector<StripProgram::Prefetched> prefetched;
   const auto consider = [&](const lower::Access& access) {
     const std::int64_t bytes = bytes_of(access.dtype);
     if (!access.lookup && !lower::is_broadcast(access.map.row) && !lower::is_broadcast(access.map.column) &&
         step.batches * step.rows * step.columns > machine.l2_bytes / bytes) {
-      streams.push_back({&access, bytes});
+      prefetched.push_back({&access, bytes});
     }
   };
   for (const lower::Access& load : step.loads) consider(load);
   for (const lower::Store& store : step.stores) consider(store.target);
-  return streams;
+  return prefetched;
 }
 
 bool is_copy_of_product(const lower::Step& step) {
@@ -164,7 +164,7 @@ DType strip_type(DType dtype) { return dtype == DType::boolean ? DType::i32 : re
 StripProgram::StripProgram(const lower::Step& step, const Machine& machine, const Schedule& schedule,
                            MemoryPlan& scratch)
     : strip(choose_strip(step, machine, schedule)),
-      streams(find_streams(step, machine)),
+      prefetched(find_prefetched(step, machine)),
       only_copies(is_copy_of_product(step)),
       accumulator_bytes(step.product ? bytes_of(accumulator_type(*step.product)) : 0),
       strips_at(scratch.reserve(std::ssize(step.program) * std::int64_t{sizeof(simd::Strip)})) {

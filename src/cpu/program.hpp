@@ -49,7 +49,7 @@ struct StripProgram {
   std::vector<Operation> operations;
   std::vector<int> varying;   ///< The positions of those that run for each strip.
   std::vector<Mover> stores;  ///< For each of the step's.
-  std::vector<Prefetched> streams;
+  std::vector<Prefetched> prefetched;
   bool only_copies;  ///< It stores one product as it is, in rows of adjacent elements.
   std::int64_t accumulator_bytes;
   std::int64_t strips_at;   ///< In scratch memory: a simd::Strip for each operation.

@@ -8,6 +8,10 @@ const lower::Operand& side_of(const lower::Step& step, bool is_right) {
   return is_right ? segment.right : segment.left;
 }
 
+/// The `outer` kernel of f32 or f64 is the only one that takes K an element at a time. So it adds its terms
+/// in order, and can read operands with any stride along K.
+bool is_float_outer(const MicroKernel& kernel) { return kernel.k_step == 1; }
+
 /// Whether packing can give the operand to the kernel in that type. Only decoded values may be rounded.
 bool can_pack(const lower::Operand& operand, DType type, const MicroKernel& kernel) {
   if (type == kernel.accumulator_type) return true;
@@ -32,7 +36,7 @@ std::vector<const MicroKernel*> micro_kernels_for(const lower::Step& step, const
   std::vector<const MicroKernel*> found;
   for (const MicroKernel& kernel : machine.simd.routines->micro_kernels) {
     // Integers have the same sum in any order.
-    const bool keeps_order = kernel.k_step == 1 || kernel.accumulator_type == DType::i32;
+    const bool keeps_order = is_float_outer(kernel) || kernel.accumulator_type == DType::i32;
     if (kernel.name != nullptr && kernel.accumulator_type == accumulator_type(*step.product) &&
         (keeps_order || order == SumOrder::any) &&
         can_pack(side_of(step, swapped), kernel.streamed_type, kernel) &&
@@ -53,18 +57,19 @@ Roles::Roles(const lower::Step& step, bool swapped, const MicroKernel& micro_ker
       starts_anywhere(swapped && step.product->groups) {}
 
 bool Roles::streams_in_place() const {
-  return is_plain(streamed, kernel.streamed_type) && (kernel.k_step == 1 || runs_along_k(streamed));
+  return is_plain(streamed, kernel.streamed_type) && (is_float_outer(kernel) || runs_along_k(streamed));
 }
 
 bool Roles::holds_in_place(std::int64_t lines) const {
   if (has_panels()) return lines % kernel.width == 0;
   if (!is_plain(resident, kernel.resident_type)) return false;
-  return kernel.vectorization == simd::Vectorization::dot ? runs_along_k(resident)
-                                                          : kernel.k_step == 1 && lies_side_by_side(resident);
+  return kernel.vectorization == simd::Vectorization::dot
+             ? runs_along_k(resident)
+             : is_float_outer(kernel) && lies_side_by_side(resident);
 }
 
 bool Roles::has_panels() const {
-  return !starts_anywhere && kernel.k_step == 1 &&
+  return !starts_anywhere && is_float_outer(kernel) &&
          std::ranges::all_of(resident.panels, [&](const lower::Access& panel) {
            return panel.dtype == kernel.resident_type && panel_width(panel) == kernel.width;
          });

@@ -212,8 +212,8 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
   return candidates;
 }
 
-std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config,
-                                         SumOrder order) {
+std::variant<EstimatedSchedule, Rejection> derive(const Step& step, const Machine& machine,
+                                                  const Config& config, SumOrder order) {
   const std::int64_t k = longest_segment(*step.product).k;
   const std::array<int, 3>& tile = *config.tile;
   const bool swapped = *config.swap_operands;
@@ -237,8 +237,7 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
 
   schedule.keeps_resident = schedule.block_k == k;
   const std::vector<const MicroKernel*> kernels = micro_kernels_for(step, machine, swapped, order);
-  std::optional<Schedule> best;
-  double least = 0;
+  std::optional<EstimatedSchedule> best;
   for (const MicroKernel* kernel : kernels) {
     const Roles roles(step, swapped, *kernel);
     if (!can_stream(roles, schedule) ||
@@ -246,10 +245,8 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
       continue;
     schedule.kernel = kernel;
     const Schedule shared = with_tasks(step, machine, schedule);
-    if (const double cycles = estimate(step, machine, shared); !best || cycles < least) {
-      best = shared;
-      least = cycles;
-    }
+    const double cycles = estimate(step, machine, shared);
+    if (!best || cycles < best->cycles) best = {shared, cycles};
   }
   if (!best) return explain_packing(step, schedule, kernels);
   return *best;
@@ -271,9 +268,9 @@ ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pi
       auto& known = choice.rejections;
       if (std::find(known.begin(), known.end(), rejection->reason) == known.end())
         known.push_back(rejection->reason);
-    } else if (const double cycles = estimate(step, machine, std::get<Schedule>(derived)); cycles < least) {
+    } else if (const auto& [schedule, cycles] = std::get<EstimatedSchedule>(derived); cycles < least) {
       least = cycles;
-      choice.schedule = std::get<Schedule>(derived);
+      choice.schedule = schedule;
     }
   }
   if (choice.schedule.loop == Schedule::Loop::none) {

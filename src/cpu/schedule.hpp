@@ -67,8 +67,14 @@ const lower::Step* largest_product(const lower::Pipeline& pipeline);
 std::vector<Config> list_candidates(const lower::Step& step, const Machine& machine, const Config& pinned,
                                     SumOrder order);
 
-std::variant<Schedule, Rejection> derive(const lower::Step& step, const Machine& machine,
-                                         const Config& config, SumOrder order);
+struct EstimatedSchedule {
+  Schedule schedule;
+  double cycles = 0;
+};
+
+/// The config with the cheapest of the micro-kernels that can run it.
+std::variant<EstimatedSchedule, Rejection> derive(const lower::Step& step, const Machine& machine,
+                                                  const Config& config, SumOrder order);
 
 struct ScheduleChoice {
   Schedule schedule;
@@ -92,7 +98,7 @@ double least_cycles(const lower::Step& step, const Machine& machine);
 /// From the least cycles of its steps, at a nominal clock.
 target::CallEstimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine);
 
-/// From start to end, for a schedule that derive() gave.
+/// From start to end, for a Loop::blocked schedule whose tasks have been shared out.
 double estimate(const lower::Step& step, const Machine& machine, const Schedule& schedule);
 
 }  // namespace fusemm::cpu

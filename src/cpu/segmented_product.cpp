@@ -45,10 +45,7 @@ class SegmentedProduct final : public TileProduct {
     TileAccumulators accumulators(geometry_, tile, scratch + accumulators_at_);
     for (std::size_t index = 0; index < steps_.size(); ++index) {
       const lower::Segment& segment = steps_[index].product->segments.front();
-      const auto share = [&](std::int64_t k) {
-        return static_cast<std::int64_t>(__int128_t{k} * segment.k / longest_k_);
-      };
-      Range own{share(k_range.first), share(k_range.end()) - share(k_range.first)};
+      Range own = same_share(k_range, longest_k_, segment.k);
       const double scale = segment.scale.value(call.arguments.scalars);
       if (std::abs(scale) > 1) {
         // Parts that are scaled up one by one can overflow where their sum would not, so the first takes all.
@@ -57,7 +54,7 @@ class SegmentedProduct final : public TileProduct {
       }
       if (own.count > 0) {
         products_[index]->run(call, tile, own, scratch, accumulators);
-        accumulators.keep();
+        accumulators.start_adding();
       }
       accumulators.scale(scale);
     }
@@ -74,18 +71,9 @@ class SegmentedProduct final : public TileProduct {
 
 }  // namespace
 
-std::unique_ptr<TileProduct> make_product(const lower::Step& step, const Machine& machine,
-                                          const Schedule& schedule, MemoryPlan& scratch) {
-  if (step.product->segments.size() > 1)
-    return std::make_unique<SegmentedProduct>(step, machine, schedule, scratch);
-  const auto make = schedule.loop == Schedule::Loop::naive   ? make_naive_product
-                    : schedule.loop == Schedule::Loop::coded ? make_coded_product
-                                                             : make_blocked_product;
-  const lower::Groups* const groups = groups_of(step);
-  if (groups == nullptr) return make(step, machine, schedule, scratch);
-  Schedule within = schedule;
-  if (groups->axis == lower::Groups::Axis::rows) within.tile_rows = schedule.group_rows;
-  return make_grouped_product(step, within, make(step, machine, within, scratch));
+std::unique_ptr<TileProduct> make_segmented_product(const lower::Step& step, const Machine& machine,
+                                                    const Schedule& schedule, MemoryPlan& scratch) {
+  return std::make_unique<SegmentedProduct>(step, machine, schedule, scratch);
 }
 
 }  // namespace fusemm::cpu

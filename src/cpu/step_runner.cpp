@@ -125,7 +125,7 @@ std::byte* StepRunner::partial_sums(const Call& call, std::int64_t task, std::in
 void StepRunner::finish_split_tile(const Call& call, std::int64_t task, const Block& tile,
                                    std::byte* scratch) const {
   TileAccumulators total(*partials_, tile, partial_sums(call, task, 0));
-  total.keep();
+  total.start_adding();
   for (std::int64_t split = 1; split < schedule_.splits; ++split)
     total.take(tile, TileAccumulators(*partials_, tile, partial_sums(call, task, split)).view());
   StripEpilogue(step_, program_, folds_, call, task_at(task).share, scratch).take(tile, total.view());

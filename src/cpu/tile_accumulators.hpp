@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/call.hpp"
+#include "cpu/combine.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/operand.hpp"
 #include "cpu/schedule.hpp"
@@ -32,7 +33,7 @@ class TileAccumulators final : public Sink {
       : geometry_(geometry), tile_(tile), memory_(memory) {}
 
   /// From now on, what it takes is added to what the memory holds.
-  void keep() { adds_ = true; }
+  void start_adding() { adds_ = true; }
 
   [[nodiscard]] Target destination(const Block& block) const override {
     return adds_ || geometry_.panels > 1 ? Target{} : start_of(block, 0);
@@ -60,21 +61,11 @@ class TileAccumulators final : public Sink {
         geometry_.copy.to_bytes());
   }
 
-  template <class Combine>
-  void update(const Block& block, const AccumulatorView& terms, Combine combine) {
-    const auto in_type = [&]<class T>(T) {
-      for (int panel = 0; panel < geometry_.panels; ++panel) {
-        for (std::int64_t row = 0; row < block.rows.count; ++row) {
-          T* const own = reinterpret_cast<T*>(start_of(block, panel).data) + row * geometry_.pitch;
-          const T* const theirs = reinterpret_cast<const T*>(terms.panels[panel]) + row * terms.pitch;
-#pragma omp simd
-          for (std::int64_t column = 0; column < block.columns.count; ++column)
-            own[column] = combine(own[column], theirs[column]);
-        }
-      }
-    };
-    if (geometry_.type == DType::i32) return in_type(std::uint32_t{});
-    return geometry_.type == DType::f32 ? in_type(float{}) : in_type(double{});
+  template <class Formula>
+  void update(const Block& block, const AccumulatorView& terms, Formula formula) {
+    for (int panel = 0; panel < geometry_.panels; ++panel)
+      combine(geometry_.type, start_of(block, panel), {terms.panels[panel], terms.pitch}, block.extent(),
+              formula);
   }
 
   const Geometry& geometry_;

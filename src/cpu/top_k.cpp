@@ -93,8 +93,7 @@ void TopKFold::finish(const Call& call) const {
         for (const RankedElement& entry : list_at(lists_of(call, share), row))
           lower::insert_ranked(list, entry, top_.largest);
       }
-      std::int64_t offset =
-          map.offset + offset_at(map.batch, row / step_->rows) + offset_at(map.row, row % step_->rows);
+      std::int64_t offset = row_offset(map, row / step_->rows, row % step_->rows);
       for (const RankedElement& entry : list) {
         store_element(values + offset * bytes_of(type_), entry.value, type_, type_);
         positions[offset++] = entry.position;

@@ -99,7 +99,7 @@ class Functions {
       for (int lane = 0; lane < V::kLanes; ++lane) x[lane] = of_scalar<kOp>(x[lane]);
       return x;
     } else {
-      constexpr Saturation kRange = trusted_range(kOp);
+      constexpr TrustedRange kRange = trusted_range(kOp);
       const auto trusted = (x >= kRange.lowest) & (x <= kRange.highest);
       const typename Isa::template Batch<T> batch(trusted ? x : V::splat(1));
       Vector result = call<kOp>(batch).data;
@@ -121,7 +121,7 @@ class Functions {
   }
 
  private:
-  struct Saturation {
+  struct TrustedRange {
     T lowest;
     T highest;
   };
@@ -131,7 +131,7 @@ class Functions {
     return sizeof(T) == 4 || (op != Op::erf && op != Op::erfc && op != Op::sin && op != Op::cos);
   }
 
-  static constexpr Saturation trusted_range(Op op) {
+  static constexpr TrustedRange trusted_range(Op op) {
     constexpr T kLargest = std::numeric_limits<T>::max();
     switch (op) {
       // These two convert a multiple of x to an integer.
