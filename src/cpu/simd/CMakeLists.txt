@@ -28,6 +28,9 @@ target_compile_options(fusemm_simd PRIVATE -O2 -fopenmp-simd -fwrapv -ffp-contra
                                            -fno-trapping-math)
 # When GCC tunes for some processors, it leaves a lone chain of multiply-adds unfused, which gives other bits.
 target_compile_options(fusemm_simd PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
+# Clang's `flatten` goes only one call deep. This has it inline the rest of xsimd too, which would otherwise leave
+# functions for the linker to share among instruction sets.
+target_compile_options(fusemm_simd PRIVATE "$<$<CXX_COMPILER_ID:Clang>:SHELL:-mllvm -inlinehint-threshold=100000>")
 # AddressSanitizer already checks each access. In flattened code, these would take minutes more to compile.
 if(FUSEMM_SANITIZE MATCHES "address")
   target_compile_options(fusemm_simd PRIVATE -fno-sanitize=alignment,null,pointer-overflow,object-size,vptr
