@@ -1,4 +1,4 @@
-// A typed program, checked and traced.
+// A program and its arguments from the command line, checked and traced.
 #pragma once
 
 #include <functional>
@@ -40,7 +40,7 @@ class ProgramCall {
   /// they were read with, and then the row-major results, which have no position.
   void place(
       const std::function<void*(const TensorView& tensor, std::optional<std::size_t> position)>& place);
-  /// Puts what `place` makes of it in the place of each quantized argument, as that was read.
+  /// Replaces each quantized argument by what `place` makes of it. `place` gets it as it was read.
   void place_quantized(const std::function<Quantized(const Quantized&, std::size_t)>& place);
 
  private:

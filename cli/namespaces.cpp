@@ -23,7 +23,7 @@ constexpr std::string_view kKeywords =
 
 constexpr std::string_view kMacros = " BUFSIZ EOF NULL WEOF errno linux unix ";
 
-/// The linker knows the C library's functions and variables, but not its types.
+/// dlsym finds the C library's functions and variables. Its types have to be listed.
 bool is_global(std::string_view name) {
   return name == "main" || name == "FILE" || name == "tm" || name == "timespec" || name.ends_with("_t") ||
          dlsym(RTLD_DEFAULT, std::string(name).c_str()) != nullptr;

@@ -38,7 +38,7 @@ void check_output(const std::string& path, bool force, const std::vector<std::st
                   const LossFinder& find_loss) {
   struct stat found {};
   const bool exists = stat(path.c_str(), &found) == 0;
-  // A trial would end a pipe for its reader.
+  // Opening and closing a pipe as a trial would give its reader an end of file.
   if (exists && (S_ISFIFO(found.st_mode) || S_ISCHR(found.st_mode))) return;
   const NewFile trial(path);
   if (!exists || force) return;

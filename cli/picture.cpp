@@ -73,19 +73,19 @@ class Canvas {
                   ? map.title
                   : text("{}; the first {}x{} are shown", map.title, rows, columns));
     int cell_width = kCellWidth;
-    for (const TileMap::Portion& share : map.shares)
-      cell_width = std::max(cell_width, kCellWidth * std::min(share.parts, 3));
-    for (const TileMap::Portion& share : map.shares) {
-      const int x = kMargin + cell_width * static_cast<int>(share.column);
-      const int y = height_ + kCellHeight * static_cast<int>(share.row);
-      const double width = (cell_width - 2.0) / share.parts;
+    for (const TileMap::Portion& portion : map.portions)
+      cell_width = std::max(cell_width, kCellWidth * std::min(portion.parts, 3));
+    for (const TileMap::Portion& portion : map.portions) {
+      const int x = kMargin + cell_width * static_cast<int>(portion.column);
+      const int y = height_ + kCellHeight * static_cast<int>(portion.row);
+      const double width = (cell_width - 2.0) / portion.parts;
       body_ += text(
           "<rect class='tile' x='{:.2f}' y='{}' width='{:.2f}' height='{}' fill='{}'>"
           "<title>tile {},{} part {} of {}: {}</title></rect>",
-          x + width * share.part, y, width, kCellHeight - 1, color_of(share.core), share.row, share.column,
-          share.part + 1, share.parts, share.core);
-      if (share.parts <= 3)
-        add_label(x + static_cast<int>(width * (share.part + 0.5)), y + 14, std::to_string(share.core));
+          x + width * portion.part, y, width, kCellHeight - 1, color_of(portion.core), portion.row,
+          portion.column, portion.part + 1, portion.parts, portion.core);
+      if (portion.parts <= 3)
+        add_label(x + static_cast<int>(width * (portion.part + 0.5)), y + 14, std::to_string(portion.core));
     }
     width_ = std::max(width_, 2 * kMargin + cell_width * static_cast<int>(columns));
     height_ += kCellHeight * static_cast<int>(rows);

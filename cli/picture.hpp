@@ -26,11 +26,11 @@ struct TileMap {
   std::string title;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
-  std::vector<Portion> shares;
+  std::vector<Portion> portions;
 
-  void add(const Portion& share) {
-    if (share.row < std::min(rows, kMostTiles) && share.column < std::min(columns, kMostTiles))
-      shares.push_back(share);
+  void add(const Portion& portion) {
+    if (portion.row < std::min(rows, kMostTiles) && portion.column < std::min(columns, kMostTiles))
+      portions.push_back(portion);
   }
 };
 

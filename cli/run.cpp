@@ -100,7 +100,7 @@ void save(const std::vector<Location>& outputs, const std::vector<io::Array>& re
   files.commit();
 }
 
-/// An update lies as its argument's file does.
+/// An update has the layout of its argument's file, which may be column-major.
 io::Array in_row_major(io::Array array) {
   if (array.strides == contiguous_strides(array.shape)) return array;
   io::Array copy(array.dtype, array.shape);

@@ -9,8 +9,8 @@
 
 namespace fusemm {
 
-/// Whether the user has asked this thread to stop. It may say so only once, so Interrupted must follow. It is
-/// cheap enough for any loop.
+/// Whether the user has asked this thread to stop. It may say so only once, so the caller must then throw
+/// Interrupted. It is cheap enough for any loop.
 bool is_interrupted();
 void stop_if_interrupted();
 

@@ -9,8 +9,8 @@
 
 namespace fusemm {
 
-/// A file that appears under its name whole, on commit(), or not at all. Until then it is a draft with no
-/// name, which goes with the process. A file system that lacks those, such as NFS, gets a hidden one.
+/// A file that appears under its name whole, on commit(), or not at all. Until then it is a nameless draft,
+/// which vanishes with the process. Without O_TMPFILE, as on NFS, the draft is a hidden file.
 class NewFile {
  public:
   /// What the name of a draft begins with, if it has one.

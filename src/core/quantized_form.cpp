@@ -95,7 +95,7 @@ std::int64_t QuantizedForm::rows() const {
 
 std::int64_t QuantizedForm::padded_rows() const {
   const std::int64_t padded = round_up(rows(), 4);
-  // At a pitch of many powers of two, all the scales of a row would compete for a few cache sets.
+  // At a pitch that is a multiple of 256, all the scales of a row would compete for a few cache sets.
   return padded % 256 == 0 && table_lines() > 1 ? padded + 32 : padded;
 }
 

@@ -66,7 +66,7 @@ struct QuantizedForm {
   /// The codes of a row that share a scale. If that is all of them, it is a multiple of kCodeRun.
   [[nodiscard]] std::int64_t group() const;
   [[nodiscard]] std::int64_t groups() const { return ceil_div(k(), group()); }
-  /// Through all batches, so many rows in a row share their scales.
+  /// How many consecutive rows share their scales, counting through all batches.
   [[nodiscard]] std::int64_t block_rows() const;
   /// Whether a row's codes can be multiplied as they are, and the result scaled.
   [[nodiscard]] bool scales_whole_rows() const {
@@ -77,7 +77,7 @@ struct QuantizedForm {
   [[nodiscard]] DType table_dtype() const;
   /// Whether the table's scales are yet to be multiplied by the tensor's.
   [[nodiscard]] bool has_relative_scales() const { return table_dtype() == DType::e4m3; }
-  /// A row's neighbouring groups share 32 bits, which is the least that a GPU copies in the background.
+  /// A row's neighbouring groups share 32 bits, the least that a GPU's asynchronous copy moves.
   [[nodiscard]] std::int64_t groups_per_word() const { return 32 / bits_of(table_dtype()); }
   [[nodiscard]] std::int64_t table_lines() const { return ceil_div(groups(), groups_per_word()); }
   /// The place of an entry in a table.

@@ -143,7 +143,7 @@ std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const
 lower::Limits limits_for(const Options& options) {
   const auto& tile = options.config.tile;
   const std::int64_t fitting = tile ? std::min<std::int64_t>((*tile)[1], kRowSpan) : kRowSpan;
-  // A row of one span is reduced alike in the program and after it.
+  // Under batch_invariant, only a row of one span is summed in the same order in the program and in a Fold.
   return {.row_span = options.batch_invariant ? kSpan : fitting,
           .decodes = [](const lower::Operand&, const lower::Operand&) { return true; },
           .is_batch_invariant = options.batch_invariant,

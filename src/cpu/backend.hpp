@@ -28,7 +28,8 @@ std::vector<Config> tuning_candidates(const lower::Problem& problem, const Optio
 std::unique_ptr<target::Planner> make_planner();
 std::unique_ptr<target::Rig> make_rig();
 
-/// How many of a matrix's `lines` to put side by side, so that no call has to pack it. 1: each runs along K.
+/// How many of a matrix's `lines` a Packed puts side by side, so that no call has to pack it again. With 1,
+/// each line is contiguous along K.
 std::int64_t packing_width(DType dtype, std::int64_t lines);
 
 }  // namespace fusemm::cpu

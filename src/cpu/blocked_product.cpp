@@ -138,12 +138,13 @@ class BlockedProduct::Run {
     return panel_of({packed, 0, pitch, 1}, within);
   }
 
+  /// The lines, with their least exponent if the micro-kernel has a flush guard.
   [[nodiscard]] Factor guarded(const simd::Lines& lines, Extent extent) const {
     const auto scan = kernel_.flush_guard.least_exponent;
     return {.body = lines, .least_exponent = scan != nullptr ? scan(lines.data, lines.pitch, extent) : 0};
   }
 
-  /// With a single K block nothing waits, so every subtile uses the same memory.
+  /// With a single K block, no accumulators wait for another, so every subtile uses the same memory.
   [[nodiscard]] Target accumulators_of(int panel, std::int64_t subtile, std::int64_t line) const {
     if (destination_.data != nullptr) return destination_.from(line, 0, layout_.roles.accumulator_bytes);
     const Target accumulators = {scratch_ + layout_.accumulators_at[panel], layout_.accumulator_pitch};
@@ -183,7 +184,7 @@ class BlockedProduct::Run {
     run_kernel(routine, job, prefetches);
   }
 
-  /// In the fixed order, a span at a time.
+  /// Under SumOrder::fixed, it calls the micro-kernel once for each span of K.
   void run_kernel(simd::Multiply routine, const simd::Multiplication& job,
                   simd::Prefetches& prefetches) const {
     if (!job.is_one_chain) return routine(job, prefetches);
@@ -202,6 +203,7 @@ class BlockedProduct::Run {
     }
   }
 
+  /// Gives a finished subtile to the sink, transposed back if the operands are swapped.
   void deliver(std::int64_t subtile, std::int64_t lines) const {
     const Range streamed = at_.streamed.part(subtile, lines);
     const Block outputs = schedule_.swapped ? Block{at_.batch, at_.resident, streamed}

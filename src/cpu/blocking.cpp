@@ -56,7 +56,7 @@ Blocking::BlockLimits Blocking::find_limits(bool packs_resident) const {
     return {l2_elements / (streamed <= kFewStreamedLines ? 4 : 2), widest / 2, kSpan, kLongestBlockK};
   }
   if (!packs_resident && roles_.has_panels()) {
-    // Where it matters, L2 has room for the next block to arrive.
+    // With few streamed lines, the block is smaller, so that L2 has room to prefetch the next.
     return {l2_elements / (streamed <= usual_k / 2 ? 4 : 2), widest / 2, usual_k, kLongestBlockK};
   }
   const bool is_side_by_side = inner_stride(map.row) == 1;
@@ -79,7 +79,7 @@ std::vector<std::int64_t> Blocking::resident_sizes(std::int64_t k, int threads) 
     return sizes(!swapped_, std::min(limits_.lines, limits_.elements / block_k), width, threads);
   };
   std::vector<std::int64_t> found = sizes_for(std::min(k, limits_.usual_k));
-  // A narrower block takes K in fewer parts, but with few panels streamed lines come too often from afar.
+  // A narrower block takes K in fewer parts. But with too few panels, streamed lines are fetched too often.
   constexpr std::int64_t kFewestPanels = 4;
   const std::int64_t longer_k = std::min({k, limits_.usual_k * 3 / 2, limits_.longest_k});
   if (order_ == SumOrder::fixed || limits_.elements / longer_k < kFewestPanels * width) return found;

@@ -21,7 +21,7 @@ class Blocking {
   [[nodiscard]] std::vector<std::array<int, 3>> tiles(std::int64_t k, int threads) const;
 
  private:
-  /// The largest resident block, and how it likes to be shaped.
+  /// Bounds on the resident block, and its preferred shape.
   struct BlockLimits {
     std::int64_t elements;  ///< Of each resident operand.
     std::int64_t lines;

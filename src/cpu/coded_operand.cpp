@@ -21,7 +21,7 @@ std::int64_t granule_of(const lower::Decoding& decoding) {
 }
 
 void widen_exponents(const std::byte* from, std::int64_t count, float* to) {
-  // Alone it is 2^-127, and with the largest exponent NaN.
+  // With this bit, an exponent of 0 gives 2^-127 and one of 255 gives NaN, as ue8m0 has them.
   constexpr std::uint32_t kHighestFractionBit = 1 << 22;
 #pragma omp simd
   for (std::int64_t at = 0; at < count; ++at) {
@@ -105,7 +105,7 @@ void CodedOperand::read_table(const Call& call, const lower::Access& table, cons
                           std::min(words.columns.count, table_lines_ - words.columns.first)};
   const std::int64_t count = words.rows.count * words.columns.count;
   if (present.columns < words.columns.count) std::fill_n(gathered, count * kWordBytes, std::byte{});
-  // The next rows will need what follows in each line, and lines are too many for the processor to follow.
+  // Prefetches the next rows' entries. The table has too many lines for the processor's own prefetcher.
   for (std::int64_t line = 0; line < present.columns; ++line)
     __builtin_prefetch(from.from(present.rows, line, kWordBytes).data + kCacheLine, 0, 2);
   copy_words_.move(from, {gathered, words.columns.count}, present);

@@ -14,7 +14,7 @@ namespace {
 
 using simd::kCodedLines;
 
-/// Of all the lines, in a block of K. They stay in L1.
+/// The elements of all the lines in one block of K. They stay in L1.
 constexpr std::int64_t kLineElements = 4096;
 /// Enough to repay reordering the lines, and few enough to stay in L2 from block to block.
 constexpr std::int64_t kCodedTileRows = 256;

@@ -10,6 +10,7 @@
 namespace fusemm::cpu {
 namespace {
 
+// Costs are in cycles, unless their names say otherwise.
 constexpr double kBytesPerCycle = 4;  // From beyond L2, for one core.
 constexpr double kLatency = 8;        // Of a multiply-add.
 constexpr double kLoadFromL2 = 3;
@@ -19,6 +20,7 @@ constexpr double kPerPanel = 100;  // For each panel of streamed lines and K blo
 constexpr double kPerLaneSum = 6;
 constexpr double kPerSplit = 3000;
 constexpr double kUnevenness = 0.2;  // The share of a tile by which threads finish apart.
+// The most separate runs that the processor's prefetcher follows.
 constexpr std::int64_t kFollowedRuns = 64;
 // For each element:
 constexpr double kDecode = 0.2;
@@ -109,7 +111,7 @@ class TileCost {
     return held > machine_.l2_bytes / schedule_.block_k ? 2 * factor : factor;
   }
 
-  /// To elements of so many bytes.
+  /// Packing the lines as elements of `bytes` each: along K with `to_lines`, and else into panels.
   [[nodiscard]] double packing(const lower::Operand& operand, std::int64_t lines, std::int64_t bytes,
                                bool to_lines) const {
     const bool is_interleaved = bytes < simd::kWordBytes && !to_lines;
@@ -121,7 +123,7 @@ class TileCost {
            (blocks_ * kPerPanel + real(lines) * k_ * (adjacent ? each : kGather * words_));
   }
 
-  /// Of the lines, `together` are read at a time.
+  /// Reading the lines from beyond L2, `together` of them at a time.
   [[nodiscard]] double fetching(const lower::Operand& operand, std::int64_t lines,
                                 std::int64_t together) const {
     if (!outgrows_cache(step_, machine_, operand)) return 0;

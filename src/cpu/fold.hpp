@@ -87,7 +87,8 @@ class SummaryFold final : public Fold {
     Block open;  ///< The rows and columns that the running summaries cover.
   };
 
-  /// In the fixed order, a tile's columns are gathered as rows, since the layout decides which a row is.
+  /// Under SumOrder::fixed, a reduction down the columns transposes its tile and folds the rows of that. So
+  /// the bits do not depend on which axis the layout has made the step's rows.
   struct TransposedTile {
     Mover mover;
     std::int64_t lines;  ///< The columns of a tile.

@@ -1,4 +1,4 @@
-// A product whose rows or K come in groups. Each is a batch to the product that multiplies it.
+// A product whose rows or K come in groups. An inner product multiplies each group, as one of its batches.
 #include <algorithm>
 #include <vector>
 
@@ -7,7 +7,7 @@
 namespace fusemm::cpu {
 namespace {
 
-/// To all but the operands, groups of rows are one batch.
+/// The inner product takes each group of rows for a batch. This shows the sink the step's one batch instead.
 class OneBatch final : public Sink {
  public:
   explicit OneBatch(Sink& sink) : sink_(sink) {}

@@ -1,4 +1,4 @@
-// Where the elements of an access lie, if an index has a say in that.
+// Where the elements of an access lie, if it may have a lookup.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ void for_each_entry(const lower::Access& access, const Block& block, const Visit
   }
 }
 
-/// For any access but a list's. It leaves out what a store skips.
+/// The patches of any access whose lookup is not a `list`. Elements that a store skips are left out.
 template <class Visit>
 void for_each_patch(const Call& call, const lower::Access& access, const Block& block, const Visit& visit) {
   if (!access.lookup) return for_each_patch(access.map, block, visit);

@@ -12,7 +12,7 @@ namespace fusemm::cpu {
 struct SimdLevel {
   std::string_view name;
   const simd::Routines* routines = nullptr;
-  /// The level that it adds narrow products to, or itself. Those that have the same share tuning records.
+  /// The base level whose vectors it uses. Levels with the same base share tuning records.
   std::string_view vectors = name;
 };
 

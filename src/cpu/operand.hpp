@@ -25,7 +25,7 @@ inline DType accumulator_type(const lower::Product& product) {
 /// A block of K that is no longer than this is packed in whole rows.
 inline constexpr std::int64_t kShortK = 16;
 
-/// How many lines lie side by side, if it has several panels of them. Else 0.
+/// If the access is laid out in panels of lines that lie side by side, the lines in one. Otherwise 0.
 inline std::int64_t panel_width(const lower::Access& access) {
   const lower::IndexMap& map = access.map;
   const bool has_panels =
@@ -33,14 +33,14 @@ inline std::int64_t panel_width(const lower::Access& access) {
   return has_panels ? map.row[1].extent : 0;
 }
 
-/// One panel of an operand. In the blocks given here, the rows are the operand's lines and the columns run
-/// along K.
+/// One panel of an operand. In the blocks given here,
+/// the rows are the operand's lines and the columns run along K.
 class PanelReader {
  public:
   /// Keeps a reference to the operand. All that it writes is of `type`.
   PanelReader(const simd::Routines& routines, const lower::Operand& operand, int panel, DType type);
 
-  /// The lines where they lie. The operand must be strided, or in panels that the block starts one of.
+  /// The lines, in place. The operand must be strided, or else in panels with the block at the start of one.
   [[nodiscard]] simd::Lines view(const Call& call, const Block& block) const;
 
   /// Converts the block, in any layout.
@@ -69,7 +69,7 @@ class PanelReader {
   const lower::Access* access_;
   bool is_side_by_side_;
   Mover mover_;
-  std::int64_t in_word_;  ///< Elements, or 1 if they are wider.
+  std::int64_t in_word_;  ///< Elements in a 32-bit word, or 1 if they are wider.
   Mover copy_words_;
   simd::Interleave interleave_;
   std::optional<CodedOperand> coded_;

@@ -1,4 +1,4 @@
-// The accumulators of one tile.
+// The ways to compute the accumulators of one tile.
 #pragma once
 
 #include <cstddef>

@@ -84,7 +84,7 @@ void absorb_operand(const lower::Step& step, const simd::Routines& routines, Sum
     if (uses[second.operands[side]] != 1 || first.operands.size() != 2 || !first.by_row || !first.by_column)
       continue;
     const bool contracts = first.instruction->op == Op::mul && second.op != Op::mul;
-    // With one row nothing varies by row, so only larger batches would contract.
+    // With one row nothing varies by row, so only larger batches would contract, and their bits would differ.
     if (contracts && (order == SumOrder::fixed || lower::contracted_side(step, uses, second) != side))
       continue;
     const simd::Pointwise both = routines.chain(first.instruction->op, second.op, side);

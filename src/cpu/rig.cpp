@@ -1,3 +1,4 @@
+// The CPU as the tuner sees it.
 #include <algorithm>
 #include <cstring>
 

@@ -39,7 +39,7 @@ struct Roles {
   std::int64_t streamed_bytes;
   std::int64_t resident_bytes;
   std::int64_t accumulator_bytes;
-  bool starts_anywhere;  ///< A block of resident lines, since a group does.
+  bool starts_anywhere;  ///< A resident block may start at any line, since a group of rows does.
 };
 
 /// Whether one side of the product is too large to be found in the L2 cache.

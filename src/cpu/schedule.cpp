@@ -58,7 +58,7 @@ void cut_tiles(const Step& step, Schedule& schedule) {
   schedule.shares[schedule.swapped ? 2 : 1] = ceil_div(schedule.swapped ? step.columns : step.rows, lines);
 }
 
-/// Fewer where each may keep a state for many outputs of a reduction.
+/// Fewer if the step has reductions with many outputs, since each task keeps a state for every one.
 std::int64_t tasks_for_each_thread(const Step& step) {
   constexpr std::int64_t kStatesForEachThread = 1 << 15;
   std::int64_t tasks = 64;
@@ -110,7 +110,8 @@ Schedule without_blocking(const Step& step, const Machine& machine, SumOrder ord
   return with_tasks(step, machine, schedule);
 }
 
-/// Plans for batches somewhat larger than the mean group. Tiles span several, so that few groups are cut.
+/// Plans as if each group of rows were a batch, of about twice the mean size. A tile then spans several
+/// groups, so that few are cut.
 ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const Config& pinned,
                                  SumOrder order) {
   constexpr std::int64_t kGroupsInATile = 4;
@@ -130,7 +131,7 @@ bool can_stream(const Roles& roles, const Schedule& schedule) {
   return schedule.packs_streamed || roles.streams_in_place();
 }
 
-/// For a schedule whose operands no micro-kernel can read as it leaves them.
+/// Why no micro-kernel can read the operands that the schedule leaves unpacked.
 Rejection explain_packing(const Step& step, const Schedule& schedule,
                           std::span<const MicroKernel* const> kernels) {
   const bool swapped = schedule.swapped;

@@ -14,8 +14,8 @@
 
 namespace fusemm::cpu {
 
-/// Streamed lines that are whole chunks when they become columns. Twice as many are whole panels of any
-/// micro-kernel.
+/// This many streamed lines are whole chunks once they are transposed into columns. Twice as many are whole
+/// panels of any micro-kernel.
 inline constexpr std::int64_t kLineGroup = 48;
 
 /// Whether the planner may sum in the order that is fastest, or only in that of sum_order.hpp.
@@ -47,10 +47,9 @@ struct Schedule {
   bool swapped = false;
   bool packs_streamed = false;
   bool packs_resident = false;
-  bool keeps_resident =
-      false;  ///< K is one block, so one tile after another can use the same resident block.
+  bool keeps_resident = false;  ///< K is one block, so consecutive tiles can share a resident block.
   int threads = 1;
-  /// A task takes a share of the batches, of the tiles down and of the tiles across. These many of each.
+  /// Into how many shares the batches, the tiles down and the tiles across are cut. A task takes one of each.
   std::array<std::int64_t, 3> shares = {1, 1, 1};
 
   [[nodiscard]] std::int64_t tasks() const { return shares[0] * shares[1] * shares[2]; }

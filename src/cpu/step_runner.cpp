@@ -75,7 +75,7 @@ StepRunner::Task StepRunner::task_at(std::int64_t index) const {
 }
 
 Block StepRunner::tile_at(const Task& task, std::int64_t index) const {
-  // The order of tiles is that of a reduction over both axes.
+  // A reduction over both axes adds tiles in this order, so under SumOrder::fixed a swap must not change it.
   const bool down_first = !schedule_.swapped || (schedule_.order == SumOrder::fixed && !folds_.empty());
   const std::int64_t down = task.down.first + index / (down_first ? 1 : task.across.count) % task.down.count;
   const std::int64_t across =

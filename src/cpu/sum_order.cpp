@@ -19,7 +19,8 @@ std::array<bool, 3> ordered_axes(const lower::Step& step, SumOrder order) {
 }
 
 std::int64_t ordered_shares(int axis, std::int64_t count) {
-  // Each share keeps a state for every output. Batches are not shared: where one is cut would depend on all.
+  // Each share keeps a state for every output. Batches are not shared,
+  // since the cuts would move with their number.
   constexpr std::int64_t kMostShares = 16;
   return axis == 0 ? 1 : std::min(count, kMostShares);
 }

@@ -60,8 +60,8 @@ Value with_batches_as_rows(const Value& x, const Dims& summed) {
   return summed.empty() ? x : flatten(movedim(x, summed, places), places[0], -2);
 }
 
-/// `x` as a tensor that is already rounded, times a moderate constant. A product can then read it where it
-/// is. If it `may_round`, the tensor need only be one that another product stores.
+/// Splits `x` into a tensor and a moderate constant factor, if that tensor is already rounded, so that a
+/// product can read it in place. With `may_round`, it need not be rounded yet. Otherwise the factor is 1.
 std::pair<Value, double> without_constant_factor(const Value& x, bool may_round) {
   constexpr double kLargestFactor = 256;
   const ir::Expression& last = ir::inside(x);
@@ -191,14 +191,15 @@ class Propagation {
     add(target, reshape(gradient * factor, node(target).shape));
   }
 
-  /// The second of a chain of two products, as in LoRA. Its gradient is a multiple of that of a larger one.
+  /// Whether it is the second of a chain of two products, as in LoRA. The gradient that reaches it is then a
+  /// multiple of that which reaches the main product.
   [[nodiscard]] bool is_adapter(const Node& product) const {
     const Node* left = &node(product.operands[0]);
     while (left->op == Op::reshape) left = &node(left->operands[0]);
     return left->op == Op::matmul;
   }
 
-  /// Groups of rows give groups of K, and the other way round.
+  /// The weight's gradient of a product in groups of rows is one in groups of K, and the other way round.
   [[nodiscard]] Value through_groups(const Node& product, int side, const Value& g,
                                      const Value& other_operand) const {
     const Value ends = primal_.stored(product.operands[2]);
@@ -210,7 +211,7 @@ class Propagation {
     return grouped_mm(left, right, ends);
   }
 
-  /// Only where the left operand is the smaller, and has the range to take the scale.
+  /// Matches only where the left operand is no wider than the product, and has the range to take the scales.
   [[nodiscard]] std::optional<ScaledGroups> as_scaled_groups(const Node& user) const {
     if (user.op != Op::mul || user.shape.size() != 2 || user.dtype == DType::f16) return std::nullopt;
     for (const int side : {0, 1}) {
@@ -225,8 +226,8 @@ class Propagation {
     return std::nullopt;
   }
 
-  /// As if the left operand had been scaled. The scales' gradient then comes from that operand, and the
-  /// product need not be saved.
+  /// Differentiates as if the left operand had been scaled. The scales' gradient then comes from that
+  /// operand, and the product need not be saved.
   void through_scaled_groups(const ScaledGroups& scaled, const Value& g) {
     const Node& product = node(scaled.product);
     const auto [left, right, ends] = product.operands;
@@ -338,7 +339,7 @@ class Propagation {
     NodeId source = rival;
     while (node(source).op == Op::expand || node(source).op == Op::reshape) source = node(source).operands[0];
     const bool is_zero = node(source).op == Op::constant && node(source).literal.real == 0;
-    // Against 0 the result tells as much as the operand, even when rounded, and it is often stored anyway.
+    // Against 0, the result shows which side won as well as the operand does, and it is often stored anyway.
     const Value own = primal_.value(is_zero && gives_nothing(tie) ? id : user.operands.at(side));
     return extreme_gradient({user.op, tie, side, own, primal_.value(rival)}, g);
   }

@@ -78,7 +78,7 @@ Value rebuilt(const Node& node, const NodeValues& nodes, const NodeValues& argum
   // The input of a packed matrix has an axis more than the argument.
   if (node.op == Op::input) return reshape(arguments[argument_position(node)].value(), node.shape);
   if (node.op == Op::constant) return ir::filled({}, node.dtype, node.literal);
-  // The backward pass does not obtain an origin, to which it would pass nothing.
+  // The origin gets no gradient from it, so the backward pass has not computed that operand.
   if (node.op == Op::with_zero_gradient && !nodes[node.operands[1]]) return nodes[node.operands[0]].value();
   std::vector<Value> operands;
   for (const NodeId operand : ir::operands_of(node)) operands.push_back(nodes[operand].value());
@@ -117,7 +117,8 @@ Derivative::Derivative(ir::Graph graph, std::vector<Value> arguments, std::vecto
     loss_ = early->loss;
   }
   NodeValues reached = choose_sources();
-  // Past its products, a norm's scale gets its gradient from their saved values, a step before it is needed.
+  // Once a norm has moved, its scale gets its gradient from the products' values, a step before that is
+  // needed. So it moves only past products that are saved anyway.
   const auto is_worth_moving = [&](NodeId normalised, NodeId product) {
     return !options.batch_invariant && active_[normalised] &&
            !(rounds_intermediates_ && ir::starts_adapter(graph_, product)) &&

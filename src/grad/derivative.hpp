@@ -39,7 +39,7 @@ class Derivative {
   /// For each output, the positions to which its gradient leads.
   [[nodiscard]] const std::vector<std::vector<int>>& dependencies() const { return dependencies_; }
 
-  /// The kept output that is the gradient for this position but for its scale, if there is one.
+  /// The kept output that only needs scaling to be the gradient for this position, if there is one.
   [[nodiscard]] std::optional<int> early_output(int position) const;
 
  private:
@@ -51,7 +51,7 @@ class Derivative {
   [[nodiscard]] ir::NodeId owner_of(std::size_t early) const {
     return graph_.results[results_ + early_ + early];
   }
-  /// Those of the gradient of one output. `outputs` are the kept ones.
+  /// Adds the seeds for the gradient of one output. `outputs` holds the kept ones.
   void add_seeds(std::size_t output, const Value& gradient, const NodeValues& outputs,
                  std::vector<Seed>& seeds) const;
 
@@ -59,7 +59,7 @@ class Derivative {
   bool rounds_intermediates_;
   std::size_t results_;
   std::size_t early_ = 0;
-  std::optional<std::size_t> loss_;  ///< The result whose gradients those are.
+  std::optional<std::size_t> loss_;  ///< The result that the early gradients are of.
   std::vector<Value> arguments_;
   std::vector<int> positions_;
   std::vector<bool> active_;  ///< By node: it has a derivative, not always 0, with respect to some position.

@@ -1,5 +1,5 @@
-// Gradients that the forward pass makes, while it has each chunk of a wide product at hand. The function has
-// one number for its result, so the backward pass need only scale them.
+// Early gradients: the forward pass makes them, while it has each chunk of a wide product at hand. Only one
+// number has a gradient, so the backward pass need only scale them.
 #pragma once
 
 #include <optional>
@@ -17,8 +17,8 @@ struct EarlyGradients {
   std::size_t count = 0;
 };
 
-/// Nothing, unless one number is all that has a gradient, and it reduces a wide product that nothing else
-/// needs.
+/// Nothing, unless one number is all that has a gradient,
+/// and it reduces a wide product that nothing else needs.
 std::optional<EarlyGradients> with_early_gradients(const ir::Graph& graph, const std::vector<bool>& active);
 
 }  // namespace fusemm::grad

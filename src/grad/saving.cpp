@@ -74,7 +74,7 @@ class Chooser {
   }
 
  private:
-  /// Whether the node takes only arithmetic on what the chain rule needs anyway. Its operands are known.
+  /// Whether the node is only arithmetic on what the chain rule needs anyway. Its operands have been visited.
   [[nodiscard]] bool follows_from_needed(const ir::Node& node) const {
     const OpKind kind = ir::info(node.op).kind;
     return (kind == OpKind::source || kind == OpKind::layout || kind == OpKind::pointwise) &&
@@ -88,8 +88,8 @@ class Chooser {
            });
   }
 
-  /// Such as an activation: the epilogue that applies its slope loads all that it takes to make it again. A
-  /// conversion of arguments alone would cost a pass of its own.
+  /// Whether an operand is cheaper to compute again than to save. An activation is: the epilogue that applies
+  /// its slope loads all that it needs. A conversion of arguments alone is not, since it would cost a pass.
   [[nodiscard]] bool is_cheap_operand(NodeId id) const {
     const ir::Node& node = graph_.nodes[id];
     return ir::info(node.op).kind == OpKind::pointwise && after_sum_[id] && !must_be_stored_[id] &&
@@ -97,7 +97,8 @@ class Chooser {
            std::ranges::count(outputs_, id, &Output::node) == 0;
   }
 
-  /// Only the gradient of a product is content with an operand that differs in its last bits.
+  /// Marks the operands whose stored bits matter. Only a product's gradient can do with one that differs in
+  /// its last bits.
   void note_readers(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
@@ -142,7 +143,7 @@ class Chooser {
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
                             !is_integer(graph_.nodes[node.operands[0]].dtype);
     if (is_reduced(node) || node.op == Op::topk_positions) return save(exact);
-    // The rows that a norm takes cost no more to keep than the product in them, and are one load.
+    // Saving a norm's input costs no more than saving the product that it is made from, and is one load.
     if (is_normalised_[id] && after_sum_[id] && !follows_from_needed(node) && !is_product(node))
       return save(enough);
     if (may_round_ && joins_products(node)) return save(enough);

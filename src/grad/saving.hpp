@@ -18,11 +18,12 @@ struct Output {
 /// How the backward pass comes by one form of a node.
 struct ValueSource {
   bool is_needed = false;
-  int output = -1;        ///< The output that holds it. With none, it is computed from its operands.
-  bool is_value = false;  ///< Of a stored form: it is the node's value, which a product will round.
+  int output = -1;  ///< The output that holds it. With none, it is computed from its operands.
+  /// Of a stored form: the unrounded value serves, since a product will round it.
+  bool is_value = false;
 };
 
-/// By node, for the two forms of Primal.
+/// By node, for Primal::value and Primal::stored.
 struct ValueSources {
   std::vector<ValueSource> values;
   std::vector<ValueSource> stored;
@@ -33,7 +34,7 @@ inline bool reads_stored_operands(const ir::Node& node) {
   return is_product(node) || node.op == ir::Op::gather_along || node.op == ir::Op::quantize;
 }
 
-/// Takes what the chain rule needs, and marks all that this needs in turn. `outputs` starts as the graph's
+/// Given what the chain rule needs, marks all that this needs in turn. `outputs` starts as the graph's
 /// results, and gains what must be saved.
 void choose_saved(const ir::Graph& graph, ValueSources& sources, std::vector<Output>& outputs,
                   bool may_round);

@@ -18,7 +18,7 @@ namespace fusemm::io {
 using Metadata = std::map<std::string, std::string>;
 using NamedTensors = std::vector<std::pair<std::string, TensorView>>;
 
-/// Ours for a type as a file spells it, if we have one.
+/// The DType for a type's name in a file, such as "BF16", if there is one.
 std::optional<DType> safetensors_dtype(std::string_view type);
 
 /// An open file whose header has been checked. Every error is an InvalidArgument that names the file.
@@ -54,8 +54,8 @@ class Safetensors {
   std::map<std::string, TensorInfo> entries_;
 };
 
-/// What the file holds beside these tensors and this key of metadata, as in "would lose its tensor 'w'".
-/// Empty if nothing.
+/// What replacing the file would lose, apart from these tensors and this key of metadata, as in "would lose
+/// its tensor 'w'". Empty if nothing.
 std::string find_loss(const std::string& path, const std::set<std::string>& tensors,
                       std::string_view key = {});
 

@@ -33,7 +33,7 @@ Matched matched(Op op, const Value& a, const Value& b, DType dtype) {
   return {fit(a), fit(b)};
 }
 
-/// Python counts with its bools, where a tensor of them adds as `or`.
+/// Python adds bools as integers, but a tensor of bools adds as `or`.
 DType arithmetic_type(const Value& a, const Value& b) {
   const DType dtype = ir::result_type(a, b);
   return dtype == DType::boolean && ir::is_weak(a) && ir::is_weak(b) ? DType::i64 : dtype;
@@ -47,7 +47,8 @@ Value binary(Op op, const Matched& pair) {
   return ir::make({.op = op, .dtype = pair.a.dtype(), .shape = pair.a.shape()}, {pair.a, pair.b});
 }
 
-/// A number meets a tensor that is rounded to 16 bits in that type, or `mask == -1e4` would never hold.
+/// A number that is compared with a 16-bit tensor is rounded to that type,
+/// or `mask == -1e4` would never hold.
 Value comparable(const Value& x, const Value& other, DType dtype) {
   const bool is_rounded =
       (dtype == DType::f16 || dtype == DType::bf16) && ir::holds(dtype, ir::inside(other).exact);

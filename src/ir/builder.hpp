@@ -41,7 +41,7 @@ class Builder {
 /// The graph of values that the library itself has made, with no argument names and no limit on its size.
 Graph flattened(const std::vector<Value>& results);
 
-/// Whether `x` belongs to a trace in which no formula may be chosen by the number of rows.
+/// Whether `x` is traced under `batch_invariant`, so that no formula may be chosen by the number of rows.
 bool is_batch_invariant(const Value& x);
 
 /// Whether `x` is a number, a run-time scalar or arithmetic on those alone. Its dtype is then f64, i64 or

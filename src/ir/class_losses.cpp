@@ -69,7 +69,7 @@ Value loss_of_labels(std::string_view function, const Value& log_probabilities, 
     shares = reshape(index_select(*options.weight, 0, flatten(places)), samples);
     losses = losses * shares;
   }
-  // The choice comes last, so that a sample that is ignored has a gradient of 0 even if all are.
+  // The `where` comes last, so that an ignored sample has a gradient of 0, even if all are ignored.
   const Value count = sum(where(is_ignored, 0, shares));
   return ir::promote(reduced(where(is_ignored, 0, smoothed(losses)), count, options.reduction), dtype);
 }

@@ -18,11 +18,12 @@ namespace fusemm::ir {
 struct Trace {
   std::atomic<bool> open = true;
   bool is_batch_invariant = false;
-  mutable std::atomic<int> dropouts = 0;  ///< So far. Each one's number is part of its key.
+  /// How many have been traced. Each one's number is part of its key.
+  mutable std::atomic<int> dropouts = 0;
 };
 
 struct Expression {
-  Node node;  ///< But for its operands, which are below.
+  Node node;  ///< Its own `operands` are unused.
   /// Mutable only for the destructor, which takes long chains apart without recursion.
   mutable std::array<std::shared_ptr<const Expression>, 3> operands;
   std::shared_ptr<const Trace> trace;  ///< Null if no argument is involved.
@@ -59,7 +60,7 @@ std::vector<Value> rewritten(const Graph& graph, const Rewrite& rewrite);
 /// are left out.
 Value laid_out(const Graph& graph, NodeId id, const Value& x, std::optional<NodeId> source = {});
 
-/// By node.
+/// The graph as expressions: a value for each node.
 std::vector<Value> values_of(const Graph& graph);
 
 /// A constant, broadcast to `shape`. The literal must fit register_type(dtype).
@@ -71,6 +72,7 @@ std::optional<Literal> literal_of(const Value& x);
 /// For lowering: `x`, which one step stores in its own type and later ones load.
 Value kept(const Value& x);
 
+/// `x`, marked as weak or not. See is_weak().
 Value with_weakness(const Value& x, bool weak);
 
 /// Throws unless `x` involves no trace, or involves `trace` and that is open.

@@ -59,7 +59,7 @@ Value sign(const Value& x) {
 Value square(const Value& x) { return pow(x, 2); }
 Value reciprocal(const Value& x) { return 1 / x; }
 Value ceil(const Value& x) { return is_floating(x.dtype()) ? -floor(-x) : x; }
-// With -0.0 the test is not the function's own `x < 0`, which may be made of a rounded x.
+// Testing against -0.0 keeps this node apart from a user's `x < 0`, which may be made of a rounded x.
 Value trunc(const Value& x) { return is_floating(x.dtype()) ? where(x < -0.0, ceil(x), floor(x)) : x; }
 
 Value clamp(const Value& x, const std::optional<Value>& low, const std::optional<Value>& high) {

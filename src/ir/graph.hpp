@@ -64,7 +64,7 @@ inline constexpr std::int64_t kExact = 1;        ///< It is never approximated.
 /// `dtype` is the type that the array library would give. The value itself is held, unrounded, in
 /// register_type(dtype). Broadcasts and promotions are explicit, so that:
 ///
-/// - A pointwise node's operands have its shape, and share one register type (but for the condition of
+/// - A pointwise node's operands have its shape, and share one register type (except for the condition of
 ///   `where`, a bool). That is also the node's, except for comparisons, `promote` and `cast`. Bools take only
 ///   those, `where`, `maximum` and `minimum`; integers also `neg`, `abs`, `add`, `sub`, `mul` and their own.
 /// - `matmul` takes [batch..., m, k] and [batch..., k, n] with k > 0, of one type or of two fp8 types. Each

@@ -23,7 +23,7 @@ Dims resized(const Dims& shape, std::int64_t axis, std::int64_t size) {
   return ir::spliced(shape, static_cast<int>(axis), 1, {size});
 }
 
-/// What `x` only gives a wider type to, or else `x`.
+/// The operand of `x` if `x` only widens it, or else `x`.
 Value before_widening(const Value& x) {
   const ir::Expression& widened = ir::inside(x);
   if (widened.node.op != Op::promote) return x;
@@ -92,7 +92,7 @@ Value put_slices(std::string_view function, const Value& x, std::int64_t axis, c
   return reshape(put_along(whole, at, slices, accumulate), x.shape());
 }
 
-/// As much of `x` as the index covers, but for the axis to `keep`.
+/// As much of `x` as the index covers, except for the axis to `keep`.
 Value covered(std::string_view function, Value x, const Dims& index, std::optional<int> keep) {
   const Dims shape = x.shape();
   for (int axis = 0; axis < std::max(shape.size(), index.size()); ++axis) {
@@ -131,12 +131,12 @@ Value put_elements(std::string_view function, const Value& x, std::int64_t axis,
                 put_along(old, elements_along(function, shape, position, indices, false), taken, accumulate));
 }
 
-/// Looking an index up among its own places checks it.
+/// The indices, checked against `size`. A gather from an arange does that, and wraps the negative ones.
 Value checked_place(const Value& indices, std::int64_t size, bool wraps) {
   return reshape(ir::gather_along(arange(size), {0, flatten(indices), wraps}), indices.shape());
 }
 
-/// Of a product or of normalised rows, and unrounded.
+/// Gathers one element of each row of a product, or of normalised rows, with no rounding.
 Value one_of_each_row(const Value& x, const AxisIndex& at, const Dims& shape) {
   // Storing such rows costs less than the launches that check the index and finish the sum.
   constexpr std::int64_t kShortRow = 256;

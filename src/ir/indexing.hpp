@@ -29,8 +29,8 @@ Value sum_along(const Value& values, const AxisIndex& at, std::int64_t size);
 struct TensorSubscript {
   Dims axes;  ///< Ascending.
   std::vector<Value> indices;
-  /// The axis of the result at which their shape starts. By default it is the first of neighbouring axes, and
-  /// else 0. The libraries differ in what parts neighbours.
+  /// The axis of the result at which their broadcast shape starts. By default it is the first indexed axis if
+  /// those are adjacent, and else 0. The libraries differ in what counts as adjacent.
   std::optional<std::int64_t> position;
 };
 

@@ -21,8 +21,8 @@ std::optional<Graph> with_moved_norms(const Graph& graph, const MoveChoice& is_c
 /// What the node sums the squares of, along the last axis, before any conversion.
 std::optional<NodeId> summed_squares(const Graph& graph, const Node& node);
 
-/// Whether the product is the left operand of another, as in LoRA. A scale behind the product beside it would
-/// keep those two from sharing an accumulator.
+/// Whether the product is the left operand of another, as x @ a is in LoRA. Moving a norm past it would leave
+/// a scale that keeps the adapter and the main product from sharing an accumulator.
 bool starts_adapter(const Graph& graph, NodeId product);
 
 }  // namespace fusemm::ir

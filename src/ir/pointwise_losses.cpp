@@ -24,7 +24,7 @@ Value loss_of(std::string_view function, const Value& x, const Value& target, Lo
   return over_elements(ir::in_registers(formula, x, target), reduction);
 }
 
-/// Where PyTorch broadcasts first, a tensor of rank 0 has its say in the result's type.
+/// For the losses that PyTorch broadcasts first, so that a tensor of rank 0 counts towards the result's type.
 template <class Formula>
 Value loss_of_broadcast(std::string_view function, const Value& x, const Value& target,
                         LossReduction reduction, Formula formula) {

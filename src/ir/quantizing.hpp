@@ -13,7 +13,7 @@ namespace fusemm::ir {
 enum class QuantizedAs : std::uint8_t {
   tensor,  ///< What the Quantized acts as, in its operand's type.
   values,  ///< What dequantize() gives, in f32.
-  memory,  ///< The Quantized itself, as a vector of bytes. Only a result is so.
+  memory,  ///< The Quantized itself, as a vector of bytes. Only a result has this role.
 };
 
 inline QuantizedAs role_of(const Node& quantize) { return static_cast<QuantizedAs>(quantize.attributes[0]); }

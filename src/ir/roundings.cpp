@@ -23,8 +23,8 @@ std::span<const NodeId> moved_operands(const Node& node) {
   return info(node.op).kind == OpKind::layout ? operands_of(node) : std::span<const NodeId>();
 }
 
-/// The operands among whose elements the node chooses, signs aside. It makes no difference whether those are
-/// rounded or it is.
+/// The operands whose elements the node chooses among, signs aside.
+/// Rounding them gives the same as rounding it.
 std::span<const NodeId> chosen_operands(const Node& node) {
   switch (node.op) {
     case Op::where: return operands_of(node).subspan(1);
@@ -137,7 +137,7 @@ class Rounder {
            std::all_of(chosen.begin(), chosen.end(), [&](NodeId operand) { return facts_[operand].fits; });
   }
 
-  /// A wider value has that of the values it is chosen from, if they agree.
+  /// The node's 16-bit type. A wider node takes that of the values that it chooses among, if they agree.
   [[nodiscard]] std::optional<DType> half_of(const Node& user) const {
     if (is_half(user.dtype)) return user.dtype;
     const std::span<const NodeId> chosen = chosen_operands(user);
@@ -165,7 +165,7 @@ class Rounder {
     bool meets_rounded = false;
     for (const NodeId operand : operands_of(comparison)) {
       const Facts& facts = facts_[operand];
-      // The formula that it chooses is of the unrounded value.
+      // A test against 0 that only chooses a formula stays unrounded, as that formula's operand does.
       if (facts.number == 0 && facts_[id].only_steers) return false;
       const bool is_infinite = facts.number && is_half(dtype) && std::isinf(rounded_to(dtype, *facts.number));
       meets_rounded |= is_infinite || facts.is_stored || facts.shows;

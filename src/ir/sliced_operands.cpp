@@ -19,7 +19,7 @@ struct Subset {
   std::int64_t step = 1;
   std::int64_t count = 1;
 
-  /// Only such a one is worth the strides that it gives the tensors of earlier steps.
+  /// Only a subset of at most half is worth the strides that it gives the tensors of earlier steps.
   [[nodiscard]] bool is_thin() const { return 2 * count <= length; }
   [[nodiscard]] std::int64_t all_runs(const Dims& shape) const {
     return element_count(spliced(shape, axis, shape.size() - axis)) * runs;
@@ -64,7 +64,7 @@ bool can_give(const Graph& graph, const Node& node, const Subset& subset) {
          info(node.op).kind == OpKind::reduction;
 }
 
-/// By node: the subset that is all that its users need, if it gives that alone.
+/// By node: the subset that it computes in place of the whole, if its users need no more.
 using Subsets = std::vector<std::optional<Subset>>;
 
 Subsets subsets_in(const Graph& graph, const std::function<bool(std::size_t, const Subset&)>& gives,
@@ -98,7 +98,7 @@ Subsets subsets_in(const Graph& graph, const std::function<bool(std::size_t, con
   return subsets;
 }
 
-/// Before any broadcast.
+/// The subset of `x`. Of a broadcast, it slices what is broadcast.
 Value selected(const Value& x, const Subset& subset) {
   const Dims shape = subset.applied_to(x.shape());
   if (inside(x).node.op == Op::expand) {

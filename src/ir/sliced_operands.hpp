@@ -8,11 +8,11 @@
 
 namespace fusemm::ir {
 
-/// Spares products before the last, as when only the last token of a model is wanted.
+/// Moves a slice back through a chain of products, as when only the last token of a model is wanted.
 std::optional<Graph> with_chains_sliced(const Graph& graph);
 
-/// So that a gradient is padded after the backward products, and not at its widest. Logits are often shifted,
-/// or cut to the true vocabulary, before their loss.
+/// Slices the operands of wide products, so that a gradient is padded after the backward products, and not at
+/// its widest. Logits are often shifted, or cut to the true vocabulary, before their loss.
 std::optional<Graph> with_wide_products_sliced(const Graph& graph);
 
 }  // namespace fusemm::ir

@@ -107,7 +107,8 @@ Value hyperbolic_cosine(const Value& x) {
   return 1 + 0.5 * gap * gap;
 }
 
-/// `near` of x, or log(2x) once that is the same. Neither gets an argument that would spoil the gradient.
+/// near(x), or log(2x) where x is so large that they agree. The branch that is not taken gets a harmless
+/// argument, so that the gradient stays finite.
 Value logarithmic_far_out(const Value& x, Value (*near)(const Value&)) {
   const Value is_far = x > kDwarfsOne;
   return where(is_far, log(where(is_far, x, 2)) + std::numbers::ln2, near(where(is_far, 2, x)));

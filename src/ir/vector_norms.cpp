@@ -14,7 +14,7 @@
 namespace fusemm {
 namespace {
 
-/// PyTorch's limit, in both sets, for distances from differences.
+/// As in PyTorch, distances come from differences if neither set has more points than this.
 constexpr std::int64_t kFewPoints = 25;
 
 Value norm_of_order(const Value& x, double p, const Dims& axes, bool keepdim) {

@@ -68,7 +68,7 @@ struct Lookup {
     checked,   ///< A place outside the extent fails the call.
     wrapping,  ///< The same, but negative ones count from the end.
     winner,    ///< From an Inversion. Where it is negative, nothing is stored.
-    list,  ///< From an Inversion. It and the next bound a run of `members`, whose elements a load adds to -0.
+    list,      ///< From an Inversion. A load adds up the `members` from this entry to the next, from -0.
   };
   Kind kind = Kind::checked;
   IndexTensor index;
@@ -82,7 +82,7 @@ struct Access {
   Buffer buffer;
   DType dtype = DType::f32;
   IndexMap map;
-  std::optional<Lookup> lookup;  ///< Never of codes, their tables or a reduction's target.
+  std::optional<Lookup> lookup;  ///< Codes, their tables and the target of a reduction never have one.
   /// It loads the values of a quantized argument, as f32. Its offsets count codes.
   bool is_decoded = false;
   friend bool operator==(const Access&, const Access&) = default;

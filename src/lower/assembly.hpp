@@ -11,13 +11,14 @@
 
 namespace fusemm::lower {
 
-/// Steps whose temporaries have no places yet.
+/// A pipeline before its temporaries have been placed in the workspace.
 struct Draft {
   std::vector<Step> steps;
   std::vector<std::int64_t> temporary_bytes;
   Fusions used = 0;
 };
 
+/// Lowers a problem, or one phase of it.
 using Drafter = std::function<Draft(const Problem&)>;
 
 /// A tensor in one of the whole problem's buffers.
@@ -26,8 +27,9 @@ struct Window {
   DType dtype = DType::f32;
   Dims shape;
   Dims strides;
-  std::int64_t row_stride = 0;  ///< How far it moves for each row that its phase is moved by.
-  bool is_padded = false;       ///< Each run of its last axis has whole cache lines to itself.
+  /// In a loop over chunks: how far it moves for each row before the chunk.
+  std::int64_t row_stride = 0;
+  bool is_padded = false;  ///< Each run of its last axis has whole cache lines to itself.
 
   friend bool operator==(const Window&, const Window&) = default;
 };
@@ -38,6 +40,7 @@ struct PhaseOutput {
   bool is_update = false;  ///< The window has been written before, and the value may read it in place.
 };
 
+/// A part of the problem, lowered once. It may be appended any number of times.
 struct Phase {
   Draft draft;
   std::vector<Window> results;
@@ -47,18 +50,18 @@ struct Phase {
 
 class Assembly {
  public:
-  /// Keeps a reference to the problem, whose arguments every phase may read under their own positions.
+  /// Keeps a reference to the problem. Every phase may read its arguments, at the same positions.
   explicit Assembly(const Problem& problem) : problem_(problem) {}
 
   [[nodiscard]] Window result(int index) const;
   Window add_temporary(DType dtype, const Dims& shape, bool is_padded = false);
-  /// What the window holds when a phase runs.
+  /// An input of the phase that reads it, with whatever earlier phases have written there.
   Value read(const Window& window);
 
   [[nodiscard]] Phase draft(const std::vector<PhaseOutput>& outputs, const Drafter& drafter);
-  /// Adds the phase's steps, with temporaries of their own.
+  /// Adds the phase's steps, with temporaries of their own. Its windows move down by `first_row`.
   void append(Phase& phase, std::int64_t first_row = 0, std::optional<Buffer> condition = {});
-  /// Both of those, for a phase that runs once.
+  /// draft() and append(), for a phase that runs once.
   void run(const std::vector<PhaseOutput>& outputs, const Drafter& drafter,
            std::optional<Buffer> condition = {});
 
@@ -69,7 +72,7 @@ class Assembly {
   [[nodiscard]] Layout layout_of(const Window& window) const;
 
   const Problem& problem_;
-  std::vector<Window> read_;  ///< They are the arguments after the problem's own.
+  std::vector<Window> read_;  ///< To a phase, these are further arguments after the problem's own.
   std::vector<Buffer> written_;
   Draft whole_;
 };

@@ -13,8 +13,8 @@ constexpr std::int64_t kFewRows = 64;
 
 using MapChange = std::function<bool(IndexMap&)>;
 
-/// Operands have K in place of one axis of the step, along which they are broadcasts. The other axis of
-/// transposed codes is a whole row of them, which must stay as it is.
+/// An operand has K in place of one axis of the step, so `change` sees it as a broadcast along that axis.
+/// Transposed codes must keep their other axis as it is, since that is a whole row of codes.
 bool change_operands(Step& step, const MapChange& change) {
   bool changed = true;
   const Segment& first = step.product->segments.front();

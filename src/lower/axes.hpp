@@ -1,4 +1,4 @@
-// Moves digits between the axes of a step. Each function gives nothing if some map or reduction forbids it.
+// Moves digits between the axes of a step. The result is nothing if some map or reduction forbids the move.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@ namespace fusemm::lower {
 
 inline std::int64_t elements_of(const Step& step) { return step.batches * step.rows * step.columns; }
 
-/// Sets what each Reduction is over from its target. False if a target breaks the rule for Reductions.
+/// Sets each Reduction's over_rows and over_columns from its target. False if a target is broadcast along
+/// only part of an axis, or along neither.
 bool classify_reductions(Step& step);
 
 /// Keeps the innermost `rows` and `columns`, and moves the other digits into the batch.
@@ -19,7 +20,7 @@ std::optional<Step> narrowed(const Step& step, std::int64_t rows, std::int64_t c
 /// The same elements in the same order, divided into axes anew. The step has no product.
 std::optional<Step> regrouped(const Step& step, std::int64_t rows, std::int64_t columns);
 
-/// Makes rows of the batches that share their panels. Also nothing if that would not pay.
+/// Turns batches that have the same right operand into further rows. Nothing, if that would not pay.
 std::optional<Step> with_batches_as_rows(const Step& step);
 
 }  // namespace fusemm::lower

@@ -34,7 +34,7 @@ double first_to_reach(double bound, DType dtype) {
   return at(high);
 }
 
-/// Rounding keeps order, so the same test can be made of the unrounded value.
+/// Turns round(x) < bound into x < another bound. Rounding keeps order, so the two tests agree.
 void move_bound(Op op, std::vector<Value>& operands) {
   for (const int side : {0, 1}) {
     const auto bound = ir::literal_of(operands[1 - side]);

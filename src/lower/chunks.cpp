@@ -33,8 +33,8 @@ struct Need {
   friend auto operator<=>(const Need&, const Need&) = default;
 };
 
-/// Whether the matrix is held against a reduction, as in `z == amax(z)`. A product that is made twice, under
-/// two schedules, may not have the same bits for both.
+/// Whether the matrix is compared with a reduction of itself, as in `z == amax(z)`. A product that is
+/// computed twice, under two schedules, may not have the same bits both times.
 bool compares_with_reduction(const ir::Graph& graph, const RowLoop& loop) {
   std::vector<bool> is_late;
   for (const ir::Node& node : graph.nodes) {
@@ -49,7 +49,8 @@ bool compares_with_reduction(const ir::Graph& graph, const RowLoop& loop) {
   return false;
 }
 
-/// The three parts are built from the last to the first, as each asks the earlier ones for what it reads.
+/// What runs before the loop, inside it and after it. They are built in reverse, since each says what the
+/// earlier ones must store. A *total* is a reduction over all rows, which each chunk adds to.
 class ChunkedProblem {
  public:
   ChunkedProblem(const Problem& problem, const RowLoop& loop)
@@ -80,7 +81,7 @@ class ChunkedProblem {
            !(repeats_product_ && compares_with_reduction(problem_.graph, loop_));
   }
 
-  /// One turn of the loop.
+  /// One iteration of the loop.
   Phase chunk(std::int64_t rows, bool is_first, const Drafter& drafter) {
     std::vector<PhaseOutput> outputs =
         outputs_of(inside_, rows, [&](const Need& need) { return read_inside(need, rows); });
@@ -130,7 +131,7 @@ class ChunkedProblem {
             whole.strides[run.last]};
   }
 
-  /// A result that is only a view of a total holds that from the first chunk on.
+  /// If the result is only a view of a total, lets the chunks accumulate in the result's own memory.
   bool lends_to_total(Window result, ir::NodeId id) {
     for (; !loop_.is_inside[id]; id = nodes_[id].operands[0]) {
       const ir::Node& node = nodes_[id];
@@ -154,7 +155,7 @@ class ChunkedProblem {
     return true;
   }
 
-  /// A temporary for the whole node, which `writes` gains if it is new.
+  /// A temporary for the whole node. The first request for it adds it to `writes`.
   const Window& stored(Writes& writes, const Need& need) {
     const ir::Node& node = nodes_[need.node];
     const DType dtype = need.is_operand ? node.dtype : converted_type(node);
@@ -171,7 +172,7 @@ class ChunkedProblem {
     return ir::promote(assembly_.read(window), nodes_[id].dtype);
   }
 
-  /// Each of these two gives nothing for a node that its phase computes.
+  /// This and read_inside() give the node from memory, or nothing if their phase computes it.
   std::optional<Value> read_afterwards(const Need& need) {
     const ir::NodeId id = need.node;
     const ir::Node& node = nodes_[id];
@@ -223,10 +224,11 @@ class ChunkedProblem {
     return needs;
   }
 
-  /// With `rows` 0, the phase is no chunk. read(need) gives a node that is in memory.
+  /// The values that a phase writes. `rows` is 0 outside the loop.
+  /// read(need) gives a node if it is in memory.
   template <class Read>
   std::vector<PhaseOutput> outputs_of(const Writes& writes, std::int64_t rows, Read read) {
-    // Users come first, and what is added meanwhile comes later.
+    // Users are visited before their operands, so entries that the loop adds are visited too.
     std::map<Need, std::optional<Value>, std::greater<>> values;
     for (const auto& [window, need] : writes) values[need];
     for (auto& [need, value] : values) {
@@ -268,7 +270,7 @@ class ChunkedProblem {
 std::int64_t rows_that_fit(const WideMatrix& matrix, std::int64_t trial_rows, const Draft& trial) {
   const double allowed =
       static_cast<double>(std::max(kLoopBytes - 2 * matrix.weight_bytes, 2 * matrix.weight_bytes));
-  // The vectors and operands beside the matrix should not halve it.
+  // Without slack, the small tensors beside the matrix could halve the chunk.
   constexpr double kSlack = 1.125;
   const double rows =
       kSlack * allowed / static_cast<double>(peak_bytes(trial) + 1) * static_cast<double>(trial_rows);
@@ -297,7 +299,7 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
 
   bool is_factored = false;
   const Drafter inside = [&](const Problem& chunk) {
-    // Whether a chunk can use its factors depends on all of its rows.
+    // Factoring falls back for a whole chunk at once, so a row's bits would depend on the other rows.
     std::optional<Draft> factored =
         limits.is_batch_invariant ? std::nullopt : draft_factored(chunk, unquantized);
     is_factored |= factored.has_value();

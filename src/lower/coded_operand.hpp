@@ -6,10 +6,12 @@
 
 namespace fusemm::lower {
 
-/// Thrown where a step would take only parts of rows of codes, which has no addresses.
+/// Thrown where a step would take only parts of rows of codes. Codes are packed and reordered within a row,
+/// so no index map can address such a part.
 struct BrokenRows {};
 
-/// Whether the columns of `codes`, which counts codes, run through exactly one row, wherever they start.
+/// Whether the map's columns run through exactly one row of codes, for every batch and row.
+/// Its offsets count codes.
 bool takes_whole_rows(const QuantizedForm& form, const IndexMap& codes);
 
 /// Whether the scales are the same all along K. K runs down the rows of a transposed operand.
@@ -17,7 +19,8 @@ inline bool leaves_scales_to_program(const QuantizedForm& form, bool is_transpos
   return form.scales_whole_rows() && (!is_transposed || form.block.kind == BlockShape::Kind::tensor);
 }
 
-/// `codes` counts codes. With `keeps_row_scales`, even scales of whole rows stay with the operand.
+/// The offsets of `codes` count codes. Scales that are the same all along K are left to the program, unless
+/// `keeps_row_scales` is set.
 Operand coded_operand(Buffer buffer, DType dtype, const QuantizedForm& form, IndexMap codes,
                       bool keeps_row_scales);
 

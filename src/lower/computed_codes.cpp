@@ -7,7 +7,7 @@ namespace fusemm::lower {
 namespace {
 
 constexpr double kLargestCode = 448;
-/// Its scale and the inverse are both normal numbers.
+/// Smaller magnitudes are raised to this, so that a scale and its inverse are both normal numbers.
 constexpr double kLeastMagnitude = kLargestCode * 0x1p-125;
 
 Value largest_in_rows(const Value& x) {

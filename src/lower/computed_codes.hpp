@@ -18,8 +18,8 @@ struct CodeMatrix {
   Value scales;  ///< [rows, groups], in f32.
 };
 
-/// Of `scale`, which has one value for each row of `rows` and follows from a reduction along it. Stored so,
-/// it comes from the step that has made it, and not from a second one.
+/// `scale`, which has one value for each row of `rows`, written as a reduction of those rows. The step that
+/// computes it can then store it, where a plain store would need a second step.
 Value as_row_reduction(const Value& rows, const Value& scale);
 
 /// Whether one step can reduce runs of this length, and then use the result.
@@ -27,14 +27,14 @@ inline bool spans(const Limits& limits, std::int64_t length) {
   return length > 1 && length <= std::max(limits.row_span, limits.long_row_span);
 }
 
-/// Both of these give e4m3, whose largest code stands for the largest magnitude. They are cheaper than
-/// quantize(), and need not round as it does.
+// The next two give e4m3 codes, scaled so that the largest magnitude becomes the largest code. They are
+// cheaper than quantize(), and need not round as it does.
 
-/// In one step, which holds each run of `group` elements.
+/// One step finds the scale of each run of `group` elements, and makes its codes.
 CodeMatrix fp8_in_one_pass(const Value& matrix, std::int64_t group);
 
 /// One step finds each row's magnitude in `measured`, and a later one the codes of `loaded`. The two are the
-/// same matrix but for rounding.
+/// same matrix except for rounding.
 CodeMatrix fp8_in_two_passes(const Value& measured, const Value& loaded);
 
 }  // namespace fusemm::lower

@@ -38,8 +38,8 @@ bool runs_down_rows(const OperandView& operand) {
          std::ranges::all_of(joined(operand.groups, operand.k), is_row);
 }
 
-/// The quantized argument that a node is, but for its layout and for casts that cost it no more than decoding
-/// may.
+/// The quantized argument under the node's layout ops and casts, if those change its type. Only casts that
+/// round no more than decoding may are followed.
 std::optional<ir::Node> cast_argument(const Problem& problem, ir::NodeId id) {
   constexpr int kLongestChain = 16;
   const DType dtype = problem.graph.nodes[id].dtype;
@@ -55,7 +55,8 @@ std::optional<ir::Node> cast_argument(const Problem& problem, ir::NodeId id) {
   return std::nullopt;
 }
 
-/// An operand that is cast, as autocast does, acts as the new type in the first place.
+/// Where a quantized operand is cast, as autocast does,
+/// drops the cast and has the argument act as the new type.
 ir::Graph without_operand_casts(const Problem& problem) {
   const ir::Graph& graph = problem.graph;
   return ir::flattened(ir::rewritten(graph, [&](ir::NodeId id, std::vector<Value> operands) {
@@ -132,7 +133,7 @@ class DecodingRewriter {
     return ir::promote(sum, node.dtype);
   }
 
-  /// What the product leaves to the program.
+  /// The scales of one side that the program applies to the product.
   [[nodiscard]] std::optional<Value> scales_after(const Side& side, bool is_coded, int k_axis) const {
     if (!side.is_scaled_later) return is_coded ? stored(side).tensor_scale() : std::nullopt;
     const Value scales = stored(side).row_scales();
@@ -152,7 +153,7 @@ class DecodingRewriter {
     std::vector operands{operand_of(sides[0], is_coded[0]), operand_of(sides[1], is_coded[1])};
     for (int index = 0; index < 2; ++index) {
       const Side& side = sides[index];
-      // The other operand follows the codes along K.
+      // The codes lie in their column order, so the other operand is gathered into that order along K.
       if (is_coded[index] && !side.is_transposed && side.view.form->has_column_order)
         operands[1 - index] = index_select(operands[1 - index], index - 2, stored(side).column_order(false));
     }
@@ -189,7 +190,7 @@ class DecodingRewriter {
     return row_length(nodes_[left.node]) <= kLongestIntegerSum ? std::optional(DType::i32) : std::nullopt;
   }
 
-  /// Both if they can be; otherwise the larger, which costs more to dequantize.
+  /// Which sides the main loop decodes: both if it can, or else the larger, which costs more to dequantize.
   [[nodiscard]] std::array<bool, 2> choose_coded(const Side& left, const Side& right) const {
     const auto size = [](const Side& side) { return side.can_stay_coded ? side.view.form->rows() : 0; };
     const bool left_first = !limits_.is_batch_invariant && size(left) > size(right);

@@ -22,8 +22,8 @@ inline std::int64_t extent_of(const Digits& digits) {
 
 inline Digits broadcast_digits(std::int64_t extent) { return normalized({{extent, 0}}); }
 
-/// For a map that starts at whole rows: the same rows of a buffer with another pitch. Its columns are
-/// unchanged.
+/// For a map that starts at whole rows: the same rows of a buffer with another pitch.
+/// Its columns are unchanged.
 IndexMap with_pitch(IndexMap map, std::int64_t old_pitch, std::int64_t pitch);
 
 struct SplitDigits {

@@ -15,8 +15,8 @@ void add_scaled(Affine& sum, const Affine& term, std::int64_t scale) {
   for (std::size_t i = 0; i < sum.slopes.size(); ++i) sum.slopes[i] += term.slopes[i] * scale;
 }
 
-/// Leaves the quotient in `value` and returns the remainder. Both are right at the origin and one step from
-/// it, and so everywhere if the remainder stays within [0, divisor).
+/// Leaves the quotient in `value` and returns the remainder. Both are fitted at the origin and one step along
+/// each variable. They are right everywhere if the remainder stays within [0, divisor).
 Affine divide(Affine& value, std::int64_t divisor) {
   Affine remainder{value.offset % divisor, value.slopes};
   for (std::size_t i = 0; i < value.slopes.size(); ++i) {

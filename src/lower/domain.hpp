@@ -26,10 +26,10 @@ struct Affine {
   friend auto operator<=>(const Affine&, const Affine&) = default;
 };
 
-/// Names an Affine in a Domain. It stays good while variables are added, split, flipped and cut.
+/// Names an Affine in a Domain. It stays valid while variables are added, split, flipped and cut.
 using AffineId = int;
 
-/// Numbers of variables, most significant first. They are good only until a variable is split.
+/// Variables by number, most significant first. Splitting a variable renumbers them.
 using Variables = std::vector<int>;
 
 /// Each variable runs from 0 to one less than its extent.
@@ -47,14 +47,14 @@ class Domain {
 
   /// The variables that the function depends on, steepest first.
   [[nodiscard]] Variables variables_of(AffineId id) const;
-  /// The others, but for those of extent 1.
+  /// The others, except for those of extent 1.
   [[nodiscard]] Variables variables_outside(AffineId id) const;
   /// How many values the variables take together.
   [[nodiscard]] std::int64_t count(const Variables& variables) const;
   /// The function along the axis that the variables make.
   [[nodiscard]] Digits digits(AffineId id, const Variables& variables) const;
 
-  /// Gives the function that is the new variable itself.
+  /// Returns the function whose value is the new variable.
   AffineId add_variable(std::int64_t extent);
   /// The row-major position among the values of `variables`.
   AffineId numbering(const Variables& variables);
@@ -62,7 +62,7 @@ class Domain {
   /// `view` at `position`. Splits variables where that keeps the result affine; nothing if no split does.
   std::optional<AffineId> through(AffineId position, const View& view);
 
-  /// Keeps `count` values of a variable, from `start` on.
+  /// Restricts a variable to `count` of its values, from `start` on.
   void keep(int variable, std::int64_t start, std::int64_t count);
   /// Reverses each variable along which the function falls.
   void make_rising(AffineId id);

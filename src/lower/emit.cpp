@@ -22,10 +22,11 @@ class FreeAxes {
         structure_(piece.structure),
         maps_{piece.target.offset},
         keeps_order_(piece.keeps_order || piece.structure.top) {
-    // A row's scale is stored once, so a further digit costs it next to nothing.
+    // A row's scale is one store for the whole row, so the order of its target need not shape the axes.
     if (structure_.span && structure_.fold && piece.reducer == Op::amax) maps_.clear();
     if (piece.target.lookup) maps_.push_back(piece.target.index);
-    // Stores set the order, but a reduction writes little: there it is the largest load.
+    // The axes follow the memory order of the store. A reduction writes little,
+    // so it follows its largest load.
     AffineId guide = piece.target.offset;
     std::int64_t largest = 0;
     for (const TermId id : piece.resolved) {

@@ -1,6 +1,7 @@
-// The product's epilogue stores exp(scores - shift), where a sample of each row has given the shift. The row
-// scales then go to the other operand of the products that follow, or to their epilogues. Where a sample
-// has misled, or any number is out of range, conditional steps write the gradient itself.
+// The product's epilogue stores exp(scores - shift). A row's maximum is not known yet, so the shift comes
+// from a sample of the row. The row scales then go to the other operand of the products that follow, or to
+// their epilogues. If a sample was too low, or any number is out of range,
+// conditional steps write the gradient itself.
 #include "lower/factored_gradient.hpp"
 
 #include <algorithm>
@@ -18,7 +19,8 @@ namespace fusemm::lower {
 namespace {
 
 constexpr std::int64_t kSampledColumns = 256;
-/// The shift lies so far above the sample's largest, and the row's largest at most so far above the shift.
+/// The shift is the sample's maximum plus the first of these.
+/// A row's true maximum may exceed it by the second.
 constexpr double kShiftAboveSample = 12;
 constexpr double kLargestExponent = 30;
 /// An operand times a scale within these bounds keeps its digits.
@@ -27,7 +29,7 @@ constexpr double kGreatestScale = 0x1p60;
 
 bool is_rearranged(const ir::Node& node) { return node.op == ir::Op::reshape || node.op == ir::Op::permute; }
 
-/// The largest operand that is computed, if it has the range to go without its scales.
+/// The largest operand that is computed, among those whose type has the range to be stored unscaled.
 std::optional<ir::NodeId> largest_operand(const ir::Graph& graph) {
   std::optional<ir::NodeId> largest;
   for (const ir::Node& product : graph.nodes) {
@@ -50,7 +52,7 @@ struct ScaledMatrix {
   Value scale;
 };
 
-/// The graph's results, with that in place of the node.
+/// The graph's results, with `whole` in place of the node `gradient`. Its scales move past the products.
 std::vector<Value> with_scales_moved(const ir::Graph& graph, ir::NodeId gradient, const ScaledMatrix& whole) {
   std::map<ir::NodeId, ScaledMatrix> views;
   const auto view = [&](ir::NodeId id, const ScaledMatrix& matrix) {
@@ -98,23 +100,23 @@ std::vector<bool> scores_of(const ir::Graph& graph, std::int64_t elements, ir::N
   return found;
 }
 
-/// The order of the values that come before the problem's own results. The normalisers follow those.
+/// The first results of the factored graph. The problem's own results follow, and then the normalisers.
 enum FactoredValue : std::uint8_t {
-  kGradient,
-  kUnscaled,
-  kLargest,
-  kTotal,
-  kScale,
-  kIsUnsafe,
-  kException,
-  kColumn,
-  kStored,  ///< kUnscaled, as it is read back.
+  kGradient,   ///< As the problem computes it.
+  kUnscaled,   ///< The gradient without its row scales.
+  kLargest,    ///< Each row's largest score.
+  kTotal,      ///< Each row's sum of exp(scores - shift).
+  kScale,      ///< Each row's scale.
+  kIsUnsafe,   ///< Not 0 if any row is out of range.
+  kException,  ///< Each row's unscaled element at its label.
+  kColumn,     ///< That label.
+  kStored,     ///< kUnscaled, as it is read back.
   kResults
 };
 
-/// The reductions of the scores, which the first product's epilogue makes. Nothing, if the results need the
-/// scores in any other way, or the first product needs a step before it, since that would run three times.
-/// The graph's results are in the order of FactoredValue.
+/// The reductions of the scores, which the first product's epilogue makes. The graph's results are in the
+/// order of FactoredValue. Nothing, if a result needs the scores in any other way. Also nothing if an operand
+/// of that product must be computed first, since that step would run three times.
 std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   const std::vector<bool> is_score =
       scores_of(graph, element_count(graph.nodes[graph.results[kGradient]].shape), graph.results[kGradient]);
@@ -137,7 +139,7 @@ std::optional<std::vector<ir::NodeId>> statistics_of(const ir::Graph& graph) {
   return returns_scores || is_late[graph.results[kUnscaled]] ? std::nullopt : std::optional(statistics);
 }
 
-/// The fast form is off by 2^-19 at most. That is far less than a product of bf16 operands is.
+/// The fast exponential is off by at most 2^-19, which is far less than the rounding of bf16 operands.
 Value exp_for(DType operands, const Value& x) {
   return ir::make({.op = ir::Op::exp,
                    .dtype = x.dtype(),
@@ -164,7 +166,7 @@ std::vector<Value> factored_values(const Value& gradient, const RowFactors& fact
     exception = cast(where(element == 0, 0, element / scale), gradient.dtype());
     column = clamp(label, 0, matrix[1] - 1);
     is_safe = is_safe & (abs(exception) <= kGreatestScale) & (column == label);
-    // A label's element outweighs all others together, so the scale makes up for its rounding.
+    // The label's element dominates its row, so the scale is adjusted to undo that element's rounding.
     scale = where(abs(exception) >= kLeastScale, element / exception, scale);
   }
   return {reshape(gradient, matrix),

@@ -13,7 +13,7 @@ namespace {
 /// A column of scales, times nodes that need no reduction.
 struct Monomial {
   Value scale;
-  /// Sorted. Each is under `mul`, or under `exp` for exp(node - shift).
+  /// Sorted. With `mul` the factor is the node itself, and with `exp` it is exp(node - shift).
   std::vector<std::pair<ir::Op, ir::NodeId>> factors;
   bool is_zero = false;
 };
@@ -72,12 +72,12 @@ class RowFactorer {
     return nodes_[id].op == ir::Op::expand && values_[nodes_[id].operands[0]].size(-1) == 1;
   }
 
-  /// Of a node that repeats it.
+  /// The column that the node repeats.
   [[nodiscard]] Value column_of(ir::NodeId id) const {
     return reshape(slice(values_[id], -1, 0, 1), {rows_, 1});
   }
 
-  /// Whether it is its operand, in another shape or under another name for the same registers.
+  /// Whether the node has its operand's values, with only another shape or nominal type.
   [[nodiscard]] bool is_alias(ir::NodeId id) const {
     const ir::Node& node = nodes_[id];
     return (node.op == ir::Op::reshape || node.op == ir::Op::promote) && is_matrix(node.operands[0]) &&
@@ -107,7 +107,7 @@ class RowFactorer {
     return nodes_[id].op == ir::Op::arange && nodes_[id].attributes == Dims{0, 1};
   }
 
-  /// If the node holds in one column of each row: the node that repeats that column's number.
+  /// If the mask is `arange == labels`, and so holds in one column of each row: the node of the labels.
   [[nodiscard]] std::optional<ir::NodeId> label_of(ir::NodeId mask) const {
     const ir::Node& node = nodes_[mask];
     for (int side = 0; side < 2 && node.op == ir::Op::equal; ++side) {

@@ -9,19 +9,19 @@
 
 namespace fusemm::lower {
 
-/// The matrix is scale * exp(exponent - shift) * rest, but for at most one element of each row.
+/// The matrix is scale * exp(exponent - shift) * rest, except for at most one element of each row.
 struct RowFactors {
-  Value exponent;  ///< In the shape that it has in the graph, as the next is. All else has two axes.
-  Value largest;   ///< Of each row of that.
+  Value exponent;  ///< This and `largest` have their shapes in the graph. The others have two axes.
+  Value largest;   ///< The maximum of each row of `exponent`.
   Value rest;
   Value scale;
-  /// The mask of those elements, and the column that it compares with.
+  /// The mask of those excepted elements, and each row's column at which it holds.
   std::optional<std::pair<Value, Value>> exception;
   std::vector<ir::NodeId> normalisers;  ///< Each `sumexp` and `logsumexp` of the exponent's rows.
 };
 
-/// `values` has one for each node of the graph, and `shift` one for each row. Nothing, unless the node waits
-/// for a reduction of its rows, and has that form.
+/// `values` has one for each node of the graph, and `shift` one for each row. Nothing, unless `matrix`
+/// depends on a reduction of its rows and has the form of RowFactors.
 std::optional<RowFactors> factor_rows(const ir::Graph& graph, const std::vector<Value>& values,
                                       ir::NodeId matrix, const Value& shift);
 

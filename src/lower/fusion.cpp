@@ -89,7 +89,8 @@ bool fits_one_step(const Domain& domain, const Structure& structure, const Limit
   if (!limits.column_blocks && (structure.span || structure.fold) &&
       domain.count(axes->column) < domain.count(domain.variables_of(structure.product->column)))
     return false;
-  // A single row would count as folded, and take in a reduction over batches that several rows could not.
+  // An axis of one row counts as folded, so a single row would fuse a reduction over batches where several
+  // rows could not.
   const auto is_folded = [&](const Variables& axis) {
     return !axis.empty() && domain.depends(*structure.fold, axis[0]);
   };
@@ -155,13 +156,14 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
   if (is_arg_reduction(node.op)) return std::nullopt;
   if (views.count == 1 || views.count > std::max(limits.row_span, limits.long_row_span)) return std::nullopt;
   const bool is_long = views.count > limits.row_span;
-  // Lanes would run across the memory of any other axis. With one row, that must not change the choice.
+  // A long reduction along any other axis would stride through memory. Under batch_invariant a short one is
+  // refused too, so that the choice is the same for one row as for many.
   if ((is_long || limits.is_batch_invariant) && !reduces_last_axis(node)) return std::nullopt;
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term_id : piece.pending.at(id)) {
     PieceTerm& term = piece.terms[term_id];
-    // The elements that share one reduced value stand for those that it folds.
+    // The piece's elements that share a reduced value must match, one for one, the elements that it folds.
     const Variables sharing = domain.variables_outside(term.position);
     if (domain.count(sharing) != views.count) return std::nullopt;
     if (!structure.span) structure.span = domain.numbering(sharing);

@@ -1,4 +1,4 @@
-// From pieces to steps.
+// From pieces to steps: pieces of one generation and size are gathered into groups, and each is one step.
 #include <algorithm>
 #include <tuple>
 #include <utility>
@@ -29,7 +29,7 @@ struct Frame {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
   std::vector<Product> panels;         ///< Each as a product of its own.
-  std::vector<PieceOperands> sources;  ///< Of those.
+  std::vector<PieceOperands> sources;  ///< By panel.
   bool reduces_in_program = false;
   bool folds_rows = false;
   std::vector<Access> loads;
@@ -74,7 +74,7 @@ bool add_panels(Frame& frame, const Product& product, const PieceProduct& source
   return can_pair(frame.sources.front(), frame.sources.back());
 }
 
-/// Whether both load all of some tensor.
+/// Whether the step and the frame load some full matrix in the same way.
 bool shares_a_load(const Step& step, const Frame& frame) {
   return std::ranges::any_of(step.loads, [&](const Access& load) {
     return !is_broadcast(load.map.row) && !is_broadcast(load.map.column) &&
@@ -82,7 +82,8 @@ bool shares_a_load(const Step& step, const Frame& frame) {
   });
 }
 
-/// Codes that may be stored across the order of their loads need a kernel that is shaped for it.
+/// A part that makes fp8 codes may store them transposed, which takes a kernel of its own shape. So it joins
+/// only plain steps with which it shares a load.
 bool suits_codes(const Part& part, const Frame& frame) {
   if (!part.piece->follows_loads || part.step.product || has_reductions(part.step)) return true;
   return frame.panels.empty() && !frame.reduces_in_program && shares_a_load(part.step, frame);
@@ -176,7 +177,7 @@ bool may_work_in_place(const Step& step) {
   return false;
 }
 
-/// Within a generation.
+/// The order of the steps of one generation.
 enum class Turn : std::uint8_t {
   early,  ///< A sum by index, which frees more memory than it fills.
   any,
@@ -205,8 +206,8 @@ bool can_run_earlier(const Piece& piece) {
          piece.target.buffer.kind == Buffer::Kind::temporary && !piece.target.lookup;
 }
 
-/// Whether a product's epilogue loads all that the step does, as it does when a backward pass makes an
-/// activation again.
+/// Whether a product's epilogue loads all that the step does,
+/// as it does when a backward pass makes an activation again.
 bool reads_the_same(const Step& step, const PieceGroup& group) {
   return !group.frame.panels.empty() && std::ranges::all_of(step.loads, [&](const Access& load) {
     return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
@@ -275,7 +276,7 @@ class Grouper {
         return earlier;
       }
     }
-    // A large part has a kernel that is shaped for it, unless another step spares it some loads.
+    // A large part is faster in a kernel of its own, unless joining another step saves it loads.
     constexpr std::int64_t kWorthAPass = 1 << 21;
     const bool prefers_own_kernel =
         limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
@@ -285,7 +286,8 @@ class Grouper {
     const auto finds_halves = [&] {
       return elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves);
     };
-    // As a second panel of another product of its size, a product of halved rows would be made twice.
+    // Halves go first here. Joined whole, as the second panel of another product,
+    // this one would be computed twice.
     if (limits_.halves_rows && finds_halves()) return generation;
     if (any_recent(generation, elements, joins_if_it_pays)) return generation;
     if (!limits_.halves_rows && finds_halves()) return generation;
@@ -297,7 +299,7 @@ class Grouper {
     return generation;
   }
 
-  /// What a piece loads may have moved since the sweep.
+  /// As Piece::first_dependency, but the pieces that it loads from may have moved to other generations since.
   [[nodiscard]] int first_dependency(const Part& part) const {
     if (!part.piece->follows_loads || !lookups_of(part.step).empty()) return part.piece->first_dependency;
     int first = std::numeric_limits<int>::max();
@@ -310,7 +312,7 @@ class Grouper {
     return first;
   }
 
-  /// In the order of their addresses.
+  /// The panels as one product, in the order of their addresses.
   static std::optional<Product> paired(std::vector<Product> panels) {
     if (panels.empty()) return std::nullopt;
     std::ranges::stable_sort(panels, {}, [](const Product& panel) {

@@ -1,4 +1,4 @@
-// Norms of rows whose halves pair up, as where each head is normalised and then turned by RoPE. A step that
+// Norms of rows whose halves pair up, as where each head is normalised and then rotated by RoPE. A step that
 // works on pairs has half the columns, so it can reduce the row only if it first adds each pair.
 #include <algorithm>
 

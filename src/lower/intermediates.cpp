@@ -94,7 +94,7 @@ class IntermediateChooser {
     return static_cast<double>(element_count(graph_.nodes[id].shape) * bytes_of(stored_type(id)));
   }
 
-  /// Roughly, for a later level.
+  /// Roughly what a later level reads to get the node: its own bytes, or those of its operands.
   [[nodiscard]] double bytes_to_read(ir::NodeId id) const {
     const ir::Node& node = graph_.nodes[id];
     if (ir::info(node.op).operands == 0 && node.op != ir::Op::input) return 0;
@@ -104,8 +104,8 @@ class IntermediateChooser {
     return levels_.of[id] == Level{} ? of_operands : std::min(of_operands, stored_bytes(id));
   }
 
-  /// Of writing the node, unless that is done anyway, and of reading it. What is smaller than its level's
-  /// kernel needs a kernel of its own, unless it is a reduction.
+  /// The bytes to write the node, unless it is stored anyway, and to read it. A node with fewer elements than
+  /// its level's kernel also costs a launch of its own, unless it is a reduction.
   [[nodiscard]] double cost_of_keeping(ir::NodeId id, std::int64_t kernel_elements) const {
     constexpr double kLaunchBytes = 8e6;
     const ir::Node& node = graph_.nodes[id];
@@ -147,7 +147,8 @@ class IntermediateChooser {
     }
     const std::vector<bool> is_later = std::move(network).cut(kSource, kSink);
     for (const ir::NodeId id : members) {
-      // The cut counts one load for all later levels, where each has its own. So what is at hand is loaded.
+      // The cut counts one load for all later levels, though each makes its own. So a node that is stored
+      // anyway is loaded, even where the cut would compute it again.
       const bool is_cut = is_later[vertices[id] + 1] && (!is_later[vertices[id]] || is_stored_anyway(id));
       is_kept_[id] = is_cut && !is_always_in_memory(graph_.nodes[id]);
     }

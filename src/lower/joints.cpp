@@ -30,7 +30,7 @@ bool depends_on(const Problem& problem, const Step& other, const Step& writer) {
   });
 }
 
-/// Null, unless the step has a product without groups. Of several segments, it is the last one's.
+/// The left operand of the step's last segment. Null if it has no product, or a grouped one.
 const Access* left_operand_of(const Step& step) {
   return step.product && !step.product->groups ? &step.product->segments.back().left.panels.front() : nullptr;
 }

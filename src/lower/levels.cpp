@@ -29,8 +29,8 @@ class LevelFinder {
  private:
   void mark_memory() {
     for (const ir::NodeId result : graph_.results) found_.is_stored[result] = true;
-    std::vector<std::int64_t> joined(
-        graph_.nodes.size());  // By node: how many segments it is the operands of.
+    // By node: how many segments' operands it joins along K.
+    std::vector<std::int64_t> joined(graph_.nodes.size());
     for (std::size_t id = graph_.nodes.size(); id-- > 0;) {
       const ir::Node& node = graph_.nodes[id];
       const ir::OpKind kind = ir::info(node.op).kind;
@@ -75,7 +75,7 @@ class LevelFinder {
         level = level == Level{} ? level : pass_after(level);
       }
       if (node.op == ir::Op::reshape || node.op == ir::Op::permute || is_conversion(node.op)) {
-        // A reduction's own step can store it so.
+        // A reduction's own step can store it in this shape or type, so this node keeps its operand's level.
         usable.push_back(level);
         levels.push_back(levels[node.operands[0]]);
         continue;

@@ -9,7 +9,7 @@
 namespace fusemm::lower {
 
 struct Level {
-  int product = 0;  ///< Counting from 1, and siblings as one. 0 is before any.
+  int product = 0;  ///< From 1. Products of one left operand share a number, and 0 is before any.
   int pass = 0;     ///< 0 is the product's epilogue. Passes over memory follow it.
 
   friend auto operator<=>(const Level&, const Level&) = default;

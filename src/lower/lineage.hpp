@@ -1,4 +1,4 @@
-// What the nodes before a node, or after it, say of how to quantize it.
+// What a node is made from and what it feeds, as far as that decides how to quantize it.
 #pragma once
 
 #include <vector>
@@ -12,8 +12,8 @@ struct Lineage {
   bool in_epilogue = false;     ///< As in Traits.
   bool follows_groups = false;  ///< The last of those products is a grouped one.
   bool reads_codes = false;     ///< It is made from a quantized tensor.
-  bool reads_values = false;    ///< It is made from any other.
-  bool is_exponent = false;     ///< As logits are. An error in it grows into a factor.
+  bool reads_values = false;    ///< It is made from a tensor that is not quantized.
+  bool is_exponent = false;     ///< It is exponentiated, as logits are, so an error in it becomes a factor.
 };
 
 /// By node.

@@ -16,11 +16,11 @@
 namespace fusemm::lower {
 namespace {
 
-/// Storing one product can make another repeat. What still repeats after this many tries is left so.
+/// Storing one product can make another be computed twice. After this many sweeps, that is accepted.
 constexpr int kMostSweeps = 3;
 
-/// A value that one step reduces and a later one computes again, to hold it against the result, must have the
-/// same bits in both. Whether a multiply joins a sum depends on the rest of its step.
+/// A value that one step reduces, and a later one computes again to compare with the result, must have the
+/// same bits in both. So none contracts a multiply and an add, since that depends on the rest of its step.
 void keep_repeated_values_equal(std::vector<Step>& steps) {
   const auto feeds_later_step = [](const Step& step) {
     return std::any_of(step.reductions.begin(), step.reductions.end(), [](const Reduction& reduction) {
@@ -64,7 +64,7 @@ Draft sweep_into_steps(const Problem& problem, const Limits& limits) {
   }
 }
 
-/// Only where an epilogue makes the rows is there a step to leave their sums of squares.
+/// A norm moves only if an epilogue makes its rows, since that epilogue must store their sums of squares.
 bool move_norms(Problem& problem, const Limits& limits) {
   if (!limits.moves_norms || limits.is_batch_invariant) return false;
   const std::vector<Traits> traits = traits_of(problem.graph, limits);
@@ -101,7 +101,7 @@ Draft rewrite_and_sweep(Problem problem, Limits limits, bool transposes_codes) {
   const Quantizing quantizing = spell_out_quantizing(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
-  // Codes and their scales have their own places in the steps.
+  // Quantizing has already marked which codes and scales are kept.
   if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
     keep_intermediates(problem, limits);
   limits.halves_rows = limits.halves_rows && halve_rows(problem, limits);
@@ -113,7 +113,7 @@ Draft rewrite_and_sweep(Problem problem, Limits limits, bool transposes_codes) {
   return draft;
 }
 
-/// The graph is a bare one.
+/// Without a loop over chunks. The graph has been through bare_graph().
 Draft draft_whole(const Problem& problem, const Limits& limits) {
   try {
     return rewrite_and_sweep(problem, limits, true);
@@ -128,7 +128,7 @@ Limits without(Fusions omitted, Limits limits) {
   if ((omitted & kPanels) != 0) limits.panels = 1;
   if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
   if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
-  // A product of one row joins a sum of one row, but not one that it is broadcast into.
+  // A product of one row could share the accumulators of a sum of one row, but not those of a larger batch.
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
@@ -183,7 +183,7 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
       if (pipelines.empty()) throw;
       continue;  // Its further temporaries are too large.
     }
-    // What is worth omitting in 16 bits is found from the most fused lowering in 16 bits.
+    // kFp8Operands is omitted only from the first lowering. The 16-bit ones all follow from that branch.
     if (omitted != 0) used &= ~kFp8Operands;
     for (Fusions fusion = 1; fusion <= used; fusion *= 2) {
       if ((used & ~omitted & fusion) != 0) waiting.insert(omitted | fusion);

@@ -13,7 +13,7 @@ namespace fusemm::lower {
 
 inline constexpr int kMostSegments = 8;
 
-/// Chunks of a multiple of so many rows are all aligned alike.
+/// A chunk's rows are a multiple of this, so that every chunk has the same alignment.
 inline constexpr int kChunkGranule = kMaxAlignment;
 
 /// What a back end can do within one step.
@@ -39,8 +39,8 @@ struct Limits {
   bool moves_norms = false;
   /// Whether a step may reduce rows whose halves it holds as pairs.
   bool halves_rows = false;
-  /// Whether an operand may be stored early and untransposed, by an epilogue that loads the same, and new
-  /// results may be read back.
+  /// Whether steps may share loads and stores: an epilogue stores a later operand from what it loads anyway,
+  /// operands stay untransposed, and a new result is read back in place of a temporary.
   bool shares_accesses = true;
   /// Whether an operand whose rows need padding is copied once for all its products, and not by each.
   bool shares_padded_operands = false;
@@ -71,7 +71,7 @@ Pipeline lower(const Problem& problem, const Limits& limits);
 /// A few lines for the plan's report: the sizes, and what the step reads and writes.
 std::string describe(const Step& step, const ir::Graph& graph);
 
-/// The same under the step's number, in whole lines. Steps that repeat others have one line between them.
+/// The same under the step's number, in whole lines. A run of steps that repeat earlier ones gets one line.
 std::string describe(const Pipeline& pipeline, std::size_t index, const ir::Graph& graph);
 
 }  // namespace fusemm::lower

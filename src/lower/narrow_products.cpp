@@ -39,7 +39,7 @@ struct NarrowSide {
   };
   Origin origin = Origin::values;
   NodeId operand = 0;
-  NodeAxis source;  ///< What the operand is a view of, and K there.
+  NodeAxis source;  ///< The node that the operand is a view of, and its axis along K.
   DType codes = DType::e4m3;
   std::int64_t group = 0;  ///< 0 if the program applies the scales.
   OperandView view;        ///< Of an argument.
@@ -114,7 +114,7 @@ class Narrower {
     return id;
   }
 
-  /// In the argument that it converts, or else as a step would compute it.
+  /// Whether the axis is contiguous in the argument that the node converts, or else in a row-major result.
   [[nodiscard]] bool is_contiguous(NodeAxis at) const {
     for (;; at.id = nodes_[at.id].operands[0]) {
       const ir::Node& node = nodes_[at.id];
@@ -175,7 +175,7 @@ class Narrower {
     const ir::Node& product = nodes_[id];
     if (!limits_.quantizes_operands || lineages_[id].is_exponent || k_of(product) < kShortestFp8Side)
       return false;
-    // Either side may count the rows.
+    // The choice must not follow the number of rows, and either side may hold those.
     if (limits_.is_batch_invariant) return true;
     const NodeId right = source_of(product, 1).id;
     const std::int64_t rows =
@@ -226,7 +226,7 @@ class Narrower {
            epilogue_spans(lineages_[id], run, nodes_[side.source.id].shape[side.source.axis], limits_);
   }
 
-  /// A tile holds no long row, but it does hold a group of one.
+  /// An epilogue cannot scale a long row, since no tile holds one. But it can scale groups of 128.
   void choose_groups(const ir::Node& product, NarrowSides& sides) const {
     if (limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
     for (NarrowSide& side : sides) {
@@ -235,7 +235,7 @@ class Narrower {
     }
   }
 
-  // Their expressions
+  // How they are rewritten
 
   /// With a row for each run along K. `x` has the source's elements.
   [[nodiscard]] Value as_matrix(const NarrowSide& side, const Value& x) const {
@@ -243,7 +243,7 @@ class Narrower {
     return reshape(runs, {-1, runs.size(-1)});
   }
 
-  /// The reverse, and on to the operand.
+  /// The reverse of as_matrix(), and then the operand's own layout ops.
   [[nodiscard]] Value as_operand(const NarrowSide& side, const Value& matrix) const {
     const auto& [id, axis] = side.source;
     const Dims& shape = nodes_[id].shape;
@@ -308,7 +308,7 @@ class Narrower {
       const auto [codes, scales] = operand_of(original, sides[index], has_tables);
       operands[index] = codes;
       if (!scales) continue;
-      // One may be huge where the other is tiny, so they meet each other first.
+      // One scale may be huge where the other is tiny, so they are multiplied together first.
       const Value own = slice(*scales, -1 - index, 0, 1);
       scale = scale ? *scale * own : own;
     }

@@ -5,8 +5,8 @@
 
 namespace fusemm::lower {
 
-/// Gives a product codes for operands where `quantize` makes them, or where the limits ask for fp8. True if
-/// the limits have.
+/// Has products multiply 8-bit codes, where `quantize` makes their operands or Limits::quantizes_operands
+/// asks for fp8. True if the second applies to any.
 bool narrow_products(Problem& problem, const Limits& limits);
 
 }  // namespace fusemm::lower

@@ -14,8 +14,8 @@ bool chooses(ir::Op op) {
          op == topk_positions;
 }
 
-/// An exponential turns its operand's rounding into an error of several percent, and its terms then miss the
-/// sum that a forward pass has saved. The Gaussian in erf's slope vanishes before that could matter.
+/// An exponential turns its operand's rounding into an error of several percent, and its terms then no longer
+/// add up to the sum that the forward pass saved. exp(-x * x), as in erf's slope, is tiny by then.
 bool is_steep_exponential(const ir::Graph& graph, const ir::Node& node) {
   if (node.op != ir::Op::exp) return false;
   const ir::Node& exponent = graph.nodes[node.operands[0]];

@@ -18,7 +18,8 @@ struct Traits {
 
 std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits);
 
-/// By node: whether it reaches a result that 16 bits would not serve, other than as the operand of a product.
+/// By node: whether it leads to a result that is not a float of 16 bits or fewer,
+/// other than through a product.
 std::vector<bool> nodes_behind_wide_results(const ir::Graph& graph);
 
 /// By node: whether its last bits may decide a comparison, or which element is chosen.

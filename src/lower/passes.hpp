@@ -10,25 +10,25 @@
 namespace fusemm::lower {
 
 /// The graph without what only differentiation needs. Annotations give way to their values. Where a value is
-/// rounded only to be held against a number, the number moves instead. Nothing, if that would change nothing.
+/// rounded only to be compared with a number, the number is adjusted instead. Nothing, if nothing changes.
 std::optional<ir::Graph> bare_graph(const ir::Graph& graph);
 
-/// Has the argument of each `dequantize` act as f32 in its place.
+/// Replaces each `dequantize` by its argument, which then acts as f32.
 void spell_out_dequantize(Problem& problem);
 
-/// Puts arithmetic on codes and scales in place of each use of a quantized argument, but for the operands
-/// that a main loop will decode. For those, it gives the argument strides that count codes. With
-/// `transposes`, their K may run down the rows, and a later pass may then throw BrokenRows.
+/// Replaces each use of a quantized argument by arithmetic on its codes and scales. Operands that a main loop
+/// will decode stay, and the argument gets strides that count codes. With `transposes`, K may run down the
+/// rows of such an operand, and a later pass may then throw BrokenRows.
 void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes);
 
 struct Quantizing {
-  /// Where a result that has been added lies in a quantized one.
+  /// Where an added result lies within the quantized result that it is a part of.
   struct Place {
     int result = 0;
     std::int64_t offset = 0;  ///< In its own elements.
   };
   std::map<int, Place> places;    ///< By the added result.
-  bool has_fp8_operands = false;  ///< For the sake of Limits::quantizes_operands.
+  bool has_fp8_operands = false;  ///< Limits::quantizes_operands has quantized some.
 };
 
 /// Follows spell_out_decoding. Puts arithmetic in place of `quantize`, and gives products 8-bit codes for
@@ -47,7 +47,7 @@ struct SegmentNodes {
   Scale scale;
 };
 
-/// Of any `matmul`.
+/// The segments of any `matmul`. One that was not joined has one.
 std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& product);
 
 /// Follows share_accumulators. Marks as `kept` the values that later steps load, and has those steps compute
@@ -103,8 +103,8 @@ void place_quantized_parts(const Quantizing& quantizing, std::vector<Step>& step
 /// Adds the bytes of a new temporary to `sizes`. Throws Unsupported if it is too large.
 Buffer add_temporary_to(std::vector<std::int64_t>& sizes, const Dims& shape, DType dtype);
 
-/// Gives each temporary, of these sizes, the first gap that is free from the first step that uses it to the
-/// last.
+/// Gives each temporary, of these sizes, the first gap that is free from the first
+/// step that uses it to the last.
 void place_temporaries(const Problem& problem, const std::vector<std::int64_t>& sizes, Pipeline& pipeline);
 
 }  // namespace fusemm::lower

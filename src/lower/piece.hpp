@@ -32,7 +32,8 @@ struct PieceTerm {
   AffineId position = 0;    ///< Row-major, in the node.
   Instruction instruction;  ///< Its operands are terms. The slot of a concat is the side that it takes.
   bool is_alias = false;    ///< Of its first operand.
-  /// What a load reads. `offset` is also an arange's value, and where a layout op or reduction reads.
+  /// What a load reads. For an arange, `offset` is its value. For a layout op or a reduction, it is the
+  /// position in the operand.
   AffineAccess source;
 };
 
@@ -52,10 +53,10 @@ struct PieceProduct {
   AffineId row = 0;       ///< That position's row, counted through all batches.
   AffineId column = 0;    ///< And its column, likewise.
   std::optional<Groups> groups;
-  AffineId grouped = 0;  ///< With groups: its row, or else its group of K. The piece must cover them all.
+  AffineId grouped = 0;  ///< With groups: the row, or the group of K. The piece must cover all of them.
 };
 
-/// All that limits which variables may be a step's rows and columns.
+/// The product and reductions that a piece has taken on. They decide its step's rows and columns.
 struct Structure {
   std::optional<PieceProduct> product;
   std::optional<AffineId> span;  ///< Numbers the elements that the program's own reductions fold.
@@ -79,14 +80,14 @@ struct Piece {
   bool may_approximate = false;
   /// Without a product, what it reduces must be the step's columns, in order, whatever the strides.
   bool keeps_order = false;
-  /// It finds the scales or the codes of an fp8 operand, so it runs in the order of what it loads, and beside
-  /// whatever else loads that.
+  /// It makes the scales or the codes of an fp8 operand. Its axes then follow its loads and not its store,
+  /// and it joins other steps that load the same.
   bool follows_loads = false;
-  std::set<ReductionUse> reductions;  ///< Those that it computes for its own terms, or for other pieces.
+  std::set<ReductionUse> reductions;  ///< Those that it computes, for its own terms or for other pieces.
 
   std::optional<int> updates;      ///< The argument whose memory the target is.
   bool is_scattered_over = false;  ///< A later piece overwrites some of what it writes.
-  bool is_dropped = false;         ///< Others write its target.
+  bool is_dropped = false;         ///< A scatter has taken over its target, so it becomes no step.
   int root = 0;                    ///< Pieces that were cut from one tensor share it.
   /// Pieces run from the highest generation down to 0. Those of one generation are independent.
   int generation = 0;

@@ -24,23 +24,22 @@ struct Layout {
   bool is_spent = false;
 };
 
-/// The ways in which a step can do more than a plain product and its epilogue. Each may cost more than it
-/// saves.
+/// What a lowering may do beyond plain products and their epilogues. Each may cost more than it saves.
 enum Fusion : std::uint16_t {
-  kRowReductions = 1,
-  kPanels = 2,
-  kDecoding = 4,
-  kSegments = 8,
-  kColumnBlocks = 16,
-  kLongRows = 32,
-  kMovedNorms = 64,
-  kSharedAccesses = 128,
-  kChunks = 256,
-  kSplitProducts = 512,
-  kDecodedLoads = 1024,
-  kFp8Operands = 2048,
-  kSlicedChains = 4096,
-  kHalvedRows = 8192,
+  kRowReductions = 1,     ///< A program reduces a row that fits a tile, and uses the result.
+  kPanels = 2,            ///< A product has two panels.
+  kDecoding = 4,          ///< A main loop decodes quantized operands.
+  kSegments = 8,          ///< Products share their accumulators.
+  kColumnBlocks = 16,     ///< An epilogue reduces blocks of its columns.
+  kLongRows = 32,         ///< As kRowReductions, for longer rows and no product.
+  kMovedNorms = 64,       ///< An RMS norm's scale moves past a product.
+  kSharedAccesses = 128,  ///< See Limits::shares_accesses.
+  kChunks = 256,          ///< Steps loop over chunks of rows.
+  kSplitProducts = 512,   ///< An f32 product is three f16 ones.
+  kDecodedLoads = 1024,   ///< A load decodes a quantized argument.
+  kFp8Operands = 2048,    ///< 16-bit operands are quantized to fp8.
+  kSlicedChains = 4096,   ///< A slice moves to the operands of a chain of products.
+  kHalvedRows = 8192,     ///< A program reduces rows whose halves it holds as pairs.
 };
 using Fusions = unsigned;
 

@@ -22,7 +22,7 @@ struct Decoding {
   /// Both have one type. If it is narrower than f32, they are a QuantizedForm's tables.
   std::vector<Access> scales;
   std::vector<Access> zero_points;
-  std::int64_t block_rows = 1;  ///< Of the buffer's rows of codes, so many in a row share their scales.
+  std::int64_t block_rows = 1;  ///< This many consecutive rows of codes share their scales.
   /// The rows of all the operand's accesses run along K, and their columns along the operand's rows.
   bool is_transposed = false;
 
@@ -60,8 +60,8 @@ struct Scale {
   friend bool operator==(const Scale&, const Scale&) = default;
 };
 
-/// Makes the accumulators (accumulators + left @ right) * scale. Only a product's first has a scale, or a
-/// split product's second.
+/// Sets accumulators = (accumulators + left @ right) * scale. Only the first segment of a product may have a
+/// scale, or the second of a split product.
 struct Segment {
   std::int64_t k = 1;
   Operand left;
@@ -80,17 +80,18 @@ struct Groups {
   enum class Axis : std::uint8_t { rows, columns, k };
   Axis axis = Axis::rows;
   std::int64_t count = 1;
-  IndexTensor ends;  ///< By its batch digits. One that falls, or passes the axis's extent, fails the call.
+  /// Indexed by its batch digits. An end that falls, or passes the axis's extent, fails the call.
+  IndexTensor ends;
   friend bool operator==(const Groups&, const Groups&) = default;
 };
 
-/// Segments of K, in order. They have the same types and as many panels, and only a lone one decodes or has
-/// groups.
+/// Segments of K, in order. All have the same types and number of panels. A product that decodes or has
+/// groups has only one.
 struct Product {
   std::vector<Segment> segments;
   std::optional<Groups> groups;
   bool is_split = false;     ///< Its operands are parts of f32 ones, and its sums must be as exact as theirs.
-  bool is_fallback = false;  ///< It runs in place of a split product whose operands do not suit.
+  bool is_fallback = false;  ///< It runs in place of a split product whose operands fail the check.
 
   /// Of all segments.
   [[nodiscard]] std::int64_t k() const {

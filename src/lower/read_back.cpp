@@ -1,4 +1,5 @@
-// A forward pass saves the operands that it stores, and a backward pass returns some. One copy can be both.
+// A step may write the same values to a result and to a temporary, as when a forward pass saves an operand.
+// Later steps can then read the result, and the temporary goes.
 #include <algorithm>
 
 #include "lower/passes.hpp"

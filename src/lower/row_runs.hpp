@@ -23,12 +23,12 @@ struct RowRun {
   friend auto operator<=>(const RowRun&, const RowRun&) = default;
 };
 
-/// Nothing, for a node of which every chunk needs the whole.
+/// The axes along which a node is cut into chunks. Nothing, if every chunk needs all of it.
 using ChunkedAs = std::optional<RowRun>;
 using OperandRuns = std::array<ChunkedAs, 3>;
 
-/// What a chunk of the node needs of each operand. Nothing, if it needs other rows than its own. The right
-/// operand of a product may be whole but for the batches of the run, along which it is a broadcast.
+/// What a chunk of the node needs of each operand. Nothing, if it needs other rows than its own. A product's
+/// right operand counts as whole if it is a broadcast along those of the run's axes that are batches.
 std::optional<OperandRuns> operand_runs(const ir::Graph& graph, const ir::Node& node, RowRun run);
 
 /// A matrix that is much wider than what it is made from, or than what is made from it.
@@ -46,7 +46,8 @@ struct RowLoop {
   /// Of a sum or an extreme over all rows, which each chunk adds to: the runs of its operands.
   std::vector<std::optional<OperandRuns>> folds;
   std::vector<bool> is_inside;
-  bool follows_another = false;  ///< It needs something of all rows, which another loop may find.
+  /// It needs a reduction over all rows, which an earlier loop may compute.
+  bool follows_another = false;
 
   [[nodiscard]] bool is_wide(const ir::Node& node) const {
     return element_count(node.shape) >= matrix.elements / 2;

@@ -28,7 +28,7 @@ struct ScaleRange {
   double overflows_from;
 };
 
-/// In the order of ScaleType. Those of ue4m3 are relative to the tensor's scale, an f32.
+/// In the order of ScaleType. The range of ue4m3 is relative to the tensor's scale, an f32.
 constexpr std::array<ScaleRange, 5> kScaleRanges = {{{0x1p-149, 0x1p-126, HUGE_VAL},
                                                      {0x1p-24, 0x1p-14, 65520},
                                                      {0x1p-133, 0x1p-126, HUGE_VAL},
@@ -38,7 +38,7 @@ constexpr std::array<ScaleRange, 5> kScaleRanges = {{{0x1p-149, 0x1p-126, HUGE_V
 const CodeRange& range_of(CodeType type) { return kCodeRanges.at(static_cast<int>(type)); }
 const ScaleRange& range_of(ScaleType type) { return kScaleRanges.at(static_cast<int>(type)); }
 
-/// Next to 2^53 times itself, a number rounds up to a power of two, or to nothing if it is one.
+/// Adding x to 2^53 x in f64 rounds x up to a power of two. If it is one already, it is rounded away to 0.
 Value power_of_two_above(const Value& x) {
   const Value wide = cast(x, DType::f64);
   const Value large = wide * 0x1p53;
@@ -48,8 +48,8 @@ Value power_of_two_above(const Value& x) {
   return cast(where(wide < range.overflows_from, power, NAN), DType::f32);
 }
 
-/// Subnormal scales lie so far apart that the nearest may clip the block, or be zero. Then the next one
-/// serves.
+/// Subnormal scales lie so far apart that the nearest may clip the block, or be zero.
+/// The next one up is then used.
 Value nearest_scale(const Value& exact, const Value& largest, CodeType type, ScaleType scale_type) {
   const Value nearest = cast(cast(exact, dtype_of_scales(scale_type)), DType::f32);
   const Value clips = largest / nearest > range_of(type).clipped_above;

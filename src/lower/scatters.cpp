@@ -40,7 +40,7 @@ void visit_scatter(const Problem& problem, Frontier& frontier, ir::NodeId id) {
   std::vector<Piece*> readers = std::exchange(frontier.waiting_for(id), {});
   for (Piece* piece : readers) merge_equal_terms(*piece, id);
   std::ranges::stable_sort(readers, {}, [](const Piece* piece) { return !piece->updates; });
-  // A piece that would only copy the node lends its target instead.
+  // If a piece would only copy the node, the scatter is made in that piece's target, and needs no temporary.
   std::optional<View> place;
   const auto lender = std::ranges::find_if(readers, [&](Piece* piece) {
     place =

@@ -25,7 +25,7 @@ struct Addend {
   Scale scale;
 };
 
-/// Nothing, if one number could not stand for both without a loss of range.
+/// The product of two scales. Nothing, if one number could not hold it without a loss of range.
 std::optional<Scale> times(const Scale& a, const Scale& b) {
   const Scale both{a.constant * b.constant, a.scalar ? a.scalar : b.scalar};
   if ((a.scalar && b.scalar) || !std::isnormal(static_cast<float>(both.constant))) return std::nullopt;
@@ -97,7 +97,8 @@ class SumJoiner {
     return std::ranges::any_of(operands_of(node), negates);
   }
 
-  /// Terms that may cancel are added first, as written: those of a difference, and those under a scale.
+  /// Finds the products that the sum adds. It leaves differences and scaled sums closed, so that terms which
+  /// may cancel are still added as they were written.
   void collect(NodeId id, const Scale& scale, std::vector<Addend>& addends) const {
     const ir::Node& node = nodes_[id];
     if (uses_[id] > 1 || is_taken_[id]) return;

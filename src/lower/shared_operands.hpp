@@ -9,8 +9,8 @@ namespace fusemm::lower {
 
 /// By node: whether products take it both as it is and transposed, as a backward pass takes a gradient.
 ///
-/// - `spares_transposes` adds the 16-bit nodes whose K runs down their rows, which tensor cores take as they
-/// are.
+/// - `spares_transposes` adds the 16-bit nodes whose K runs down their rows,
+///   which tensor cores take as they are.
 /// - Nodes whose rows need padding are left out. `pads` keeps the 16-bit ones, even arguments.
 std::vector<bool> shared_operands(const Problem& problem, bool spares_transposes, bool pads);
 

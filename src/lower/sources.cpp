@@ -13,7 +13,7 @@ namespace {
 
 using ir::Op;
 
-/// The position in the first node that is no layout op, which `id` then names.
+/// Moves `id` back through its layout ops, and gives the position in the node that it ends at.
 std::optional<AffineId> follow_layouts(const ir::Graph& graph, Domain& domain, ir::NodeId& id,
                                        std::optional<AffineId> position) {
   for (int length = 0; position && length < kLongestLayoutChain; ++length) {
@@ -81,7 +81,7 @@ class SourceFinder {
       if (const auto offset = position_in(base, id, position))
         found = {store_(base, node.dtype, nodes_[base].shape.size() - 1).buffer, node.dtype, *offset};
     }
-    // A group may start at any k, which suits vectors only if they run across K.
+    // A group may start at any k, so vectors stay aligned only if they run across K.
     if (!found) found = stored(id, node.dtype, splits_k ? side : k_axis, position);
 
     OperandView view = view_of_found(*found);
@@ -212,7 +212,8 @@ class SourceFinder {
     return found ? *found : stored(id, dtype, nodes_[id].shape.size() - 1, position);
   }
 
-  /// Each token's gradient is stored once, and not for each of its experts.
+  /// Stores what the node is a broadcast of, so that a token's gradient is not
+  /// stored for each of its experts.
   std::optional<Found> under_broadcast(ir::NodeId id, DType dtype, AffineId position) {
     ir::NodeId base = id;
     const auto inside = follow_layouts(problem_.graph, domain_, base, position);
@@ -296,7 +297,8 @@ std::vector<SegmentView> product_operands(const Problem& problem, const ir::Node
   SourceFinder finder(problem, product.shape, store);
   std::vector<SegmentView> views;
   for (const auto& [operands, scale] : segments_of(problem.graph, product)) {
-    // Codes cannot be stored, so they go before the other side's reshapes can split an axis against them.
+    // A coded operand has no stored copy to fall back on. So it goes first, before the other side's reshapes
+    // can split a variable in a way that does not suit it.
     const int first = is_coded(problem, operands[1]) && !is_coded(problem, operands[0]) ? 1 : 0;
     SegmentView& view = views.emplace_back(SegmentView{.scale = scale});
     for (const int side : {first, 1 - first})

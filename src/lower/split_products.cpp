@@ -25,15 +25,16 @@ constexpr double kMostUnits = 0x1p15;
 constexpr double kLowWeight = 0x1p-11;
 constexpr double kSolidFrom = 4;
 constexpr double kFaintBelow = 0x1p-13;
-/// A sum of fewer terms is rounded so seldom in f32 that the parts' errors would show. x @ identity has one.
+/// A sum of fewer terms is nearly exact in f32, as in x @ identity, so the parts' errors would show.
 constexpr std::int64_t kFewestSolidTerms = 16;
-/// Of a row's largest element. Its unit, and any sum of note times that, are then normal numbers.
+/// The least that a row's largest element may be. Its unit, and any sum that matters times that,
+/// are then normal numbers.
 constexpr double kLeastPeak = 0x1p-100;
-/// Few rows of a shorter K have solid terms enough, and margins are counted in f32.
+/// Under the first, few rows have enough solid terms. Over the second, f32 could not count the margins.
 constexpr std::int64_t kShortestSplitK = 4 * kFewestSolidTerms;
 constexpr std::int64_t kLongestSplitK = 1 << 22;
 
-/// A panel's digits as the axes of a tensor, but for the batches that repeat it.
+/// A panel's digits as the axes of a tensor, except for the batches that repeat it.
 Digits distinct_digits(const IndexMap& map) {
   Digits digits = map.batch;
   std::erase_if(digits, [](const Digit& digit) { return digit.stride == 0; });
@@ -52,7 +53,7 @@ bool can_split(const Step& step) {
   return is_plain;
 }
 
-/// The least that is no smaller. Added to 2^24 times itself, any other number rounds up to it.
+/// The least power of two that is at least x. Adding x to 2^24 x rounds it up to that, or to 0 if it is one.
 Value power_of_two_from(const Value& x) {
   const Value large = x * 0x1p24;
   return maximum((large + x) - large, x);
@@ -155,7 +156,7 @@ class ProductSplitter {
   }
 
  private:
-  /// What the whole problem calls it.
+  /// From a buffer of the splitting's own problem to the same in the whole problem.
   [[nodiscard]] Buffer outside(Buffer buffer) const {
     if (buffer.kind == Buffer::Kind::argument) return panels_[buffer.index].buffer;
     return {buffer.kind, first_temporary_ + buffer.index};
@@ -183,7 +184,7 @@ class ProductSplitter {
     const bool is_transposed = panel.map.column.back().stride != 1;
     const Value x = read(panel);
     const Value peak = amax(abs(x), {-1}, true);
-    // A step that found the peaks too would run along K, and so across the memory of such a panel.
+    // One step for both the peaks and the parts would run along K, and so across a transposed panel's memory.
     const SplitRows rows = split_rows(x, is_transposed ? assembly_.read(stored(peak)) : peak);
     std::vector<PhaseOutput> outputs;
     const auto store = [&](const Value& value, bool transposes) {

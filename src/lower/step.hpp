@@ -33,8 +33,9 @@ struct Instruction {
   ir::Literal literal;
   /// Only stores of 16 bits or fewer depend on it, and through no comparison, rounding or exact reduction.
   bool may_approximate = false;
-  bool is_rough = false;      ///< It, or what leads to an `abs`, may be approximated whatever depends on it.
-  bool is_exact = false;      ///< It may not be, whatever depends on it.
+  /// It may be approximated whatever depends on it. On an `abs`, so may all that leads to it.
+  bool is_rough = false;
+  bool is_exact = false;      ///< It is never approximated.
   bool is_as_stored = false;  ///< A `cast` that the numerical rules ask for, and not the program.
 };
 
@@ -52,7 +53,7 @@ inline std::span<const int> operands_of(const Instruction& instruction) {
 struct Store {
   int value = 0;
   Access target;
-  bool ends_in_padding = false;  ///< Nobody needs what follows each row, up to a multiple of kMaxAlignment.
+  bool ends_in_padding = false;  ///< It may also write past each row, up to a multiple of kMaxAlignment.
 };
 
 /// What a `topk_positions` keeps of each row: its best columns and their values, best first.
@@ -72,12 +73,13 @@ struct Reduction {
   bool over_columns = false;  ///< Columns are folded together.
   Access target;
   bool may_approximate = false;  ///< It is a sum that only 16-bit results of a backward pass depend on.
-  /// It then folds columns alone, and the target gives the first of each row's neighbouring positions.
+  /// With it, only columns are folded. The target then maps to the first of each
+  /// row's `count` adjacent positions.
   std::optional<TopK> top;
 };
 
-/// Turns an index round, so that a scatter needs no atomics. Each batch of the step is a list of places,
-/// along its columns.
+/// Inverts an index, so that a scatter needs no atomics. Each batch of the step is one list of places, which
+/// runs along its columns.
 struct Inversion {
   Lookup lookup;  ///< With no digits.
   /// With members, it is i32 [batches][extent + 1]: where each place's run of them starts. Without, it is
@@ -90,8 +92,7 @@ struct Inversion {
 enum class Joint : std::uint8_t {
   none,
   sibling,   ///< Both are products of one left operand, and neither writes what the other reads.
-  prologue,  ///< The one before normalises that operand, and may run any number of times, even beside this
-             ///< one.
+  prologue,  ///< The one before normalises its left operand, and each block may repeat that for itself.
 };
 
 /// No extent is 0. An output may be a side input in place, so an element's loads precede its stores.
@@ -106,7 +107,7 @@ struct Step {
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
   bool may_contract = true;            ///< See contracted_side().
-  std::optional<Inversion> inversion;  ///< In place of all but the extents.
+  std::optional<Inversion> inversion;  ///< With it, the step has only its extents besides.
   Joint joint = Joint::none;
   std::optional<Buffer> condition;  ///< One i32. If it is 0, the step does nothing.
   bool overwrites = false;          ///< Earlier steps have written its targets, which it may load in place.
@@ -124,8 +125,7 @@ std::int64_t grouped_extent(const Step& step);
 /// The lookups of its operands, loads, stores and inversion.
 std::vector<const Lookup*> lookups_of(const Step& step);
 
-/// The tensors that it reads but for its loads: operands, their tables, indices, the ends of groups and its
-/// condition.
+/// What it reads apart from its loads: operands, their tables, indices, the ends of groups and its condition.
 std::vector<Access> other_reads_of(const Step& step);
 
 /// The targets of its stores and reductions, and the first elements of what an inversion writes.
@@ -135,7 +135,7 @@ std::vector<Access> writes_of(const Step& step);
 /// the offset is a scratch variable.
 void for_each_buffer(Step& step, const std::function<void(Buffer&, std::int64_t&)>& visit);
 
-/// Those steps from the first on that may be one kernel.
+/// The first step, and those after it that may share its kernel.
 std::span<const Step> leading_joined(std::span<const Step> steps);
 
 /// Whether the program has a reduction instruction, so that a tile must span the step's columns.
@@ -146,19 +146,19 @@ bool selects(const Step& step);
 
 inline bool has_reductions(const Step& step) { return !step.reductions.empty() || reduces_in_program(step); }
 
-/// The same work with rows and columns swapped, and so the operands too. The step does not reduce in its
-/// program.
+/// The same work with rows and columns swapped, and so the operands too.
+/// The step does not reduce in its program.
 Step transposed(Step step);
 
 /// By position in the program: how many instructions, stores and reductions read the value.
 std::vector<int> count_uses(const Step& step);
 
-/// By position in the program: the first pass over a tile that can compute the value. Each reduction ends
-/// one.
+/// By position in the program: the first pass over a tile that can compute the value.
+/// Each reduction ends one.
 std::vector<int> passes_of(const Step& step);
 
-/// Which operand of a sum or difference is a product that may join it unrounded: one that nothing else reads.
-/// It joins a difference only when it is exact, so that equal terms still cancel.
+/// The operand of an `add` or a `sub` that may be contracted with it into a multiply-add: a `mul` that
+/// nothing else reads. For a `sub` the `mul` must be exact, so that equal terms still cancel.
 std::optional<int> contracted_side(const Step& step, std::span<const int> uses, const Instruction& sum);
 
 /// Temporaries start at multiples of this in the workspace, which is aligned to it.
@@ -172,7 +172,7 @@ struct Pipeline {
   /// By temporary: a result that holds it until a later step writes there, or an argument that is spent.
   std::map<int, Buffer> lenders;
   std::int64_t workspace_bytes = 0;  ///< A multiple of kWorkspaceAlignment.
-  Fusions omitted = 0;               ///< Names it among the problem's lowerings.
+  Fusions omitted = 0;  ///< The fusions that it does without. They name it among the problem's lowerings.
 };
 
 }  // namespace fusemm::lower

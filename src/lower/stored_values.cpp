@@ -36,7 +36,8 @@ Value fields_in_order(const Value& bytes, int bits) {
   return reshape(permute(reshape(fields, {bytes.size(0), -1, 4, 4, 2, 4}), {0, 1, 3, 5, 2, 4}), runs);
 }
 
-/// No function of the language gives powers of two exactly. No factor here is subnormal.
+/// No function of the language gives powers of two exactly, so each bit of the exponent chooses a factor.
+/// None of the factors is subnormal.
 Value ue8m0_value(const Value& byte) {
   const Value exponent = cast(byte, DType::i32);
   const auto factor = [&](int bit, double set, double clear) {

@@ -73,6 +73,7 @@ class Sweep {
     std::optional<Structure> structure;
   };
 
+  /// A buffered result is written to a temporary, and copied in generation -1, after all else.
   void add_result(int result, bool is_buffered) {
     const NodeId id = graph_.results[result];
     const ir::Node& node = graph_.nodes[id];
@@ -186,6 +187,7 @@ class Sweep {
 
   [[nodiscard]] bool is_cheap(NodeId id) const { return traits_[id].cost <= kCheapNodes; }
 
+  /// Whether the node must be computed in one generation only.
   [[nodiscard]] bool is_costly(NodeId id, const std::vector<User>& users) const {
     const OpKind kind = ir::info(graph_.nodes[id].op).kind;
     if (kind == OpKind::layout) return false;
@@ -200,6 +202,8 @@ class Sweep {
     return !is_cheap(id) && generations.size() > kMostGenerationsPerNode;
   }
 
+  /// Empties the node's waiting list, and prepares each piece in it.
+  /// Those that must load it get no structure.
   std::vector<User> take_users(NodeId id, const NodeSources& sources, bool must_store) {
     std::vector<User> users;
     // A cut adds to the list.
@@ -216,7 +220,8 @@ class Sweep {
     return limits_.shares_accesses && problem_.has_new_results;
   }
 
-  /// A piece with long rows cannot take a product. So it loads a value that an epilogue makes for others too.
+  /// A piece with long rows cannot also hold a product. So if other pieces need the value too, it loads that
+  /// from their epilogue.
   void leave_to_epilogue(std::vector<User>& users) const {
     const auto has_long_rows = [&](const User& user) {
       const std::optional<AffineId>& span = user.piece->structure.span;

@@ -12,7 +12,7 @@
 namespace fusemm::lower {
 namespace {
 
-/// Steps that may run at once. Time is counted in these.
+/// Steps that may be one kernel. Lifetimes are counted in these, and not in steps.
 using Joined = std::span<const Step>;
 
 /// The workspace, a result or a spent argument.
@@ -58,7 +58,7 @@ bool can_overwrite(Joined steps, Buffer argument, Buffer temporary) {
   });
 }
 
-/// The workspace is the last.
+/// All the memory that may hold temporaries, in order of preference. The workspace comes last.
 std::vector<Arena> arenas_of(const Problem& problem, const std::vector<std::vector<Buffer>>& used) {
   const auto uses = [](Buffer buffer) {
     return [buffer](const std::vector<Buffer>& buffers) { return std::ranges::count(buffers, buffer) > 0; };

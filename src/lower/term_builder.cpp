@@ -50,8 +50,8 @@ std::optional<Structure> TermBuilder::prepare(Piece& piece, NodeId id, const Nod
   } else if (kind == OpKind::layout) {
     possible = locate_terms(piece, id, layout_view(graph_, node));
   } else if (kind == OpKind::indexing) {
-    // An index that is only being checked is checked once, and not for each element that it is held
-    // against.
+    // A gather from an arange only checks its index. Storing it checks each index once, and not again for
+    // every element that it is compared with.
     const auto is_repeated = [&](TermId term) {
       return !piece.domain.variables_outside(piece.terms[term].position).empty();
     };
@@ -66,14 +66,14 @@ std::optional<Structure> TermBuilder::prepare(Piece& piece, NodeId id, const Nod
   return possible ? std::optional(piece.structure) : std::nullopt;
 }
 
-/// Whether the piece needs a product that does not lead to the node. A long row would keep that one out.
+/// Whether the piece needs a product that does not lead to the node. A long row would keep that product out.
 bool TermBuilder::awaits_product(const Piece& piece, NodeId id) const {
   return std::ranges::any_of(piece.pending, [&](const auto& needed) {
     return traits_[needed.first].in_epilogue && traits_[needed.first].stage >= traits_[id].stage;
   });
 }
 
-/// If the piece has whole rows, and the reduction adds up their pairs.
+/// Cuts the piece's rows in two, if it has whole rows and the reduction adds up their pairs (see halve_rows).
 void TermBuilder::cut_into_halves(Piece& piece, NodeId id) {
   const Domain& domain = piece.domain;
   const Variables row = domain.variables_outside(piece.terms[piece.pending.at(id).front()].position);
@@ -91,7 +91,7 @@ bool TermBuilder::choose_side(Piece& piece, const ir::Node& node, TermId term) {
   const auto index = domain.through(position, coordinate_view(node.shape, axis));
   if (!index) return false;
   while (domain.range(*index).least < seam && domain.range(*index).most >= seam) {
-    // Halves join again as two panels. Any other broadcast is small, and cheaper to store than to follow.
+    // Equal halves pair up again later. Any other concat that is broadcast is small, so it is stored.
     if (2 * seam != node.shape[axis] && !domain.variables_outside(position).empty()) return false;
     domain.make_rising(*index);
     const int variable = domain.variables_of(*index).front();
@@ -108,7 +108,7 @@ void TermBuilder::compute(Piece& piece, NodeId id, const NodeSources& sources, S
   const ir::Node& node = graph_.nodes[id];
   const OpKind kind = ir::info(node.op).kind;
   piece.structure = std::move(structure);
-  // A reduction over the first axis mixes rows anyway.
+  // A reduction over the first axis mixes rows anyway, so its order need not be fixed.
   if (kind == OpKind::reduction && limits_.is_batch_invariant)
     piece.keeps_order |= node.attributes[0] > 0 || reduces_last_axis(node);
   if (kind == OpKind::reduction && is_folded_into_target(piece, id)) return fold_into_target(piece, id);

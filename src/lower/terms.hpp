@@ -22,10 +22,10 @@ bool locate(Piece& piece, TermId term, const View& view,
 bool locate_terms(Piece& piece, ir::NodeId id, const View& view,
                   AffineId AffineAccess::*field = &AffineAccess::offset);
 
-/// Whether the piece stores just this reduction, each element once.
+/// Whether the piece only stores this reduction, each element once, and so can fold straight into its target.
 bool is_folded_into_target(const Piece& piece, ir::NodeId id);
 
-/// Ends their waiting, and gives them.
+/// Moves the piece's terms of the node from pending to resolved, and returns them.
 std::vector<TermId> resolve(Piece& piece, ir::NodeId id);
 
 /// Leaves one pending term for each position, and counts those.

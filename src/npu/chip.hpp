@@ -33,7 +33,7 @@ std::optional<Chip> find_chip(std::string_view platform);
 /// The sides of a base block are multiples of this.
 inline constexpr std::int64_t kCubeSide = 16;
 /// Accumulators and biases are f32 or int32.
-inline constexpr std::int64_t kSumBytes = 4;
+inline constexpr std::int64_t kAccumulatorBytes = 4;
 
 /// How A and B lie in memory.
 struct OperandLayout {

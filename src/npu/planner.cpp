@@ -55,7 +55,8 @@ void check_sizes(const Tiling& pinned, std::vector<Mnk> known, const lower::Pipe
            spell(pinned.shape), known.empty() ? "nothing" : join(known, " and ", spell)));
 }
 
-/// Any step with the tiling's K takes it, unless it is plainly another of the function's products.
+/// Whether the step uses the pinned tiling. Any with the same K does, unless its sizes are those of another
+/// of the function's products.
 bool takes(const lower::Step& step, const Tiling& pinned, const std::vector<Mnk>& written) {
   const Mnk sizes = sizes_of(step);
   return sizes == pinned.shape || (sizes[kK] == pinned.shape[kK] && !contains(written, sizes));

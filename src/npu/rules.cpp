@@ -66,11 +66,11 @@ std::string describe_misalignment(std::int64_t base_k, const OperandLayout& oper
 CubeBuffers footprint(const Tiling& tiling, const OperandLayout& operands) {
   const std::int64_t a = block_bytes(tiling, operands, kM);
   const std::int64_t b = block_bytes(tiling, operands, kN);
-  const std::int64_t bias = tiling.bias ? tiling.base_shape[kN] * kSumBytes : 0;
+  const std::int64_t bias = tiling.bias ? tiling.base_shape[kN] * kAccumulatorBytes : 0;
   return {.l1 = a * tiling.depths[kM] + b * tiling.depths[kN] + bias,
           .l0a = a * tiling.l0_buffers[0],
           .l0b = b * tiling.l0_buffers[1],
-          .l0c = tiling.base_shape[kM] * tiling.base_shape[kN] * kSumBytes * tiling.l0_buffers[2],
+          .l0c = tiling.base_shape[kM] * tiling.base_shape[kN] * kAccumulatorBytes * tiling.l0_buffers[2],
           .bias_table = bias};
 }
 

@@ -12,7 +12,7 @@
 namespace fusemm::npu {
 namespace {
 
-/// A base block shallower than this spends more time starting multiplies than in them.
+/// A base block with less of K than this spends more time starting multiplies than in them.
 constexpr std::int64_t kEnoughKBytes = 128;
 /// No buffer holds a longer side, or more base blocks.
 constexpr std::int64_t kLongestSide = 2048;
@@ -104,7 +104,7 @@ Tiling with_double_buffers(Tiling tiling, const Request& request) {
   return tiling;
 }
 
-/// First that loads can overlap multiplies, then enough of K, then the most compute for each byte.
+/// Prefers, in order: loads that overlap multiplies, enough of K, and the most compute for each byte.
 auto base_score(Tiling tiling, const Request& request) {
   const auto [m, n, k] = tiling.base_shape;
   tiling.depths = {2, 2};
@@ -154,7 +154,7 @@ std::vector<Residency> residencies_for(const Tiling& tiling, int axis) {
   return residencies;
 }
 
-/// First that no load stalls the cube, then the fewest bytes loaded, then the longest loads.
+/// Prefers, in order: no load that stalls the cube, the fewest bytes loaded, and the longest loads.
 auto residency_score(const Tiling& tiling) {
   int unstalled = 0;
   std::int64_t lines = 0;

@@ -33,15 +33,15 @@ void invert(const lower::Step& step, const std::function<std::int64_t(std::int64
 /// The size of the inversion's table.
 std::int64_t table_bytes(const lower::Step& step);
 
-/// Runs a pipeline's steps on the host so that a bad index or end is named, and leaves the results as they
-/// were.
+/// Runs a pipeline's steps on the host, and checks each index and end before it is used. A bad one is named
+/// in an error, and the results are put back as they were.
 class IndexGuard {
  public:
   /// Keeps references to both.
   IndexGuard(const lower::Pipeline& pipeline, const ir::Graph& graph);
 
-  /// Calls run_step(position) for each step whose condition holds. The arguments have a workspace. Throws
-  /// InvalidArgument.
+  /// Calls run_step(position) for each step whose condition holds. The arguments have a workspace.
+  /// Throws InvalidArgument.
   template <class RunStep>
   void run(const Arguments& arguments, RunStep run_step) const {
     Backup backup;

@@ -30,7 +30,8 @@ struct Arguments {
   void* workspace = nullptr;  ///< Null: the back end finds its own, for the time of the call.
   void* stream = nullptr;
   bool works_in_place = false;  ///< A result may lie in an argument, so steps must not overlap in time.
-  bool is_trial = false;        ///< The tuner times its kernels, so it is not worth recording.
+  /// The tuner is timing its kernels, so the call is not worth recording in a graph.
+  bool is_trial = false;
 };
 
 /// The address from which the offsets of an access count.
@@ -47,7 +48,7 @@ inline std::byte* address_of(lower::Buffer buffer, const lower::Pipeline& pipeli
   return start + pipeline.temporary_offsets[buffer.index];
 }
 
-/// What other code gets out of a device.
+/// What other libraries achieve on a device, to estimate the same work unfused.
 struct Rates {
   double launch_ns = 0;  ///< With the host's time.
   double bytes_per_ns = 0;

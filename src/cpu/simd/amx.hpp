@@ -33,7 +33,7 @@ class TileKernel {
                           .lines_in_step = kSide,
                           .lanes = kSide,
                           .k_step = kStep,
-                          .step_cycles = 56,  // 32, but for the wait for L2.
+                          .step_cycles = 56,  // 32 to multiply, and the rest waiting for L2.
                           .begin = configure,
                           .end = release};
     if constexpr (!kIsInteger) kernel.flush_guard = Bf16Guard<Isa, 2>::describe();
@@ -53,7 +53,7 @@ class TileKernel {
     asm volatile("ldtilecfg %0" : : "m"(kShapes));
   }
 
-  /// Or the kernel would save the tiles at every switch of threads.
+  /// Otherwise the operating system saves the tiles at every context switch.
   static void release() { asm volatile("tilerelease"); }
 
   static void multiply(const Multiplication& job, Prefetches& prefetches) {

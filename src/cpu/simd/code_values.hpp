@@ -29,7 +29,7 @@ auto with_code_type(CodeType type, Visit visit) {
   }
 }
 
-/// Of one run.
+/// The numbers of one run of codes.
 template <class Isa, CodeType kType>
 class CodeValues {
   using V = Vectors<Isa, float>;

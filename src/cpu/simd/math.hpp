@@ -33,7 +33,8 @@ class Exponential {
     return vanishes ? Vector{} : result;
   }
 
-  /// For x <= 0, in a sum that also has a term of 1: the smallest results may be too large to no effect.
+  /// A cheaper exp for x <= 0, in a sum that also has a term of 1. Tiny results come out too large,
+  /// but do not count.
   static Vector term(Vector x) {
     constexpr T kNegligible = kSingle ? -80 : -700;
     const Parts parts = split(x < kNegligible ? V::splat(kNegligible) : x);

@@ -51,13 +51,13 @@ struct Folders {
 };
 
 struct Routines {
-  /// Of those that suit a product, the first is the one for large sizes. One that a level lacks has no name.
+  /// Of those that suit a product, the first is the one for large sizes. Unused entries have no name.
   std::array<MicroKernel, 11> micro_kernels;
   /// For the register type of the last operand. Null where the language has no such operation.
   Pointwise (*pointwise)(ir::Op op, DType type);
   /// The same, but no bit of a result depends on the elements beside it.
   Pointwise (*lanewise)(ir::Op op, DType type);
-  /// Of three f32 operands: `first` of two, then `second` with that on `side`. Null for most pairs.
+  /// second(first(a, b), c) in f32, with the inner result on `side`. Null for most pairs of ops.
   Pointwise (*chain)(ir::Op first, ir::Op second, int side);
   /// Null for the rare pairs of types.
   Convert (*convert)(DType from, DType to);

@@ -19,7 +19,7 @@ Value mish(const Value& x) { return x * tanh(softplus(x)); }
 /// of the result are right.
 Value binary_log(const Value& x) {
   const Value real = floating(x);
-  // The power stays well within the normal numbers. What is left beyond it is too small to spoil the sum.
+  // The clamp keeps the power a normal number. The rest of a larger exponent is too small to spoil the sum.
   const int largest = real.dtype() == DType::f64 ? 1000 : 120;
   const Value whole = clamp(round(log(real) * std::numbers::log2e), -largest, largest);
   const Value exact = whole + log(real / pow(2.0, whole)) * std::numbers::log2e;

@@ -26,7 +26,7 @@ Outcome over_truths(Args a) {
   const Value truth = element_count(truths.shape()) > 0
                           ? reducer(truths, a.axes(1), a.flag(2))
                           : full(sum(truths, a.axes(1), a.flag(2)).shape(), kIfEmpty, DType::boolean);
-  // PyTorch's masks were once bytes.
+  // As in PyTorch, `any` and `all` of uint8 give uint8.
   return a.value(0).dtype() == DType::u8 ? promote(truth, DType::u8) : truth;
 }
 

@@ -14,12 +14,13 @@ struct Coordinates {
   std::int64_t column = 0;
 };
 
-/// Nothing, if a store skips the element. The access is no list's.
+/// Nothing, if a store skips the element. The access's lookup is not a `list`.
 std::optional<std::int64_t> offset_at(GlobalMemory& memory, const lower::Access& access, Coordinates at);
 
 Element load_at(GlobalMemory& memory, const lower::Access& access, Coordinates at);
 
-/// Lets the step's next kernel write once to each element that it is to overwrite, or with `all` to write.
+/// Lets the step's next kernel write once more to the elements that it is meant to overwrite. With `all`,
+/// that is every element that it writes.
 void reopen_outputs(const lower::Step& step, GlobalMemory& memory, bool all = false);
 
 }  // namespace fusemm::model

@@ -83,7 +83,7 @@ class Region {
     void operator()(void* address) const { std::free(address); }
   };
 
-  /// States are kept relative to the commonest, so that pages of them that are never touched cost nothing.
+  /// A state is stored XOR the commonest one, so that untouched pages of states stay zero and cost no memory.
   [[nodiscard]] std::uint8_t code_of(State state) const {
     return static_cast<std::uint8_t>(state) ^ static_cast<std::uint8_t>(background_);
   }

@@ -251,27 +251,27 @@ TEST_P(Routines, FoldsKeepNanAndTiesAndLeaveOutPadding) {
 void check_multiplication(const simd::MicroKernel& kernel, simd::Multiply multiply, Extent extent,
                           std::int64_t k) {
   using simd::Vectorization;
-  const std::int64_t depth = kernel.vectorization == Vectorization::outer ? round_up(k, kernel.k_step) : k;
+  const std::int64_t padded_k = kernel.vectorization == Vectorization::outer ? round_up(k, kernel.k_step) : k;
   const std::int64_t width = kernel.vectorization == Vectorization::dot ? 1 : kernel.width;
   const std::int64_t pitch = round_up(extent.columns, width);
-  const std::int64_t panel = width * round_up(depth, kernel.k_group);
-  test::Random random(depth);
+  const std::int64_t panel = width * round_up(padded_k, kernel.k_group);
+  test::Random random(padded_k);
   const auto draw = [&](std::int64_t count) {
     std::vector<double> values(count);
     for (double& value : values)
       value = static_cast<double>(random.one_in(3) ? random.pick({-128, 127}) : random.between(-128, 127));
     return values;
   };
-  const std::vector<double> left = draw(round_up(extent.rows, kernel.lines_in_step) * depth);
+  const std::vector<double> left = draw(round_up(extent.rows, kernel.lines_in_step) * padded_k);
   const std::vector<double> right = draw(pitch / width * panel);
   Elements streamed(kernel.streamed_type, left);
   Elements resident(kernel.resident_type, right);
   if (kernel.recode_panels != nullptr)
     kernel.recode_panels(resident.at(0), resident.size() * bytes_of(kernel.resident_type));
   Elements sums(kernel.accumulator_type, std::vector<double>((extent.rows + 1) * pitch, 7));
-  simd::Multiplication job = {{streamed.at(0), extent.rows, depth, 1},
+  simd::Multiplication job = {{streamed.at(0), extent.rows, padded_k, 1},
                               {resident.at(0), extent.columns, panel, width * kernel.k_group},
-                              depth,
+                              padded_k,
                               sums.at(0),
                               pitch};
   // The list of prefetches runs out on the way.
@@ -291,9 +291,10 @@ void check_multiplication(const simd::MicroKernel& kernel, simd::Multiply multip
     const std::int64_t column = i % extent.columns;
     const double* line = &right[column / width * panel + column % width * kernel.k_group];
     double want = 0;
-    for (std::int64_t at = 0; at < depth; ++at)
-      want += left[row * depth + at] * line[at / kernel.k_group * job.resident.step + at % kernel.k_group];
-    ASSERT_EQ(sum_at(row * pitch + column), 2 * want) << extent.rows << "x" << extent.columns << "x" << depth;
+    for (std::int64_t at = 0; at < padded_k; ++at)
+      want += left[row * padded_k + at] * line[at / kernel.k_group * job.resident.step + at % kernel.k_group];
+    ASSERT_EQ(sum_at(row * pitch + column), 2 * want)
+        << extent.rows << "x" << extent.columns << "x" << padded_k;
   }
   EXPECT_EQ(sum_at(extent.rows * pitch), 7);
 }
@@ -306,8 +307,8 @@ TEST_P(Routines, EveryMicroKernelOverwritesThenAccumulates) {
       for (const std::int64_t rows : {1, 2, 3, 4, 5, 6, 16, 17, 32}) {
         if (rows > kernel.lines) continue;
         for (const std::int64_t columns : {1, 3, 6, 9, 14, 17, 30, 40, 67}) {
-          for (const std::int64_t depth : {1, 71})
-            check_multiplication(kernel, multiply, {rows, columns}, depth);
+          for (const std::int64_t padded_k : {1, 71})
+            check_multiplication(kernel, multiply, {rows, columns}, padded_k);
         }
       }
     }
