@@ -1,4 +1,4 @@
-// A product whose rows or K come in groups. Each is a batch to the product that multiplies it.
+// A product whose rows or K come in groups. An inner product multiplies each group, as one of its batches.
 #include <algorithm>
 #include <vector>
 
@@ -7,7 +7,7 @@
 namespace fusemm::cpu {
 namespace {
 
-/// To all but the operands, groups of rows are one batch.
+/// The inner product takes each group of rows for a batch. This shows the sink the step's one batch instead.
 class OneBatch final : public Sink {
  public:
   explicit OneBatch(Sink& sink) : sink_(sink) {}
@@ -41,11 +41,8 @@ class GroupedProduct final : public TileProduct {
     if (groups_.axis == lower::Groups::Axis::rows) return run_rows(call, tile, k_range, scratch, sink);
     // A part of all K stands for the same share of the group's.
     const std::int64_t start = end_of(call, tile.batch - 1);
-    const std::int64_t count = end_of(call, tile.batch) - start;
-    const auto share = [&](std::int64_t k) {
-      return static_cast<std::int64_t>(__int128_t{k} * count / extent_);
-    };
-    const Range own{start + share(k_range.first), share(k_range.end()) - share(k_range.first)};
+    Range own = same_share(k_range, extent_, end_of(call, tile.batch) - start);
+    own.first += start;
     own.count > 0 ? each_->run(call, tile, own, scratch, sink) : give_zeros(tile, sink);
   }
 

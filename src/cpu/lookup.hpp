@@ -1,4 +1,4 @@
-// Where the elements of an access lie, if an index has a say in that.
+// Where the elements of an access lie, if it may have a lookup.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +15,7 @@ void for_each_entry(const lower::Access& access, const Block& block, const Visit
   const std::int64_t height = lower::is_broadcast(index.row) ? block.rows.count : 1;
   const std::int64_t width = lower::is_broadcast(index.column) ? block.columns.count : 1;
   for (std::int64_t row = 0; row < block.rows.count; row += height) {
-    const std::int64_t start =
-        index.offset + offset_at(index.batch, block.batch) + offset_at(index.row, block.rows.first + row);
+    const std::int64_t start = row_offset(index, block.batch, block.rows.first + row);
     for (std::int64_t column = 0; column < block.columns.count; column += width) {
       const std::int64_t entry = start + offset_at(index.column, block.columns.first + column);
       for_each_patch(access.map,
@@ -30,7 +29,7 @@ void for_each_entry(const lower::Access& access, const Block& block, const Visit
   }
 }
 
-/// For any access but a list's. It leaves out what a store skips.
+/// The patches of any access whose lookup is not a `list`. Elements that a store skips are left out.
 template <class Visit>
 void for_each_patch(const Call& call, const lower::Access& access, const Block& block, const Visit& visit) {
   if (!access.lookup) return for_each_patch(access.map, block, visit);

@@ -58,7 +58,7 @@ void cut_tiles(const Step& step, Schedule& schedule) {
   schedule.shares[schedule.swapped ? 2 : 1] = ceil_div(schedule.swapped ? step.columns : step.rows, lines);
 }
 
-/// Fewer where each may keep a state for many outputs of a reduction.
+/// Fewer if the step has reductions with many outputs, since each task keeps a state for every one.
 std::int64_t tasks_for_each_thread(const Step& step) {
   constexpr std::int64_t kStatesForEachThread = 1 << 15;
   std::int64_t tasks = 64;
@@ -110,7 +110,8 @@ Schedule without_blocking(const Step& step, const Machine& machine, SumOrder ord
   return with_tasks(step, machine, schedule);
 }
 
-/// Plans for batches somewhat larger than the mean group. Tiles span several, so that few groups are cut.
+/// Plans as if each group of rows were a batch, of about twice the mean size. A tile then spans several
+/// groups, so that few are cut.
 ScheduleChoice choose_for_groups(const Step& step, const Machine& machine, const Config& pinned,
                                  SumOrder order) {
   constexpr std::int64_t kGroupsInATile = 4;
@@ -130,7 +131,7 @@ bool can_stream(const Roles& roles, const Schedule& schedule) {
   return schedule.packs_streamed || roles.streams_in_place();
 }
 
-/// For a schedule whose operands no micro-kernel can read as it leaves them.
+/// Why no micro-kernel can read the operands that the schedule leaves unpacked.
 Rejection explain_packing(const Step& step, const Schedule& schedule,
                           std::span<const MicroKernel* const> kernels) {
   const bool swapped = schedule.swapped;
@@ -212,8 +213,8 @@ std::vector<Config> list_candidates(const Step& step, const Machine& machine, co
   return candidates;
 }
 
-std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machine, const Config& config,
-                                         SumOrder order) {
+std::variant<EstimatedSchedule, Rejection> derive(const Step& step, const Machine& machine,
+                                                  const Config& config, SumOrder order) {
   const std::int64_t k = longest_segment(*step.product).k;
   const std::array<int, 3>& tile = *config.tile;
   const bool swapped = *config.swap_operands;
@@ -237,8 +238,7 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
 
   schedule.keeps_resident = schedule.block_k == k;
   const std::vector<const MicroKernel*> kernels = micro_kernels_for(step, machine, swapped, order);
-  std::optional<Schedule> best;
-  double least = 0;
+  std::optional<EstimatedSchedule> best;
   for (const MicroKernel* kernel : kernels) {
     const Roles roles(step, swapped, *kernel);
     if (!can_stream(roles, schedule) ||
@@ -246,10 +246,8 @@ std::variant<Schedule, Rejection> derive(const Step& step, const Machine& machin
       continue;
     schedule.kernel = kernel;
     const Schedule shared = with_tasks(step, machine, schedule);
-    if (const double cycles = estimate(step, machine, shared); !best || cycles < least) {
-      best = shared;
-      least = cycles;
-    }
+    const double cycles = estimate(step, machine, shared);
+    if (!best || cycles < best->cycles) best = {shared, cycles};
   }
   if (!best) return explain_packing(step, schedule, kernels);
   return *best;
@@ -271,9 +269,9 @@ ScheduleChoice choose(const Step& step, const Machine& machine, const Config& pi
       auto& known = choice.rejections;
       if (std::find(known.begin(), known.end(), rejection->reason) == known.end())
         known.push_back(rejection->reason);
-    } else if (const double cycles = estimate(step, machine, std::get<Schedule>(derived)); cycles < least) {
+    } else if (const auto& [schedule, cycles] = std::get<EstimatedSchedule>(derived); cycles < least) {
       least = cycles;
-      choice.schedule = std::get<Schedule>(derived);
+      choice.schedule = schedule;
     }
   }
   if (choice.schedule.loop == Schedule::Loop::none) {

@@ -14,8 +14,8 @@
 
 namespace fusemm::cpu {
 
-/// Streamed lines that are whole chunks when they become columns. Twice as many are whole panels of any
-/// micro-kernel.
+/// This many streamed lines are whole chunks once they are transposed into columns. Twice as many are whole
+/// panels of any micro-kernel.
 inline constexpr std::int64_t kLineGroup = 48;
 
 /// Whether the planner may sum in the order that is fastest, or only in that of sum_order.hpp.
@@ -47,10 +47,9 @@ struct Schedule {
   bool swapped = false;
   bool packs_streamed = false;
   bool packs_resident = false;
-  bool keeps_resident =
-      false;  ///< K is one block, so one tile after another can use the same resident block.
+  bool keeps_resident = false;  ///< K is one block, so consecutive tiles can share a resident block.
   int threads = 1;
-  /// A task takes a share of the batches, of the tiles down and of the tiles across. These many of each.
+  /// Into how many shares the batches, the tiles down and the tiles across are cut. A task takes one of each.
   std::array<std::int64_t, 3> shares = {1, 1, 1};
 
   [[nodiscard]] std::int64_t tasks() const { return shares[0] * shares[1] * shares[2]; }
@@ -67,8 +66,14 @@ const lower::Step* largest_product(const lower::Pipeline& pipeline);
 std::vector<Config> list_candidates(const lower::Step& step, const Machine& machine, const Config& pinned,
                                     SumOrder order);
 
-std::variant<Schedule, Rejection> derive(const lower::Step& step, const Machine& machine,
-                                         const Config& config, SumOrder order);
+struct EstimatedSchedule {
+  Schedule schedule;
+  double cycles = 0;
+};
+
+/// The config with the cheapest of the micro-kernels that can run it.
+std::variant<EstimatedSchedule, Rejection> derive(const lower::Step& step, const Machine& machine,
+                                                  const Config& config, SumOrder order);
 
 struct ScheduleChoice {
   Schedule schedule;
@@ -92,7 +97,7 @@ double least_cycles(const lower::Step& step, const Machine& machine);
 /// From the least cycles of its steps, at a nominal clock.
 target::CallEstimate estimate_of(const lower::Pipeline& pipeline, const Machine& machine);
 
-/// From start to end, for a schedule that derive() gave.
+/// From start to end, for a Loop::blocked schedule whose tasks have been shared out.
 double estimate(const lower::Step& step, const Machine& machine, const Schedule& schedule);
 
 }  // namespace fusemm::cpu

@@ -48,7 +48,7 @@ class Chooser {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
     if (sources_.stored[id].is_needed) {
-      if ((kind == OpKind::layout && node.op != Op::concat) || node.op == Op::with_zero_gradient) {
+      if (is_strided_view(node) || node.op == Op::with_zero_gradient) {
         sources_.stored[node.operands[0]].is_needed = true;
       } else if (is_worth_gathering_again(node)) {
         for (const NodeId operand : ir::operands_of(node)) sources_.stored[operand].is_needed = true;
@@ -74,7 +74,7 @@ class Chooser {
   }
 
  private:
-  /// Whether the node takes only arithmetic on what the chain rule needs anyway. Its operands are known.
+  /// Whether the node is only arithmetic on what the chain rule needs anyway. Its operands have been visited.
   [[nodiscard]] bool follows_from_needed(const ir::Node& node) const {
     const OpKind kind = ir::info(node.op).kind;
     return (kind == OpKind::source || kind == OpKind::layout || kind == OpKind::pointwise) &&
@@ -88,8 +88,8 @@ class Chooser {
            });
   }
 
-  /// Such as an activation: the epilogue that applies its slope loads all that it takes to make it again. A
-  /// conversion of arguments alone would cost a pass of its own.
+  /// Whether an operand is cheaper to compute again than to save. An activation is: the epilogue that applies
+  /// its slope loads all that it needs. A conversion of arguments alone is not, since it would cost a pass.
   [[nodiscard]] bool is_cheap_operand(NodeId id) const {
     const ir::Node& node = graph_.nodes[id];
     return ir::info(node.op).kind == OpKind::pointwise && after_sum_[id] && !must_be_stored_[id] &&
@@ -97,7 +97,8 @@ class Chooser {
            std::ranges::count(outputs_, id, &Output::node) == 0;
   }
 
-  /// Only the gradient of a product is content with an operand that differs in its last bits.
+  /// Marks the operands whose stored bits matter. Only a product's gradient can do with one that differs in
+  /// its last bits.
   void note_readers(NodeId id) {
     const ir::Node& node = graph_.nodes[id];
     const OpKind kind = ir::info(node.op).kind;
@@ -124,8 +125,7 @@ class Chooser {
   }
 
   [[nodiscard]] bool is_view_of_input(NodeId id) const {
-    while (ir::info(graph_.nodes[id].op).kind == OpKind::layout && graph_.nodes[id].op != Op::concat)
-      id = graph_.nodes[id].operands[0];
+    while (is_strided_view(graph_.nodes[id])) id = graph_.nodes[id].operands[0];
     return graph_.nodes[id].op == Op::input;
   }
 
@@ -143,7 +143,7 @@ class Chooser {
     const bool is_fragile = node.dtype == DType::boolean && after_reduction_[id] &&
                             !is_integer(graph_.nodes[node.operands[0]].dtype);
     if (is_reduced(node) || node.op == Op::topk_positions) return save(exact);
-    // The rows that a norm takes cost no more to keep than the product in them, and are one load.
+    // Saving a norm's input costs no more than saving the product that it is made from, and is one load.
     if (is_normalised_[id] && after_sum_[id] && !follows_from_needed(node) && !is_product(node))
       return save(enough);
     if (may_round_ && joins_products(node)) return save(enough);
@@ -157,10 +157,8 @@ class Chooser {
       operand_form = &sources_.stored;
     } else if (is_product(node)) {
       // Logits are fused with their reduction so as never to be stored.
-      const int last = node.shape.size() - 1;
-      const Dims& left = graph_.nodes[node.operands[0]].shape;
-      const bool is_wide = node.shape[last] > left[left.size() - 1];
-      if (!must_be_exact_[id] || !is_wide) return save(enough);
+      const bool is_wider_than_k = row_length(node) > k_of(graph_, node);
+      if (!must_be_exact_[id] || !is_wider_than_k) return save(enough);
       operand_form = &sources_.stored;
     }
     const int count = node.op == Op::with_zero_gradient ? 1 : ir::info(node.op).operands;

@@ -15,7 +15,6 @@ namespace {
 
 bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 bool is_narrow_integer(DType dtype) { return is_integer(dtype) && register_type(dtype) != dtype; }
-bool is_conversion(Op op) { return op == Op::promote || op == Op::cast; }
 
 /// The operands whose elements the node only moves.
 std::span<const NodeId> moved_operands(const Node& node) {
@@ -24,8 +23,8 @@ std::span<const NodeId> moved_operands(const Node& node) {
   return info(node.op).kind == OpKind::layout ? operands_of(node) : std::span<const NodeId>();
 }
 
-/// The operands among whose elements the node chooses, signs aside. It makes no difference whether those are
-/// rounded or it is.
+/// The operands whose elements the node chooses among, signs aside.
+/// Rounding them gives the same as rounding it.
 std::span<const NodeId> chosen_operands(const Node& node) {
   switch (node.op) {
     case Op::where: return operands_of(node).subspan(1);
@@ -138,7 +137,7 @@ class Rounder {
            std::all_of(chosen.begin(), chosen.end(), [&](NodeId operand) { return facts_[operand].fits; });
   }
 
-  /// A wider value has that of the values it is chosen from, if they agree.
+  /// The node's 16-bit type. A wider node takes that of the values that it chooses among, if they agree.
   [[nodiscard]] std::optional<DType> half_of(const Node& user) const {
     if (is_half(user.dtype)) return user.dtype;
     const std::span<const NodeId> chosen = chosen_operands(user);
@@ -166,7 +165,7 @@ class Rounder {
     bool meets_rounded = false;
     for (const NodeId operand : operands_of(comparison)) {
       const Facts& facts = facts_[operand];
-      // The formula that it chooses is of the unrounded value.
+      // A test against 0 that only chooses a formula stays unrounded, as that formula's operand does.
       if (facts.number == 0 && facts_[id].only_steers) return false;
       const bool is_infinite = facts.number && is_half(dtype) && std::isinf(rounded_to(dtype, *facts.number));
       meets_rounded |= is_infinite || facts.is_stored || facts.shows;
@@ -199,7 +198,7 @@ Value as_stored(const Value& x, DType dtype) {
   if (literal && is_floating(x.dtype()) && is_floating(dtype))
     return filled(x.shape(), dtype, {.real = rounded_to(dtype, literal->real)});
   if (dtype == DType::boolean) return cast(x, dtype);
-  return make({.op = Op::cast, .dtype = dtype, .shape = x.shape(), .attributes = {1}}, {x});
+  return make({.op = Op::cast, .dtype = dtype, .shape = x.shape(), .attributes = {mark::kAsStored}}, {x});
 }
 
 std::optional<std::vector<Value>> with_needed_roundings(const Graph& graph) {

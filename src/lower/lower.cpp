@@ -1,15 +1,14 @@
 #include "lower/lower.hpp"
 
 #include <algorithm>
-#include <iterator>
 #include <set>
 
-#include "core/dtype.hpp"
 #include "fusemm/error.hpp"
 #include "ir/moved_norms.hpp"
 #include "ir/sliced_operands.hpp"
 #include "lower/chunks.hpp"
 #include "lower/coded_operand.hpp"
+#include "lower/detours.hpp"
 #include "lower/node_traits.hpp"
 #include "lower/passes.hpp"
 #include "lower/split_products.hpp"
@@ -17,64 +16,11 @@
 namespace fusemm::lower {
 namespace {
 
-/// Storing one product can make another repeat. What still repeats after this many tries is left so.
+/// Storing one product can make another be computed twice. After this many sweeps, that is accepted.
 constexpr int kMostSweeps = 3;
 
-/// A value that reads more tensors and scalars is stored, since a kernel has few parameters and registers.
-constexpr std::size_t kMostSources = 32;
-
-/// By node: whether it is stored for that reason.
-std::vector<bool> nodes_of_many_sources(const ir::Graph& graph) {
-  std::vector<bool> stored(graph.nodes.size());
-  std::vector<std::vector<ir::NodeId>> sources(graph.nodes.size());
-  for (ir::NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
-    const ir::Node& node = graph.nodes[id];
-    const ir::OpInfo& op = ir::info(node.op);
-    // A step loads all but its own product.
-    const bool is_loaded =
-        is_product(node) || op.kind == ir::OpKind::indexing || op.kind == ir::OpKind::selection;
-    if (is_loaded) sources[id] = {id};
-    if (node.op == ir::Op::constant || is_loaded) continue;
-    for (int i = 0; i < op.operands; ++i) {
-      const std::vector<ir::NodeId>& theirs = sources[node.operands[i]];
-      std::vector<ir::NodeId> both;
-      std::set_union(sources[id].begin(), sources[id].end(), theirs.begin(), theirs.end(),
-                     std::back_inserter(both));
-      sources[id] = std::move(both);
-    }
-    stored[id] = op.kind == ir::OpKind::pointwise && sources[id].size() > kMostSources;
-    // Each view of a tensor is read apart from the others.
-    const bool is_view = op.kind == ir::OpKind::layout && sources[id].size() == 1;
-    if (op.operands == 0 || is_view || stored[id]) sources[id] = {id};
-  }
-  return stored;
-}
-
-/// Marks the products of which the steps compute over a quarter more than the whole. True if there are any.
-bool mark_repeated_products(const ir::Graph& graph, const Grouping& grouping, std::vector<bool>& stored) {
-  bool any = false;
-  for (const auto& [node, computed] : grouping.computed) {
-    const std::int64_t whole = element_count(graph.nodes[node].shape);
-    if (computed - whole > whole / 4) any = stored[node] = true;
-  }
-  return any;
-}
-
-/// Marks the sums that are added up in two orders, if a choice could then contradict itself: the largest of
-/// a normalised row would not be found in that row. True if there are any.
-bool mark_repeated_sums(const ir::Graph& graph, const Grouping& grouping, std::vector<bool>& stored) {
-  const std::vector<bool> decides = nodes_behind_choices(graph);
-  bool any = false;
-  for (const auto& [id, times] : grouping.reduced) {
-    const ir::Node& node = graph.nodes[id];
-    const bool rounds = is_floating(node.dtype) && node.op != ir::Op::amax && node.op != ir::Op::amin;
-    if (times > 1 && rounds && decides[id] && !stored[id]) any = stored[id] = true;
-  }
-  return any;
-}
-
-/// A value that one step reduces and a later one computes again, to hold it against the result, must have the
-/// same bits in both. Whether a multiply joins a sum depends on the rest of its step.
+/// A value that one step reduces, and a later one computes again to compare with the result, must have the
+/// same bits in both. So none contracts a multiply and an add, since that depends on the rest of its step.
 void keep_repeated_values_equal(std::vector<Step>& steps) {
   const auto feeds_later_step = [](const Step& step) {
     return std::any_of(step.reductions.begin(), step.reductions.end(), [](const Reduction& reduction) {
@@ -99,7 +45,7 @@ struct FusedPipeline {
   Fusions used = 0;
 };
 
-Draft draft_rewritten(const Problem& problem, const Limits& limits) {
+Draft sweep_into_steps(const Problem& problem, const Limits& limits) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
     Pieces swept = sweep(problem, limits, detours);
@@ -118,7 +64,7 @@ Draft draft_rewritten(const Problem& problem, const Limits& limits) {
   }
 }
 
-/// Only where an epilogue makes the rows is there a step to leave their sums of squares.
+/// A norm moves only if an epilogue makes its rows, since that epilogue must store their sums of squares.
 bool move_norms(Problem& problem, const Limits& limits) {
   if (!limits.moves_norms || limits.is_batch_invariant) return false;
   const std::vector<Traits> traits = traits_of(problem.graph, limits);
@@ -148,18 +94,18 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   return used;
 }
 
-Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
+Draft rewrite_and_sweep(Problem problem, Limits limits, bool transposes_codes) {
   const bool has_moved_norms = move_norms(problem, limits);
   spell_out_dequantize(problem);
   spell_out_decoding(problem, limits, transposes_codes);
   const Quantizing quantizing = spell_out_quantizing(problem, limits);
   unroll_gathered_sums(problem);
   share_accumulators(problem, limits.segments);
-  // Codes and their scales have their own places in the steps.
+  // Quantizing has already marked which codes and scales are kept.
   if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
     keep_intermediates(problem, limits);
   limits.halves_rows = limits.halves_rows && halve_rows(problem, limits);
-  Draft draft = draft_rewritten(problem, limits);
+  Draft draft = sweep_into_steps(problem, limits);
   if (limits.halves_rows) draft.used |= kHalvedRows;
   draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
@@ -167,29 +113,33 @@ Draft draft_whole(Problem problem, Limits limits, bool transposes_codes) {
   return draft;
 }
 
-/// The graph is a bare one.
+/// Without a loop over chunks. The graph has been through bare_graph().
 Draft draft_whole(const Problem& problem, const Limits& limits) {
   try {
-    return draft_whole(problem, limits, true);
+    return rewrite_and_sweep(problem, limits, true);
   } catch (const BrokenRows&) {
-    return draft_whole(problem, limits, false);
+    return rewrite_and_sweep(problem, limits, false);
   }
 }
 
-FusedPipeline lower_without(Fusions omitted, Problem problem, Limits limits) {
+Limits without(Fusions omitted, Limits limits) {
   if ((omitted & kRowReductions) != 0) limits.row_span = 0;
   if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
   if ((omitted & kPanels) != 0) limits.panels = 1;
   if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
   if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
-  // A product of one row joins a sum of one row, but not one that it is broadcast into.
+  // A product of one row could share the accumulators of a sum of one row, but not those of a larger batch.
   if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
   if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
   if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
   if ((omitted & kHalvedRows) != 0 || limits.is_batch_invariant) limits.halves_rows = false;
   if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
   if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
+  return limits;
+}
 
+FusedPipeline lower_without(Fusions omitted, Problem problem, const Limits& allowed) {
+  const Limits limits = without(omitted, allowed);
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   std::optional<ir::Graph> sliced;
   if ((omitted & kSlicedChains) == 0) sliced = ir::with_chains_sliced(problem.graph);
@@ -233,7 +183,7 @@ std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
       if (pipelines.empty()) throw;
       continue;  // Its further temporaries are too large.
     }
-    // What is worth omitting in 16 bits is found from the most fused lowering in 16 bits.
+    // kFp8Operands is omitted only from the first lowering. The 16-bit ones all follow from that branch.
     if (omitted != 0) used &= ~kFp8Operands;
     for (Fusions fusion = 1; fusion <= used; fusion *= 2) {
       if ((used & ~omitted & fusion) != 0) waiting.insert(omitted | fusion);

@@ -39,7 +39,7 @@ struct NarrowSide {
   };
   Origin origin = Origin::values;
   NodeId operand = 0;
-  NodeAxis source;  ///< What the operand is a view of, and K there.
+  NodeAxis source;  ///< The node that the operand is a view of, and its axis along K.
   DType codes = DType::e4m3;
   std::int64_t group = 0;  ///< 0 if the program applies the scales.
   OperandView view;        ///< Of an argument.
@@ -89,10 +89,7 @@ class Narrower {
     return sides[0].origin == origin || sides[1].origin == origin;
   }
 
-  [[nodiscard]] std::int64_t k_of(const ir::Node& product) const {
-    const Dims& left = nodes_[product.operands[0]].shape;
-    return left[left.size() - 1];
-  }
+  [[nodiscard]] std::int64_t k_of(const ir::Node& product) const { return ir::k_of(problem_.graph, product); }
 
   /// The same axis in what the node is a view of. Nothing, unless the view keeps all axes whole.
   [[nodiscard]] std::optional<NodeAxis> viewed(NodeAxis at) const {
@@ -117,16 +114,16 @@ class Narrower {
     return id;
   }
 
-  /// In the argument that it converts, or else as a step would compute it.
+  /// Whether the axis is contiguous in the argument that the node converts, or else in a row-major result.
   [[nodiscard]] bool is_contiguous(NodeAxis at) const {
     for (;; at.id = nodes_[at.id].operands[0]) {
       const ir::Node& node = nodes_[at.id];
       const bool is_last = at.axis == node.shape.size() - 1;
       if (node.op == Op::input && !is_buffer(node))
-        return problem_.arguments[node.attributes[0]].strides[at.axis] == 1;
+        return problem_.arguments[argument_position(node)].strides[at.axis] == 1;
       if (node.op == Op::permute) {
         at.axis = static_cast<int>(node.attributes[at.axis]);
-      } else if (node.op != Op::cast && node.op != Op::promote && node.op != Op::slice) {
+      } else if (!is_conversion(node.op) && node.op != Op::slice) {
         return is_last;
       }
     }
@@ -178,12 +175,12 @@ class Narrower {
     const ir::Node& product = nodes_[id];
     if (!limits_.quantizes_operands || lineages_[id].is_exponent || k_of(product) < kShortestFp8Side)
       return false;
-    // Either side may count the rows.
+    // The choice must not follow the number of rows, and either side may hold those.
     if (limits_.is_batch_invariant) return true;
     const NodeId right = source_of(product, 1).id;
     const std::int64_t rows =
         element_count(product.shape) / (element_count(nodes_[right].shape) / k_of(product));
-    return std::min(rows, product.shape[product.shape.size() - 1]) >= kShortestFp8Side;
+    return std::min(rows, row_length(product)) >= kShortestFp8Side;
   }
 
   /// Whether a main loop takes them, with the scales that it has to apply itself.
@@ -229,7 +226,7 @@ class Narrower {
            epilogue_spans(lineages_[id], run, nodes_[side.source.id].shape[side.source.axis], limits_);
   }
 
-  /// A tile holds no long row, but it does hold a group of one.
+  /// An epilogue cannot scale a long row, since no tile holds one. But it can scale groups of 128.
   void choose_groups(const ir::Node& product, NarrowSides& sides) const {
     if (limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
     for (NarrowSide& side : sides) {
@@ -238,7 +235,7 @@ class Narrower {
     }
   }
 
-  // Their expressions
+  // How they are rewritten
 
   /// With a row for each run along K. `x` has the source's elements.
   [[nodiscard]] Value as_matrix(const NarrowSide& side, const Value& x) const {
@@ -246,7 +243,7 @@ class Narrower {
     return reshape(runs, {-1, runs.size(-1)});
   }
 
-  /// The reverse, and on to the operand.
+  /// The reverse of as_matrix(), and then the operand's own layout ops.
   [[nodiscard]] Value as_operand(const NarrowSide& side, const Value& matrix) const {
     const auto& [id, axis] = side.source;
     const Dims& shape = nodes_[id].shape;
@@ -262,10 +259,10 @@ class Narrower {
     const std::int64_t run = side.group > 0 ? side.group : k;
     if (!is_read_across_[id] && spans(limits_, run)) {
       const bool is_kept = lineages_[id].in_epilogue && !fits_its_epilogue(side, run);
-      return fp8_in_one_pass(as_matrix(side, is_kept ? kept(x) : x), run);
+      return fp8_in_one_pass(as_matrix(side, is_kept ? ir::kept(x) : x), run);
     }
     // Arithmetic on arguments is cheaper to do twice than to store.
-    const Value loaded = lineages_[id].follows_product ? kept(x) : x;
+    const Value loaded = lineages_[id].follows_product ? ir::kept(x) : x;
     return fp8_in_two_passes(as_matrix(side, lineages_[id].follows_groups ? loaded : x),
                              as_matrix(side, loaded));
   }
@@ -300,7 +297,7 @@ class Narrower {
     const auto [codes, scales] = side.origin == Origin::values ? quantized_on_the_way(side, k_of(product))
                                                                : quantized_by_node(nodes_[source]);
     if (side.group > 0 || product.op == Op::grouped_mm) return {for_main_loop(codes, scales)};
-    return {for_main_loop(codes, {}), as_operand(side, expand(kept(scales), codes.shape()))};
+    return {for_main_loop(codes, {}), as_operand(side, expand(ir::kept(scales), codes.shape()))};
   }
 
   [[nodiscard]] Value product(const ir::Node& original, const NarrowSides& sides,
@@ -311,7 +308,7 @@ class Narrower {
       const auto [codes, scales] = operand_of(original, sides[index], has_tables);
       operands[index] = codes;
       if (!scales) continue;
-      // One may be huge where the other is tiny, so they meet each other first.
+      // One scale may be huge where the other is tiny, so they are multiplied together first.
       const Value own = slice(*scales, -1 - index, 0, 1);
       scale = scale ? *scale * own : own;
     }

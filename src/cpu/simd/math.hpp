@@ -33,7 +33,8 @@ class Exponential {
     return vanishes ? Vector{} : result;
   }
 
-  /// For x <= 0, in a sum that also has a term of 1: the smallest results may be too large to no effect.
+  /// A cheaper exp for x <= 0, in a sum that also has a term of 1. Tiny results come out too large,
+  /// but do not count.
   static Vector term(Vector x) {
     constexpr T kNegligible = kSingle ? -80 : -700;
     const Parts parts = split(x < kNegligible ? V::splat(kNegligible) : x);
@@ -99,7 +100,7 @@ class Functions {
       for (int lane = 0; lane < V::kLanes; ++lane) x[lane] = of_scalar<kOp>(x[lane]);
       return x;
     } else {
-      constexpr Saturation kRange = trusted_range(kOp);
+      constexpr TrustedRange kRange = trusted_range(kOp);
       const auto trusted = (x >= kRange.lowest) & (x <= kRange.highest);
       const typename Isa::template Batch<T> batch(trusted ? x : V::splat(1));
       Vector result = call<kOp>(batch).data;
@@ -121,7 +122,7 @@ class Functions {
   }
 
  private:
-  struct Saturation {
+  struct TrustedRange {
     T lowest;
     T highest;
   };
@@ -131,7 +132,7 @@ class Functions {
     return sizeof(T) == 4 || (op != Op::erf && op != Op::erfc && op != Op::sin && op != Op::cos);
   }
 
-  static constexpr Saturation trusted_range(Op op) {
+  static constexpr TrustedRange trusted_range(Op op) {
     constexpr T kLargest = std::numeric_limits<T>::max();
     switch (op) {
       // These two convert a multiple of x to an integer.

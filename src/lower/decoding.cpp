@@ -38,24 +38,25 @@ bool runs_down_rows(const OperandView& operand) {
          std::ranges::all_of(joined(operand.groups, operand.k), is_row);
 }
 
-/// The quantized argument that a node is, but for its layout and for casts that cost it no more than decoding
-/// may.
+/// The quantized argument under the node's layout ops and casts, if those change its type. Only casts that
+/// round no more than decoding may are followed.
 std::optional<ir::Node> cast_argument(const Problem& problem, ir::NodeId id) {
   constexpr int kLongestChain = 16;
   const DType dtype = problem.graph.nodes[id].dtype;
   for (int length = 0; length < kLongestChain && is_floating(dtype) && bits_of(dtype) >= 16; ++length) {
     const ir::Node& node = problem.graph.nodes[id];
     if (node.op == ir::Op::input)
-      return problem.arguments[node.attributes[0]].quantized && node.dtype != dtype ? std::optional(node)
-                                                                                    : std::nullopt;
-    const bool converts = (node.op == ir::Op::cast || node.op == ir::Op::promote) && node.dtype == dtype;
-    if (!converts && (ir::info(node.op).kind != ir::OpKind::layout || node.op == ir::Op::concat)) break;
+      return problem.arguments[argument_position(node)].quantized && node.dtype != dtype ? std::optional(node)
+                                                                                         : std::nullopt;
+    const bool converts = is_conversion(node.op) && node.dtype == dtype;
+    if (!converts && !is_strided_view(node)) break;
     id = node.operands[0];
   }
   return std::nullopt;
 }
 
-/// An operand that is cast, as autocast does, acts as the new type in the first place.
+/// Where a quantized operand is cast, as autocast does,
+/// drops the cast and has the argument act as the new type.
 ir::Graph without_operand_casts(const Problem& problem) {
   const ir::Graph& graph = problem.graph;
   return ir::flattened(ir::rewritten(graph, [&](ir::NodeId id, std::vector<Value> operands) {
@@ -79,9 +80,9 @@ struct Side {
   bool is_transposed = false;  ///< K then runs down its rows.
 };
 
-class Rewriter {
+class DecodingRewriter {
  public:
-  Rewriter(const Problem& problem, const Limits& limits, bool transposes)
+  DecodingRewriter(const Problem& problem, const Limits& limits, bool transposes)
       : problem_(problem), nodes_(problem.graph.nodes), limits_(limits), transposes_(transposes) {}
 
   ir::Graph run() {
@@ -95,7 +96,7 @@ class Rewriter {
   [[nodiscard]] Value rewrite(const ir::Node& node, std::span<const Value> operands) const {
     if (is_product(node) && !groups_split_k(node) && node.dtype != DType::f64) return product(node);
     if (node.op == ir::Op::input && element_count(node.shape) > 0) {
-      const auto position = static_cast<int>(node.attributes[0]);
+      const auto position = argument_position(node);
       const auto& form = problem_.arguments[position].quantized;
       if (form) return values_of(node, *form, position);
     }
@@ -132,7 +133,7 @@ class Rewriter {
     return ir::promote(sum, node.dtype);
   }
 
-  /// What the product leaves to the program.
+  /// The scales of one side that the program applies to the product.
   [[nodiscard]] std::optional<Value> scales_after(const Side& side, bool is_coded, int k_axis) const {
     if (!side.is_scaled_later) return is_coded ? stored(side).tensor_scale() : std::nullopt;
     const Value scales = stored(side).row_scales();
@@ -152,7 +153,7 @@ class Rewriter {
     std::vector operands{operand_of(sides[0], is_coded[0]), operand_of(sides[1], is_coded[1])};
     for (int index = 0; index < 2; ++index) {
       const Side& side = sides[index];
-      // The other operand follows the codes along K.
+      // The codes lie in their column order, so the other operand is gathered into that order along K.
       if (is_coded[index] && !side.is_transposed && side.view.form->has_column_order)
         operands[1 - index] = index_select(operands[1 - index], index - 2, stored(side).column_order(false));
     }
@@ -186,11 +187,10 @@ class Rewriter {
     if (!is_byte(left) || !is_byte(right)) return std::nullopt;
     if (is_integer(left.view.form->type) != is_integer(right.view.form->type)) return std::nullopt;
     if (!is_integer(left.view.form->type)) return DType::f32;
-    const Dims& shape = nodes_[left.node].shape;
-    return shape[shape.size() - 1] <= kLongestIntegerSum ? std::optional(DType::i32) : std::nullopt;
+    return row_length(nodes_[left.node]) <= kLongestIntegerSum ? std::optional(DType::i32) : std::nullopt;
   }
 
-  /// Both if they can be; otherwise the larger, which costs more to dequantize.
+  /// Which sides the main loop decodes: both if it can, or else the larger, which costs more to dequantize.
   [[nodiscard]] std::array<bool, 2> choose_coded(const Side& left, const Side& right) const {
     const auto size = [](const Side& side) { return side.can_stay_coded ? side.view.form->rows() : 0; };
     const bool left_first = !limits_.is_batch_invariant && size(left) > size(right);
@@ -240,7 +240,7 @@ void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes)
   }
   if (!has_codes) return;
   problem.graph = without_operand_casts(problem);
-  problem.graph = Rewriter(problem, limits, transposes).run();
+  problem.graph = DecodingRewriter(problem, limits, transposes).run();
 }
 
 }  // namespace fusemm::lower

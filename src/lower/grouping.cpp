@@ -1,4 +1,4 @@
-// From pieces to steps.
+// From pieces to steps: pieces of one generation and size are gathered into groups, and each is one step.
 #include <algorithm>
 #include <tuple>
 #include <utility>
@@ -29,18 +29,18 @@ struct Frame {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
   std::vector<Product> panels;         ///< Each as a product of its own.
-  std::vector<PieceOperands> sources;  ///< Of those.
+  std::vector<PieceOperands> sources;  ///< By panel.
   bool reduces_in_program = false;
   bool folds_rows = false;
   std::vector<Access> loads;
 
   /// Null, unless the product is a grouped one.
-  [[nodiscard]] const Groups* groups() const {
+  [[nodiscard]] const Groups* product_groups() const {
     return panels.empty() || !panels.front().groups ? nullptr : &*panels.front().groups;
   }
 };
 
-struct Group {
+struct PieceGroup {
   const Piece* first;
   Frame frame;
   std::vector<Step> members;
@@ -74,7 +74,7 @@ bool add_panels(Frame& frame, const Product& product, const PieceProduct& source
   return can_pair(frame.sources.front(), frame.sources.back());
 }
 
-/// Whether both load all of some tensor.
+/// Whether the step and the frame load some full matrix in the same way.
 bool shares_a_load(const Step& step, const Frame& frame) {
   return std::ranges::any_of(step.loads, [&](const Access& load) {
     return !is_broadcast(load.map.row) && !is_broadcast(load.map.column) &&
@@ -82,7 +82,8 @@ bool shares_a_load(const Step& step, const Frame& frame) {
   });
 }
 
-/// Codes that may be stored across the order of their loads need a kernel that is shaped for it.
+/// A part that makes fp8 codes may store them transposed, which takes a kernel of its own shape. So it joins
+/// only plain steps with which it shares a load.
 bool suits_codes(const Part& part, const Frame& frame) {
   if (!part.piece->follows_loads || part.step.product || has_reductions(part.step)) return true;
   return frame.panels.empty() && !frame.reduces_in_program && shares_a_load(part.step, frame);
@@ -93,7 +94,7 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   const auto& source = part.piece->structure.product;
   auto step = (source ? narrowed : regrouped)(part.step, frame.rows, frame.columns);
   if (!step || (source && !add_panels(frame, step->product.value(), *source))) return std::nullopt;
-  const Groups* const groups = frame.groups();
+  const Groups* const groups = frame.product_groups();
   if (groups != nullptr && groups->axis == Groups::Axis::rows &&
       std::ranges::any_of(step->reductions, &Reduction::over_rows))
     return std::nullopt;
@@ -115,7 +116,7 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
 }
 
 /// Adds all of `parts`, or none.
-bool try_join(Group& group, std::initializer_list<const Part*> parts, const Limits& limits) {
+bool try_join(PieceGroup& group, std::initializer_list<const Part*> parts, const Limits& limits) {
   if (group.members.size() + parts.size() > kMostOutputs) return false;
   Frame frame = group.frame;
   std::vector<Step> steps;
@@ -143,7 +144,7 @@ std::optional<Piece> cut_into_pair(Piece& piece, std::int64_t distance) {
 }
 
 /// Fits a whole product, as two halves, to a group that works on halves of it.
-bool try_join_halves(Group& group, const Piece& whole, const Limits& limits) {
+bool try_join_halves(PieceGroup& group, const Piece& whole, const Limits& limits) {
   const auto& model = group.first->structure.product;
   const auto& product = whole.structure.product;
   if (!model || !product || product->panels.size() > 1 ||
@@ -176,7 +177,7 @@ bool may_work_in_place(const Step& step) {
   return false;
 }
 
-/// Within a generation.
+/// The order of the steps of one generation.
 enum class Turn : std::uint8_t {
   early,  ///< A sum by index, which frees more memory than it fills.
   any,
@@ -205,15 +206,15 @@ bool can_run_earlier(const Piece& piece) {
          piece.target.buffer.kind == Buffer::Kind::temporary && !piece.target.lookup;
 }
 
-/// Whether a product's epilogue loads all that the step does, as it does when a backward pass makes an
-/// activation again.
-bool reads_the_same(const Step& step, const Group& group) {
+/// Whether a product's epilogue loads all that the step does,
+/// as it does when a backward pass makes an activation again.
+bool reads_the_same(const Step& step, const PieceGroup& group) {
   return !group.frame.panels.empty() && std::ranges::all_of(step.loads, [&](const Access& load) {
     return std::ranges::count(group.frame.loads, load.buffer, &Access::buffer) > 0;
   });
 }
 
-bool spares_loads(const Step& step, const Group& group) {
+bool spares_loads(const Step& step, const PieceGroup& group) {
   if (!group.frame.panels.empty() || step.loads.empty()) return reads_the_same(step, group);
   return std::ranges::any_of(step.loads, [&](const Access& load) {
     return !is_broadcast(load.map.column) &&
@@ -238,7 +239,7 @@ class Grouper {
     std::multimap<std::pair<int, Turn>, Step> in_order;
     for (const auto& [generation, step] : inversions)
       in_order.emplace(std::pair(-generation, Turn::early), step);
-    for (Group& group : groups_) {
+    for (PieceGroup& group : groups_) {
       Step step = merge(group.members, paired(group.frame.panels));
       for (const PieceOperands& panel : group.frame.sources)
         grouping.computed[panel.product] += elements_of(step);
@@ -256,9 +257,11 @@ class Grouper {
   int place(const Part& part) {
     const int generation = part.piece->generation;
     const std::int64_t elements = elements_of(part.step);
-    const auto joins = [&](Group* group) { return try_join(*group, {&part}, limits_); };
-    const auto joins_in_halves = [&](Group* group) { return try_join_halves(*group, *part.piece, limits_); };
-    const auto joins_early = [&](Group* group) {
+    const auto joins = [&](PieceGroup* group) { return try_join(*group, {&part}, limits_); };
+    const auto joins_in_halves = [&](PieceGroup* group) {
+      return try_join_halves(*group, *part.piece, limits_);
+    };
+    const auto joins_early = [&](PieceGroup* group) {
       const bool follows = part.piece->follows_loads && shares_a_load(part.step, group->frame);
       return (follows || reads_the_same(part.step, *group)) && joins(group);
     };
@@ -273,20 +276,22 @@ class Grouper {
         return earlier;
       }
     }
-    // A large part has a kernel that is shaped for it, unless another step spares it some loads.
+    // A large part is faster in a kernel of its own, unless joining another step saves it loads.
     constexpr std::int64_t kWorthAPass = 1 << 21;
-    const bool is_choosy = limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
-    const auto joins_willingly = [&](Group* group) {
-      return (!is_choosy || spares_loads(part.step, *group)) && joins(group);
+    const bool prefers_own_kernel =
+        limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
+    const auto joins_if_it_pays = [&](PieceGroup* group) {
+      return (!prefers_own_kernel || spares_loads(part.step, *group)) && joins(group);
     };
     const auto finds_halves = [&] {
       return elements % 2 == 0 && any_recent(generation, elements / 2, joins_in_halves);
     };
-    // As a second panel of another product of its size, a product of halved rows would be made twice.
+    // Halves go first here. Joined whole, as the second panel of another product,
+    // this one would be computed twice.
     if (limits_.halves_rows && finds_halves()) return generation;
-    if (any_recent(generation, elements, joins_willingly)) return generation;
+    if (any_recent(generation, elements, joins_if_it_pays)) return generation;
     if (!limits_.halves_rows && finds_halves()) return generation;
-    Group& group = groups_.emplace_back(Group{part.piece, {part.step.rows, part.step.columns}});
+    PieceGroup& group = groups_.emplace_back(PieceGroup{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
     group.updates = part.piece->updates.has_value();
     group.reductions = part.piece->reductions;
@@ -294,7 +299,7 @@ class Grouper {
     return generation;
   }
 
-  /// What a piece loads may have moved since the sweep.
+  /// As Piece::first_dependency, but the pieces that it loads from may have moved to other generations since.
   [[nodiscard]] int first_dependency(const Part& part) const {
     if (!part.piece->follows_loads || !lookups_of(part.step).empty()) return part.piece->first_dependency;
     int first = std::numeric_limits<int>::max();
@@ -307,7 +312,7 @@ class Grouper {
     return first;
   }
 
-  /// In the order of their addresses.
+  /// The panels as one product, in the order of their addresses.
   static std::optional<Product> paired(std::vector<Product> panels) {
     if (panels.empty()) return std::nullopt;
     std::ranges::stable_sort(panels, {}, [](const Product& panel) {
@@ -320,15 +325,15 @@ class Grouper {
 
   template <class Accepts>
   bool any_recent(int generation, std::int64_t elements, Accepts accepts) {
-    const std::vector<Group*>& groups = by_size_[{generation, elements}];
+    const std::vector<PieceGroup*>& groups = by_size_[{generation, elements}];
     return std::any_of(groups.end() - std::min(std::ssize(groups), kGroupsTried), groups.end(), accepts);
   }
 
   Limits limits_;
   bool shares_loads_ = false;
   std::map<int, int> written_in_;  ///< By temporary: the last generation that writes it.
-  std::deque<Group> groups_;
-  std::map<std::pair<int, std::int64_t>, std::vector<Group*>> by_size_;  ///< By generation and elements.
+  std::deque<PieceGroup> groups_;
+  std::map<std::pair<int, std::int64_t>, std::vector<PieceGroup*>> by_size_;  ///< By generation and elements.
 };
 
 }  // namespace
