@@ -14,6 +14,9 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The public headers mark what they declare as visible.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
@@ -43,6 +46,20 @@ target_include_directories(fusemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_link_libraries(fusemm PRIVATE $<BUILD_INTERFACE:fusemm_internal>)
 
 add_subdirectory(src)
+
+# The whole static library, linked again. Exit handlers and the driver's callbacks point into it, so dlclose must
+# leave it loaded. Before 1.0, each minor version may change the binary interface.
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+add_library(fusemm_shared SHARED ${exports})
+add_library(fusemm::shared ALIAS fusemm_shared)
+set_target_properties(
+  fusemm_shared PROPERTIES OUTPUT_NAME fusemm EXPORT_NAME shared LINKER_LANGUAGE CXX LINK_DEPENDS ${exports}
+                           VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_compile_features(fusemm_shared PUBLIC cxx_std_20)
+target_include_directories(fusemm_shared PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(fusemm_shared PRIVATE -Wl,--whole-archive fusemm -Wl,--no-whole-archive)
+target_link_options(fusemm_shared PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+
 include(cmake/install.cmake)
 
 if(FUSEMM_CLI)

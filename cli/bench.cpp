@@ -1,6 +1,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "api/bound_call.hpp"
 #include "call.hpp"
 #include "core/dtype.hpp"
 #include "core/naming.hpp"
@@ -107,7 +108,7 @@ ordered_json measure(BenchCase& problem, double seconds) {
     return form.transposed ? quantized.transposed() : quantized;
   });
   const auto variant = call.traced().variant_to_run(call.operands(), nullptr);
-  const std::function<void()> launch = variant->prepare(call.operands(), {});
+  const std::function<void()> launch = Launch(api::BoundCall(variant, call.operands(), {}));
   launch();
   const double microseconds = tune::race(*rig, {&launch, 1}, seconds)[0] * 1e6;
 

@@ -8,6 +8,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB simd_sources cpu/simd/*.cpp)
 file(GLOB model_sources */model/*.cpp)
 list(REMOVE_ITEM sources ${simd_sources} ${model_sources})
+if(SKBUILD) # Nothing in a wheel uses the C interface.
+  file(GLOB c_sources c/*.cpp)
+  list(REMOVE_ITEM sources ${c_sources})
+endif()
 target_sources(fusemm PRIVATE ${sources})
 
 # Under CMAKE_UNITY_BUILD, each folder is one translation unit, and all main loops together are one. Local names

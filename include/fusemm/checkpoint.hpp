@@ -7,16 +7,12 @@
 #include <variant>
 #include <vector>
 
+#include "fusemm/memory.hpp"
 #include "fusemm/quantized.hpp"
 #include "fusemm/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
-
-/// A row-major tensor and its memory, which copies share.
-struct OwnedTensor {
-  TensorView view;
-  std::shared_ptr<void> memory;
-};
 
 /// A quantized weight is [outputs, inputs], or a stack of those. A plain tensor is as its file has it.
 using CheckpointTensor = std::variant<Quantized, OwnedTensor>;
@@ -31,7 +27,11 @@ class Checkpoint {
   Checkpoint(const Checkpoint&) = default;
   Checkpoint& operator=(const Checkpoint&) = default;
 
-  /// Of every tensor before quantizing, sorted.
+  /// The values of config.json, under names such as "hidden_size" and "rope_scaling.factor". A string comes
+  /// without its quotes, a null is left out, and any other value is in JSON.
+  [[nodiscard]] const std::map<std::string, std::string>& settings() const;
+
+  /// The name that each tensor had before quantizing, sorted.
   [[nodiscard]] const std::vector<std::string>& names() const;
   [[nodiscard]] bool is_quantized(const std::string& name) const;
   [[nodiscard]] Dims shape(const std::string& name) const;
@@ -52,3 +52,4 @@ std::map<std::string, CheckpointTensor> load_checkpoint(const std::string& folde
                                                         const MemoryOptions& memory = {});
 
 }  // namespace fusemm
+#pragma GCC visibility pop

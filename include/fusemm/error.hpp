@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 /// The base of everything that fusemm throws.
@@ -42,3 +43,4 @@ using InterruptCheck = int (*)();
 void set_interrupt_check(InterruptCheck check);
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -19,14 +19,22 @@
 #include "fusemm/tensor.hpp"
 #include "fusemm/value.hpp"
 
+// The library's own types, which are not exported.
+namespace fusemm {
+struct QuantizedForm;
+namespace api {
+class BoundCall;
+}
+namespace cuda {
+class Lease;
+}
+}  // namespace fusemm
+
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 class Packed;
 class Quantized;
-struct QuantizedForm;
-namespace cuda {
-class Lease;
-}
 
 /// A tensor, plain, quantized or packed, or a scalar whose value may change from call to call.
 class Argument {
@@ -90,21 +98,32 @@ struct CallOptions {
   std::size_t workspace_bytes = 0;
 };
 
-/// A compiled call with its tensors and workspace bound. Running it neither allocates nor compiles. Copies
-/// share the workspace, so runs must not overlap in time. It may run on any stream, and be dropped at any
-/// time: its own workspace and its quantized arguments last until its runs, and the graphs that captured
-/// them, are done.
+/// A compiled call with its tensors and workspace bound. Running it neither allocates nor compiles. It may
+/// run on any stream, and be dropped at any time: its own workspace and its quantized arguments last until
+/// its runs, and the graphs that captured them, are done.
+///
+/// A copy has its own addresses and shares the workspace, so the runs of all copies must not overlap in time.
 class Launch {
  public:
-  struct State;
-  explicit Launch(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  explicit Launch(const api::BoundCall& call);
+  ~Launch();
+  // There is no move, so that no Launch is ever empty.
+  Launch(const Launch& other);
+  Launch& operator=(const Launch& other);
 
   /// Runs on the stream that it was prepared with.
   void operator()() const;
   void operator()(void* stream) const;
 
+  /// Gives later runs other addresses and scalars and, unless it is null, another workspace. Runs that are
+  /// queued or captured keep the old ones. It plans and compiles nothing, so all else must be as it was
+  /// prepared, with no worse alignment. If it throws, the launch is as it was. No other thread may be using
+  /// this copy.
+  void rebind(List<Argument> arguments, List<TensorView> results, void* workspace = nullptr,
+              std::size_t workspace_bytes = 0);
+
  private:
-  std::shared_ptr<const State> state_;
+  std::unique_ptr<api::BoundCall> call_;
 };
 
 struct Gradient;
@@ -217,3 +236,4 @@ void addmm(const TensorView& c, const Argument& a, const Argument& b, const Tens
            double beta = 1, const Options& options = {}, const CallOptions& call = {});
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include "fusemm/checkpoint.hpp"
 #include "fusemm/error.hpp"
 #include "fusemm/function.hpp"
+#include "fusemm/memory.hpp"
 #include "fusemm/options.hpp"
 #include "fusemm/packed.hpp"
 #include "fusemm/plan.hpp"

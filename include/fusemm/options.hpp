@@ -10,6 +10,7 @@
 #include "fusemm/tensor.hpp"
 #include "fusemm/tiling.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 enum class Precision : std::uint8_t {
@@ -47,10 +48,10 @@ struct Config {
   std::optional<int> stages;                  ///< Operand tiles in flight.
   std::optional<int> epilogue_stages;         ///< Shared-memory buffers for each staged side input or output.
   std::optional<std::array<int, 2>> cluster;  ///< Blocks along m and n that share their operand loads.
-  std::optional<int> swizzle;                 ///< Tiles are walked in bands this many tiles high.
+  std::optional<int> swizzle;                 ///< Tiles are walked in raster groups of this many.
   std::optional<int> split_k;
   std::optional<bool> stream_k;
-  std::optional<bool> pingpong;       ///< Two teams take tiles in turn, each hiding the other's epilogue.
+  std::optional<bool> pingpong;       ///< Two consumer warpgroups take tiles in turn.
   std::optional<bool> swap_operands;  ///< Compute the transposed product.
   std::optional<bool> pack_a;         ///< Copy the left operand into a faster layout first.
   std::optional<bool> pack_b;         ///< The same for the right operand.
@@ -94,3 +95,4 @@ Backend parse_backend(std::string_view name);
 Mainloop parse_mainloop(std::string_view name);
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 
 #include "fusemm/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 class Argument;
@@ -35,3 +36,4 @@ class Packed {
 };
 
 }  // namespace fusemm
+#pragma GCC visibility pop

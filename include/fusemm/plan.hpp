@@ -6,6 +6,7 @@
 
 #include "fusemm/options.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 /// What a call would do.
@@ -27,3 +28,4 @@ struct Stats {
 Stats stats();
 
 }  // namespace fusemm
+#pragma GCC visibility pop

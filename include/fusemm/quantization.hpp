@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 enum class CodeType : std::uint8_t { int8, int4, int2, e4m3, e5m2, e2m1 };
@@ -46,3 +47,4 @@ ScaleType parse_scale_type(std::string_view name);
 BlockShape parse_block_shape(std::string_view name);
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,18 +9,12 @@
 #include <utility>
 
 #include "fusemm/function.hpp"
+#include "fusemm/memory.hpp"
 #include "fusemm/quantization.hpp"
 #include "fusemm/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
-
-/// How a Quantized is made. On a GPU, the work may still be queued when it is returned.
-struct MemoryOptions {
-  void* stream = nullptr;  ///< A cudaStream_t. The CPU ignores it.
-  /// Gives memory that is aligned to 16 bytes. Once freed, it must not be reused before the work that is
-  /// queued on the stream has run. Empty: fusemm finds its own.
-  std::function<std::shared_ptr<void>(std::size_t bytes, Device device)> allocate;
-};
 
 /// Weights that were quantized elsewhere.
 struct QuantizedParts {
@@ -41,8 +34,9 @@ struct QuantizedParts {
 };
 
 /// An argument that acts as a tensor of dtype() and shape(). It is immutable and cheap to copy, and copies
-/// share its memory. Any stream may use it as soon as it is made, and it may be dropped at any time: its
-/// memory lasts until the streams and captured graphs that read it are done.
+/// share its memory. On a GPU, the work that fills it may still be queued when it is returned. Any stream
+/// may use it at once, and it may be dropped at any time: its memory lasts until the streams and captured
+/// graphs that read it are done.
 class Quantized {
  public:
   struct State;
@@ -103,3 +97,4 @@ NamedQuantized load_compressed_tensors(const std::string& folder, Device device 
                                        const MemoryOptions& memory = {});
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 enum class DType : std::uint8_t { boolean, u8, i8, i16, i32, i64, e4m3, e5m2, f16, bf16, f32, f64 };
@@ -82,3 +83,4 @@ struct TensorView {
 };
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "fusemm/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace fusemm {
 
 /// The axis along which a core moves from one base block of the result to the next.
@@ -55,3 +56,4 @@ Tiling parse_tiling(std::string_view json);
 std::string to_string(const Tiling& tiling);
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -13,11 +13,13 @@
 #include "fusemm/quantization.hpp"
 #include "fusemm/tensor.hpp"
 
-namespace fusemm {
-
-namespace ir {
+// The library's own type, which is not exported.
+namespace fusemm::ir {
 struct Expression;
 }
+
+#pragma GCC visibility push(default)
+namespace fusemm {
 
 /// A tensor or a number in a function that is being traced. It holds no data, never changes, and is cheap
 /// to copy. Using it after its trace has ended, or in another trace, throws InvalidArgument.
@@ -339,3 +341,4 @@ Value update(const Value& argument, const Value& value);
 Value assign(const Value& x, const std::function<Value(const Value&)>& view, const Value& values);
 
 }  // namespace fusemm
+#pragma GCC visibility pop

@@ -93,10 +93,10 @@ class Function:
         given = () if out is None else call.with_updated(compiled.specialization, trace.outputs_in(out))
         return call.plan(compiled.specialization, compiled.labels, given)
 
-    def prepare(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Callable[[], Any]:
+    def prepare(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Prepared:
         """Compiles and binds now. Each call of the result reads the tensors' current contents."""
         arguments = Arguments.of(args, kwargs)
-        return Prepared(self._body, arguments.leaves, *self._trace_for(arguments, must_repeat=True), out)
+        return Prepared(self._body, arguments, *self._trace_for(arguments, must_repeat=True), out)
 
     def text(self, /, *args: Any, **kwargs: Any) -> str:
         """The traced program, in the form that `parse` takes."""
@@ -173,8 +173,8 @@ class _Bound(Function):
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self._parts[0].plan(self._parts[1], *args, **kwargs)
 
-    def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        return self._parts[0].prepare(self._parts[1], *args, **kwargs)
+    def prepare(self, /, *args: Any, **kwargs: Any) -> Prepared:
+        return self._parts[0].prepare(self._parts[1], *args, **kwargs)._of_method(self._parts[1])
 
     def text(self, /, *args: Any, **kwargs: Any) -> str:
         return self._parts[0].text(self._parts[1], *args, **kwargs)

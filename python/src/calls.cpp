@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 #include <vector>
 
+#include "api/bound_call.hpp"
 #include "api/specialization.hpp"
 #include "bindings.hpp"
 #include "core/dtype.hpp"
@@ -142,20 +143,42 @@ class CallArguments {
   }
 
   /// The launch keeps the workspace and every tensor alive, for as long as a stream or a graph needs them.
-  Launch prepare(const api::Specialization& traced, const nb::tuple& labels, const nb::tuple& outputs) {
+  api::BoundCall prepare(const api::Specialization& traced, const nb::tuple& labels,
+                         const nb::tuple& outputs) {
     const api::Operands operands = with_outputs(traced, labels, outputs);
     if (!is_on_gpu())
-      return on_host_threads([&] { return traced.variant_to_run(operands, nullptr)->prepare(operands, {}); });
+      return on_host_threads(
+          [&] { return api::BoundCall(traced.variant_to_run(operands, nullptr), operands, {}); });
 
     void* const stream = current_stream();
     const auto variant = without_gil([&] { return traced.variant_to_run(operands, stream); });
+    const std::shared_ptr<void> tensors = take_exported();
     const CallOptions call = with_workspace(*variant, stream);
-    const nb::tuple tensors = to_tuple(exported_);
-    const std::shared_ptr<void> owner = owned_by(tensors, tensors.ptr());
-    return without_gil([&] { return variant->prepare(operands, call, owner); });
+    const std::shared_ptr<void> workspace = call.workspace != nullptr ? take_exported() : nullptr;
+    api::BoundCall bound = without_gil([&] { return api::BoundCall(variant, operands, call, workspace); });
+    without_gil([&] { bound.hold(tensors, stream); });
+    return bound;
+  }
+
+  /// A copy of the launch, with these operands. Another thread may be running the launch itself.
+  api::BoundCall rebind(api::BoundCall launch, const api::Specialization& traced, const nb::tuple& labels,
+                        const nb::tuple& outputs) {
+    const api::Operands operands = with_outputs(traced, labels, outputs);
+    launch.rebind(operands.arguments, operands.results);
+    if (!is_on_gpu()) return launch;
+    void* const stream = current_stream();
+    const std::shared_ptr<void> tensors = take_exported();
+    without_gil([&] { launch.hold(tensors, stream); });
+    return launch;
   }
 
  private:
+  /// Owns the tensors that have been read since the last time.
+  std::shared_ptr<void> take_exported() {
+    const nb::tuple tensors = to_tuple(std::exchange(exported_, {}));
+    return owned_by(tensors, tensors.ptr());
+  }
+
   [[nodiscard]] bool is_on_gpu() const { return device_.kind == Device::Kind::cuda; }
 
   [[nodiscard]] api::Key operand_key() const {
@@ -400,11 +423,11 @@ void bind_calls(nb::module_& module) {
       .def("__init__", &finish_trace)
       .def_prop_ro("result_types", &result_types)
       .def_prop_ro("text", [](const api::Specialization& self) { return ir::to_text(self.graph()); });
-  nb::class_<Launch>(module, "Launch")
-      .def("run_on_host", [](const Launch& self) { on_host_threads([&] { self(); }); })
-      .def("run_on_stream", [](const Launch& self, nb::handle stream) {
+  nb::class_<api::BoundCall>(module, "Launch")
+      .def("run_on_host", [](const api::BoundCall& self) { on_host_threads([&] { self.run(nullptr); }); })
+      .def("run_on_stream", [](const api::BoundCall& self, nb::handle stream) {
         void* const address = to_stream(stream);
-        without_gil([&] { self(address); });
+        without_gil([&] { self.run(address); });
       });
   nb::class_<CallArguments>(module, "Call")
       .def(nb::init<nb::object, const nb::tuple&, const nb::tuple&, bool>())
@@ -417,7 +440,8 @@ void bind_calls(nb::module_& module) {
       .def("plan", &CallArguments::plan)
       .def("assume_new", &CallArguments::assume_new)
       .def("run", &CallArguments::run)
-      .def("prepare", &CallArguments::prepare);
+      .def("prepare", &CallArguments::prepare)
+      .def("rebind", &CallArguments::rebind);
   module.def("shortcut_key", &shortcut_key);
   module.def("run_if_warm", &run_if_warm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::arg().none());

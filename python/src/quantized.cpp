@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "api/cache.hpp"
+#include "api/memory.hpp"
 #include "bindings.hpp"
 #include "core/text.hpp"
 #include "dlpack.hpp"
@@ -30,8 +31,7 @@ TensorView view_of(nb::handle exported, const char* label) {
 /// `memory` has a `stream`, and an `allocate(bytes)` that gives GPU memory, exported.
 MemoryOptions options_of(nb::handle memory) {
   const auto allocate = [memory](std::size_t bytes, Device device) {
-    if (device.kind == Device::Kind::cpu)
-      return quantization::allocate(static_cast<std::int64_t>(bytes), device, {});
+    if (device.kind == Device::Kind::cpu) return api::allocate(static_cast<std::int64_t>(bytes), device, {});
     const nb::gil_scoped_acquire held;
     const nb::object exported = memory.attr("allocate")(bytes);
     return owned_by(exported, view_of(exported, "new memory").data);

@@ -13,6 +13,10 @@ using lower::Buffer;
 
 std::string_view shares(Overlap found) { return found == Overlap::yes ? "shares" : "may share"; }
 
+Overlap overlap_of(const Operands& operands, std::size_t one, std::size_t other) {
+  return overlap(region_of(*operands.tensor(one)), region_of(*operands.tensor(other)));
+}
+
 /// Checks every write of one output against every read of one argument.
 class InPlaceCheck {
  public:
@@ -106,10 +110,18 @@ void check_distinct_elements(const Operands& operands, std::size_t output) {
 void check_sharing(const Operands& operands, std::size_t output, std::size_t other,
                    const lower::Pipeline& pipeline) {
   if (other < operands.arguments.size()) return InPlaceCheck(operands, output, other).run(pipeline);
-  const Overlap found = overlap(region_of(*operands.tensor(output)), region_of(*operands.tensor(other)));
+  const Overlap found = overlap_of(operands, output, other);
   if (found == Overlap::no) return;
   throw InvalidArgument(text("{} {} memory with {}: outputs must be disjoint", operands.name(output),
                              shares(found), operands.name(other)));
+}
+
+void check_apart_as_prepared(const Operands& operands, std::size_t output, std::size_t argument) {
+  const Overlap found = overlap_of(operands, output, argument);
+  if (found == Overlap::no) return;
+  throw InvalidArgument(
+      text("{} {} memory with {}, but the launch was not prepared in place: prepare another",
+           operands.name(output), shares(found), operands.name(argument)));
 }
 
 void check_update(const Operands& operands, std::size_t output, std::size_t argument) {
@@ -126,7 +138,7 @@ void check_update(const Operands& operands, std::size_t output, std::size_t argu
 }
 
 void check_apart_from_update(const Operands& operands, std::size_t updated, std::size_t other) {
-  const Overlap found = overlap(region_of(*operands.tensor(updated)), region_of(*operands.tensor(other)));
+  const Overlap found = overlap_of(operands, updated, other);
   if (found == Overlap::no) return;
   throw InvalidArgument(
       text("{} is updated, and {} memory with {}: pass it once, and take views of it in the function",

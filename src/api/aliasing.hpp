@@ -16,13 +16,16 @@ void check_distinct_elements(const Operands& operands, std::size_t output);
 void check_sharing(const Operands& operands, std::size_t output, std::size_t other,
                    const lower::Pipeline& pipeline);
 
+/// An output shares no byte with an argument, for a launch that was not prepared to work in place.
+void check_apart_as_prepared(const Operands& operands, std::size_t output, std::size_t argument);
+
 /// The workspace shares no byte with an operand.
 void check_apart(const Operands& operands, std::size_t operand, const void* workspace, std::size_t bytes);
 
-/// For an output that is an update of `argument`.
+/// An output that updates `argument` is that very tensor.
 void check_update(const Operands& operands, std::size_t output, std::size_t argument);
 
-/// For two arguments.
+/// An updated argument shares no byte with another argument.
 void check_apart_from_update(const Operands& operands, std::size_t updated, std::size_t other);
 
 }  // namespace fusemm::api

@@ -93,7 +93,7 @@ Options resolve(Options options) {
              options.chunk_rows, lower::kChunkGranule));
   }
   check_config(options.config);
-  // What is rounded depends on the sizes.
+  // Which values get rounded depends on the batch's size.
   if (options.batch_invariant) options.rounds_intermediates = false;
   if (options.backend == Backend::model && options.platform.empty()) options.platform = "h100";
   check_platform(options);

@@ -16,7 +16,7 @@ Options resolve(Options options);
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
                                             Device device, cuda::Partition partition);
 
-/// Throws InvalidArgument when such a kernel is only good for its plan.
+/// Throws InvalidArgument for host tensors with a `platform` and no model, which can only be planned for.
 void check_runnable(const Options& options, Device device);
 
 }  // namespace fusemm::api

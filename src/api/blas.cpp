@@ -10,7 +10,7 @@ namespace {
 /// Takes a, b, alpha, beta and c, or the first few of them, and the output's type.
 using Formula = Value (*)(std::span<const Value>, DType);
 
-/// Alone, a scalar would make f32 of an int32 product, and lose bits that such an output has room for.
+/// A scalar times an int32 product is f32, which has fewer bits than an integer or f64 output.
 Value factor(const Value& scalar, DType out) {
   return is_integer(out) || out == DType::f64 ? cast(scalar, DType::f64) : scalar;
 }
@@ -40,10 +40,8 @@ void add_options(api::Key& key, const Options& options) {
       key.add(static_cast<int>(*field));
     }
   });
-  if (options.config.tiling) {
-    for (const char letter : to_string(*options.config.tiling)) key.add(letter);
-  }
-  for (const char letter : options.platform) key.add(letter);
+  key.add(options.config.tiling ? to_string(*options.config.tiling) : std::string());
+  key.add(options.platform);
 }
 
 /// The number of arguments tells the formulas apart.

@@ -24,6 +24,10 @@ class Key {
     add(static_cast<std::int64_t>(device.kind));
     add(device.index);
   }
+  void add(std::string_view letters) {
+    add(static_cast<std::int64_t>(letters.size()));
+    for (const char letter : letters) add(letter);
+  }
   void add(const Dims& dims) {
     add(dims.size());
     for (const std::int64_t number : dims) add(number);

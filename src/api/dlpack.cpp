@@ -43,7 +43,9 @@ constexpr std::array<KnownType, 12> kKnownTypes = {{
     {kBool, 8, DType::boolean},
 }};
 
-DType from_dlpack(DLDataType type) {
+}  // namespace
+
+DType dtype_of(DLDataType type) {
   for (const KnownType& known : kKnownTypes) {
     if (known.code == type.code && known.bits == type.bits && type.lanes == 1) return known.dtype;
   }
@@ -55,14 +57,12 @@ DType from_dlpack(DLDataType type) {
            join(kKnownTypes, ", ", [](const KnownType& known) { return to_string(known.dtype); })));
 }
 
-Device from_dlpack(const DLDevice& device) {
+Device device_of(const DLDevice& device) {
   const auto type = std::bit_cast<std::int32_t>(device.device_type);
   if (type == kCpu || type == kPinnedHost) return Device::cpu();
   if (type == kCuda || type == kCudaManaged) return Device::cuda(device.device_id);
   throw Unsupported(text("is on a device of DLPack type {}: only the CPU and CUDA GPUs are supported", type));
 }
-
-}  // namespace
 
 TensorView view_of(const DLTensor& tensor) {
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank) {
@@ -74,13 +74,17 @@ TensorView view_of(const DLTensor& tensor) {
   const Dims strides = tensor.strides ? Dims(std::span(tensor.strides, rank)) : contiguous_strides(shape);
   // A tensor with no memory must stay null, whatever its offset.
   void* data = tensor.data ? static_cast<std::byte*>(tensor.data) + tensor.byte_offset : nullptr;
-  return {data, from_dlpack(tensor.dtype), shape, strides, from_dlpack(tensor.device)};
+  return {data, dtype_of(tensor.dtype), shape, strides, device_of(tensor.device)};
 }
 
 DLDataType to_dlpack(DType dtype) {
   const auto* known = std::find_if(kKnownTypes.begin(), kKnownTypes.end(),
                                    [&](const KnownType& each) { return each.dtype == dtype; });
   return {known->code, known->bits, 1};
+}
+
+DLDevice to_dlpack(Device device) {
+  return {device.kind == Device::Kind::cuda ? kDLCUDA : kDLCPU, device.index};
 }
 
 }  // namespace fusemm::api

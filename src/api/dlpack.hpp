@@ -7,9 +7,12 @@
 
 namespace fusemm::api {
 
-/// An error's message lacks its subject, as in "has rank 9, past the limit of 8".
+// The message of an error from these three lacks its subject, as in "has rank 9, past the limit of 8".
 TensorView view_of(const DLTensor& tensor);
+DType dtype_of(DLDataType type);
+Device device_of(const DLDevice& device);
 
 DLDataType to_dlpack(DType dtype);
+DLDevice to_dlpack(Device device);
 
 }  // namespace fusemm::api

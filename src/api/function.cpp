@@ -1,6 +1,7 @@
 #include "fusemm/function.hpp"
 
 #include "api/backends.hpp"
+#include "api/bound_call.hpp"
 #include "api/specialization.hpp"
 #include "core/counters.hpp"
 #include "core/text.hpp"
@@ -64,7 +65,7 @@ void Function::operator()(List<Argument> arguments, List<TensorView> results, co
 Launch Function::prepare(List<Argument> arguments, List<TensorView> results, const CallOptions& call) const {
   const auto traced = state_->specialize(arguments);
   const api::Operands operands = traced->operands(arguments, results);
-  return traced->variant_for(operands, call)->prepare(operands, call);
+  return Launch(api::BoundCall(traced->variant_for(operands, call), operands, call));
 }
 
 const std::vector<std::string>& Function::argument_names() const { return state_->names(); }
@@ -98,6 +99,23 @@ std::string Function::text(List<Argument> arguments) const {
 
 Gradient Function::differentiate(List<Argument> arguments, List<int> positions) const {
   return api::differentiate(state_->specialize(arguments)->graph(), arguments, positions, state_->options());
+}
+
+Launch::Launch(const api::BoundCall& call) : call_(std::make_unique<api::BoundCall>(call)) {}
+Launch::~Launch() = default;
+Launch::Launch(const Launch& other) : Launch(*other.call_) {}
+
+Launch& Launch::operator=(const Launch& other) {
+  if (this != &other) call_ = std::make_unique<api::BoundCall>(*other.call_);
+  return *this;
+}
+
+void Launch::operator()() const { call_->run(call_->stream()); }
+void Launch::operator()(void* stream) const { call_->run(stream); }
+
+void Launch::rebind(List<Argument> arguments, List<TensorView> results, void* workspace,
+                    std::size_t workspace_bytes) {
+  call_->rebind(arguments, results, workspace, workspace_bytes);
 }
 
 Stats stats() { return {counters.compiles, counters.cache_hits, counters.tunings}; }

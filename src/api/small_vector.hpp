@@ -18,6 +18,9 @@ class SmallVector {
     in_place_[size_++] = value;
   }
 
+  /// Keeps what it has allocated.
+  void clear() { size_ = 0; }
+
   [[nodiscard]] std::span<const T> span() const {
     return {size_ <= kInPlace ? in_place_.data() : spilled_.data(), size_};
   }

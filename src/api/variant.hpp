@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/cache.hpp"
+#include "api/layouts.hpp"
 #include "api/operands.hpp"
 #include "fusemm/function.hpp"
 #include "gpu/cuda/device.hpp"
@@ -36,9 +37,9 @@ struct Ownership {
 };
 
 /// Immutable. Its methods take operands with the key that it was made for.
-class Variant : public std::enable_shared_from_this<Variant> {
+class Variant {
  public:
-  /// The device and its part, and each tensor's strides and alignment. Checks that there is one device.
+  /// The device, its partition, and each tensor's strides and alignment. Checks that there is one device.
   static Key key_of(const Operands& operands, cuda::Partition partition);
 
   Variant(const ir::Graph& graph, const Ownership& ownership, const Options& options,
@@ -55,17 +56,18 @@ class Variant : public std::enable_shared_from_this<Variant> {
   [[nodiscard]] std::shared_ptr<const Variant> tuned(const Operands& operands, void* stream) const;
 
   void run(const Operands& operands, const CallOptions& call) const;
-  /// The launch holds `owner` as it does a workspace of its own.
-  [[nodiscard]] Launch prepare(const Operands& operands, const CallOptions& call,
-                               std::shared_ptr<void> owner = nullptr) const;
+
+  /// The tuned kernel, unless only the untuned one fits the caller's workspace, which may have been sized
+  /// before the tuning.
+  [[nodiscard]] const target::Kernel& kernel_for(const CallOptions& call) const;
+  /// Checks the addresses, which the key leaves out. True if an output may lie in a side input.
+  bool check(const target::Kernel& kernel, const Operands& operands, const CallOptions& call) const;
+  /// Throws InvalidArgument if an output does lie in an argument that it does not update.
+  void check_not_in_place(const Operands& operands) const;
 
  private:
   void adopt(tune::Tuned tuned);
-  /// A caller's workspace that was sized before a tuning stays valid: the cost model's plan runs in it.
-  [[nodiscard]] const target::Kernel& kernel_for(const CallOptions& call) const;
-  /// All that the key leaves open: the addresses. True if an output may lie in a side input.
-  bool check(const Operands& operands, const CallOptions& call) const;
-  void check_workspace(const Operands& operands, const CallOptions& call) const;
+  void check_workspace(std::size_t needed, const Operands& operands, const CallOptions& call) const;
 
   Options options_;
   Device device_;
@@ -76,10 +78,5 @@ class Variant : public std::enable_shared_from_this<Variant> {
   std::shared_ptr<const tune::Record> record_;
   std::shared_ptr<const tune::Tuner> tuner_;
 };
-
-/// Where the first tensor lives.
-Device device_of(const Operands& operands);
-
-lower::Problem problem_of(const ir::Graph& graph, const Operands& operands);
 
 }  // namespace fusemm::api

@@ -3,18 +3,14 @@
 
 #include <sys/stat.h>
 
-#include <bit>
-#include <cstring>
 #include <deque>
 
 #include "core/convert.hpp"
-#include "core/dtype.hpp"
 #include "core/interrupt.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "io/json.hpp"
 #include "io/safetensors.hpp"
-#include "lower/stored_values.hpp"
 #include "quantization/quantized.hpp"
 
 namespace fusemm {
@@ -25,70 +21,6 @@ using quantization::kQuantizedKey;
 /// The second adds column orders. A file without any is written as the first.
 constexpr std::int64_t kFirstVersion = 1;
 constexpr std::int64_t kOrderedVersion = 2;
-
-io::Array packed_codes(const Quantized::State& state) {
-  const QuantizedForm& form = state.form;
-  const int bits = bits_of(form.type);
-  const std::int64_t row_bytes = ceil_div(form.k() * bits, 8);
-  Dims shape = form.shape;
-  shape[shape.size() - 1] = row_bytes;
-  io::Array data(bits == 8 ? lower::dtype_of_codes(form.type) : DType::u8, shape);
-  const int sign = is_integer(form.type) && bits < 8 ? 1 << (bits - 1) : 0;
-  for (std::int64_t row = 0; row < form.rows() && row_bytes > 0; ++row) {
-    const std::byte* const from = state.at(row * form.row_bytes());
-    auto* const to = reinterpret_cast<std::uint8_t*>(data.bytes.data()) + row * row_bytes;
-    for (std::int64_t k = 0; k < form.k(); ++k) {
-      to[k * bits / 8] |= (field_at(from, bits, k) ^ sign) << k * bits % 8;
-    }
-  }
-  return data;
-}
-
-/// Of a tensor without elements, nothing has been written.
-io::Array stored_array(const Quantized::State& state, std::int64_t byte, DType dtype, const Dims& shape) {
-  io::Array values(dtype, shape);
-  if (element_count(state.form.shape) > 0)
-    std::memcpy(values.bytes.data(), state.at(byte), values.bytes.size());
-  return values;
-}
-
-io::Array tensor_scale(const Quantized::State& state) {
-  return stored_array(state, state.form.tensor_scale_at(), DType::f32, {});
-}
-
-/// One element for each block. Of an f32 table, it is what `change` makes of the entry.
-template <class Change>
-io::Array block_values(const Quantized::State& state, std::int64_t byte, DType dtype, Change change) {
-  const QuantizedForm& form = state.form;
-  const quantization::BlockGrid grid(form);
-  io::Array values(dtype, grid.shape);
-  if (element_count(form.shape) == 0) return values;
-  const DType held = form.table_dtype();
-  const std::int64_t groups = form.groups();
-  const std::int64_t blocks_down = ceil_div(grid.rows, grid.block_rows);
-  for (std::int64_t index = 0, count = element_count(grid.shape); index < count; ++index) {
-    const std::int64_t down = index / groups;
-    const std::int64_t row = down / blocks_down * grid.rows + down % blocks_down * grid.block_rows;
-    const std::byte* const from = state.at(byte + form.table_entry(row, index % groups) * bytes_of(held));
-    char* const to = &values.bytes[index * bytes_of(dtype)];
-    if (held == dtype) {
-      std::memcpy(to, from, bytes_of(dtype));
-    } else {
-      store_element(to, {.real = change(table_value(from, held))}, DType::f32, dtype);
-    }
-  }
-  return values;
-}
-
-io::Array scales_as_given(const Quantized::State& state) {
-  const ScaleType type = state.form.scale_type;
-  const float of_tensor =
-      type == ScaleType::ue4m3 ? table_value(tensor_scale(state).bytes.data(), DType::f32) : 1;
-  return block_values(state, state.form.scales_at(), dtype_of_scales(type), [&](float scale) {
-    if (type == ScaleType::ue8m0) return static_cast<float>(std::bit_cast<std::uint32_t>(scale) >> 23 & 0xff);
-    return scale == 0 ? scale : scale / of_tensor;
-  });
-}
 
 nlohmann::json description_of(const Quantized::State& state) {
   const QuantizedForm& form = state.form;
@@ -167,22 +99,6 @@ void check_replaceable(const std::string& path, const NamedQuantized& tensors) {
 
 }  // namespace
 
-std::map<std::string, io::Array> quantization::parts_of(const Quantized& quantized, void* stream) {
-  const Quantized on_host = quantized.to(Device::cpu(), {.stream = stream});
-  const Quantized::State& state = *on_host.state();
-  const QuantizedForm& form = state.form;
-  std::map<std::string, io::Array> parts;
-  parts.emplace("data", packed_codes(state));
-  parts.emplace("scales", scales_as_given(state));
-  if (form.has_zero_points)
-    parts.emplace("zero_points",
-                  block_values(state, form.zero_points_at(), form.table_dtype(), std::identity()));
-  if (form.scale_type == ScaleType::ue4m3) parts.emplace("tensor_scale", tensor_scale(state));
-  if (form.has_column_order)
-    parts.emplace("column_order", stored_array(state, form.column_order_at(), DType::i32, {form.k()}));
-  return parts;
-}
-
 std::string find_quantized_loss(const std::string& path, const std::set<std::string>& names) {
   std::set<std::string> parts;
   for (const std::string& name : names) {
@@ -211,9 +127,22 @@ void save_quantized(const std::string& path, const NamedQuantized& tensors, void
 }
 
 NamedQuantized load_quantized(const std::string& path, Device device, const MemoryOptions& memory) {
+  return quantization::load_some(path, std::nullopt, device, memory);
+}
+
+NamedQuantized quantization::load_some(const std::string& path,
+                                       const std::optional<std::set<std::string>>& names, Device device,
+                                       const MemoryOptions& memory) {
   const io::Safetensors file(path);
-  const auto descriptions =
+  auto descriptions =
       io::naming_json(text("cannot load '{}': ", path), [&] { return read_descriptions(file); });
+  if (names) {
+    for (const std::string& name : *names) {
+      if (!descriptions.contains(name))
+        throw InvalidArgument(text("cannot load '{}' of '{}': it has no such tensor", printable(name), path));
+    }
+    std::erase_if(descriptions, [&](const auto& named) { return !names->contains(named.first); });
+  }
   NamedQuantized tensors;
   for (const auto& named : descriptions) {
     stop_if_interrupted();

@@ -1,14 +1,13 @@
 // Fills the buffer of a Quantized. Each pass is a fusemm function, so it runs wherever the tensors are.
 #include <cmath>
-#include <cstring>
 #include <limits>
 
 #include "api/cache.hpp"
+#include "api/memory.hpp"
 #include "core/dtype.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
 #include "gpu/cuda/device.hpp"
-#include "gpu/cuda/memory.hpp"
 #include "ir/vocabulary.hpp"
 #include "lower/encoding.hpp"
 #include "lower/problem.hpp"
@@ -30,7 +29,7 @@ Values encode(const QuantizedForm& form, std::span<const Value> arguments) {
 
 // Scales and zero points
 
-/// From a value for each block to the words of each row, and the zeros of the rows that are padding.
+/// Lays out one value for each block as a table. The second result is the zeros of its padding rows.
 Values padded_table(const QuantizedForm& form, const Value& blocks) {
   return {lower::table_of(form, blocks),
           full({form.padded_rows() - form.rows(), form.table_lines(), form.groups_per_word()}, 0,
@@ -76,7 +75,7 @@ Values pack_codes(const QuantizedForm& form, std::span<const Value> arguments) {
   return {lower::packed_fields(form, arguments[0])};
 }
 
-Values copy_tensor(const QuantizedForm& /*form*/, std::span<const Value> arguments) { return {arguments[0]}; }
+Values copy_values(const QuantizedForm& /*form*/, std::span<const Value> arguments) { return {arguments[0]}; }
 
 Values widen_indices(const QuantizedForm& /*form*/, std::span<const Value> arguments) {
   return {cast(arguments[0], DType::i64)};
@@ -91,7 +90,7 @@ void run_pass(QuantizePass pass, const QuantizedForm& form, std::vector<std::str
   api::Key key;
   key.add(reinterpret_cast<std::intptr_t>(pass));
   key.add(form);
-  for (const char letter : names.front()) key.add(letter);
+  key.add(names.front());
   const auto function = functions->get(key, [&] {
     auto body = [pass, form](std::span<const Value> values) { return pass(form, values); };
     return std::make_shared<const Function>(std::move(names), body, Options{.strategy = Strategy::automatic});
@@ -111,7 +110,7 @@ class Filler {
   Filler(const QuantizedForm& form, DType dtype, Device device, const MemoryOptions& memory)
       : form_(form),
         memory_(memory),
-        state_{form_, dtype, device, quantization::allocate(form_.bytes(), device, memory)} {}
+        state_{form_, dtype, device, api::allocate(form_.bytes(), device, memory)} {}
 
   std::shared_ptr<const Quantized::State> quantize(const TensorView& tensor) {
     if (element_count(form_.shape) == 0) return finish();
@@ -147,7 +146,7 @@ class Filler {
     double largest = 0;
     const TensorView found = temporary(DType::f64, {});
     run(largest_finite, {"tensor"}, {tensor}, {found});
-    copy_now(&largest, found.data, sizeof largest);
+    copy_tensor(found, {&largest, DType::f64, {}}, memory_.stream);
     if (!overflows(largest)) return;
     throw Unsupported(
         text("tensor holds a magnitude of {:g}, past the range of {} codes with {} scales: {}", largest,
@@ -156,9 +155,7 @@ class Filler {
   }
 
   TensorView temporary(DType dtype, const Dims& shape) {
-    temporaries_.push_back(
-        quantization::allocate(element_count(shape) * bytes_of(dtype), state_.device, memory_));
-    return {temporaries_.back().get(), dtype, shape, state_.device};
+    return temporaries_.emplace_back(allocate_tensor(dtype, shape, state_.device, memory_)).view;
   }
 
   /// It is checked and inverted on the host.
@@ -167,7 +164,7 @@ class Filler {
     const TensorView wide = temporary(DType::i64, {k});
     run(widen_indices, {"column_order"}, {given}, {wide});
     std::vector<std::int64_t> order(k);
-    copy_now(order.data(), wide.data, k * sizeof(std::int64_t));
+    copy_tensor(wide, {order.data(), DType::i64, {k}}, memory_.stream);
     std::vector<std::int32_t> both(2 * form_.padded_k(), -1);
     const std::span inverse = std::span(both).subspan(form_.padded_k());
     for (std::int32_t place = 0; place < k; ++place) {
@@ -179,17 +176,12 @@ class Filler {
       both[place] = static_cast<std::int32_t>(column);
       inverse[column] = place;
     }
-    copy_now(state_.at(form_.column_order_at()), both.data(), both.size() * sizeof(std::int32_t));
+    const Dims shape{2, form_.padded_k()};
+    copy_tensor({both.data(), DType::i32, shape},
+                {state_.at(form_.column_order_at()), DType::i32, shape, state_.device}, memory_.stream);
   }
 
   [[nodiscard]] bool is_on_gpu() const { return state_.device.kind == Device::Kind::cuda; }
-
-  /// Between the host and the tensors' device.
-  void copy_now(void* to, const void* from, std::size_t bytes) const {
-    if (!is_on_gpu()) return static_cast<void>(std::memcpy(to, from, bytes));
-    cuda::copy(state_.device.index, to, from, bytes, memory_.stream);
-    cuda::synchronize(state_.device.index, memory_.stream);
-  }
 
   /// Where the results of padded_table() go.
   [[nodiscard]] std::vector<TensorView> table_views(std::int64_t byte) const {
@@ -227,7 +219,7 @@ class Filler {
   TensorView as_bytes(TensorView data) {
     if (data.dtype == DType::i32) {
       const TensorView words = temporary(DType::i32, data.shape);
-      run(copy_tensor, {"data"}, {data}, {words});
+      run(copy_values, {"data"}, {data}, {words});
       data.shape[data.shape.size() - 1] *= bytes_of(DType::i32);
       data = {words.data, DType::u8, data.shape, data.device};
     }
@@ -238,7 +230,7 @@ class Filler {
   QuantizedForm form_;
   const MemoryOptions& memory_;
   Quantized::State state_;
-  std::vector<std::shared_ptr<void>> temporaries_;
+  std::vector<OwnedTensor> temporaries_;
 };
 
 }  // namespace
@@ -267,7 +259,7 @@ void dequantize(const Quantized& quantized, const TensorView& out, const CallOpt
   Quantized::State unrounded = *quantized.state();
   unrounded.dtype = DType::f32;
   const Quantized source(std::make_shared<const Quantized::State>(std::move(unrounded)));
-  run_pass(copy_tensor, {}, {"quantized"}, {source}, {out}, call);
+  run_pass(copy_values, {}, {"quantized"}, {source}, {out}, call);
 }
 
 }  // namespace fusemm

@@ -1,11 +1,13 @@
-// What a Quantized holds, and the checks on what it is made from.
+// What a Quantized holds, and what the sources that make, read and store one share.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
+#include <string>
 
 #include "core/quantized_blocks.hpp"
 #include "core/quantized_form.hpp"
@@ -38,12 +40,15 @@ QuantizedForm form_of(const QuantizedParts& parts);
 /// "zero_points", "tensor_scale" and "column_order". A transpose leaves them alone.
 std::map<std::string, io::Array> parts_of(const Quantized& quantized, void* stream);
 
-std::shared_ptr<void> allocate(std::int64_t bytes, Device device, const MemoryOptions& memory);
+/// load_quantized(), for these names or else for all.
+NamedQuantized load_some(const std::string& path, const std::optional<std::set<std::string>>& names,
+                         Device device, const MemoryOptions& memory);
 
-/// For every stream to use, once the work that fills it has been queued on `stream`.
+/// Makes it safe on every stream. The work that fills it must have been queued on `stream`.
 std::shared_ptr<const Quantized::State> publish(Quantized::State state, void* stream);
 
 }  // namespace quantization
+
 /// As io::find_loss(), for saving quantized tensors of these names over the file.
 std::string find_quantized_loss(const std::string& path, const std::set<std::string>& names);
 

@@ -18,7 +18,7 @@ LAYERS = [
     "tune",
     "api",
     "quantization",
-    "cli python",
+    "c cli python",
 ]
 TARGETS = {"cpu", "gpu", "npu"}
 DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer.split()}
@@ -26,10 +26,11 @@ DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer
 PUBLIC = {
     "value.hpp": "ir",
     "function.hpp": "api",
+    "memory.hpp": "api",
     "quantized.hpp": "quantization",
     "checkpoint.hpp": "quantization",
     "fusemm.hpp": "quantization",
-    "fusemm.h": "api",
+    "fusemm.h": "c",
 }
 
 

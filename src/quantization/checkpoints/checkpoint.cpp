@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "core/dtype.hpp"
 #include "core/interrupt.hpp"
 #include "core/text.hpp"
 #include "fusemm/error.hpp"
-#include "gpu/cuda/memory.hpp"
 #include "quantization/checkpoints/formats.hpp"
 #include "quantization/quantized.hpp"
 
@@ -15,18 +13,13 @@ namespace {
 
 OwnedTensor read_plain(const io::Shards& shards, const std::string& name, Device device,
                        const MemoryOptions& memory) {
-  OwnedTensor tensor{shards.describe(name)};
-  tensor.view.device = device;
-  const std::int64_t bytes = io::dense_bytes(tensor.view.shape, bytes_of(tensor.view.dtype));
-  if (bytes == 0) return tensor;
-  tensor.memory = quantization::allocate(bytes, device, memory);
-  tensor.view.data = tensor.memory.get();
+  const TensorView stored = shards.describe(name);
+  OwnedTensor tensor = allocate_tensor(stored.dtype, stored.shape, device, memory);
+  if (tensor.memory == nullptr) return tensor;
   if (device.kind == Device::Kind::cpu) {
     shards.read_into(name, tensor.view.data);
   } else {
-    const io::Array on_host = shards.read(name);
-    cuda::copy(device.index, tensor.view.data, on_host.bytes.data(), bytes, memory.stream);
-    cuda::synchronize(device.index, memory.stream);
+    copy_tensor(shards.read(name).view(), tensor.view, memory.stream);
   }
   return tensor;
 }
@@ -36,7 +29,9 @@ OwnedTensor read_plain(const io::Shards& shards, const std::string& name, Device
 struct Checkpoint::State {
   explicit State(const std::string& path) : folder(path), shards(path) {
     quantization::PartFinder parts(shards);
-    weights = quantization::find_weights(quantization::ModelConfig(folder), parts);
+    const quantization::ModelConfig config(folder);
+    settings = config.flattened();
+    weights = quantization::find_weights(config, parts);
     names = shards.names();
     std::erase_if(names, [&](const std::string& name) { return parts.is_taken(name); });
     for (const auto& weight : weights) names.push_back(weight.first);
@@ -59,11 +54,14 @@ struct Checkpoint::State {
   io::Shards shards;
   quantization::StoredWeights weights;
   std::vector<std::string> names;
+  std::map<std::string, std::string> settings;
 };
 
 Checkpoint::Checkpoint(const std::string& folder)
     : state_(io::naming_json(text("cannot load '{}': ", folder),
                              [&] { return std::make_shared<const State>(folder); })) {}
+
+const std::map<std::string, std::string>& Checkpoint::settings() const { return state_->settings; }
 
 const std::vector<std::string>& Checkpoint::names() const { return state_->names; }
 

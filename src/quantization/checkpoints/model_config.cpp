@@ -45,6 +45,17 @@ std::string method_of(const json& settings) {
   return settings.contains("config_groups") ? "compressed-tensors" : "";
 }
 
+void add_settings(const json& object, const std::string& prefix, std::map<std::string, std::string>& found) {
+  for (const auto& member : object.items()) {
+    const json& value = member.value();
+    if (value.is_object()) {
+      add_settings(value, prefix + member.key() + ".", found);
+    } else if (!value.is_null()) {
+      found.emplace(prefix + member.key(), value.is_string() ? value.get<std::string>() : value.dump());
+    }
+  }
+}
+
 }  // namespace
 
 json member_of(const json& object, const std::string& name) {
@@ -102,6 +113,12 @@ json ModelConfig::of_model(Spellings names) const {
     }
   }
   return {};
+}
+
+std::map<std::string, std::string> ModelConfig::flattened() const {
+  std::map<std::string, std::string> found;
+  add_settings(model_, "", found);
+  return found;
 }
 
 json ModelConfig::find(Spellings names) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +35,8 @@ class ModelConfig {
   [[nodiscard]] std::optional<DType> dtype() const { return dtype_; }
   /// A setting of the model itself, such as hidden_size. Null if it is missing.
   [[nodiscard]] nlohmann::json of_model(Spellings names) const;
+  /// What Checkpoint::settings() gives.
+  [[nodiscard]] std::map<std::string, std::string> flattened() const;
 
   /// A setting of the quantization, with text in lower case. Null if it is missing. Throws InvalidArgument if
   /// it is given twice, with different values.

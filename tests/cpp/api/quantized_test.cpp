@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "api/memory.hpp"
 #include "fusemm/fusemm.hpp"
 #include "ir/builder.hpp"
 #include "lower/lower.hpp"
-#include "quantization/quantized.hpp"
 
 namespace fusemm {
 namespace {
@@ -55,7 +55,7 @@ TEST_F(QuantizedWeights, AreArgumentsOfFunctionsAndProducts) {
 TEST_F(QuantizedWeights, LiveInTheCallersMemory) {
   std::vector<std::weak_ptr<void>> given;
   const auto allocate = [&](std::size_t bytes, Device device) {
-    std::shared_ptr<void> memory = quantization::allocate(static_cast<std::int64_t>(bytes), device, {});
+    std::shared_ptr<void> memory = api::allocate(static_cast<std::int64_t>(bytes), device, {});
     given.emplace_back(memory);
     return memory;
   };
@@ -81,7 +81,7 @@ TEST_F(QuantizedWeights, AreResultsOfFunctions) {
                        std::nullopt,
                        QuantizedType{CodeType::int4, q.block(), ScaleType::f16, {view.dtype, view.shape}}}));
   const TensorType bytes = encode.result_types({view})[1];
-  const std::shared_ptr<void> memory = quantization::allocate(bytes.shape[0] + 1, {}, {});
+  const std::shared_ptr<void> memory = api::allocate(bytes.shape[0] + 1, {}, {});
   std::vector<float> values(weights.size());
   const TensorView copy(values.data(), DType::f32, view.shape);
   EXPECT_THROW(encode({view}, {copy, {static_cast<char*>(memory.get()) + 1, bytes.dtype, bytes.shape}}),

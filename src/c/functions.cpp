@@ -1,68 +1,38 @@
-#include <exception>
+// Functions and prepared launches.
+#include <algorithm>
 #include <vector>
 
 #include "api/dlpack.hpp"
+#include "c/status.hpp"
+#include "c/tensors.hpp"
 #include "core/config_text.hpp"
 #include "core/naming.hpp"
-#include "core/text.hpp"
-#include "fusemm/function.hpp"
-#include "fusemm/fusemm.h"
 
 struct fusemm_function {
   fusemm::Function function;
 };
 
-namespace fusemm::api {
+struct fusemm_launch {
+  fusemm::Launch launch;
+};
+
+namespace fusemm::c {
 namespace {
 
-static_assert(FUSEMM_MAX_RANK == kMaxRank);
-
-thread_local std::array<char, 4096> last_error{};
-
-/// Allocates nothing, since memory may be what ran out.
-fusemm_status fail_with(fusemm_status status, const std::exception& error) {
-  last_error[std::string_view(error.what()).copy(last_error.data(), last_error.size() - 1)] = '\0';
-  return status;
-}
-
-template <class Work>
-fusemm_status guarded(Work work) {
-  try {
-    work();
-    return FUSEMM_OK;
-  } catch (const InvalidArgument& error) {
-    return fail_with(FUSEMM_INVALID_ARGUMENT, error);
-  } catch (const Unsupported& error) {
-    return fail_with(FUSEMM_UNSUPPORTED, error);
-  } catch (const Interrupted& error) {
-    return fail_with(FUSEMM_INTERRUPTED, error);
-  } catch (const std::exception& error) {
-    return fail_with(FUSEMM_FAILED, error);
-  }
-}
-
-template <class T>
-T* required(T* pointer, std::string_view name) {
-  if (pointer == nullptr) throw InvalidArgument(text("{} is NULL", name));
-  return pointer;
-}
-
-template <class T>
-std::span<T> required_items(T* items, std::size_t count, std::string_view name) {
-  return {count == 0 ? items : required(items, name), count};
-}
-
 const Function& function_of(const fusemm_function* handle) { return required(handle, "function")->function; }
+
+Argument to_argument(const fusemm_argument& argument) {
+  if (argument.tensor == nullptr) return argument.scalar;
+  if (const Quantized* quantized = quantized_in(*argument.tensor)) return *quantized;
+  return api::view_of(*argument.tensor);
+}
 
 std::vector<Argument> to_arguments(const fusemm_argument* given, std::size_t count) {
   std::vector<Argument> arguments;
   arguments.reserve(count);
   for (const fusemm_argument& argument : required_items(given, count, "arguments")) {
     arguments.push_back(naming([&] { return text("argument {} ", arguments.size()); },
-                               [&] {
-                                 return argument.tensor != nullptr ? Argument(view_of(*argument.tensor))
-                                                                   : Argument(argument.scalar);
-                               }));
+                               [&] { return to_argument(argument); }));
   }
   return arguments;
 }
@@ -72,27 +42,26 @@ std::vector<TensorView> to_results(const DLTensor* given, std::size_t count) {
   results.reserve(count);
   for (const DLTensor& result : required_items(given, count, "results")) {
     results.push_back(
-        naming([&] { return text("output {} ", results.size()); }, [&] { return view_of(result); }));
+        naming([&] { return text("output {} ", results.size()); }, [&] { return plain_view_of(result); }));
   }
   return results;
+}
+
+CallOptions to_options(const fusemm_call* call) {
+  return call != nullptr ? CallOptions{call->stream, call->workspace, call->workspace_bytes} : CallOptions{};
 }
 
 }  // namespace
 
 extern "C" {
 
-const char* fusemm_last_error(void) { return last_error.data(); }
-
-void fusemm_set_interrupt_check(int (*check)(void)) { set_interrupt_check(check); }
-
 fusemm_status fusemm_parse(const char* program, const char* const* options, fusemm_function** function) {
-  return guarded([&] {
-    *required(function, "function") = nullptr;
+  return create(function, "function", [&] {
     Options parsed;
     for (; options != nullptr && options[0] != nullptr; options += 2) {
       set_option(parsed, options[0], required(options[1], text("the value of option '{}'", options[0])));
     }
-    *function = new fusemm_function{parse(required(program, "program"), parsed)};
+    return new fusemm_function{parse(required(program, "program"), parsed)};
   });
 }
 
@@ -114,10 +83,7 @@ fusemm_status fusemm_result_types(const fusemm_function* function, const fusemm_
     const auto found = function_of(function).result_types(to_arguments(arguments, argument_count));
     const std::span written = required_items(types, std::min(capacity, found.size()), "types");
     *required(count, "count") = found.size();
-    for (std::size_t index = 0; index < written.size(); ++index) {
-      written[index] = {to_dlpack(found[index].dtype), found[index].shape.size(), {}};
-      std::copy(found[index].shape.begin(), found[index].shape.end(), written[index].shape);
-    }
+    for (std::size_t index = 0; index < written.size(); ++index) written[index] = to_c(found[index]);
   });
 }
 
@@ -135,13 +101,36 @@ fusemm_status fusemm_run(const fusemm_function* function, const fusemm_argument*
                          size_t argument_count, const DLTensor* results, size_t result_count,
                          const fusemm_call* call) {
   return guarded([&] {
-    const CallOptions options =
-        call ? CallOptions{call->stream, call->workspace, call->workspace_bytes} : CallOptions{};
     function_of(function)(to_arguments(arguments, argument_count), to_results(results, result_count),
-                          options);
+                          to_options(call));
+  });
+}
+
+fusemm_status fusemm_prepare(const fusemm_function* function, const fusemm_argument* arguments,
+                             size_t argument_count, const DLTensor* results, size_t result_count,
+                             const fusemm_call* call, fusemm_launch** launch) {
+  return create(launch, "launch", [&] {
+    return new fusemm_launch{function_of(function).prepare(
+        to_arguments(arguments, argument_count), to_results(results, result_count), to_options(call))};
+  });
+}
+
+void fusemm_launch_free(fusemm_launch* launch) { delete launch; }
+
+fusemm_status fusemm_launch_run(const fusemm_launch* launch, void* stream) {
+  return guarded([&] { required(launch, "launch")->launch(stream); });
+}
+
+fusemm_status fusemm_launch_rebind(fusemm_launch* launch, const fusemm_argument* arguments,
+                                   size_t argument_count, const DLTensor* results, size_t result_count,
+                                   void* workspace, size_t workspace_bytes) {
+  return guarded([&] {
+    required(launch, "launch")
+        ->launch.rebind(to_arguments(arguments, argument_count), to_results(results, result_count), workspace,
+                        workspace_bytes);
   });
 }
 
 }  // extern "C"
 
-}  // namespace fusemm::api
+}  // namespace fusemm::c
