@@ -6,3 +6,6 @@ find_package(fusemm REQUIRED)
 
 add_executable(layer layer.cpp)
 target_link_libraries(layer PRIVATE fusemm::fusemm)
+
+add_executable(decode decode.cpp)
+target_link_libraries(decode PRIVATE fusemm::shared)

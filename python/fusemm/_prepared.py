@@ -93,7 +93,7 @@ class Prepared:
         outputs = call.with_updated(compiled.specialization, given)
         launch = call.rebind(old.launch, compiled.specialization, compiled.labels, outputs)
         if self._gpu is not None and self._allocated:
-            # The new launch takes its tensors for the user's, who keeps them alive for a graph.
+            # A launch that is bound during a capture leaves it to the user to keep its tensors alive.
             keep_if_captured(self._allocated, self._gpu, self._library.stream(self._gpu))
         self._binding = self._bind(launch, arguments.leaves, operands, given, outputs)
 

@@ -9,7 +9,7 @@ BoundCall::BoundCall(std::shared_ptr<const Variant> variant, const Operands& ope
                      const CallOptions& call, std::shared_ptr<void> workspace_owner)
     : variant_(std::move(variant)),
       kernel_(&variant_->kernel_for(call)),
-      signature_(std::make_shared<const Signature>(operands)),
+      signature_(std::make_shared<const CallSignature>(operands)),
       call_(call),
       addresses_(operands, variant_->check(*kernel_, operands, call)),
       arguments_(operands.arguments.begin(), operands.arguments.end()) {

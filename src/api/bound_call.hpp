@@ -36,7 +36,7 @@ class BoundCall {
 
   std::shared_ptr<const Variant> variant_;
   const target::Kernel* kernel_;  ///< One of the variant's.
-  std::shared_ptr<const Signature> signature_;
+  std::shared_ptr<const CallSignature> signature_;
   CallOptions call_;
   std::shared_ptr<void> host_workspace_;
   std::shared_ptr<cuda::Lease> workspace_lease_;

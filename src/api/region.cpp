@@ -19,7 +19,7 @@ struct Multiples {
   std::int64_t most = 0;
 };
 
-/// By falling step, with every term folded into a finer one that fills its gaps.
+/// The largest step first. A term is merged into one with a smaller step that fills its gaps.
 std::vector<Multiples> simplified(std::vector<Multiples> terms) {
   std::erase_if(terms, [](Multiples term) { return term.step == 0 || term.most == 0; });
   std::sort(terms.begin(), terms.end(), [](Multiples a, Multiples b) { return a.step < b.step; });

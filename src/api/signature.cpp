@@ -14,14 +14,15 @@ std::string describe_form(const QuantizedForm& form) {
 
 }  // namespace
 
-Signature::Signature(const Operands& operands)
+CallSignature::CallSignature(const Operands& operands)
     : argument_names_(operands.argument_names.begin(), operands.argument_names.end()),
       device_(device_of(operands)) {
   for (std::size_t index = 0; index < operands.size(); ++index)
     operands_.push_back(planned_from(operands, index));
 }
 
-Operands Signature::match(std::span<const Argument> arguments, std::span<const TensorView> results) const {
+Operands CallSignature::match(std::span<const Argument> arguments,
+                              std::span<const TensorView> results) const {
   const Operands operands{argument_names_, arguments, results};
   if (arguments.size() != argument_names_.size() || operands.size() != operands_.size()) {
     throw InvalidArgument(text("the launch takes {} arguments ({}) and {} outputs, but {} and {} were given",
@@ -32,7 +33,7 @@ Operands Signature::match(std::span<const Argument> arguments, std::span<const T
   return operands;
 }
 
-Signature::PlannedOperand Signature::planned_from(const Operands& operands, std::size_t index) {
+CallSignature::PlannedOperand CallSignature::planned_from(const Operands& operands, std::size_t index) {
   const TensorView* view = operands.tensor(index);
   if (view == nullptr) return {.is_scalar = true};
   check_stride_count(*view, [&] { return operands.name(index); });
@@ -41,14 +42,14 @@ Signature::PlannedOperand Signature::planned_from(const Operands& operands, std:
           .layout = layout_of(operands, index)};
 }
 
-std::string Signature::describe(const PlannedOperand& operand) {
+std::string CallSignature::describe(const PlannedOperand& operand) {
   if (operand.is_scalar) return "a scalar";
   const std::string type = text("{} {}", to_string(operand.type.dtype), to_string(operand.type.shape));
   if (operand.layout.quantized) return text("{} ({})", type, describe_form(*operand.layout.quantized));
   return operand.split_axis < 0 ? type : text("packed as {}", type);
 }
 
-void Signature::check(const Operands& operands, std::size_t index) const {
+void CallSignature::check(const Operands& operands, std::size_t index) const {
   const auto refuse = [&](const std::string& given, const std::string& wanted) {
     throw InvalidArgument(text("{} {}, but the launch was prepared for {}: prepare another",
                                operands.name(index), given, wanted));

@@ -9,9 +9,9 @@
 namespace fusemm::api {
 
 /// All that a plan assumes of a call's operands. It holds none of their memory.
-class Signature {
+class CallSignature {
  public:
-  explicit Signature(const Operands& operands);
+  explicit CallSignature(const Operands& operands);
 
   /// Names the operands. Throws InvalidArgument, with the first difference, unless the plan suits them.
   [[nodiscard]] Operands match(std::span<const Argument> arguments,

@@ -42,9 +42,9 @@ class Specialization {
   [[nodiscard]] std::shared_ptr<const Variant> variant(const Operands& operands,
                                                        cuda::Partition partition = {}) const;
 
-  /// The same for a call on `stream`, and the SMs that it has. It also tunes, if the options ask for that.
+  /// The same for the SMs that `stream` may use. It also tunes, if the options ask for that.
   [[nodiscard]] std::shared_ptr<const Variant> variant_to_run(const Operands& operands, void* stream) const;
-  /// The same, but a caller's workspace that suits the plan for a whole GPU also serves on a part of it.
+  /// The same, but if the caller's workspace is too small for that, the variant for the whole GPU.
   [[nodiscard]] std::shared_ptr<const Variant> variant_for(const Operands& operands,
                                                            const CallOptions& call) const;
 

@@ -53,6 +53,8 @@ CallOptions to_options(const fusemm_call* call) {
 
 }  // namespace
 
+// Inside a namespace, definitions do not take their visibility from the header.
+#pragma GCC visibility push(default)
 extern "C" {
 
 fusemm_status fusemm_parse(const char* program, const char* const* options, fusemm_function** function) {
@@ -132,5 +134,6 @@ fusemm_status fusemm_launch_rebind(fusemm_launch* launch, const fusemm_argument*
 }
 
 }  // extern "C"
+#pragma GCC visibility pop
 
 }  // namespace fusemm::c

@@ -29,6 +29,8 @@ fusemm_status status_of_exception() {
   }
 }
 
+// Inside a namespace, definitions do not take their visibility from the header.
+#pragma GCC visibility push(default)
 extern "C" {
 
 const char* fusemm_last_error(void) { return last_error.data(); }
@@ -36,5 +38,6 @@ const char* fusemm_last_error(void) { return last_error.data(); }
 void fusemm_set_interrupt_check(int (*check)(void)) { set_interrupt_check(check); }
 
 }  // extern "C"
+#pragma GCC visibility pop
 
 }  // namespace fusemm::c

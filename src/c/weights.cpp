@@ -83,6 +83,8 @@ struct ManagedDeleter {
 
 }  // namespace
 
+// Inside a namespace, definitions do not take their visibility from the header.
+#pragma GCC visibility push(default)
 extern "C" {
 
 fusemm_status fusemm_quantize(const DLTensor* tensor, const char* type, const char* block,
@@ -174,5 +176,6 @@ fusemm_status fusemm_checkpoint_read(const fusemm_checkpoint* checkpoint, const 
 }
 
 }  // extern "C"
+#pragma GCC visibility pop
 
 }  // namespace fusemm::c

@@ -105,6 +105,41 @@ def test_a_graph_keeps_the_memory_that_it_captured(holder):
     assert all((other == 7).all() for other in others)
 
 
+def test_tensors_that_rebind_drops_last_until_another_stream_is_done():
+    (x, w), (other, _) = operands(), operands()
+    out, copy = x.new_zeros(48, 256), x.clone()
+    call = prepared(x, w, out)[0]
+    call()
+    take_free_memory(x.nbytes)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        hold_up_the_stream()
+        call()
+    call.rebind(other, w)
+    del x
+    others = take_free_memory(copy.nbytes)
+    torch.cuda.synchronize()
+    check(out, copy, w)
+    assert all((other == 7).all() for other in others)
+
+
+def test_a_graph_keeps_each_binding_that_it_captured():
+    x, weights = operands()[0], [operands()[1] for _ in range(3)]
+    held, outs = [fusemm.quantize(w, "int4", "row") for w in weights], x.new_zeros(3, 48, 256)
+    call = fusemm.jit(lambda x, w: x @ w.mT).prepare(x, held[0])
+    size, graph = held[0].nbytes, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for out in outs:
+            call.rebind(x, held.pop(0), out=out)
+            call()
+    del call
+    others = take_free_memory(size)
+    graph.replay()
+    for out, w in zip(outs, weights, strict=True):
+        check(out, x, w)
+    assert all((other == 7).all() for other in others)
+
+
 def test_a_new_quantized_is_ready_for_any_stream():
     x, w = operands()
     fusemm.matmul(x, fusemm.quantize(-w, "int4", "row").mT)

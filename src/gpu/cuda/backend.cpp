@@ -81,7 +81,7 @@ class CudaKernel final : public target::Kernel {
     std::vector<Launcher> kernels;
   };
 
-  /// In place, one step could overwrite what another of its kernel has yet to read. So each is then a kernel.
+  /// In place, steps that share a kernel could overwrite each other's inputs, so each gets its own.
   const std::vector<Launcher>& launchers(bool works_in_place) const {
     Launchers& own = launchers_.at(works_in_place ? 1 : 0);
     if (own.is_compiled.load(std::memory_order_acquire)) return own.kernels;

@@ -41,7 +41,6 @@ struct Driver {
   Library library;
 
   Status (*init)(unsigned) = library["cuInit"];
-  Status (*version)(int*) = library["cuDriverGetVersion"];
   Status (*error_text)(Status, const char**) = library["cuGetErrorString"];
   Status (*device_count)(int*) = library["cuDeviceGetCount"];
   Status (*device_name)(char*, int, int) = library["cuDeviceGetName"];
@@ -107,7 +106,7 @@ const Driver& driver();
 /// Throws a LaunchError that says what was being done, unless `status` is success.
 void check(Status status, std::string_view action);
 
-/// The newest CUDA that the driver runs, as in 13000. 0 if there is no driver.
+/// The newest CUDA that the driver runs, as in 13000. 0 if there is no driver. It does not start the driver.
 int driver_version();
 
 }  // namespace fusemm::cuda

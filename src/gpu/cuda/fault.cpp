@@ -24,7 +24,7 @@ struct alignas(kPageBytes) FaultPage {
 
 struct Subjects {
   std::mutex mutex;
-  /// The first two stand for all that come after the table is full.
+  /// A tensor's name, and whether it holds ends. The first two entries serve once the table is full.
   std::vector<std::pair<std::string, bool>> known{{"a tensor", false}, {"a tensor", true}};
 };
 

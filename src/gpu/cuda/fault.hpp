@@ -1,4 +1,4 @@
-// Words the message of a kernel that has met a bad index or end.
+// The error message of a kernel that has met a bad index, or a bad end of a group.
 #pragma once
 
 #include <cstdint>

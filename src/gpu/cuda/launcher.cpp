@@ -25,9 +25,9 @@ int tensor_map_type(const gpu::TensorMapPlan& map) {
   return map.rounds_to_tf32 ? kTf32 : kUnsignedBySize[std::countr_zero<std::uint64_t>(bytes_of(map.dtype))];
 }
 
-/// Of a word that no call changes.
-tile::u64 lasting_value(const gpu::Word& word, const lower::Pipeline& pipeline, const ir::Graph& graph,
-                        int device) {
+/// The value of a parameter word that is the same in every call.
+tile::u64 constant_value(const gpu::Word& word, const lower::Pipeline& pipeline, const ir::Graph& graph,
+                         int device) {
   using enum gpu::Word::Kind;
   if (word.kind == bad_index || word.kind == bad_end)
     return fault_tag(target::name_of_index(word.buffer, pipeline, graph), word.kind == bad_end, word.value);
@@ -88,7 +88,7 @@ void Launcher::add_parameter(const gpu::Launch& launch, const ir::Graph& graph, 
   std::copy(launch.tables.digits.begin(), launch.tables.digits.end(),
             reinterpret_cast<tile::FastDigit*>(bytes + layout.digits));
   auto* slot = reinterpret_cast<tile::u64*>(bytes + layout.words);
-  for (const gpu::Word& word : launch.tables.words) *slot++ = lasting_value(word, *pipeline_, graph, device);
+  for (const gpu::Word& word : launch.tables.words) *slot++ = constant_value(word, *pipeline_, graph, device);
 }
 
 tile::u64 Launcher::word_value(const gpu::Word& word, const target::Arguments& arguments) const {

@@ -27,9 +27,9 @@ class Launcher {
   void add_parameter(const gpu::Launch& launch, const ir::Graph& graph, int device);
   /// Sets the addresses, the scalars and the tensor maps.
   void bind(const gpu::Tables& tables, std::byte* bytes, const target::Arguments& arguments) const;
-  /// Of an address or a scalar.
+  /// The value of a word that holds an address or a scalar.
   [[nodiscard]] tile::u64 word_value(const gpu::Word& word, const target::Arguments& arguments) const;
-  /// `cluster` is 1 unless its size is a parameter.
+  /// `cluster` is the blocks in a cluster, or 1 if the kernel has that compiled in.
   void start(Handle function, LaunchConfig config, int cluster, void** parameters) const;
 
   const lower::Pipeline* pipeline_;
@@ -39,7 +39,7 @@ class Launcher {
   unsigned blocks_ = 0;
   int shared_bytes_ = 0;
   std::vector<Parameter> launches_;
-  /// What no call changes of them all, in aligned blocks.
+  /// The bytes of all parameters, with the constants filled in. The element type only gives the alignment.
   std::vector<tile::TensorMap> parameters_;
   std::vector<tile::FoldParams> folds_;
 };

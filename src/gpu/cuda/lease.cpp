@@ -34,7 +34,7 @@ bool Lease::enter(const Stream& stream) {
     return false;
   }
   const std::lock_guard lock(mutex_);
-  // What a graph makes is there when the graph has run, and the user orders that.
+  // Memory that a graph fills is ready once the graph has run, which the user must wait for.
   if (visit_of(stream) == visits_.end() && !home_.capture) ready_.hold_back(stream);
   return true;
 }
@@ -50,7 +50,7 @@ void Lease::leave(const Stream& stream) {
 }
 
 void Lease::enter_graph(const Stream& stream, const Capture& capture) {
-  // A graph can only depend on its own events.
+  // A graph can only wait for its own events, so the host waits for any other.
   if (!home_.capture) {
     ready_.wait();
   } else if (home_.capture->id == capture.id) {

@@ -12,7 +12,7 @@ std::shared_ptr<void> allocate(int device, std::size_t bytes) {
   check(driver().allocate(&address, bytes), text("allocate {} bytes on cuda:{}", bytes, device));
   return {address, [device](void* memory) {
             try {
-              // From here, freeing waits for the streams of green contexts too.
+              // In the primary context, freeing waits for the streams of green contexts too.
               const DeviceScope owner(device, DeviceScope::Context::primary);
               const RelaxedCapture allowed;
               driver().free(memory);

@@ -60,7 +60,7 @@ std::optional<Nvrtc> open_nvrtc(const std::string& path) {
   nvrtc.target_count(&count);
   nvrtc.info.capabilities.resize(count);
   nvrtc.targets(nvrtc.info.capabilities.data());
-  // NVRTC asks for this by name alone, which finds it outside the system's folders only if it is loaded.
+  // NVRTC opens its builtins by name. Outside the system's folders, that works only if they are loaded.
   const std::string builtins = text("libnvrtc-builtins.so.{}.{}", nvrtc.info.major, nvrtc.info.minor);
   const Library beside(std::filesystem::path(nvrtc.info.path).replace_filename(builtins), RTLD_GLOBAL);
   return nvrtc;
@@ -106,7 +106,7 @@ const Nvrtc& nvrtc() {
 }
 
 std::vector<std::string> flags_for(int capability) {
-  // For contraction, see device/math.cuh.
+  // device/math.cuh says why multiplies and adds are not contracted.
   std::vector<std::string> flags{"--gpu-architecture=" + target_for(capability, nvrtc_info()),
                                  "--std=c++20",
                                  "--device-as-default-execution-space",
@@ -145,33 +145,7 @@ struct InterruptWatch {
   }
 };
 
-}  // namespace
-
-void search_for_nvrtc_in(const std::vector<std::string>& directories) {
-  const std::lock_guard lock(search_path().mutex);
-  search_path().directories = directories;
-}
-
-const NvrtcInfo& nvrtc_info() { return nvrtc().info; }
-
-std::string target_for(int capability, const NvrtcInfo& compiler) {
-  constexpr int kGeneration = 10;
-  const auto knows = [&](int wanted) { return std::ranges::count(compiler.capabilities, wanted) > 0; };
-  // Only Hopper's own target has wgmma.
-  if (knows(capability)) return text("sm_{}{}", capability, capability == 90 ? "a" : "");
-  // Code for the first chip of a generation runs on the others, and PTX on all later chips.
-  const int first = capability / kGeneration * kGeneration;
-  for (int older = first; older > 0; older -= kGeneration) {
-    if (knows(older)) return text("{}_{}", older == first ? "sm" : "compute", older);
-  }
-  throw Unsupported(text("NVRTC {}.{} cannot compile for compute capability {}.{}: it knows only {}",
-                         compiler.major, compiler.minor, capability / kGeneration, capability % kGeneration,
-                         join(compiler.capabilities, ", ", [](int known) { return text("sm_{}", known); })));
-}
-
-namespace {
-
-Compiled compile_as_it_is(const std::string& source, int capability) {
+Compiled run_nvrtc(const std::string& source, int capability) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> headers;
@@ -207,12 +181,34 @@ Compiled compile_as_it_is(const std::string& source, int capability) {
 
 }  // namespace
 
+void search_for_nvrtc_in(const std::vector<std::string>& directories) {
+  const std::lock_guard lock(search_path().mutex);
+  search_path().directories = directories;
+}
+
+const NvrtcInfo& nvrtc_info() { return nvrtc().info; }
+
+std::string target_for(int capability, const NvrtcInfo& compiler) {
+  constexpr int kGeneration = 10;
+  const auto knows = [&](int wanted) { return std::ranges::count(compiler.capabilities, wanted) > 0; };
+  // Only Hopper's own target has wgmma.
+  if (knows(capability)) return text("sm_{}{}", capability, capability == 90 ? "a" : "");
+  // Code for the first chip of a generation runs on the others, and PTX on all later chips.
+  const int first = capability / kGeneration * kGeneration;
+  for (int older = first; older > 0; older -= kGeneration) {
+    if (knows(older)) return text("{}_{}", older == first ? "sm" : "compute", older);
+  }
+  throw Unsupported(text("NVRTC {}.{} cannot compile for compute capability {}.{}: it knows only {}",
+                         compiler.major, compiler.minor, capability / kGeneration, capability % kGeneration,
+                         join(compiler.capabilities, ", ", [](int known) { return text("sm_{}", known); })));
+}
+
 Compiled compile(const std::string& source, int capability) {
-  Compiled compiled = compile_as_it_is(source, capability);
-  // To spill accumulators that are in flight, the assembler adds a wait of its own. That one misses some
-  // wgmmas, and sums come out wrong. So each is then waited for in the source.
+  Compiled compiled = run_nvrtc(source, capability);
+  // C7517: the assembler has added a wait, to spill accumulators that are in flight. Its wait misses some
+  // wgmmas, and sums come out wrong. So the kernel is compiled again with a wait after each wgmma.
   if (compiled.log.find("C7517") == std::string::npos) return compiled;
-  return {compile_as_it_is("#define FUSEMM_SERIAL_WGMMA\n" + source, capability).binary, compiled.log};
+  return {run_nvrtc("#define FUSEMM_SERIAL_WGMMA\n" + source, capability).binary, compiled.log};
 }
 
 std::string binary_key(const std::string& source, int capability) {

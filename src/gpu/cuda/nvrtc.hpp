@@ -16,7 +16,7 @@ struct NvrtcInfo {
   std::vector<int> capabilities;  ///< Those that it compiles for, as in 90.
 };
 
-/// Throws Unsupported, saying what to install, if there is none that the driver can follow.
+/// Throws Unsupported, saying what to install, if none is found that the driver is new enough for.
 const NvrtcInfo& nvrtc_info();
 
 /// What to compile for, as in "sm_90a". It is "compute_90" or the like for a GPU so much newer than the

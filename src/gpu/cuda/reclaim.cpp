@@ -34,7 +34,7 @@ void put_aside(DroppedList& more) {
   is_any_dropped = true;
 }
 
-/// Of `candidates` and all that was put aside.
+/// Frees what the GPU is done with, among `candidates` and all that was put aside.
 void release_finished(DroppedList candidates) {
   if (is_any_dropped) {
     const std::lock_guard lock(dropped_mutex);

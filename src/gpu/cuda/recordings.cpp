@@ -13,8 +13,8 @@ constexpr int kCallsBeforeRecording = 8;
 constexpr std::size_t kMostRecordings = 256;
 constexpr int kMissesBeforeForgetting = 4096;
 
-/// Graphs belong to a context, and only the primary one is never destroyed. Before 12.3, their kernels cannot
-/// overlap.
+/// A graph belongs to a context, and only the primary one is never destroyed. Before CUDA 12.3, a graph's
+/// kernels cannot start early.
 bool can_take_graph(int device, Handle stream) {
   static const bool kKeepsOverlap = driver_version() >= 12'030;
   Handle current = nullptr;

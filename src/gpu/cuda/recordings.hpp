@@ -13,7 +13,7 @@
 
 namespace fusemm::cuda {
 
-/// Of one plan. Safe to use from several threads at once.
+/// The graphs of one plan, by the addresses and scalars of a call. Safe to use from several threads at once.
 class Recordings {
  public:
   using Enqueue = std::function<void(const target::Arguments&)>;

@@ -31,7 +31,7 @@ void Event::record(const Stream& stream) {
   constexpr Status kInvalidHandle = 400;
   const Status status = driver().record_event(handle_.get(), stream.handle);
   if (status != kInvalidHandle) return check(status, "record an event");
-  // The stream is of a context that the user made. Once it is idle, there is nothing for the event to hold.
+  // The event cannot be recorded in a context that the user made. Waiting for the stream does as well.
   if (stream.capture) return;
   const RelaxedCapture relaxed;
   check(driver().synchronize(stream.handle), "finish the work on a stream");

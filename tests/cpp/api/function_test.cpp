@@ -201,6 +201,107 @@ TEST_F(Api, ALaunchOutlivesItsFunctionAndReadsCurrentContents) {
   EXPECT_THAT(contents(out), ElementsAre(2, 4, 7, 11));
 }
 
+TEST_F(Api, EachCopyOfALaunchHasItsOwnAddressesAndScalars) {
+  HostTensor other(DType::f32, {2, 2});
+  const Launch first = update.prepare({a.view(), b.view(), c.view(), 1.0}, {out.view()});
+  Launch second = first;
+  const Stats before = stats();
+  second.rebind({b.view(), b.view(), a.view(), 10.0}, {other.view()});
+  second();
+  first();
+  EXPECT_THAT(contents(out), ElementsAre(12, 23, 34, 47));
+  EXPECT_THAT(contents(other), ElementsAre(11, 12, 13, 24));
+  EXPECT_EQ(stats().cache_hits, before.cache_hits);
+}
+
+TEST_F(Api, ARefusedRebindingNamesItsCauseAndChangesNothing) {
+  Launch launch = update.prepare({a.view(), b.view(), c.view(), 1.0}, {out.view()});
+  HostTensor shifted(DType::f32, {2, 2}, {2, 1}, 1);
+  const auto refusal = [&](const Argument& left, const TensorView& result) {
+    try {
+      launch.rebind({left, a.view(), c.view(), 5.0}, {result});
+    } catch (const InvalidArgument& error) {
+      return std::string(error.what());
+    }
+    return std::string();
+  };
+  const auto with = [&](auto change) { return refusal(changed(b.view(), change), out.view()); };
+  EXPECT_EQ(with([](TensorView& view) { view.dtype = DType::i32; }),
+            "argument 'arg0' is int32 [2, 2], but the launch was prepared for f32 [2, 2]: prepare another");
+  EXPECT_THAT(with([](TensorView& view) { view.shape = {1, 2}; }), HasSubstr("is f32 [1, 2]"));
+  EXPECT_THAT(with([](TensorView& view) { view.strides = {1, 2}; }), HasSubstr("has strides [1, 2]"));
+  EXPECT_THAT(with([](TensorView& view) { view.strides = {1}; }), HasSubstr("each axis needs one stride"));
+  EXPECT_THAT(with([](TensorView& view) { view.device = Device::cuda(); }), HasSubstr("is on cuda:0"));
+  EXPECT_THAT(with([](TensorView& view) { view.data = nullptr; }), HasSubstr("null address"));
+  EXPECT_THAT(refusal(2.0, out.view()), HasSubstr("is a scalar"));
+  EXPECT_THAT(refusal(quantize(b.view(), CodeType::int8, {}), out.view()), HasSubstr("int8 codes"));
+  EXPECT_THAT(refusal(b.view(), shifted.view()), HasSubstr("aligned to 4 bytes"));
+  EXPECT_THAT(refusal(b.view(), b.view()), HasSubstr("operand of a product"));
+  EXPECT_THAT(refusal(b.view(), c.view()), HasSubstr("not prepared in place"));
+  EXPECT_THAT(
+      [&] {
+        launch.rebind({a.view(), b.view(), c.view(), 1.0, out.view()}, {});
+      },
+      ThrowsMessage<InvalidArgument>(HasSubstr("takes 4 arguments")));
+  launch();
+  EXPECT_THAT(contents(out), ElementsAre(12, 23, 34, 47));
+}
+
+TEST_F(Api, ALaunchInPlaceMayBeReboundInPlaceOrApart) {
+  Launch launch = update.prepare({a.view(), b.view(), out.view(), 1.0}, {out.view()});
+  launch.rebind({a.view(), b.view(), c.view(), 1.0}, {c.view()});
+  launch();
+  launch.rebind({a.view(), b.view(), c.view(), 1.0}, {out.view()});
+  launch();
+  EXPECT_THAT(contents(out), ElementsAre(14, 26, 38, 54));
+}
+
+TEST_F(Api, ALaunchApartMayBeReboundToInterleavedViews) {
+  HostTensor both = holding({2, 2, 4}, {10, 20, 0, 0, 0, 0, 0, 0, 30, 40, 0, 0, 0, 0, 0, 0});
+  HostTensor apart(DType::f32, {2, 2}, {8, 1});
+  const TensorView side(both.data(), DType::f32, {2, 2}, {8, 1});
+  const TensorView between(static_cast<float*>(both.data()) + 4, DType::f32, {2, 2}, {8, 1});
+  Launch launch = update.prepare({a.view(), b.view(), side, 1.0}, {apart.view()});
+  launch.rebind({a.view(), b.view(), side, 1.0}, {between});
+  launch();
+  EXPECT_THAT(contents(both), ElementsAre(10, 20, 0, 0, 12, 23, 0, 0, 30, 40, 0, 0, 34, 47, 0, 0));
+}
+
+TEST_F(Api, ALaunchMayBeGivenAnotherWorkspace) {
+  const std::size_t bytes = two_products.plan({a.view(), b.view()}).workspace_bytes;
+  const OwnedTensor memory = allocate_tensor(DType::u8, {static_cast<std::int64_t>(bytes)});
+  const std::span workspace(static_cast<char*>(memory.view.data), bytes);
+  std::ranges::fill(workspace, 1);
+  Launch launch = two_products.prepare({b.view(), b.view()}, {out.view()});
+  EXPECT_THAT(
+      [&] {
+        launch.rebind({a.view(), b.view()}, {out.view()}, workspace.data(), bytes - 1);
+      },
+      ThrowsMessage<InvalidArgument>(HasSubstr("needs")));
+  launch.rebind({a.view(), b.view()}, {out.view()}, workspace.data(), bytes);
+  launch();
+  EXPECT_THAT(contents(out), ElementsAre(3, 5, 7, 11));
+  EXPECT_LT(std::ranges::count(workspace, 1), std::ssize(workspace));
+  EXPECT_THAT(
+      [&] {
+        launch.rebind({a.view(), b.view()}, {{workspace.data(), DType::f32, {2, 2}}});
+      },
+      ThrowsMessage<InvalidArgument>(HasSubstr("the workspace shares memory")));
+}
+
+TEST_F(Api, TensorsAreAllocatedAndCopied) {
+  const OwnedTensor owned = allocate_tensor(DType::f32, {2, 2});
+  copy_tensor(a.view(), owned.view);
+  copy_tensor(owned.view, out.view());
+  EXPECT_EQ(allocate_tensor(DType::f32, {0, 2}).memory, nullptr);
+  EXPECT_THROW(allocate_tensor(DType::f32, {-1}), InvalidArgument);
+  EXPECT_THROW(copy_tensor(row.view(), out.view()), InvalidArgument);
+  EXPECT_THROW(copy_tensor({b.data(), DType::f32, {2, 2}, {1, 2}}, out.view()), InvalidArgument);
+  EXPECT_THROW(copy_tensor({nullptr, DType::f32, {2, 2}}, out.view()), InvalidArgument);
+  EXPECT_THROW(copy_tensor(out.view(), out.view()), InvalidArgument);
+  EXPECT_THAT(contents(out), ElementsAre(1, 2, 3, 4));
+}
+
 TEST_F(Api, TheCallersWorkspaceIsCheckedAndUsed) {
   const std::size_t bytes = two_products.plan({a.view(), b.view()}).workspace_bytes;
   std::vector<char> memory(bytes + 2 * kWorkspaceAlignment);

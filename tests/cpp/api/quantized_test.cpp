@@ -8,6 +8,7 @@
 #include "fusemm/fusemm.hpp"
 #include "ir/builder.hpp"
 #include "lower/lower.hpp"
+#include "quantization/quantized.hpp"
 
 namespace fusemm {
 namespace {

@@ -10,4 +10,9 @@ int main() {
   const auto layer = fusemm::jit([](const fusemm::Value& x) { return relu(matmul(x, x)) + 1; });
   layer({a}, {out});
   std::printf("%g %g %g %g\n", output[0], output[1], output[2], output[3]);
+  try {
+    layer({a}, {a});
+  } catch (const fusemm::InvalidArgument& error) {
+    std::printf("InvalidArgument: %s\n", error.what());
+  }
 }

@@ -22,7 +22,7 @@ constexpr int m = 4;
 constexpr int k = 8;
 void* const stream = nullptr;
 void* const x_data = zeros({m, k}).data;
-const auto w = zeros({6, k}), h = zeros({m, 6}), top = zeros({m});
+const auto w = zeros({6, k}), next_w = zeros({6, k}), h = zeros({m, 6}), top = zeros({m});
 }  // namespace reference
 
 namespace pytorch {
