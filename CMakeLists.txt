@@ -44,6 +44,9 @@ add_library(fusemm::fusemm ALIAS fusemm)
 target_compile_features(fusemm PUBLIC cxx_std_20)
 target_include_directories(fusemm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(fusemm PRIVATE $<BUILD_INTERFACE:fusemm_internal>)
+# The Python module and the command each keep only the functions that they reach.
+target_compile_options(fusemm PRIVATE -ffunction-sections -fdata-sections)
+target_link_options(fusemm_internal INTERFACE LINKER:--gc-sections)
 
 add_subdirectory(src)
 

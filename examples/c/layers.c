@@ -1,6 +1,6 @@
 /* Usage: layers FOLDER NAME...
-   Prepares one projection, and runs it with each named weight of a checkpoint, plain or quantized. The weights
-   must be alike. It prints the largest output of each for an input of ones. */
+   Prepares one projection, and runs it with each named weight of a checkpoint, plain or quantized. The
+   weights must be alike. It prints the largest output of each for an input of ones. */
 #include <fusemm/fusemm.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-"""What an inference engine links and runs. `make test-project` runs this after a build."""
+"""What an inference engine links and runs. It installs build/release, or else the build in FUSEMM_BUILD."""
 
 import json
 import os
