@@ -1,12 +1,14 @@
 # The package is put together in this folder's build directory, which then works on PYTHONPATH.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3 CONFIG REQUIRED)
+fusemm_add_nanobind_notices(${NB_DIR})
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/fusemm)
 
-nanobind_add_module(fusemm_python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN fusemm
+# STABLE_ABI takes effect only in a wheel for Python 3.12 or later.
+nanobind_add_module(fusemm_python STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN fusemm
                     src/calls.cpp src/checkpoints.cpp src/dlpack.cpp src/graphs.cpp src/guards.cpp
                     src/module.cpp src/native_work.cpp src/packed.cpp src/plain_tensors.cpp src/quantized.cpp
                     src/tiling.cpp src/tracing.cpp)

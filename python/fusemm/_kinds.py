@@ -71,7 +71,7 @@ class _Kinds(dict[type, object]):
             found = float
         elif make := _library_type(kind):
             # Calls compare libraries by identity, so racing threads must agree on one.
-            found = self._libraries.setdefault(make, make())
+            found = self._libraries.get(make) or self._libraries.setdefault(make, make())
         return self.setdefault(kind, found)
 
 

@@ -92,12 +92,15 @@ class Library(ABC):
 
 
 class TorchSettings(NamedTuple):
+    """Names for what `Torch.settings` gives."""
+
     is_grad_enabled: bool
     is_inference: bool
     default_dtype: Any
+    dispatch_modes: int  # These and torch.jit's tracer must see each call, so it may take no shortcut.
+    is_jit_tracing: bool
     autocast: Any  # The type in which products run, or None.
     foreign_mode: type | None  # A TorchFunctionMode that may change what operations mean.
-    is_recorded: bool  # Whether a dispatch mode or a tracer must see each call.
 
 
 def first_foreign(modes: Iterable[type]) -> type | None:
@@ -107,6 +110,7 @@ def first_foreign(modes: Iterable[type]) -> type | None:
 
 class Torch(Library):
     name = "PyTorch"
+    plain: _native.PlainTensors
 
     def __init__(self) -> None:
         import torch
@@ -114,14 +118,20 @@ class Torch(Library):
         self._torch, self.array_class = torch, torch.Tensor
         self._forward_ad = torch.autograd.forward_ad
         self._exchanges = _native.can_exchange(torch.Tensor)
-        # All that `settings` asks while no mode is on.
         core = torch._C
-        flags = core.is_grad_enabled, core.is_inference_mode_enabled, core._is_tracing
-        self.plain = _native.PlainTensors(
-            torch,
-            (*flags, core.get_default_dtype, core._len_torch_dispatch_stack),
-            (core._is_any_autocast_enabled, core._is_torch_function_mode_enabled),
+        # In the order of TorchSettings.
+        settings = (
+            core.is_grad_enabled,
+            core.is_inference_mode_enabled,
+            core.get_default_dtype,
+            core._len_torch_dispatch_stack,
+            core._is_tracing,
         )
+        modes = (
+            (core._is_any_autocast_enabled, self.autocast),
+            (core._is_torch_function_mode_enabled, self._foreign_mode),
+        )
+        self.plain = _native.PlainTensors(torch, settings, modes)
         # The public way makes a Stream object, which takes longer than the rest of a call.
         self._raw_stream: Callable[[int], int] = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -177,18 +187,9 @@ class Torch(Library):
         return int(tensor.device.index)
 
     def settings(self, gpu: int | None) -> Hashable:
-        """The fields of TorchSettings, in a plain tuple because every call under a mode makes one."""
-        core = self._torch._C
-        return (
-            core.is_grad_enabled(),
-            core.is_inference_mode_enabled(),
-            core.get_default_dtype(),
-            self.autocast(gpu) if core._is_any_autocast_enabled() else None,
-            self._foreign_mode() if core._is_torch_function_mode_enabled() else None,
-            core._len_torch_dispatch_stack() > 0 or core._is_tracing(),
-        )
+        return self.plain.settings(gpu)
 
-    def _foreign_mode(self) -> type | None:
+    def _foreign_mode(self, gpu: int | None) -> type | None:
         return first_foreign(map(type, self._torch.overrides._get_current_function_mode_stack()))
 
     def autocast(self, gpu: int | None) -> Any:

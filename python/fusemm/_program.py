@@ -15,6 +15,8 @@ from ._native import Call, Specialization, Value
 
 T = TypeVar("T")
 
+_NO_GUARDS = _native.DecodedSteps(()), ()
+
 
 def remember(entries: dict[Hashable, T], key: Hashable, value: T) -> T:
     """Adds to a cache, from which the oldest go when it is full."""
@@ -94,7 +96,7 @@ class Compiled:
 class Shortcut(NamedTuple):
     """All that python/src/calls.cpp needs to repeat a call by itself. It reads the fields by position."""
 
-    steps: tuple[Any, ...]  # These two are the guards.
+    steps: _native.DecodedSteps  # This and the next are the guards.
     captured: tuple[int, ...]
     key: bytes
     specialization: Specialization
@@ -104,7 +106,7 @@ class Shortcut(NamedTuple):
     pack: Callable[[tuple[Any, ...]], Any]  # From the outputs to the results.
 
     @staticmethod
-    def to(compiled: Compiled, guards: Any = ((), ()), unpack: Any = tuple, pack: Any = tuple) -> Shortcut:
+    def to(compiled: Compiled, guards: Any = _NO_GUARDS, unpack: Any = tuple, pack: Any = tuple) -> Shortcut:
         steps, captured = guards
         ready = compiled.key, compiled.specialization, compiled.allocators, compiled.labels
         return Shortcut(steps, captured, *ready, unpack, pack)

@@ -1,4 +1,5 @@
-// The parts of the extension module. fusemm/_native.pyi describes what they define.
+// The parts of the extension module. fusemm/_native.pyi describes what they define. They keep to Python's
+// limited API, so that one wheel serves every version from 3.12 on.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -51,7 +52,7 @@ inline nb::object checked(PyObject* result) {
 /// For calls that are made on every run: nanobind's own take longer than many a callee.
 inline nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
 inline nb::object call(nb::handle function, nb::handle argument) {
-  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+  return checked(PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr));
 }
 
 /// For messages.

@@ -1,8 +1,8 @@
 // From Python's arguments to a running kernel. The GIL is released around everything that may be slow.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-
 #include <nanobind/stl/vector.h>
+
 #include <vector>
 
 #include "api/specialization.hpp"
@@ -75,7 +75,7 @@ class CallArguments {
     static const nb::handle settings = interned("settings");
     api::Key key = operand_key();
     for (const std::int64_t hint : hints_.span()) key.add(hint);
-    const bool has_no_form = PyTuple_CheckExact(form.ptr()) && PyTuple_GET_SIZE(form.ptr()) == 0;
+    const bool has_no_form = PyTuple_CheckExact(form.ptr()) && nb::borrow<nb::tuple>(form).empty();
     if (has_no_form && plain_ != nullptr && plain_->add_settings(key)) return to_bytes(key);
     return nb::make_tuple(to_bytes(key), form, library_.attr(settings)(gpu()));
   }
@@ -203,7 +203,7 @@ class CallArguments {
     hints_.push_back(address_of(value.type()));
     if (PyFloat_CheckExact(value.ptr())) {
       objects_.push_back(nullptr);
-      arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
+      arguments_.emplace_back(PyFloat_AsDouble(value.ptr()));
       return;
     }
     const nb::object kind = kind_of(value);
@@ -306,32 +306,27 @@ class CallArguments {
   api::SmallVector<std::int64_t, 32> hints_;
 };
 
-/// The fields of the tuple of this name in _program.py.
+/// The fields of the Shortcut in fusemm/_program.py, in their order.
 struct Shortcut {
-  explicit Shortcut(nb::handle tuple) : fields(nb::borrow<nb::tuple>(tuple)) {}
+  explicit Shortcut(nb::handle tuple) : fields(nb::borrow(tuple)) {}
 
-  template <class T = nb::object>
-  [[nodiscard]] T field(int index) const {
-    return nb::borrow<T>(PyTuple_GET_ITEM(fields.ptr(), index));
-  }
+  [[nodiscard]] nb::handle field(int index) const { return PyTuple_GetItem(fields.ptr(), index); }
 
   [[nodiscard]] nb::tuple allocate() const {
-    const auto count = static_cast<Py_ssize_t>(allocators.size());
-    auto made = nb::borrow<nb::tuple>(checked(PyTuple_New(count)));
-    for (Py_ssize_t index = 0; index < count; ++index)
-      PyTuple_SET_ITEM(made.ptr(), index, call(PyTuple_GET_ITEM(allocators.ptr(), index)).release().ptr());
-    return made;
+    nb::tuple_builder made(allocators.size());
+    for (const nb::handle allocator : allocators) made.put(call(allocator));
+    return made.commit();
   }
 
-  nb::tuple fields;
-  nb::tuple steps = field<nb::tuple>(0);
-  nb::tuple captured = field<nb::tuple>(1);
-  nb::object key = field(2);
-  nb::object specialization = field(3);
-  nb::tuple allocators = field<nb::tuple>(4);
-  nb::tuple labels = field<nb::tuple>(5);
-  nb::object unpack = field(6);
-  nb::object pack = field(7);
+  nb::object fields;
+  nb::handle steps = field(0);
+  nb::tuple captured = nb::borrow<nb::tuple>(field(1));
+  nb::handle key = field(2);
+  nb::handle specialization = field(3);
+  nb::tuple allocators = nb::borrow<nb::tuple>(field(4));
+  nb::tuple labels = nb::borrow<nb::tuple>(field(5));
+  nb::handle unpack = field(6);
+  nb::handle pack = field(7);
 };
 
 nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tuple& values) {

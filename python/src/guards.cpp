@@ -1,6 +1,7 @@
 #include "guards.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <vector>
@@ -8,7 +9,7 @@
 namespace fusemm::python {
 namespace {
 
-// These two have the order of their namesakes in guards.py.
+// Numbered as Load and Check are in guards.py.
 enum class Load : std::uint8_t {
   root,
   fixed,
@@ -22,16 +23,16 @@ enum class Load : std::uint8_t {
 };
 enum class Check : std::uint8_t { any, equal, is, is_referent, type_is_referent, is_step };
 
-PyObject* item_of(nb::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 Py_ssize_t number_in(nb::handle integer) { return PyLong_AsSsize_t(integer.ptr()); }
 
+/// A Step of guards.py, which keeps its objects alive.
 struct GuardStep {
-  explicit GuardStep(nb::handle fields)
-      : load(static_cast<Load>(number_in(item_of(fields, 0)))),
-        source(number_in(item_of(fields, 1))),
-        argument(item_of(fields, 2)),
-        check(static_cast<Check>(number_in(item_of(fields, 3)))),
-        expected(item_of(fields, 4)) {}
+  explicit GuardStep(const nb::tuple& fields)
+      : load(static_cast<Load>(nb::cast<int>(fields[0]))),
+        source(nb::cast<Py_ssize_t>(fields[1])),
+        argument(nb::object(fields[2]).ptr()),
+        check(static_cast<Check>(nb::cast<int>(fields[3]))),
+        expected(nb::object(fields[4]).ptr()) {}
 
   Load load;
   Py_ssize_t source;
@@ -40,12 +41,27 @@ struct GuardStep {
   PyObject* expected;
 };
 
+/// Taking the tuples apart at each call would take as long as their checks.
+struct DecodedSteps {
+  explicit DecodedSteps(nb::tuple given) : steps(std::move(given)) {
+    for (const nb::handle step : steps) decoded.emplace_back(nb::cast<nb::tuple>(step));
+  }
+
+  /// Steps hold the globals of a function, which may hold them in turn, so the collector must see them.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<DecodedSteps>(self)->steps.ptr());
+    return 0;
+  }
+
+  nb::tuple steps;
+  std::vector<GuardStep> decoded;
+};
+
 nb::handle missing() {
   static const nb::handle sentinel = nb::handle(reinterpret_cast<PyObject*>(&PyBaseObject_Type))().release();
   return sentinel;
 }
-
-nb::object or_missing(PyObject* found) { return nb::borrow(found != nullptr ? found : missing().ptr()); }
 
 /// An error means that something has changed, and the function will meet it itself. An interrupt does not.
 void drop_error() {
@@ -77,10 +93,10 @@ bool are_equal(PyObject* a, PyObject* b) {
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_Check(a)) return bits_of_number(a) == bits_of_number(b);
   if (PyTuple_Check(a)) {
-    const Py_ssize_t size = PyTuple_GET_SIZE(a);
-    bool is_equal = size == PyTuple_GET_SIZE(b);
+    const Py_ssize_t size = PyTuple_Size(a);
+    bool is_equal = size == PyTuple_Size(b);
     for (Py_ssize_t index = 0; is_equal && index < size; ++index)
-      is_equal = are_equal(item_of(a, index), item_of(b, index));
+      is_equal = are_equal(PyTuple_GetItem(a, index), PyTuple_GetItem(b, index));
     return is_equal;
   }
   const int answer = PyObject_RichCompareBool(a, b, Py_EQ);
@@ -90,6 +106,41 @@ bool are_equal(PyObject* a, PyObject* b) {
     return nb::steal(PyBytes_FromObject(a)).equal(nb::steal(PyBytes_FromObject(b)));
   return answer == 1;
 }
+
+/// The namespaces of a class and its bases, in the order in which Python searches them.
+class ClassNamespaces {
+ public:
+  explicit ClassNamespaces(nb::handle type) : type_(type) {
+    static const nb::handle bases = interned("__mro__");
+    static const nb::handle view = interned("__dict__");
+    const nb::tuple order(type.attr(bases));
+    namespaces_.reserve(order.size());
+    for (const nb::handle base : order) {
+      // The limited API gives only a view of the namespace of a built-in class.
+      nb::object own = nb::type_dict(base);
+      namespaces_.push_back(own.is_valid() ? std::move(own) : nb::object(base.attr(view)));
+    }
+  }
+
+  [[nodiscard]] bool is_of(nb::handle type) const { return type_.is(type); }
+
+  /// Unbound, or missing(). nb::type_lookup would raise and clear an error for each name that is missing.
+  [[nodiscard]] nb::object find(nb::handle name) const {
+    for (const nb::object& members : namespaces_) {
+      if (PyDict_CheckExact(members.ptr())) {
+        if (PyObject* const found = PyDict_GetItemWithError(members.ptr(), name.ptr()))
+          return nb::borrow(found);
+      } else if (PySequence_Contains(members.ptr(), name.ptr()) == 1) {
+        return members[name];
+      }
+    }
+    return nb::borrow(missing());
+  }
+
+ private:
+  nb::handle type_;
+  std::vector<nb::object> namespaces_;
+};
 
 class Reader {
  public:
@@ -109,7 +160,7 @@ class Reader {
 
  private:
   /// Null on an error.
-  [[nodiscard]] nb::object load(const GuardStep& step) const {
+  [[nodiscard]] nb::object load(const GuardStep& step) {
     PyObject* const source = step.source < 0 ? nullptr : values_.at(step.source).ptr();
     switch (step.load) {
       case Load::root: {
@@ -119,23 +170,28 @@ class Reader {
       case Load::fixed: return nb::borrow(step.argument);
       case Load::item: {
         PyObject* const found = PyDict_GetItemWithError(source, step.argument);
-        return PyErr_Occurred() != nullptr ? nb::object() : or_missing(found);
+        if (found != nullptr) return nb::borrow(found);
+        return PyErr_Occurred() != nullptr ? nb::object() : nb::borrow(missing());
       }
       case Load::index: return element_of(source, number_in(step.argument));
       case Load::attribute: return attribute_of(source, step.argument);
       case Load::class_attribute:
         if (!PyType_Check(source)) return {};
-        return or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(source), step.argument));
+        return namespaces_of(source).find(step.argument);
       case Load::length: {
         const Py_ssize_t length = PyObject_Length(source);
         return length < 0 ? nb::object() : nb::steal(PyLong_FromSsize_t(length));
       }
-      case Load::call:
-        return nb::steal(source == nullptr ? PyObject_CallNoArgs(step.argument)
-                                           : PyObject_CallOneArg(step.argument, source));
+      // A null source ends the arguments.
+      case Load::call: return nb::steal(PyObject_CallFunctionObjArgs(step.argument, source, nullptr));
       case Load::distinct: return nb::bool_(are_distinct(step.argument));
     }
     return {};
+  }
+
+  const ClassNamespaces& namespaces_of(nb::handle type) {
+    const auto known = std::ranges::find_if(classes_, [&](const auto& some) { return some.is_of(type); });
+    return known != classes_.end() ? *known : classes_.emplace_back(type);
   }
 
   [[nodiscard]] bool holds(const GuardStep& step, PyObject* value) const {
@@ -163,23 +219,30 @@ class Reader {
   nb::handle function_;
   nb::handle arguments_;
   std::vector<nb::object> values_;  ///< By step.
+  std::vector<ClassNamespaces> classes_;
 };
 
 }  // namespace
 
-nb::object run_guards(const nb::tuple& steps, const nb::tuple& captured, nb::handle function,
+nb::object run_guards(nb::handle steps, const nb::tuple& captured, nb::handle function,
                       const nb::tuple& arguments) {
-  Reader reader(function, arguments, steps.size());
-  for (const nb::handle step : steps) {
-    if (!reader.passes(GuardStep(step))) return nb::none();
+  const std::vector<GuardStep>& decoded = nb::cast<const DecodedSteps&>(steps).decoded;
+  Reader reader(function, arguments, decoded.size());
+  for (const GuardStep& step : decoded) {
+    if (!reader.passes(step)) return nb::none();
   }
   if (captured.size() == 0) return captured;
-  nb::list values;
-  for (const nb::handle step : captured) values.append(nb::handle(reader.value_of(step)));
-  return nb::tuple(values);
+  nb::tuple_builder values(captured.size());
+  for (const nb::handle step : captured) values.put(nb::handle(reader.value_of(step)));
+  return values.commit();
 }
 
 void bind_guards(nb::module_& module) {
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(&DecodedSteps::traverse)}, {0, nullptr}}};
+  nb::class_<DecodedSteps>(module, "DecodedSteps", nb::type_slots(slots.data()))
+      .def(nb::init<nb::tuple>())
+      .def_ro("steps", &DecodedSteps::steps);
   module.attr("MISSING") = missing();
   module.def("run_guards", &run_guards, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("are_equal", [](const nb::tuple& a, const nb::tuple& b) { return are_equal(a.ptr(), b.ptr()); });

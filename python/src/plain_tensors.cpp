@@ -1,5 +1,7 @@
 #include "plain_tensors.hpp"
 
+#include <algorithm>
+
 #include "core/dtype.hpp"
 
 namespace fusemm::python {
@@ -9,24 +11,32 @@ bool is_true(const nb::object& answer) { return answer.ptr() == Py_True; }
 
 }  // namespace
 
-PlainTensors::PlainTensors(const nb::module_& torch, nb::tuple settings, nb::tuple modes)
+PlainTensors::PlainTensors(const nb::module_& torch, const nb::tuple& settings, const nb::tuple& modes)
     : tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       forward_ad_(torch.attr("autograd").attr("forward_ad").attr("__dict__")),
       requires_grad_(torch.attr("_C").attr("TensorBase").attr("requires_grad")),
+      get_requires_grad_(
+          reinterpret_cast<descrgetfunc>(nb::type_get_slot(requires_grad_.type(), Py_tp_descr_get))),
       is_neg_(tensor_type_.attr("is_neg")),
       storage_offset_(tensor_type_.attr("storage_offset")),
-      settings_(std::move(settings)),
-      modes_(std::move(modes)),
-      exchange_(tensor_type_) {}
+      exchange_(tensor_type_) {
+  for (const nb::handle setting : settings) settings_.push_back(nb::borrow(setting));
+  for (const nb::handle mode : modes) modes_.push_back({mode[0], mode[1]});
+}
+
+nb::tuple PlainTensors::settings(nb::handle gpu) const {
+  nb::tuple_builder values(settings_.size() + modes_.size());
+  for (const nb::handle setting : settings_) values.put(call(setting));
+  for (const Mode& mode : modes_)
+    values.put(is_true(call(mode.is_on)) ? call(mode.describe, gpu) : nb::none());
+  return values.commit();
+}
 
 bool PlainTensors::add_settings(api::Key& key) const {
   for (const nb::handle setting : settings_) key.add(reinterpret_cast<std::intptr_t>(call(setting).ptr()));
-  for (const nb::handle mode : modes_) {
-    if (is_true(call(mode))) return false;
-  }
-  return true;
+  return std::ranges::none_of(modes_, [](const Mode& mode) { return is_true(call(mode.is_on)); });
 }
 
 bool PlainTensors::has_tangents() const {
@@ -34,7 +44,8 @@ bool PlainTensors::has_tangents() const {
   return nb::cast<int>(forward_ad_[level]) >= 0;
 }
 
-/// A view of freed storage has its offset for an address. No offset is as large as most real addresses.
+/// Freed storage is at null, so the address of a view of it equals the view's offset. Most real addresses are
+/// too high to be an offset, which saves asking for it.
 bool PlainTensors::is_view_of_null(nb::handle tensor, const TensorView& view) const {
   constexpr std::intptr_t kLargestOffset = std::intptr_t{1} << 42;
   const auto address = reinterpret_cast<std::intptr_t>(view.data);
@@ -44,8 +55,7 @@ bool PlainTensors::is_view_of_null(nb::handle tensor, const TensorView& view) co
 
 std::optional<PlainTensors::PlainTensor> PlainTensors::read(nb::handle tensor) const {
   if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
-  PyObject* const getter = requires_grad_.ptr();
-  const bool is_wanted = is_true(checked(Py_TYPE(getter)->tp_descr_get(getter, tensor.ptr(), nullptr)));
+  const bool is_wanted = is_true(checked(get_requires_grad_(requires_grad_.ptr(), tensor.ptr(), nullptr)));
   if ((is_wanted && is_true(call(is_grad_enabled_))) || is_true(call(is_neg_, tensor))) return std::nullopt;
   const std::optional<TensorView> view = exchange_.try_view(tensor);
   if (!view || is_view_of_null(tensor, *view)) return std::nullopt;
@@ -57,7 +67,9 @@ std::optional<TensorView> PlainTensors::read_new(nb::handle tensor) const {
 }
 
 void bind_plain_tensors(nb::module_& module) {
-  nb::class_<PlainTensors>(module, "PlainTensors").def(nb::init<const nb::module_&, nb::tuple, nb::tuple>());
+  nb::class_<PlainTensors>(module, "PlainTensors")
+      .def(nb::init<const nb::module_&, const nb::tuple&, const nb::tuple&>())
+      .def("settings", &PlainTensors::settings, nb::arg().none());
 }
 
 }  // namespace fusemm::python

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "api/cache.hpp"
 #include "bindings.hpp"
@@ -10,7 +11,7 @@
 
 namespace fusemm::python {
 
-/// It only ever accepts or passes: what it passes on takes the long way, which has the error messages.
+/// It never refuses a tensor. One that it cannot read goes to Torch.export, which has the error messages.
 class PlainTensors {
  public:
   struct PlainTensor {
@@ -18,11 +19,14 @@ class PlainTensors {
     bool requires_grad;
   };
 
-  /// The functions take no arguments. Those in `settings` return small integers or lasting objects. They
-  /// tell all that a trace depends on, unless one of `modes` returns true.
-  PlainTensors(const nb::module_& torch, nb::tuple settings, nb::tuple modes);
+  /// Together, `settings` and `modes` tell all of PyTorch's state on which a trace depends. A setting is a
+  /// function that returns a small integer or a lasting object. A mode is a pair of functions: one says
+  /// whether it is on, and the other describes it for a GPU's index, or for None.
+  PlainTensors(const nb::module_& torch, const nb::tuple& settings, const nb::tuple& modes);
 
-  /// Adds the thread's settings. False if some mode is on, so that there is more to know.
+  /// Each setting's value, and then each mode's description, or None if it is off.
+  [[nodiscard]] nb::tuple settings(nb::handle gpu) const;
+  /// The same, as part of a key. False if some mode is on, since a key cannot hold its description.
   bool add_settings(api::Key& key) const;
   /// Whether tensors may carry forward-mode gradients just now. None is plain then.
   [[nodiscard]] bool has_tangents() const;
@@ -33,6 +37,11 @@ class PlainTensors {
   [[nodiscard]] std::optional<TensorView> read_new(nb::handle tensor) const;
 
  private:
+  struct Mode {
+    nb::object is_on;
+    nb::object describe;
+  };
+
   [[nodiscard]] bool is_view_of_null(nb::handle tensor, const TensorView& view) const;
 
   nb::object tensor_type_;
@@ -41,10 +50,11 @@ class PlainTensors {
   nb::dict forward_ad_;  ///< The module's globals.
   // Descriptors, which take less time to call than to find.
   nb::object requires_grad_;
+  descrgetfunc get_requires_grad_;
   nb::object is_neg_;
   nb::object storage_offset_;
-  nb::tuple settings_;
-  nb::tuple modes_;
+  std::vector<nb::object> settings_;
+  std::vector<Mode> modes_;
   Exchange exchange_;
 };
 

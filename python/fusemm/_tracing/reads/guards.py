@@ -46,16 +46,20 @@ class Step(NamedTuple):
 class Guards(NamedTuple):
     """They hold no object of the caller's but constants, so they keep no tensor alive."""
 
-    steps: tuple[Step, ...]
+    decoded: _native.DecodedSteps
     captured: tuple[int, ...]  # The steps whose values are operands of the program.
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.decoded.steps
 
     def run(self, function: object, arguments: tuple[object, ...]) -> tuple[Any, ...] | None:
         """The captured values, or None if anything has changed."""
-        return _native.run_guards(self.steps, self.captured, function, arguments)
+        return _native.run_guards(self.decoded, self.captured, function, arguments)
 
     def values(self, function: object, arguments: tuple[object, ...]) -> tuple[Any, ...] | None:
         """The same for all the steps."""
-        return _native.run_guards(self.steps, tuple(range(len(self.steps))), function, arguments)
+        return _native.run_guards(self.decoded, tuple(range(len(self.steps))), function, arguments)
 
     def read_the_same_as(self, other: Guards) -> bool:
         return self.captured == other.captured and _native.are_equal(self.steps, other.steps)

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..._kinds import is_array, is_subclass
-from ..._native import Unsupported
+from ..._native import DecodedSteps, Unsupported
 from .arrays import Arrays
 from .attributes import Attributes
 from .code import Purity, origin_of, purity_of
@@ -317,7 +317,7 @@ class Reads:
         for steps in by_type.values():
             if len(steps) > 1:
                 self.places.add(Load.DISTINCT, None, tuple(steps), True, Check.EQUAL, True)
-        guards = Guards(tuple(self.places.steps), tuple(self._captured))
+        guards = Guards(DecodedSteps(tuple(self.places.steps)), tuple(self._captured))
         now = guards.values(self._roots[0], self._roots[1:])
         if now is None or self.places.have_changed(
             now, ignored=[place.value for place in self._appended if not place.is_used]
