@@ -52,7 +52,8 @@ inline nb::object checked(PyObject* result) {
 /// For calls that are made on every run: nanobind's own take longer than many a callee.
 inline nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
 inline nb::object call(nb::handle function, nb::handle argument) {
-  return checked(PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr));
+  PyObject* const only = argument.ptr();
+  return checked(PyObject_Vectorcall(function.ptr(), &only, 1, nullptr));
 }
 
 /// For messages.

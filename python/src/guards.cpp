@@ -4,7 +4,10 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <utility>
 #include <vector>
+
+#include "api/small_vector.hpp"
 
 namespace fusemm::python {
 namespace {
@@ -107,39 +110,45 @@ bool are_equal(PyObject* a, PyObject* b) {
   return answer == 1;
 }
 
-/// The namespaces of a class and its bases, in the order in which Python searches them.
-class ClassNamespaces {
+/// A class's own members, for as long as the class lives. The limited API gives only a slow view of those of
+/// a static class, which is immutable and never freed, so they are copied once.
+PyObject* members_of(nb::handle type) {
+  if (const nb::dict members = nb::type_dict(type); members.is_valid()) return members.ptr();
+  static std::vector<std::pair<nb::handle, nb::handle>> copies;
+  for (const auto& [known, members] : copies) {
+    if (known.is(type)) return members.ptr();
+  }
+  const nb::handle members = type.attr("__dict__").attr("copy")().release();
+  return copies.emplace_back(type, members).second.ptr();
+}
+
+nb::tuple bases_of(nb::handle type) {
+  static const nb::handle order = interned("__mro__");
+  return nb::cast<nb::tuple>(type.attr(order));
+}
+
+/// Finds attributes of one class. In the limited API, nb::type_lookup takes longer than the rest of the
+/// guards.
+class ClassAttributes {
  public:
-  explicit ClassNamespaces(nb::handle type) : type_(type) {
-    static const nb::handle bases = interned("__mro__");
-    static const nb::handle view = interned("__dict__");
-    const nb::tuple order(type.attr(bases));
-    namespaces_.reserve(order.size());
-    for (const nb::handle base : order) {
-      // The limited API gives only a view of the namespace of a built-in class.
-      nb::object own = nb::type_dict(base);
-      namespaces_.push_back(own.is_valid() ? std::move(own) : nb::object(base.attr(view)));
-    }
+  explicit ClassAttributes(nb::handle type) : type_(type), bases_(bases_of(type)) {
+    for (const nb::handle base : bases_) members_.push_back(members_of(base));
   }
 
-  [[nodiscard]] bool is_of(nb::handle type) const { return type_.is(type); }
+  [[nodiscard]] bool are_of(nb::handle type) const { return type_.is(type); }
 
-  /// Unbound, or missing(). nb::type_lookup would raise and clear an error for each name that is missing.
+  /// As it stands in the class or a base, or missing().
   [[nodiscard]] nb::object find(nb::handle name) const {
-    for (const nb::object& members : namespaces_) {
-      if (PyDict_CheckExact(members.ptr())) {
-        if (PyObject* const found = PyDict_GetItemWithError(members.ptr(), name.ptr()))
-          return nb::borrow(found);
-      } else if (PySequence_Contains(members.ptr(), name.ptr()) == 1) {
-        return members[name];
-      }
+    for (PyObject* const members : members_.span()) {
+      if (PyObject* const found = PyDict_GetItemWithError(members, name.ptr())) return nb::borrow(found);
     }
     return nb::borrow(missing());
   }
 
  private:
   nb::handle type_;
-  std::vector<nb::object> namespaces_;
+  nb::tuple bases_;
+  api::SmallVector<PyObject*, 8> members_;  ///< By base.
 };
 
 class Reader {
@@ -150,8 +159,8 @@ class Reader {
   }
 
   bool passes(const GuardStep& step) {
-    values_.push_back(load(step));
-    if (values_.back().is_valid()) return holds(step, values_.back().ptr());
+    PyObject* const value = values_.emplace_back(load(step)).ptr();
+    if (value != nullptr) return holds(step, value);
     drop_error();
     return false;
   }
@@ -177,20 +186,20 @@ class Reader {
       case Load::attribute: return attribute_of(source, step.argument);
       case Load::class_attribute:
         if (!PyType_Check(source)) return {};
-        return namespaces_of(source).find(step.argument);
+        return attributes_of(source).find(step.argument);
       case Load::length: {
         const Py_ssize_t length = PyObject_Length(source);
         return length < 0 ? nb::object() : nb::steal(PyLong_FromSsize_t(length));
       }
-      // A null source ends the arguments.
-      case Load::call: return nb::steal(PyObject_CallFunctionObjArgs(step.argument, source, nullptr));
+      case Load::call:
+        return nb::steal(PyObject_Vectorcall(step.argument, &source, source == nullptr ? 0 : 1, nullptr));
       case Load::distinct: return nb::bool_(are_distinct(step.argument));
     }
     return {};
   }
 
-  const ClassNamespaces& namespaces_of(nb::handle type) {
-    const auto known = std::ranges::find_if(classes_, [&](const auto& some) { return some.is_of(type); });
+  const ClassAttributes& attributes_of(nb::handle type) {
+    const auto known = std::ranges::find_if(classes_, [&](const auto& some) { return some.are_of(type); });
     return known != classes_.end() ? *known : classes_.emplace_back(type);
   }
 
@@ -219,7 +228,7 @@ class Reader {
   nb::handle function_;
   nb::handle arguments_;
   std::vector<nb::object> values_;  ///< By step.
-  std::vector<ClassNamespaces> classes_;
+  std::vector<ClassAttributes> classes_;
 };
 
 }  // namespace

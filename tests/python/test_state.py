@@ -404,6 +404,46 @@ def test_a_function_needs_no_tensor_among_its_arguments():
         fill(w, None)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="this Python has no lazy imports")
+def test_a_lazy_import_is_followed_once_it_is_resolved(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gains", gains := types.ModuleType("gains"))
+    gains.table, namespace = [2.0], {"__name__": "user"}
+    exec("lazy from gains import table\ndef scaled(x): return x * table[0]", namespace)
+    counted = Counted(namespace["scaled"])
+    assert counted.check(X) <= counted.check(X) == counted.check(X) <= 2
+    gains.table[0] = 3.0
+    counted.check(X)
+
+
+@pytest.mark.parametrize("change", ["own", "middle", "bases", "native"])
+def test_a_class_s_attribute_is_sought_through_its_bases_at_each_call(change):
+    base, other = (type("Base", (float,), {"gain": gain}) for gain in (2.0, 3.0))
+    middle = type("Middle", (base,), {})
+    kind = type("Kind", (middle,), {})
+    number = kind(5.0)
+    counted = Counted(lambda x: x * number.gain * number.real)
+    assert counted.check(X) == counted.check(X) == 1
+    owner, name, value = {
+        "own": (kind, "gain", 4.0),
+        "middle": (middle, "gain", 4.0),
+        "bases": (middle, "__bases__", (other,)),
+        "native": (base, "real", 4.0),
+    }[change]
+    setattr(owner, name, value)
+    assert counted.check(X) == counted.check(X) == 2
+
+
+def test_a_function_among_its_own_globals_is_collected():
+    namespace = {"gain": 2.0}
+    exec("def scaled(x): return x * gain", namespace)
+    namespace["fused"] = fusemm.jit(namespace["scaled"])
+    same(namespace["fused"](X), 2 * X)
+    alive = weakref.ref(namespace.pop("scaled"))
+    del namespace
+    gc.collect()
+    assert alive() is None
+
+
 def test_no_object_of_the_caller_s_is_kept_alive():
     fused, weights = fusemm.jit(lambda x, act: act(x)), np.ones(4)
     alive = weakref.ref(weights)

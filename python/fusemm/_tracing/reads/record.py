@@ -267,6 +267,8 @@ class Reads:
         is_function = is_subclass(base, "numpy", "ufunc") or base.__name__ == "_ArrayFunctionDispatcher"
         if place is None or is_function or package_of(base) in ("operator", "_json"):
             self._check_native(value if hasattr(value, "__name__") else base, directly)
+        elif (base.__module__, base.__name__) == ("builtins", "lazy_import"):  # The next trace finds the object.
+            self.serves_once(f"it is the first to use the lazy import {place.name}")
         elif is_cached_function(value):
             self.serves_once(f"it passes more than constants to the cached function {place.name}")
         elif not is_native_field(base) and package_of(base) != "fusemm":

@@ -29,7 +29,7 @@ _NO_EFFECT = re.compile(
 )
 # These use some values, and give one.
 _ONE_RESULT = re.compile(
-    r"(UNARY|BINARY|INPLACE|BUILD|FORMAT|COMPARE)_.*|TO_BOOL|GET_ITER|CONVERT_VALUE|MAKE_FUNCTION"
+    r"(UNARY|BINARY|INPLACE|BUILD|FORMAT|COMPARE)_.*|TO_BOOL|CONVERT_VALUE|MAKE_FUNCTION"
     r"|CALL_FUNCTION_EX|CALL_INTRINSIC_1|LIST_TO_TUPLE"
 )
 # These use one, and give none.
@@ -126,6 +126,11 @@ class Shadow:
             for operand in operands:
                 self._reads.use(None if operand is _NULL else operand, directly=not is_stored)
         self._push(result)
+
+    def _iterate(self, instruction: dis.Instruction) -> None:
+        """From Python 3.15 on, an index stands beside the iterator."""
+        self._reads.use_all(self._pop(1))
+        self._stack += [UNKNOWN] * (1 + dis.stack_effect(instruction.opcode, instruction.arg))
 
     def _computed(self, instruction: dis.Instruction, operands: list[Any]) -> Any:
         name = instruction.opname
@@ -289,6 +294,7 @@ _RULES: dict[str, Rule] = {
         "LOAD_SUPER_ATTR": Shadow._load_inherited,
         "STORE_ATTR DELETE_ATTR": Shadow._change_attribute,
         "STORE_SUBSCR DELETE_SUBSCR": Shadow._change_item,
+        "GET_ITER": Shadow._iterate,
         "CONTAINS_OP": Shadow._contains,
         "IS_OP": Shadow._is,
         "POP_TOP": Shadow._discard,
@@ -303,6 +309,8 @@ _RULES: dict[str, Rule] = {
     }.items()
     for name in names.split()
 }
+if sys.version_info >= (3, 15):  # None and True are among these. Python 3.14 shows only their numbers.
+    _RULES["LOAD_COMMON_CONSTANT"] = Shadow._load_constant
 
 
 def _rule_for(instruction: dis.Instruction) -> Rule:
