@@ -125,6 +125,8 @@ def test_what_follows_a_product_in_its_region(target, name):
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "integer_cast"])
 def test_gradients_are_eager_s(name, is_early):
     x, w, v, r = (torch.randn(shape) for shape in ((2, 6, 8), (8, 192), (192,), (2, 6, 192)))
+    if name == "updates_an_input":  # Its results are in the hundreds, so sin needs their sums to be exact.
+        x, w, r = ((tensor * 16).round() / 16 for tensor in (x, w, r))
     layer, decisions = LAYERS[name][0], []
 
     def gradients(fn):

@@ -185,6 +185,8 @@ def test_values_and_gradients_at_zeros_ties_and_bounds(name):
     x, y = (grid.contiguous() for grid in torch.meshgrid(*[torch.tensor([0, 0.5, 1])] * 2, indexing="ij"))
     fn, fused = EDGES[name], fusemm.jit(EDGES[name])
     torch.testing.assert_close(fused(x, y), fn(x, y), equal_nan=True)
+    if name == "aminmax":  # PyTorch 2.11 has no derivative of it.
+        fn = lambda x, y: x.amin(0) + x.amax(0) + y.amin() + y.amax()  # noqa: E731
     torch.testing.assert_close(gradients(fused, x, y), gradients(fn, x, y), equal_nan=True)
 
 

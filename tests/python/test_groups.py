@@ -214,9 +214,8 @@ def test_rows_past_the_last_group_give_scales_no_gradient(target, width):
 
 def test_a_layer_saves_only_its_first_product():
     values, indices = routed_layer(HOST, torch.bfloat16)
-    saved = fusemm.jit(lambda *args: experts(fusemm.grouped_mm, *args))(
-        *values, *indices
-    ).grad_fn.saved_tensors
+    result = fusemm.jit(lambda *args: experts(fusemm.grouped_mm, *args))(*values, *indices)
+    saved = result.grad_fn.saved_tensors  # PyTorch 2.11 frees them with the result.
     given = {tensor.data_ptr() for tensor in values + indices}
     assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(210, 96)]
 
