@@ -10,8 +10,8 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/fusemm)
 # STABLE_ABI takes effect only in a wheel for Python 3.12 or later.
 nanobind_add_module(fusemm_python STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN fusemm
                     src/calls.cpp src/checkpoints.cpp src/dlpack.cpp src/graphs.cpp src/guards.cpp
-                    src/module.cpp src/native_work.cpp src/packed.cpp src/plain_tensors.cpp src/quantized.cpp
-                    src/tiling.cpp src/tracing.cpp)
+                    src/language.cpp src/module.cpp src/native_work.cpp src/options.cpp src/packed.cpp
+                    src/plain_tensors.cpp src/quantized.cpp src/tiling.cpp)
 set_target_properties(fusemm_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 target_compile_definitions(fusemm_python PRIVATE FUSEMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fusemm_python PRIVATE fusemm fusemm_internal)

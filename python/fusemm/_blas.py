@@ -26,7 +26,7 @@ def _kept(formula: Callable[..., Any], /, **options: Any) -> Function:
 
 
 def run_formula(formula: Callable[..., Any], options: dict[str, Any], out: Any, *args: Any) -> Any:
-    """As one Function for all callers with these options."""
+    """Runs it as a Function that all callers with these options share."""
     if is_compiling():
         from ._pytorch.capture import dynamo
 

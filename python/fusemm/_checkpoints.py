@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, final
 
 from . import _native
+from ._checks import PathName, checked_name, encoded_path, gpu_named, library_named
 from ._libraries import Library, Shape
 from ._native import Unsupported
-from ._quantized import Memory, PathName, checked_name, encoded_path, gpu_named, library_named
+from ._quantized import MemorySource
 
 
 @final
@@ -36,7 +37,7 @@ class Checkpoint:
         owner = library_named(library)
         gpu = gpu_named(device, owner)
         if self.is_quantized(name):
-            return Memory(owner, None).adopt(self._held.read_quantized(name)).to(device)
+            return MemorySource(owner, None).adopt(self._held.read_quantized(name)).to(device)
         return self._read_plain(name, owner, gpu)
 
     def _read_plain(self, name: str, library: Library, gpu: int | None) -> Any:

@@ -12,7 +12,7 @@ from ._native import InvalidArgument, Unsupported
 
 
 def has_own_dispatch(kind: Any) -> bool:
-    """Of a subclass of torch.Tensor."""
+    """Whether a subclass of torch.Tensor overrides `__torch_dispatch__`."""
     return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
@@ -59,7 +59,7 @@ def _library_type(kind: type) -> Callable[[], Library] | None:
 class _Kinds(dict[type, object]):
     """For the type of an argument: its Library, `float` if it is a run-time scalar, or else None.
 
-    A Quantized or a Packed has the class of what it holds.
+    For Quantized and Packed, it is the native class that they wrap.
     """
 
     def __init__(self) -> None:
@@ -77,10 +77,8 @@ class _Kinds(dict[type, object]):
 
 KINDS = _Kinds()
 HELD: set[type] = set()  # Quantized and Packed, which act as tensors.
-HOLDERS: dict[type, Any] = {}  # The same, by the class of what they hold.
-
-
-_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"), ("jax", "Array"))
+HOLDERS: dict[type, Any] = {}  # The same, by the native class that each wraps.
+ARRAY_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}  # By module.
 
 
 def register_held(kind: Any, native: type) -> None:
@@ -97,7 +95,7 @@ def is_held(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     """Whether it is a tensor of a known library, even one that cannot be an operand, or acts as one."""
-    return is_held(value) or any(is_subclass(type(value), *array) for array in _ARRAYS)
+    return is_held(value) or any(is_subclass(type(value), *array) for array in ARRAY_CLASSES.items())
 
 
 def is_dtype(value: object) -> bool:

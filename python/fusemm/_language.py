@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ._function import Function
 from ._kinds import name_of_dtype
 from ._pytorch.detection import is_compiling
-from ._tracing.proxy import paired_axes
+from ._tracing.handlers import paired_axes
 from ._tracing.tracer import ACTIVE
 
 Axes = int | Sequence[int] | None

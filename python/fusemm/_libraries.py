@@ -30,6 +30,10 @@ LONG_NAMES = {
 }
 
 
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Library(ABC):
     """`gpu` is always a CUDA device's index, or None for the host."""
 
@@ -76,7 +80,7 @@ class Library(ABC):
         return None
 
     def gpu_of(self, tensor: Any) -> int | None:
-        """The message of its error follows the tensor's name."""
+        """The caller puts the tensor's name in front of an error's message."""
         return None
 
     def settings(self, gpu: int | None) -> Hashable:
@@ -104,7 +108,7 @@ class TorchSettings(NamedTuple):
 
 
 def first_foreign(modes: Iterable[type]) -> type | None:
-    """PyTorch's own modes only record operations, or choose a device."""
+    """The first mode that is not PyTorch's. Its own only record operations, or choose a device."""
     return next((mode for mode in modes if not mode.__module__.startswith("torch.")), None)
 
 
@@ -163,11 +167,11 @@ class Torch(Library):
     def allocator(self, dtype: str, shape: Shape, gpu: int | None) -> Callable[[], Any]:
         torch, element = self._torch, self.dtype(dtype)
         anywhere = partial(torch.empty, shape, dtype=element, device=self.device(gpu))
-        if not self._exchanges:  # An old release.
+        if not self._exchanges:  # A release before 2.11 may lack Inductor's allocators.
             return anywhere
         # Inductor's way takes half the time, but knows only the current device.
         inductor = torch._C._dynamo.guards
-        strides = tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = row_major_strides(shape)
         if gpu is None:
             return partial(inductor._empty_strided_cpu, shape, strides, element)
         here, current = inductor._empty_strided_cuda, torch._C._cuda_getDevice

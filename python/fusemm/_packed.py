@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NoReturn, final
 
 from . import _native
-from ._kinds import KINDS, register_held
+from ._checks import checked_library
+from ._kinds import register_held
 from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
 from ._tracing.tracer import ACTIVE
@@ -25,9 +26,7 @@ class Packed:
     def __init__(self, matrix: Any, axis: int = -1) -> None:
         if ACTIVE.get() is not None:
             raise Unsupported("a matrix cannot be packed inside a traced function: pack it once, and pass it")
-        library = KINDS[type(matrix)]
-        if not isinstance(library, Library):
-            raise InvalidArgument(f"matrix is a {type(matrix).__name__}, but it must be a tensor")
+        library = checked_library("matrix", matrix)
         if type(axis) is not int or abs(axis) >= 2**31:
             raise InvalidArgument(f"axis is {axis!r}, but a matrix has only the axes -2 to 1")
         held = _native.PackedData(library.export(matrix, "matrix", True), axis)

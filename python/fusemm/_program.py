@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from . import _native
 from ._kinds import KINDS
 from ._libraries import Library, Shape
 from ._native import Call, Specialization, Value
+from ._nvrtc import point_at_nvrtc
 
 T = TypeVar("T")
 
@@ -129,8 +128,9 @@ class Program:
     ) -> None:
         """The body's last results are updates of the operands at the positions `updates`.
 
-        A program that is never given its outputs has new results, which may hold its temporaries for a time.
-        So may the operands at the positions `spent`, which nobody reads afterwards. It then takes no sizes.
+        With `has_new_results`, no caller gives it outputs, so it may keep temporaries in its results' memory.
+        It may also keep them in the operands at the positions `spent`, which nobody reads afterwards. A
+        program with such operands takes no sizes.
         """
         self.updates, self.has_new_results, self._spent = tuple(updates), has_new_results, list(spent)
         self.build, self.options, self._names = body, options, tuple(names)
@@ -163,7 +163,7 @@ class Program:
         return tuple(f"argument '{name}'" for name in self.names(count))
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps what follows from the program."""
+        """A cache for anything that is computed from the program."""
         found: T | None = self._derived.get(key)
         return remember(self._derived, key, make()) if found is None else found
 
@@ -206,17 +206,8 @@ class Program:
         return partial(_native.run_bound, KINDS, self._shortcuts)
 
     def run(self, operands: tuple[Any, ...], given: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-        """On the operands' memory, unseen by their library."""
+        """Directly on the operands' memory: autograd and PyTorch's modes do not see it."""
         call, compiled = self.bind(operands)
         if (key := _native.shortcut_key(KINDS, (), operands)) is not None:
             remember(self._shortcuts, key, Shortcut.to(compiled))
         return compiled.run(call, given)
-
-
-@cache
-def point_at_nvrtc() -> None:
-    """NVIDIA's pip packages put it where the system's loader does not look."""
-    folders = [
-        Path(root, "nvidia", package, "lib") for package in ("cu13", "cuda_nvrtc") for root in sys.path
-    ]
-    _native.search_for_nvrtc_in([str(folder.absolute()) for folder in folders if folder.is_dir()])

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 import operator
-import os
-import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -14,24 +11,23 @@ from pathlib import Path
 from typing import Any, final
 
 from . import _native
-from ._kinds import KINDS, name_of_dtype, register_held
+from ._checks import PathName, checked_library, checked_name, encoded_path, gpu_named, library_named
+from ._kinds import name_of_dtype, register_held
 from ._language import apply
 from ._libraries import Library, Shape
 from ._native import InvalidArgument, Unsupported
-from ._program import point_at_nvrtc
+from ._nvrtc import point_at_nvrtc
 from ._pytorch.detection import is_compiling
 from ._tracing.tracer import ACTIVE
 
 Block = str | int | tuple[int, int]
-PathName = str | os.PathLike[str]
 
-_TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
 # Types that only say how bits are packed, and ours of the same size.
 _BIT_TYPES = {"uint32": "int32", "float8_e8m0fnu": "uint8", "float4_e2m1fn_x2": "uint8"}
 
 
-class Memory:
-    """The stream and the GPU memory of one operation, both from the tensors' library."""
+class MemorySource:
+    """The stream and the GPU memory of one operation, both from the tensors' library, for native code."""
 
     def __init__(self, library: Library, gpu: int | None) -> None:
         if gpu is not None:
@@ -45,6 +41,7 @@ class Memory:
         return self._kept[-1]
 
     def adopt(self, held: _native.QuantizedData, into: Quantized | None = None) -> Quantized:
+        """Ends the operation, and wraps its result."""
         self.library.finish(self.gpu, ())
         return (into or object.__new__(Quantized))._hold(held, self.library)
 
@@ -91,7 +88,7 @@ class Quantized:
             raise InvalidArgument(f"tensor_scale is {tensor_scale!r}, but it must be a float")
         codes, grid = (library.export(_as_bits(tensors[n], library), n, True) for n in ("data", "scales"))
         points, order = (() if t is None else (library.export(t, n, True),) for n, t in optional.items())
-        memory = Memory(library, _native.gpu_of(codes, "data"))
+        memory = MemorySource(library, _native.gpu_of(codes, "data"))
         form = checked_name("type", type), _spell_block(block), _sizes(shape), name_of_dtype(dtype)
         factor = None if tensor_scale is None else float(tensor_scale)
         memory.adopt(_native.wrap_quantized(codes, grid, *form, points, factor, order, memory), self)
@@ -107,7 +104,7 @@ class Quantized:
 
     @cached_property
     def _held(self) -> _native.QuantizedData:
-        """Any other has it from the start."""
+        """Runs only for one that a compiled graph has made. `_hold` sets it for all others."""
         from ._pytorch.buffers import quantized_in
 
         assert self._form is not None
@@ -122,7 +119,7 @@ class Quantized:
 
     def _over(self, buffer: Any) -> Quantized:
         """One of the same form, whose memory is that tensor's."""
-        memory = Memory(self._library, self._library.gpu_of(buffer))
+        memory = MemorySource(self._library, self._library.gpu_of(buffer))
         return memory.adopt(self._held.over(self._library.export(buffer, "a buffer", True), memory))
 
     def _parts(self) -> dict[str, Any]:
@@ -133,7 +130,7 @@ class Quantized:
             parts[name] = library.allocator(dtype, shape, None)()
             return library.export(parts[name], name, True)
 
-        self._held.write_parts(allocate, Memory(library, self._held.gpu))
+        self._held.write_parts(allocate, MemorySource(library, self._held.gpu))
         return parts
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -195,7 +192,7 @@ class Quantized:
             return self
         if source is not None and target is not None:
             return self.to("cpu").to(device)
-        memory = Memory(self._library, source if target is None else target)
+        memory = MemorySource(self._library, source if target is None else target)
         return memory.adopt(self._held.to(target, memory))
 
     def __deepcopy__(self, memo: object) -> Quantized:
@@ -234,7 +231,7 @@ def quantize(t: Any, type: str, block: Block, scale_dtype: Any = "f32") -> Quant
         return apply("quantize", t, *form)  # type: ignore[no-any-return]
     library = _library_of("tensor", t)
     exported = library.export(t, "tensor", True)
-    memory = Memory(library, _native.gpu_of(exported, "tensor"))
+    memory = MemorySource(library, _native.gpu_of(exported, "tensor"))
     return memory.adopt(_native.quantize(exported, *form, memory))
 
 
@@ -244,7 +241,7 @@ def dequantize(q: Quantized) -> Any:
         return apply("dequantize", q)
     held, library = _checked("q", q)._held, q._library
     result = library.allocator("f32", held.shape, held.gpu)()
-    held.dequantize(library.export(result, "the result", True), Memory(library, held.gpu))
+    held.dequantize(library.export(result, "the result", True), MemorySource(library, held.gpu))
     library.finish(held.gpu, ())
     return result
 
@@ -281,16 +278,8 @@ def _load(
     name: str,
 ) -> dict[str, Quantized]:
     library = library_named(name)
-    memory = Memory(library, gpu_named(device, library))
+    memory = MemorySource(library, gpu_named(device, library))
     return {key: memory.adopt(held) for key, held in read(encoded_path(path), memory.gpu, memory).items()}
-
-
-def library_named(name: str) -> Library:
-    if checked_name("library", name) not in _TENSOR_TYPES:
-        raise InvalidArgument(f"unknown library {name!r}: the known ones are {', '.join(_TENSOR_TYPES)}")
-    library = KINDS[getattr(importlib.import_module(name), _TENSOR_TYPES[name])]
-    assert isinstance(library, Library)
-    return library
 
 
 def _unpickle(saved: bytes, device: str, library: str) -> Quantized:
@@ -305,10 +294,7 @@ def _library_of(name: str, tensor: object) -> Library:
             "Quantized is not part of the language: call it outside the function, "
             "and pass the result as an argument"
         )
-    library = KINDS[type(tensor)]
-    if not isinstance(library, Library):
-        raise InvalidArgument(f"{name} is a {type(tensor).__name__}, but it must be a tensor")
-    return library
+    return checked_library(name, tensor)
 
 
 def _checked(name: str, q: object) -> Quantized:
@@ -320,12 +306,6 @@ def _checked(name: str, q: object) -> Quantized:
 def _as_bits(tensor: Any, library: Library) -> Any:
     plain = _BIT_TYPES.get(str(tensor.dtype).removeprefix("torch."))
     return tensor if plain is None else tensor.view(library.dtype(plain))
-
-
-def checked_name(what: str, name: object) -> str:
-    if not isinstance(name, str):
-        raise InvalidArgument(f"{what} is {name!r}, but it must be a str")
-    return name
 
 
 def _is_size(size: object) -> bool:
@@ -345,20 +325,3 @@ def _spell_block(block: Any) -> str:
     raise InvalidArgument(
         f"block is {block!r}, but it must be 'tensor', 'row', a length or (rows, columns), each at least 1"
     )
-
-
-def gpu_named(device: object, library: Library) -> int | None:
-    found = re.fullmatch(r"cpu|(cuda)(?::(\d{1,4}))?", str(device))
-    if found is None:
-        raise InvalidArgument(f"device is {device!r}, but it must be 'cpu', 'cuda' or such as 'cuda:0'")
-    if found[1] is None:
-        return None
-    if library.name == "NumPy":
-        raise InvalidArgument(f"device is {device!r}, but NumPy's arrays are all on the host")
-    return library.current_gpu() if found[2] is None else int(found[2])
-
-
-def encoded_path(path: PathName) -> bytes:
-    if not isinstance(path, str | os.PathLike) or b"\0" in os.fsencode(path):
-        raise InvalidArgument(f"{path!r} is not a path")
-    return os.fsencode(path)

@@ -13,7 +13,8 @@ namespace fusemm::python {
 
 namespace nb = nanobind;
 
-void bind_tracing(nb::module_& module);
+void bind_options(nb::module_& module);
+void bind_language(nb::module_& module);
 void bind_tiling(nb::module_& module);
 void bind_native_work(nb::module_& module);
 void bind_calls(nb::module_& module);
@@ -49,7 +50,7 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-/// For calls that are made on every run: nanobind's own take longer than many a callee.
+/// For calls that are made on every run, where nanobind's operator() would take longer than the callee.
 inline nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
 inline nb::object call(nb::handle function, nb::handle argument) {
   PyObject* const only = argument.ptr();

@@ -46,7 +46,7 @@ class CallArguments {
     if (!library_.is_valid()) throw InvalidArgument("no argument is a tensor: a call needs at least one");
   }
 
-  /// Adds arguments. False, and the call is of no use, if one is wrong or PyTorch needs to see it.
+  /// Adds arguments. False if one is wrong or PyTorch needs to see it, and then this object must be dropped.
   bool read_plainly(const nb::tuple& values) {
     static const nb::handle label = interned("an argument");
     reserve(values.size());
@@ -69,8 +69,8 @@ class CallArguments {
   /// The library, the device, and the operands' types and shapes.
   [[nodiscard]] nb::bytes key() const { return to_bytes(operand_key()); }
 
-  /// That, with the Python types and the library's settings. It tells integers apart, and other objects
-  /// only by their addresses: the guards must check those.
+  /// key(), with the arguments' Python types and the library's settings. It tells integers apart by value,
+  /// and other objects only by address, so the guards must check those.
   [[nodiscard]] nb::object shortcut_key(nb::handle form) const {
     static const nb::handle settings = interned("settings");
     api::Key key = operand_key();
@@ -165,9 +165,9 @@ class CallArguments {
     return key;
   }
 
-  /// A subscript would go through the subclass's slot, even for a known type.
+  /// `kinds` is a subclass of dict, whose subscript is slow, so that is used only for a new type.
   [[nodiscard]] nb::object kind_of(nb::handle value) const {
-    PyObject* const known = PyDict_GetItem(kinds_.ptr(), value.type().ptr());
+    PyObject* const known = PyDict_GetItemWithError(kinds_.ptr(), value.type().ptr());
     return known != nullptr ? nb::borrow(known) : nb::object(kinds_[value.type()]);
   }
 
@@ -334,8 +334,8 @@ nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tupl
   return call.read_plainly(values) ? nb::object(call.shortcut_key(form)) : nb::none();
 }
 
-/// The results of a plain call whose like has run before, if nothing that it reads has changed. Else
-/// NotImplemented, since a function that updates an argument may return None.
+/// Repeats a call that has a shortcut, if nothing that it reads has changed. Else it gives NotImplemented,
+/// since None may be the result of a function that updates an argument.
 nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::handle form,
                        nb::handle function, const nb::tuple& values, nb::handle out) {
   static const nb::handle finish = interned("finish");
@@ -362,8 +362,8 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   return python::call(shortcut.pack, outputs);
 }
 
-/// The same for a program, which always has results. None, unless it has run: the caller's slower way may
-/// copy an operand that is refused here.
+/// The same for a program, which always has results, so None says that nothing ran. It hides InvalidArgument,
+/// since the caller's slower way may copy the operand that is refused here.
 nb::object run_bound(const nb::object& kinds, const nb::dict& shortcuts, const nb::tuple& values,
                      nb::handle out) try {
   const nb::object results = run_if_warm(kinds, shortcuts, nb::tuple(), nb::none(), values, out);

@@ -51,7 +51,7 @@ const T* contents(nb::handle capsule, const char* name) {
 }
 
 const DlExchangeApi* exchange_api_of(nb::handle type) {
-  static const nb::handle name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  static const nb::handle name = interned("__dlpack_c_exchange_api__");
   const auto* api = contents<DlExchangeApi>(nb::getattr(type, name, nb::none()), "dlpack_exchange_api");
   while (api != nullptr && api->version.major != kMajorVersion) api = api->older;
   return api != nullptr && api->view_of_object != nullptr ? api : nullptr;

@@ -5,46 +5,19 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.hpp"
+#include "conversions.hpp"
 #include "core/text.hpp"
-#include "fusemm/error.hpp"
 
 namespace fusemm::python {
 namespace {
 
-template <class T>
-T tiling_argument(std::string_view name, nb::handle value, std::string_view wanted) {
-  constexpr bool kIsCount = std::is_same_v<T, std::int64_t>;
-  const bool is_count = PyIndex_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr());
-  T converted{};
-  if ((kIsCount && !is_count) || !nb::try_cast(value, converted, kIsCount)) {
-    throw InvalidArgument(text("{} is {}, but it must be {}", name, repr_of(value), wanted));
-  }
-  return converted;
-}
-
-std::array<std::int64_t, 3> read_base_shape(nb::handle value) {
-  if (!(nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value)) || nb::len(value) != 3) {
-    throw InvalidArgument(text("base_shape is {}, but it must be a tuple of 3 ints", repr_of(value)));
-  }
-  const auto side = [&](int axis) {
-    return tiling_argument<std::int64_t>(text("base_shape[{}]", axis), value[axis], "an int");
-  };
-  return {side(0), side(1), side(2)};
-}
-
 Tiling make_tiling(const nb::kwargs& given) {
-  const auto count = [&](const char* name) {
-    return tiling_argument<std::int64_t>(name, given[name], "an int");
-  };
+  const auto count = [&](const char* name) { return converted<std::int64_t>(name, given[name]); };
   const auto limit = [&](const char* name) {
     return given[name].is_none() ? std::nullopt : std::optional(count(name));
   };
-  const auto flag = [&](const char* name) {
-    return tiling_argument<bool>(name, given[name], "True or False");
-  };
-  const auto word = [&](const char* name) {
-    return tiling_argument<std::string>(name, given[name], "a str");
-  };
+  const auto flag = [&](const char* name) { return converted<bool>(name, given[name]); };
+  const auto word = [&](const char* name) { return converted<std::string>(name, given[name]); };
   TilingOptions options{.cores = limit("cores"),
                         .dtype = parse_dtype(word("dtype")),
                         .trans_a = flag("trans_a"),
@@ -54,7 +27,8 @@ Tiling make_tiling(const nb::kwargs& given) {
                         .l0a_bytes = limit("l0a_bytes"),
                         .l0b_bytes = limit("l0b_bytes"),
                         .l0c_bytes = limit("l0c_bytes")};
-  if (!given["base_shape"].is_none()) options.base_shape = read_base_shape(given["base_shape"]);
+  if (!given["base_shape"].is_none())
+    convert("base_shape", given["base_shape"], options.base_shape.emplace());
   return tiling(count("m"), count("n"), count("k"), word("platform"), options);
 }
 

@@ -14,9 +14,9 @@ PYTHON = Path(__file__).resolve().parents[2] / "python"
 # A part is a module, or a folder without those of its subfolders that are named here.
 LAYERS = [
     "_native",
-    "_libraries _nested",
+    "_libraries _nested _nvrtc",
     "_kinds",
-    "_arguments _program _tiling _tracing.reads",
+    "_arguments _checks _program _tiling _tracing.reads",
     "_tracing",
     "_pytorch",
     "_pytorch.capture",
@@ -33,7 +33,7 @@ LAYERS = [
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 FRAMEWORKS = {"cupy", "jax", "numpy", "torch"}
 # It imports a library that the user names, from a fixed list.
-COMPUTES_A_NAME = {"fusemm._quantized"}
+COMPUTES_A_NAME = {"fusemm._checks"}
 
 
 def sources():

@@ -27,7 +27,7 @@ def _is_pretrained(module: object) -> bool:
 
 
 def save_as_it_is(model: Any) -> None:
-    """save_pretrained would split and rename tensors as the first checkpoint did, and claim its format."""
+    """Keeps save_pretrained from writing the names and the quantization config of the original checkpoint."""
     for module in filter(_is_pretrained, model.modules()):
         module._weight_conversions = []
         for name in ("quantization_config", "compression_config"):

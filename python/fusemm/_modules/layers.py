@@ -15,9 +15,10 @@ from .._blas import run_formula
 from .._kinds import name_of_dtype
 from .._native import Error
 from .._pytorch.linear_layers import conv1d, linear
+from .._pytorch.operands import aligned
 from .._quantized import Quantized
 from . import experts
-from .stored import PARTS, aligned, entries_of, weight_from
+from .stored import PARTS, entries_of, weight_from
 
 
 class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]

@@ -11,8 +11,9 @@ import torch
 from torch.hub import tqdm
 
 from .._checkpoints import Checkpoint
+from .._checks import PathName
 from .._native import InvalidArgument, Unsupported
-from .._quantized import PathName, Quantized, dequantize
+from .._quantized import Quantized, dequantize
 from . import hugging_face
 from .hugging_face import Target
 from .layers import converted, oriented, quantized_weights, replaceable_weights, set_plain, set_quantized

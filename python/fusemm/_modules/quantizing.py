@@ -12,10 +12,10 @@ from torch.hub import tqdm
 
 from .._native import Error, InvalidArgument
 from .._program import Options
+from .._pytorch.operands import aligned
 from .._quantized import Block, Quantized, quantize
 from . import hugging_face
 from .layers import oriented, replaceable_weights, set_quantized
-from .stored import aligned
 
 Model = TypeVar("Model")
 

@@ -47,7 +47,7 @@ def stacked(experts: list[list[Any]]) -> Any:
 
 
 def _format_of(matrix: Any) -> tuple[object, ...]:
-    """Its rows come first."""
+    """The first item is the number of rows."""
     coding = (matrix.type, matrix.block, matrix.scale_dtype) if type(matrix) is Quantized else ()
     return *matrix.shape, *coding
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._native import Error, InvalidArgument, Unsupported
+from .._pytorch.operands import aligned
 from .._quantized import Quantized
 
 _VERSION = 1
@@ -65,8 +66,3 @@ def _weight_from(text: Any, found: dict[str, Any]) -> Quantized:
 def from_parts(parts: dict[str, Any], type: str, block: Any, shape: Any, dtype: Any) -> Quantized:
     given = {name: float(part) if name == "tensor_scale" else part for name, part in parts.items()}
     return Quantized(**given, type=type, block=block, shape=shape, dtype=dtype)
-
-
-def aligned(tensor: Any) -> Any:
-    """A tensor that is mapped from a file can start at any byte."""
-    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor

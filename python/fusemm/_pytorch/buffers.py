@@ -34,7 +34,7 @@ def is_of_form(operand: Any, form: str) -> bool:
 
 
 def quantized_in(buffer: Any, form: str) -> Any:
-    """The buffer is a copy if, for one, a hook has moved what was saved for the backward pass."""
+    """The buffer may be a copy, as when a hook has moved what was saved for the backward pass."""
     return _OWNERS.get((buffer.data_ptr(), form)) or _BLANKS[form]._over(buffer)
 
 

@@ -14,7 +14,7 @@ from .._program import Program, Types
 from . import autograd, operator
 from .buffers import QuantizedInput
 from .detection import is_distributed, needs_dispatch, records_gradients
-from .operands import tensor_of
+from .operands import aligned, is_aligned, tensor_of
 from .updates import check_apart, check_autograd_allows
 
 
@@ -27,11 +27,11 @@ def run(program: Program, operands: tuple[Any, ...]) -> tuple[Any, ...]:
 def call(
     program: Program, operands: tuple[Any, ...], out: tuple[Any, ...] = (), types: Types = ()
 ) -> tuple[Any, ...]:
-    """For a call that needs it. `types` are the operands', if they are known."""
+    """For a call that `needs_dispatch`. `types` are the operands', if they are known."""
     if torch._C._is_tracing():
         raise Unsupported("torch.jit.trace cannot record fusemm: use torch.export or torch.compile")
     if torch._C._are_functorch_transforms_active():
-        raise Unsupported("torch.func cannot transform fusemm: use torch.autograd")
+        operator.refuse_transform()
     tensors = {place: tensor for place, tensor in enumerate(map(tensor_of, operands)) if tensor is not None}
     if len(tensors) < len(operands):
         operands = tuple(
@@ -66,13 +66,13 @@ def call(
         results = parallel.call(program, operands, run)
     else:
         results = operator.call(program, operands)
-    return copied(results[: len(out)], out) + results[len(out) :] if out else results
+    return _copied(results[: len(out)], out) + results[len(out) :] if out else results
 
 
 def _update_by_copies(
     program: Program, operands: tuple[Any, ...], out: tuple[Any, ...], types: Types
 ) -> tuple[Any, ...]:
-    """Autograd and DTensor get new values and copy_, which they know."""
+    """Autograd and DTensor cannot follow our updates, so they see new values and then a copy_."""
     check_apart(program, operands)
     check_autograd_allows(program, operands)
     updated = tuple(operands[place] for place in program.updates)
@@ -80,24 +80,20 @@ def _update_by_copies(
     old = tuple(x.clone() if place in program.updates else x for place, x in enumerate(operands))
     results = call(program.without_updates(), old, (), types)
     count = len(results) - len(updated)
-    return (copied(results[:count], out) if out else results[:count]) + copied(results[count:], updated)
+    return (_copied(results[:count], out) if out else results[:count]) + _copied(results[count:], updated)
 
 
-def copied(results: tuple[Any, ...], out: tuple[Any, ...]) -> tuple[Any, ...]:
+def _copied(results: tuple[Any, ...], out: tuple[Any, ...]) -> tuple[Any, ...]:
     for index, (source, target) in enumerate(zip(results, out, strict=True)):
-        if not isinstance(target, torch.Tensor) or _outline(target) != _outline(source):
-            raise InvalidArgument(f"output {index} must be a tensor with {_outline(source)}")
+        if not isinstance(target, torch.Tensor) or _description(target) != _description(source):
+            raise InvalidArgument(f"output {index} must be a tensor with {_description(source)}")
     for source, target in zip(results, out, strict=True):
         target.copy_(source)
     return out
 
 
-def _outline(tensor: Any) -> tuple[object, ...]:
+def _description(tensor: Any) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.device
-
-
-def _is_aligned(tensor: Any) -> bool:
-    return bool(tensor.data_ptr() % tensor.element_size() == 0)
 
 
 def _with_alignment(run_on: Callable[[list[Any]], Any], tensors: list[Any]) -> Any:
@@ -105,24 +101,22 @@ def _with_alignment(run_on: Callable[[list[Any]], Any], tensors: list[Any]) -> A
     try:
         return run_on(tensors)
     except InvalidArgument:
-        if all(map(_is_aligned, tensors)):
+        if all(map(is_aligned, tensors)):
             raise
     warnings.warn(
         "fusemm copies a tensor at every call, since its address is no multiple of its element size: "
         "clone such weights once, after loading them",
         stacklevel=1,
     )
-    return run_on([each if _is_aligned(each) else each.clone() for each in tensors])
+    return run_on(list(map(aligned, tensors)))
 
 
 def _kernel(description: str, tensors: list[Any], sizes: list[int]) -> list[Any]:
     """Where a graph's `torch.ops.fusemm.run` comes back to us."""
     read = operator.read(description)
     results = list(_with_alignment(lambda each: run(read.program, read.operands(each, sizes)), tensors))
-    # The shapes of a named program were only fitted.
-    if read.is_fitted and (found := [(result.dtype, result.shape) for result in results]) != read.results(
-        sizes
-    ):
+    found = [(result.dtype, result.shape) for result in results] if read.is_fitted else None
+    if found is not None and found != read.results(sizes):
         raise Unsupported(
             f"the function gives {found} at these sizes, but was compiled to give {read.results(sizes)}: "
             "compile it with dynamic=False"
@@ -134,8 +128,8 @@ def _updating_kernel(description: str, tensors: list[Any], outputs: list[Any], s
     read = operator.read(description)
     count = len(outputs) - len(read.program.updates)
     given, updated = tuple(outputs[:count]), outputs[count:]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors + outputs):
-        copied(call(read.program, read.operands(tensors, sizes, updated))[:count], given)
+    if records_gradients(tensors + outputs):
+        _copied(call(read.program, read.operands(tensors, sizes, updated))[:count], given)
     else:
         _with_alignment(lambda each: read.program.run(read.operands(each, sizes, updated), given), tensors)
 

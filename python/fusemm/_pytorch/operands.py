@@ -26,6 +26,15 @@ def tensor_of(operand: Any) -> Any:
     return operand if isinstance(operand, torch.Tensor) else None
 
 
+def is_aligned(tensor: Any) -> bool:
+    """A tensor that is mapped from a file can start at any byte."""
+    return bool(tensor.data_ptr() % tensor.element_size() == 0)
+
+
+def aligned(tensor: Any) -> Any:
+    return tensor if is_aligned(tensor) else tensor.clone()
+
+
 def is_symbolic(value: object) -> bool:
     sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
     return any(isinstance(size, torch.SymInt) for size in sizes)

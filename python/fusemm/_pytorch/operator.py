@@ -18,9 +18,10 @@ import torch
 from .._kinds import is_held
 from .._native import MAX_SPECIALIZATIONS, Unsupported
 from .._program import Options, Program
-from .autograd import described_pass
 from .buffers import QuantizedInput, quantized_in
+from .detection import records_gradients
 from .operands import TORCH, hint_of, is_symbolic, tensor_of, type_of
+from .passes import described_pass
 from .sizes import result_types
 from .updates import check_apart
 
@@ -170,7 +171,7 @@ def _resolve(item: Any, sizes: list[Any]) -> Any:
 
 
 def _refuse_gradients(tensors: list[Any]) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if records_gradients(tensors):
         raise Unsupported("a recorded graph's fusemm.run cannot be differentiated symbolically: use no_grad")
 
 
@@ -183,12 +184,12 @@ def _infer_nothing(description: str, tensors: list[Any], outputs: list[Any], siz
     _refuse_gradients(tensors + outputs)
 
 
-def _refuse_transform(*args: object) -> None:
+def refuse_transform(*args: object) -> None:
     raise Unsupported("torch.func cannot transform fusemm: use torch.autograd")
 
 
-# torch.library.custom_op would more than double the host time of a call. Gradients are the business of the
-# kernel, which is in dispatch.py. It takes any strides, so Inductor need not copy.
+# torch.library.custom_op would more than double the host time of a call. The kernel, which is in dispatch.py,
+# records gradients itself. It takes any strides, so Inductor need not copy.
 LIBRARY = torch.library.Library("fusemm", "DEF")
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 LIBRARY.define("run(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=_TAGS)
@@ -199,9 +200,9 @@ LIBRARY.define(
 for _name, _fake in (("run", _infer), ("run_into", _infer_nothing)):
     LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     # Without this, the fallthrough would make torch.func take the results for constants.
-    LIBRARY.impl(_name, _refuse_transform, "FuncTorchDynamicLayerFrontMode")
+    LIBRARY.impl(_name, refuse_transform, "FuncTorchDynamicLayerFrontMode")
     torch.library.register_fake(f"fusemm::{_name}", _fake, lib=LIBRARY)
-# In Dynamo's graph, for a call that autograd is yet to see. It becomes one of the two.
+# A region in Dynamo's graph, which autograd has yet to see. It decomposes into `run` or `run_into`.
 LIBRARY.define("region(str description, Tensor[] tensors, Tensor(a!)[] updated, SymInt[] sizes) -> Tensor[]")
 RUN, RUN_INTO = torch.ops.fusemm.run.default, torch.ops.fusemm.run_into.default
 REGION = torch.ops.fusemm.region.default

@@ -94,7 +94,7 @@ def _promoted(value: _native.Value, dtype: str) -> Any:
 
 
 def _unrounded(built: _native.Value, value: Local) -> Any:
-    """In the type of its registers, unless it is only a view of an argument."""
+    """Widened to the type that it has in registers, unless it is only a view of an argument."""
     while value.op in _VIEWS:
         value = value.operands[0]
     is_given = value.op == "promote" and value.operands[0].op == "argument"

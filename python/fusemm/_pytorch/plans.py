@@ -11,8 +11,8 @@ import torch
 from .._libraries import Shape
 from .._native import Plan
 from .._program import Compiled, Program, TensorType, Types
-from .autograd import passes_of
 from .operands import TORCH
+from .passes import passes_of
 
 
 class ForwardPlan(Plan):

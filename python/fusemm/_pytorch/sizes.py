@@ -25,7 +25,7 @@ _SMALLEST, _FAR = 2, 1_000_003
 
 
 def result_types(program: Program, values: Sequence[Any]) -> list[TensorType]:
-    """Their sizes may be symbolic. It adds the guards under which they hold."""
+    """The results' sizes may be symbolic. This adds the guards under which they hold."""
     return _result_types(_Prober(program, values))
 
 

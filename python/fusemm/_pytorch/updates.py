@@ -27,7 +27,7 @@ def check_apart(program: Program, operands: Sequence[Any]) -> None:
 
 
 def check_autograd_allows(program: Program, operands: Sequence[Any]) -> None:
-    """What copy_ would refuse, when other tensors are already written."""
+    """Refuses now what copy_ would refuse after other tensors have been written."""
     labels, autograd = program.labels(len(operands)), torch._C._autograd
     for place in program.updates if torch.is_grad_enabled() else ():
         tensor = operands[place]

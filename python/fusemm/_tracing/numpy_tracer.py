@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -14,8 +13,9 @@ from .. import _native
 from .._kinds import HELD, is_held, name_of_dtype
 from .._libraries import Jax
 from .._native import InvalidArgument, Unsupported
-from . import numpy_spellings
-from .proxy import Proxy, StandIn, axes_of, call_handler, listed
+from .handlers import call_handler, listed
+from .numpy_spellings import FUNCTIONS, copy_of
+from .proxy import Proxy, StandIn
 from .tracer import Tracer
 
 # The language's name for each of Python's operators, and its ufunc.
@@ -37,8 +37,9 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # These find their operands' types themselves. The other functions make an array of a Python number.
 _PROMOTING = {"where", "dot"}
 
-# At rank 0 these give an array, where the others give an immutable scalar. The second kind needs an array.
+# At rank 0, most functions give an immutable scalar. These give an array,
 _GIVE_ARRAYS = {"where", "broadcast_to", "full_like", "zeros_like", "ones_like"}
+# and these do if they are given one.
 _KEEP_ARRAYS = {"reshape", "squeeze", "transpose", "moveaxis", "astype", "copy"}
 
 
@@ -93,9 +94,8 @@ class NumpyTracer(Tracer):
             # NumPy compares such a number as it is, where PyTorch wraps it.
             if name not in _COMPARISONS:
                 raise InvalidArgument(f"{ufunc.__name__} cannot take {stray[0]}: it does not fit {loop[0]}")
-            loop = [np.dtype(np.int64 if _is_out_of_range(stray[0], np.dtype(np.int32)) else np.int32)] * len(
-                loop
-            )
+            wide = np.int64 if _is_out_of_range(stray[0], np.dtype(np.int32)) else np.int32
+            loop = [np.dtype(wide)] * len(loop)
         result = self.apply(name, *self._in_types(operands, loop))
         # An int8 product is int32 in every library.
         if name != "matmul" and result.dtype != gives:
@@ -111,10 +111,13 @@ class NumpyTracer(Tracer):
         promoted = iter(self._in_types(given, [np.result_type(*types)] * len(given)))
         return [None if operand is None else next(promoted) for operand in operands]
 
+    def as_array(self, x: object) -> Any:
+        """Makes an array of a Python number, so that its type counts."""
+        return self.promote(x, np.dtype(_type_of(x))) if _is_number(x) else x
+
     def as_arrays(self, name: str, *operands: object) -> list[Any]:
-        """The same, for a function that makes arrays of Python's numbers, so that their types count."""
-        arrays = [self.promote(x, np.dtype(_type_of(x))) if _is_number(x) else x for x in operands]
-        return self.together(name, *arrays)
+        """`together`, for a function that makes arrays of Python's numbers."""
+        return self.together(name, *map(self.as_array, operands))
 
     def promote(self, x: object, dtype: object) -> Any:
         """In another type, without being rounded to it."""
@@ -124,7 +127,7 @@ class NumpyTracer(Tracer):
         return x if x.dtype == dtype and not x._value.is_weak else self.apply("promote", x, dtype)
 
     def widened(self, x: Proxy) -> Any:
-        """As the averages take it."""
+        """Integers become f64, as in `mean` and the norms."""
         return self.promote(x, np.float64) if x.dtype.kind in "biu" and self._promotes("mean", [x]) else x
 
     def _promotes(self, name: str, operands: Any) -> bool:
@@ -145,7 +148,7 @@ class NumpyTracer(Tracer):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """A function, under NumPy's name."""
-        if name not in _FUNCTIONS:
+        if name not in FUNCTIONS:
             raise Unsupported(f"NumPy's {name} is not part of the language")
         if kwargs.get("out") is None:
             kwargs.pop("out", None)
@@ -153,7 +156,7 @@ class NumpyTracer(Tracer):
             del kwargs["order"]
         if name not in _PROMOTING and args and isinstance(args[0], Proxy) and args[0]._value.is_weak:
             args = (self.promote(args[0], args[0].dtype), *args[1:])
-        result = call_handler(name, _FUNCTIONS[name], self, *args, **kwargs)
+        result = call_handler(name, FUNCTIONS[name], self, *args, **kwargs)
         if name in _GIVE_ARRAYS or (name in _KEEP_ARRAYS and isinstance(args[0], self.library.array_class)):
             return self.stand_in_of(result, self.library.array_class)
         return result
@@ -193,227 +196,6 @@ def _type_of(operand: Any) -> Any:
     return {"i": int, "f": float}.get(dtype.kind, dtype)
 
 
-def _reduce(tracer: Tracer, name: str, a: Any, axis: Any, keepdims: bool, **more: object) -> Any:
-    if isinstance(axis, tuple | list) and not axis:  # For NumPy that is no axis, and for the language all.
-        a, axis, keepdims = a[None], 0, False
-    return tracer.apply(name, a, axis=axis, keepdims=bool(keepdims), **more)
-
-
-def _accumulator(name: str) -> Callable[..., Any]:
-    def accumulate(
-        tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> Any:
-        if dtype is None and a.dtype == np.uint8:
-            raise Unsupported(f"the {name} of uint8 is uint64, which is not supported: give {name} a dtype")
-        total = _reduce(tracer, name, a if dtype is None else _astype(tracer, a, dtype), axis, keepdims)
-        return total if dtype is None or total.dtype == dtype else _astype(tracer, total, dtype)
-
-    return accumulate
-
-
-_sum = _accumulator("sum")
-
-
-def _mean(tracer: NumpyTracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    if dtype is not None and np.dtype(dtype).kind in "iu":  # The sum wraps before it is divided.
-        total = _sum(tracer, a, axis, dtype, keepdims=keepdims)
-        return _astype(tracer, total / (a.size // max(total.size, 1)), dtype)
-    terms = a if dtype is None else _astype(tracer, a, dtype)
-    mean = _reduce(tracer, "mean", tracer.widened(terms), axis, keepdims)
-    return mean if dtype is None or mean.dtype == dtype else _astype(tracer, mean, dtype)
-
-
-def _spread(name: str) -> Callable[..., Any]:
-    def reduce(
-        tracer: NumpyTracer, a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False
-    ) -> Any:
-        return _reduce(tracer, name, tracer.widened(a), axis, keepdims, correction=ddof)
-
-    return reduce
-
-
-def _reducer(name: str) -> Callable[..., Any]:
-    return lambda tracer, a, axis=None, *, keepdims=False: _reduce(tracer, name, a, axis, keepdims)
-
-
-def _truth(name: str) -> Callable[..., Any]:
-    return lambda tracer, a, axis=None, *, keepdims=False: _reduce(
-        tracer, name, tracer.cast(a, np.dtype(bool)), axis, keepdims
-    )
-
-
-def _astype(tracer: NumpyTracer, x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    result = tracer.cast(x, np.dtype(dtype))
-    return _copy(tracer, result) if copy else result
-
-
-def _copy(tracer: NumpyTracer, a: Any) -> Any:
-    return tracer.result("copy", a._value, [a])
-
-
-def _where(tracer: NumpyTracer, condition: Any, x: Any, y: Any) -> Any:
-    if isinstance(condition, Proxy) and condition.dtype != np.bool_:
-        condition = tracer.operate("ne", condition, 0)
-    return tracer.apply("where", condition, *tracer.together("where", x, y))
-
-
-def _clip(
-    tracer: NumpyTracer, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    if low is None and high is None:
-        return _copy(tracer, a)
-    return tracer.apply("clamp", *tracer.together("clip", a, low, high))
-
-
-def _nan_to_num(
-    tracer: NumpyTracer, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
-    return tracer.apply("nan_to_num", x, nan, posinf, neginf)
-
-
-def _round(tracer: NumpyTracer, a: Any, decimals: int = 0) -> Any:
-    if decimals != 0:
-        raise Unsupported(f"round to decimals={decimals} is not part of the language")
-    return tracer.ufunc(np.rint, a) if a.dtype == np.bool_ else tracer.apply("round", a)
-
-
-def _dot(tracer: NumpyTracer, a: Any, b: Any) -> Any:
-    ranks = [getattr(operand, "ndim", 0) for operand in (a, b)]
-    if 0 not in ranks and ranks[1] > 2 and ranks[0] > 1:
-        raise Unsupported(
-            "dot with a right operand of rank 3 or more is not part of the language: use matmul"
-        )
-    # Unlike a ufunc, dot makes arrays of Python's numbers, so their types count.
-    a, b = (tracer.promote(x, np.dtype(_type_of(x))) if _is_weak(x) else x for x in (a, b))
-    return tracer.ufunc(np.multiply if 0 in ranks else np.matmul, a, b)
-
-
-def _expand_dims(tracer: NumpyTracer, a: Any, axis: Any) -> Any:
-    axes = axes_of("expand_dims", axis, a.ndim + len(listed(axis)))
-    return a[tuple(None if place in axes else slice(None) for place in range(a.ndim + len(axes)))]
-
-
-def _squeeze(tracer: NumpyTracer, a: Any, axis: Any = None) -> Any:
-    ones = [place for place, size in enumerate(a.shape) if size == 1]
-    axes = ones if axis is None else axes_of("squeeze", axis, a.ndim)
-    if not set(axes) <= set(ones):
-        raise InvalidArgument(f"squeeze cannot drop axis {axis} of shape {list(a.shape)}: its size must be 1")
-    return tracer.apply("reshape", a, [size for place, size in enumerate(a.shape) if place not in axes])
-
-
-def _flip(tracer: NumpyTracer, m: Any, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else axes_of("flip", axis, m.ndim)
-    return m[tuple(slice(None, None, -1 if place in axes else 1) for place in range(m.ndim))]
-
-
-def _array_split(tracer: NumpyTracer, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    if not isinstance(indices_or_sections, tuple | list):
-        return list(tracer.apply("tensor_split", ary, indices_or_sections, axis))
-    return [
-        tracer.apply("slice", ary, axis, *ends, 1) for ends in pairwise([None, *indices_or_sections, None])
-    ]
-
-
-def _split(tracer: NumpyTracer, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    pieces = _array_split(tracer, ary, indices_or_sections, axis)
-    if not isinstance(indices_or_sections, tuple | list) and pieces[0].shape != pieces[-1].shape:
-        raise InvalidArgument(
-            f"split cannot make {indices_or_sections} equal pieces of axis {axis} of shape {list(ary.shape)}"
-        )
-    return pieces
-
-
-def _joiner(name: str) -> Callable[..., Any]:
-    def join(tracer: NumpyTracer, arrays: Any, axis: int | None = 0) -> Any:
-        pieces = tracer.together(name, *arrays)
-        if axis is None and name == "cat":
-            pieces, axis = [piece.ravel() for piece in pieces], 0
-        return tracer.apply(name, pieces, axis)
-
-    return join
-
-
-def _full_like(tracer: NumpyTracer, a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    dtype = a.dtype if dtype is None else np.dtype(dtype)
-    return tracer.apply("full", a.shape, fill_value, dtype=dtype)
-
-
-def _arange(tracer: NumpyTracer, *ends: Any, dtype: Any = None) -> Any:
-    tracer.need_constants(ends)
-    if any(isinstance(end, float | np.floating) for end in ends):
-        return tracer.apply("arange", *ends, dtype=np.dtype(dtype))
-    indices = tracer.apply("arange", *ends)
-    return indices if dtype is None else _astype(tracer, indices, dtype)
-
-
-def _take(tracer: NumpyTracer, a: Any, indices: Any, axis: int | None = None) -> Any:
-    whole = a.ravel() if axis is None else a
-    return _copy(
-        tracer, whole._subscript((*[slice(None)] * axes_of("take", axis or 0, whole.ndim)[0], indices))
-    )
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **numpy_spellings.FUNCTIONS,
-    "take": _take,
-    "take_along_axis": lambda tracer, arr, indices, axis=-1: tracer.apply(
-        "take_along_axis", arr, indices, axis
-    ),
-    "copyto": lambda tracer, dst, src: dst._assign(..., src),
-    "sum": _sum,
-    "nansum": _accumulator("nansum"),
-    "prod": _accumulator("prod"),
-    "mean": _mean,
-    "nanmean": lambda tracer, a, axis=None, *, keepdims=False: _reduce(
-        tracer, "nanmean", tracer.widened(a), axis, keepdims
-    ),
-    "var": _spread("var"),
-    "std": _spread("std"),
-    "max": _reducer("amax"),
-    "min": _reducer("amin"),
-    **{name: _reducer(name) for name in ("amax", "amin", "argmax", "argmin", "count_nonzero")},
-    "any": _truth("any"),
-    "all": _truth("all"),
-    "astype": _astype,
-    "copy": _copy,
-    "where": _where,
-    "clip": _clip,
-    "nan_to_num": _nan_to_num,
-    "isposinf": lambda tracer, x: tracer.apply("isposinf", x),
-    "isneginf": lambda tracer, x: tracer.apply("isneginf", x),
-    "round": _round,
-    "around": _round,
-    "dot": _dot,
-    "tril": lambda tracer, m, k=0: tracer.apply("tril", m, k),
-    "triu": lambda tracer, m, k=0: tracer.apply("triu", m, k),
-    "reshape": lambda tracer, a, shape: tracer.apply("reshape", a, listed(shape)),
-    "ravel": lambda tracer, a: tracer.apply("reshape", a, [a.size]),
-    "flatten": lambda tracer, a: _copy(tracer, a.ravel()),
-    "transpose": lambda tracer, a, axes=None: a.T if axes is None else tracer.apply("permute", a, axes),
-    "matrix_transpose": lambda tracer, x: x.mT,
-    "swapaxes": lambda tracer, a, axis1, axis2: tracer.apply("transpose", a, axis1, axis2),
-    "moveaxis": lambda tracer, a, source, destination: tracer.apply("movedim", a, source, destination),
-    "broadcast_to": lambda tracer, array, shape: tracer.apply("expand", array, listed(shape)),
-    "expand_dims": _expand_dims,
-    "squeeze": _squeeze,
-    "flip": _flip,
-    "fliplr": lambda tracer, m: _flip(tracer, m, 1),
-    "flipud": lambda tracer, m: _flip(tracer, m, 0),
-    "split": _split,
-    "array_split": _array_split,
-    "concatenate": _joiner("cat"),
-    "stack": _joiner("stack"),
-    "full_like": _full_like,
-    "zeros_like": lambda tracer, a, dtype=None: _full_like(tracer, a, 0, dtype),
-    "ones_like": lambda tracer, a, dtype=None: _full_like(tracer, a, 1, dtype),
-    "arange": _arange,
-    "shape": lambda tracer, a: a.shape,
-    "ndim": lambda tracer, a: a.ndim,
-    "size": lambda tracer, a, axis=None: a.size if axis is None else a.shape[axis],
-}
-
-
 class NumpyProxy(StandIn):
     _tracer: NumpyTracer
 
@@ -440,7 +222,7 @@ class NumpyProxy(StandIn):
             return part
         if any(item is ... for item in listed(index)):
             return self._tracer.stand_in_of(part, self._tracer.library.array_class)
-        return _copy(self._tracer, part) if self._tracer.library.array_class is np.ndarray else part
+        return copy_of(self._tracer, part) if self._tracer.library.array_class is np.ndarray else part
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._tracer.enter(self._tracer.call, name, *args, **kwargs)
@@ -487,7 +269,7 @@ class NumpyProxy(StandIn):
         if func is np.linalg.matmul:
             return self._tracer.enter(self._tracer.ufunc, np.matmul, *args, **kwargs)
         name = func.__name__
-        if getattr(np.linalg, name, None) is func and f"linalg.{name}" in _FUNCTIONS:
+        if getattr(np.linalg, name, None) is func and f"linalg.{name}" in FUNCTIONS:
             name = f"linalg.{name}"
         elif getattr(np, name, None) is not func:
             raise Unsupported(f"{func.__module__}.{name} is not part of the language")

@@ -42,7 +42,7 @@ class Outline(NamedTuple):
 def library_of(value: Any) -> Library | None:
     """None if it is no tensor, and does not act as one."""
     kind = type(value)
-    if kind not in KINDS and is_subclass(kind, "torch", "Tensor"):  # It may be PyTorch's to run.
+    if kind not in KINDS and is_subclass(kind, "torch", "Tensor"):  # KINDS would refuse a DTensor or a fake.
         kind = next(base for base in kind.__mro__ if (base.__module__, base.__name__) == ("torch", "Tensor"))
     found: Any = value._library if is_held(value) else KINDS[kind]
     return None if found is float else found
@@ -59,7 +59,7 @@ cached_name_of_dtype = cache(name_of_dtype)
 
 
 def outline_of_tensor(tensor: Any, library: Library, number: Number = int) -> TensorOutline:
-    """The message of its error follows the tensor's name."""
+    """The caller puts the tensor's name in front of an error's message."""
     if library_of(tensor) is not library:
         origin = (
             f"was made for {tensor._library.name}"

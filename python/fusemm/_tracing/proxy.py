@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Protocol
@@ -11,40 +10,6 @@ from .. import _native
 from .._libraries import Library, Shape
 from .._native import InvalidArgument, Unsupported
 from .subscripts import Subscript, parse_subscript
-
-
-def call_handler(name: str, handler: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    """Calls what stands in for a library's function, which may lack some of its parameters."""
-    try:
-        inspect.signature(handler).bind(*args, **kwargs)
-    except TypeError as error:
-        raise Unsupported(f"{name} cannot be traced with these arguments: {error}") from None
-    return handler(*args, **kwargs)
-
-
-def listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, tuple | list) else [items]
-
-
-def axes_of(name: str, axis: Any, rank: int) -> list[int]:
-    """An axis or several, counted from the front."""
-    axes = [place % rank for place in listed(axis) if -rank <= place < rank]
-    if len(set(axes)) != len(listed(axis)):
-        raise InvalidArgument(f"{name} got axis {axis}: axes must differ, and lie from {-rank} to {rank - 1}")
-    return axes
-
-
-def paired_axes(axes: Any, rank_of_a: int, rank_of_b: int) -> tuple[list[int], list[int]]:
-    """Those of tensordot's two operands. A count pairs the last of one with the first of the other."""
-    if isinstance(axes, tuple | list):
-        if len(axes) != 2:
-            raise InvalidArgument(
-                f"tensordot got axes {axes}: they must be a count, or a list for each operand"
-            )
-        return listed(axes[0]), listed(axes[1])
-    if not 0 <= axes <= (most := min(rank_of_a, rank_of_b)):
-        raise InvalidArgument(f"tensordot: the count of axes is {axes}, and must be from 0 to {most}")
-    return list(range(-axes, 0)), list(range(axes))
 
 
 class ProxyOwner(Protocol):
@@ -129,7 +94,7 @@ class Proxy:
             self._memory.holders.append(weakref.ref(self))
 
     def _settle_memory(self) -> None:
-        """What nothing else can see may as well be a copy."""
+        """A view that nothing else shares, of memory that is not the caller's, may as well own its memory."""
         if self._memory.original is None and not self._memory.others(self):
             self._own_memory()
 
@@ -286,7 +251,7 @@ class StandIn(Proxy):
     """A proxy that the function itself gets. It has Python's operators, and passes `isinstance`."""
 
     def _plain_class(self) -> type:
-        """That of what the plain function would have."""
+        """The class that this value would have in the plain function."""
         return (bool, int, float)[_kind(self._value.dtype)]
 
     __class__ = property(lambda self: self._plain_class())
@@ -338,4 +303,5 @@ for _name, _use in USES_OF_DATA.items():
 
 
 def _kind(dtype: str) -> int:
+    """0 for bool, 1 for an integer type and 2 for a floating one."""
     return 0 if dtype == "bool" else 1 if "int" in dtype else 2

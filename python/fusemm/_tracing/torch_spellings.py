@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .._native import InvalidArgument, Unsupported
-from .proxy import Proxy, paired_axes
+from .handlers import paired_axes
+from .proxy import Proxy
 from .torch_stand_ins import TorchStandIns
 from .tracer import leaves_of
 

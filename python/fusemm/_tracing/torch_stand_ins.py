@@ -37,7 +37,7 @@ _METADATA = frozenset(
 )
 # And these, which never change for a tensor that is an operand.
 _PLACEMENT = {"device", "is_cpu", "is_cuda", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized"}
-_COMPUTED_ATTRIBUTES = {"T": "T", "mT": "mT", "data": "detach"}
+COMPUTED_ATTRIBUTES = {"T": "T", "mT": "mT", "data": "detach"}
 _OPERATORS = {f"__{name}__": name for name in ("and", "or", "xor", "invert", "eq")} | {
     **{f"__i{name}__": f"{name}_" for name in ("and", "or", "xor")},
     "__floordiv__": "floor_divide",
@@ -98,7 +98,7 @@ class TorchStandIns(Tracer):
         return issubclass(kind, torch.Tensor) or super().can_capture_argument(kind)
 
     def has_stand_in_for(self, kind: type) -> bool:
-        """Another subclass may have methods of its own."""
+        """A user's subclass may have methods of its own, so it is passed as it is."""
         is_usual = kind in (torch.Tensor, torch.nn.Parameter)
         return is_usual or not issubclass(kind, torch.Tensor) or has_own_dispatch(kind)
 
@@ -159,7 +159,7 @@ class TorchStandIns(Tracer):
         return super().inward(value)
 
     def _check_history(self, value: Any) -> None:
-        """None of PyTorch's operations really runs, so only an autograd.Function can give it one."""
+        """None of PyTorch's operations really runs, so a grad_fn can only come from an autograd.Function."""
         is_inside = self.sees_uses_of(value) and self.reads.places.of(value) is None
         if is_inside and value.grad_fn is not None:
             name = value.grad_fn.name()
@@ -193,9 +193,9 @@ class TorchStandIns(Tracer):
         if name in ("__repr__", "__format__"):
             return repr(self.proxy_of(args[0])) if self.is_stand_in(args[0]) else "<tensor>"
         if func.__name__ in ("__get__", "__set__", "__delete__"):
-            if func.__name__ != "__get__" or name not in _COMPUTED_ATTRIBUTES:
+            if func.__name__ != "__get__" or name not in COMPUTED_ATTRIBUTES:
                 raise Unsupported(f"the attribute {name} is not part of fusemm's language")
-            return self.enter(self.apply, _COMPUTED_ATTRIBUTES[name], *args)
+            return self.enter(self.apply, COMPUTED_ATTRIBUTES[name], *args)
         if name in USES_OF_DATA:
             self.inward(args[0])._needs_data(USES_OF_DATA[name])
         if name == "__getitem__":
@@ -233,7 +233,7 @@ def _where(tracer: TorchStandIns, input: Proxy, condition: Any, other: Any) -> A
 
 
 def name_of_function(func: Any) -> str:
-    """Only PyTorch's own operations go by name. An attribute has its own, and not that of its getter."""
+    """Refuses all but PyTorch's own operations. For an attribute's getter, it gives the attribute's name."""
     if func.__name__ in ("__get__", "__set__", "__delete__"):
         return str(getattr(func.__self__, "fget", func.__self__).__name__)
     if type(func) is FunctionType:

@@ -12,7 +12,8 @@ from .._kinds import is_dtype
 from .._libraries import Shape
 from .._native import InvalidArgument, Unsupported, Value
 from . import torch_autocast, torch_clamps
-from .proxy import Proxy, call_handler
+from .handlers import call_handler
+from .proxy import Proxy
 from .torch_autocast import is_tensor_proxy
 from .torch_spellings import SPELLINGS
 from .torch_stand_ins import TorchStandIns
@@ -25,6 +26,7 @@ _SYNONYMS = {
     "empty_like": "zeros_like",
     "new_empty": "new_zeros",
 }
+# Values of other types are held in a wider one, so a cast to their own type still changes them.
 _HELD_EXACTLY = ("bool", "int32", "int64", "f32", "f64")
 CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
@@ -35,7 +37,7 @@ def name_in_language(name: str) -> str:
 
 class TorchTracer(TorchStandIns):
     def result(self, name: str, value: Value, operands: list[Proxy]) -> Proxy:
-        """It requires a gradient if eager PyTorch's would."""
+        """The result requires a gradient if eager PyTorch's would."""
         is_real = self.library.dtype(value.dtype).is_floating_point
         is_flat = name == "detach" or name.endswith("_like") or not is_real
         sources = [] if is_flat else operands[:1] if name.endswith("_as") else operands
@@ -44,7 +46,6 @@ class TorchTracer(TorchStandIns):
         if is_itself and name == "contiguous":
             if requires_grad and self.outer.is_grad_enabled and not torch.is_grad_enabled():
                 raise Unsupported("contiguous under no_grad stops a gradient only if it copies: detach first")
-        # A cast to a 16-bit value's own type still rounds it.
         elif (
             is_itself
             and not operands[0]._value.is_weak
@@ -93,7 +94,7 @@ class TorchTracer(TorchStandIns):
         return None if narrow is None else policy(name, args, kwargs, narrow)
 
     def _autocast(self, operand: Any, dtype: Any) -> Any:
-        """It does not round: a product rounds its own operands."""
+        """Changes an operand's type without rounding it: a product rounds its own operands."""
         if not is_tensor_proxy(operand) or operand.dtype not in torch_autocast.TYPES:
             return operand
         return super().apply("promote", operand, dtype)

@@ -167,14 +167,14 @@ class Tracing:
     def _call(
         self, tracer: Tracer, names: list[str], as_they_are: set[int]
     ) -> tuple[list[Value], Results, list[int]]:
-        """No stand-in outlives this."""
+        """A method of its own, so that no local variable keeps a stand-in alive afterwards."""
         with tracer.suspended():
             tracer.reads.root(0, "self")
             given = [self._leaf(tracer, at, name, at in as_they_are) for at, name in enumerate(names)]
         args, kwargs = self.arguments.with_leaves(given)
         tracer.copied_containers = set(_ids_of_containers((*args, *kwargs.values()), self.arguments.tree))
         returned = tracer.follower.run(self.body, args, kwargs)
-        if tracer.wanted_as_they_are:  # The function has caught it.
+        if tracer.wanted_as_they_are:  # The function has caught the Restart.
             raise Restart
         after = Arguments.of(args, kwargs)
         if after.tree != self.arguments.tree or not all(map(is_, after.leaves, given)):
@@ -252,6 +252,6 @@ def _replay(
 
 
 def fits(trace: Trace, captured: tuple[Any, ...]) -> bool:
-    """For a call with no tensor among its arguments, and so with no context in its outline."""
+    """Whether the captured tensors have the trace's context, for a call whose outline has none."""
     first = next((operand for operand in captured if library_of(operand)), None)
     return first is not None and context_of(first) == trace.context

@@ -179,7 +179,7 @@ class Tracer(Observer):
         return self._captured[id(SEED)]
 
     def keep_apart_from_updates(self) -> None:
-        """What the function has read unseen must not be what it updates. Calls check that of operands."""
+        """Makes operands of the arrays that NumPy has read itself, so that calls check them for overlaps."""
         for place in self.reads.arrays.read_unseen():
             if self.capture(place.value)._memory.is_updated:
                 raise Unsupported(
@@ -187,7 +187,7 @@ class Tracer(Observer):
                 )
 
     def _number(self, name: str, number: float) -> object:
-        """One that has changed since the last trace may well change again, and must not compile each time."""
+        """A float that has changed since the last trace becomes a run-time scalar, to save compiles."""
         index = len(self.numbers)
         was_for, was = self._earlier[index] if index < len(self._earlier) else ("", None)
         varies = name in _TAKE_SCALARS and was_for == name and was != number
@@ -205,7 +205,7 @@ class Tracer(Observer):
     # Operations
 
     def enter(self, operation: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-        """How the function's side calls an operation on proxies."""
+        """Calls an operation on proxies from the traced function, which has and gets stand-ins."""
         if ACTIVE.get() is not self:
             raise InvalidArgument("a traced value is used outside its trace")
         with self.suspended():
@@ -264,7 +264,7 @@ class Tracer(Observer):
         )
 
     def einsum(self, equation: str, operands: list[Any]) -> Any:
-        """In eager code, one that sums nothing of its only operand is a view."""
+        """In eager code, an einsum that sums nothing of its only operand gives a view."""
         result = self.apply("einsum", equation, *operands)
         labels, arrow, kept = equation.partition("->")
         if len(operands) == 1 and (not arrow or set(filter(str.isalpha, labels)) <= set(kept)):
@@ -308,7 +308,7 @@ class Tracer(Observer):
     # Questions that a stand-in would answer wrongly
 
     def pass_as_they_are(self, positions: Iterable[int]) -> None:
-        """Starts again, with no stand-ins for these arguments. It returns if there are none."""
+        """Starts the trace again, with no stand-ins for these arguments. With none, it does nothing."""
         if positions and ACTIVE.get() is self:
             self.wanted_as_they_are.update(positions)
             raise Restart

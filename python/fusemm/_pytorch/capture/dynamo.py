@@ -47,7 +47,7 @@ def call(
         flatten(out, out_leaves),
         tuple(options),
     )
-    # _trace_call reads `given`, and sets one of the two after it.
+    # _trace_call reads `given`, and sets `obstacle` or `node`.
     given = forms, torch.autograd.forward_ad._current_level, body, leaves, out_leaves, [*options.values()]  # noqa: F841
     obstacle, node = "Dynamo has left this frame to Python", None
     comptime(_trace_call)
@@ -234,5 +234,5 @@ def _fits_in_graph(operand: object) -> bool:
 
 
 def _with_real_class(leaf: Any, variable: Any) -> Any:
-    """In place of that of its fake tensor."""
+    """An outline has the class of Dynamo's fake tensor, and the function must see the real one's."""
     return leaf._replace(kind=variable.python_type()) if type(leaf) is TensorOutline else leaf

@@ -146,7 +146,7 @@ def autocast_as(device: str, dtype: Any) -> Iterator[None]:
 
 @contextmanager
 def _as_set(settings: TorchSettings, gpu: int | None) -> Iterator[None]:
-    """A graph meets new sizes long after the settings of the call in it have ended."""
+    """Restores the settings of the original call, which are long gone when a graph meets a new size."""
     if torch.get_default_dtype() is not settings.default_dtype:
         raise Unsupported("the default dtype has changed since the graph was made")
     with (

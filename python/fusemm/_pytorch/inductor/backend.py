@@ -73,7 +73,7 @@ def _keeping_tangents(compiled: Callable[..., Any], plain: Callable[..., Any]) -
 
 
 class _ChainedPass(CustomGraphPass):  # type: ignore[misc]
-    """Takes the place of the user's own passes, and runs them first."""
+    """Inductor has one slot for each kind of pass. This takes it, and first runs what the user put there."""
 
     def __init__(self, earlier: Any) -> None:
         self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []

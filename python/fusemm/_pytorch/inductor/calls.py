@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from ... import _native
 from ..._native import Unsupported
 from ..._tracing import torch_clamps
-from ..._tracing.torch_stand_ins import name_of_function
+from ..._tracing.torch_stand_ins import COMPUTED_ATTRIBUTES, name_of_function
 from ..._tracing.torch_tracer import CLAMPS, name_in_language
 from ..capture.dynamo import call_at
 from ..linear_layers import conv1d, linear
@@ -54,10 +54,15 @@ _CONVERSIONS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", 
 _SPELLED_OTHERWISE = {"tensordot", "index", "copy"}
 # They say where and how a result is held, which the example shows.
 _PLACEMENT = {"device", "memory_format", "_stacklevel", "non_blocking", "pin_memory", "layout"}
-# The position of `inplace`.
-_FLAGS = {"leaky_relu": 2, "elu": 2, "celu": 2, "hardtanh": 3, "_threshold": 3, "dropout": 3} | dict.fromkeys(
-    ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid"), 1
-)
+# Of the parameter `inplace`, by function.
+_INPLACE_POSITIONS = {
+    "leaky_relu": 2,
+    "elu": 2,
+    "celu": 2,
+    "hardtanh": 3,
+    "_threshold": 3,
+    "dropout": 3,
+} | dict.fromkeys(("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid"), 1)
 _HARMLESS = {"_log_api_usage_once", "_assert_scalar", "_check", "Size", "get_device_capability"}
 _NUMBERS = (int, float, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool)
 # After these, an example no longer shows what its node gave.
@@ -87,7 +92,7 @@ def plain_name(node: Node) -> tuple[str, bool]:
         name = name_of_function(node.target)
     if name.endswith("_"):
         return name.removesuffix("_"), True
-    flag = node.args[_FLAGS[name] :][:1] if name in _FLAGS else ()
+    flag = node.args[_INPLACE_POSITIONS[name] :][:1] if name in _INPLACE_POSITIONS else ()
     return name, bool(node.kwargs.get("inplace", any(flag)))
 
 
@@ -115,7 +120,7 @@ class CallSpeller(Speller):
         if (ours := call_at(node)) is not None:
             return self._quantized_layer(node, ours)
         name, is_in_place = plain_name(node)
-        args = list(map_aggregate(node.args[: _FLAGS.get(name)], _settled))
+        args = list(map_aggregate(node.args[: _INPLACE_POSITIONS.get(name)], _settled))
         keywords = {
             key: map_aggregate(value, _settled)
             for key, value in node.kwargs.items()
@@ -160,7 +165,7 @@ class CallSpeller(Speller):
         return checked(node, term([call("linear", *autocast)]), False, self.sizes)
 
     def _in_place(self, node: Node, value: Expression) -> Spelling:
-        """It gives a new value, if its target's memory is read only through that from here on."""
+        """Spells it as a new value. From here on, nothing may read its target's memory under another name."""
         target, place = node.args[0], self._places[node]
         if not (is_tensor(target) and is_tensor(node)):
             raise Unsupported("it is not in the language")
@@ -192,7 +197,7 @@ class CallSpeller(Speller):
 
 
 def _written_at(node: Node) -> list[Node]:
-    """A tensor counts the writes to it, but `data` has its own count, and running statistics have none."""
+    """The nodes whose memory is written. Versions tell, but for running statistics. `data` has its own."""
     if name_of(node).removeprefix("native_") in ("batch_norm", "instance_norm"):
         return [source for source in node.all_input_nodes if is_tensor(source) and example(source).dim() == 1]
     return [node] if any(not x.is_inference() and x._version > 0 for x in tensors_of(node)) else []
@@ -203,7 +208,7 @@ def _expression(node: Node, name: str, args: list[Any], keywords: dict[str, Any]
     if name == "subscript":
         return subscript(*args)
     if name == "attribute":
-        return call({"T": "T", "mT": "mT", "data": "detach"}.get(args[1], "an_attribute"), args[0])
+        return call(COMPUTED_ATTRIBUTES.get(args[1], "an_attribute"), args[0])
     if name in _CONVERSIONS:
         return converted(args[0], example(node.args[0]).dtype, result.dtype)
     if name in COMPARISONS and len(args) == 2:

@@ -93,5 +93,5 @@ def _origin(node: Node) -> Node:
 
 
 def _is_checkpointed(node: Node) -> bool:
-    """Then the backward pass finds the maximum again too."""
+    """If so, the backward pass computes the maximum again too, and so finds it."""
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)

@@ -1,4 +1,4 @@
-"""Each layer's cache counts its own tokens, and Inductor would give each counter a kernel of its own."""
+"""Advances the token counters of all layers' caches in one kernel, and not in one for each."""
 
 from __future__ import annotations
 

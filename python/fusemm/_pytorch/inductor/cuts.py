@@ -15,7 +15,7 @@ from torch.fx import Node
 from .nodes import bytes_of, is_tuple, name_of, tensors_of
 from .spelling import Speller
 
-# Planning takes longer for each, and a fusion spans only a few.
+# In one region. Each makes planning take longer, and a fusion spans only a few.
 _MOST_PRODUCTS = 32
 
 
@@ -74,7 +74,7 @@ class _Cutter:
         return [node for node in nodes if self._spellings[node].is_product]
 
     def _with_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
-        """Those that wait, in order."""
+        """The waiting nodes among these and their ancestors, in order."""
         found = set(nodes)
         for node in reversed(self._waiting):
             if node in found:
@@ -112,7 +112,7 @@ class _Cutter:
         self._place(members)
 
     def _is_better_later(self, node: Node) -> bool:
-        """If the region does not need it: a view, or a widening, broadcast or gather that its user can do."""
+        """Whether to leave it out unless the region needs it: a view, or a widening, broadcast or gather."""
         spelling = self._spellings[node]
         if spelling.is_product or spelling.updated is not None:
             return False
@@ -122,15 +122,9 @@ class _Cutter:
         return not is_result and bytes_of(node) > sum(map(bytes_of, node.all_input_nodes))
 
     def _is_for_inductor(self, node: Node, members: set[Node]) -> bool:
-        """Of a node that leads to the products."""
+        """Whether a node that leads to the products is left out of their region."""
         spelling = self._spellings[node]
         if spelling.is_view or name_of(node) == "embedding":  # The norm after it reads its rows anyway.
             return False
-        is_shared = self._is_used_outside(node, members)
+        is_shared = self._speller.is_used_outside(node, members)
         return spelling.updated is not None or (is_shared and (is_tuple(node) or not self._takes_shared))
-
-    def _is_used_outside(self, node: Node, members: set[Node]) -> bool:
-        return any(
-            user not in members or (self._spellings[user].is_view and self._is_used_outside(user, members))
-            for user in node.users
-        )

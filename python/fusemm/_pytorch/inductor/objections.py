@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ... import _native
-from ..._libraries import Shape
+from ..._libraries import Shape, row_major_strides
 from ..._native import Error
 from ..._program import Program, TensorType, Types
-from .. import autograd, sizes
+from .. import sizes
 from ..buffers import QuantizedInput
 from ..operands import hint_of, is_symbolic, type_of
+from ..passes import passes_for, passes_of
 from .nodes import storages_of
 from .regions import Region
 
@@ -32,13 +32,13 @@ def objection_to(region: Region) -> str | None:
         return "it updates memory that it also reads through a view"
     operands = region.examples()
     try:
-        graphs = passes_of(region)
+        programs = programs_of(region)
         if region.has_gradient and any(map(is_symbolic, operands)):
-            passes = autograd.passes_for(region.program, operands, region.wanted)
+            passes = passes_for(region.program, operands, region.wanted)
             if not sizes.follow_formulas(passes.forward, operands):
                 return "what it would save depends on a dynamic size"
         is_quantized = any(type(operand) is QuantizedInput for operand in operands)
-        times = [] if is_quantized or _must_be_ours(region.options) else _times(region, operands, graphs)
+        times = [] if is_quantized or _must_be_ours(region.options) else _times(region, operands, programs)
     except Error as error:
         return str(error)
     ours, theirs = (sum(time[side] for time in times) / 1000 for side in (0, 1))
@@ -47,12 +47,12 @@ def objection_to(region: Region) -> str | None:
     return None
 
 
-def passes_of(region: Region) -> list[tuple[Program, Types]]:
+def programs_of(region: Region) -> list[tuple[Program, Types]]:
     """The forward pass, and the backward pass if there is one."""
     types = tuple(type_of(operand, hint_of) for operand in region.examples())
     if not region.has_gradient:
         return [(region.program, types)]
-    passes = autograd.passes_of(region.program, types, region.wanted)
+    passes = passes_of(region.program, types, region.wanted)
     return [(passes.forward, types), passes.whole_backward()]
 
 
@@ -69,11 +69,14 @@ def _must_be_ours(options: dict[str, Any]) -> bool:
 def _times(
     region: Region, operands: list[Any], passes: list[tuple[Program, Types]]
 ) -> list[tuple[float, float]]:
+    """For each pass, in nanoseconds: the estimate of our kernels, and that of the same work unfused."""
     gpu = region.device.index if region.device.type == "cuda" else None
     given = tuple(tuple(map(hint_of, x.stride())) for x in operands if isinstance(x, torch.Tensor))
     (forward, types), *backward = passes
     return [_estimate(forward, types, given, gpu)] + [
-        _estimate(program, kinds, tuple(_row_major(x.shape) for x in kinds if isinstance(x, TensorType)), gpu)
+        _estimate(
+            program, kinds, tuple(row_major_strides(x.shape) for x in kinds if isinstance(x, TensorType)), gpu
+        )
         for program, kinds in backward
     ]
 
@@ -85,7 +88,3 @@ def _estimate(
         return _native.estimate_times(program.graph(types).specialization, list(strides), gpu) or (0, 0)
 
     return program.derived(("times", types, strides, gpu), plan)
-
-
-def _row_major(shape: Shape) -> Shape:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -32,7 +32,9 @@ class Region:
         self.outputs = [
             node
             for node in members
-            if not spellings[node].is_view and node not in self.updates and self._is_used_outside(node)
+            if not spellings[node].is_view
+            and node not in self.updates
+            and speller.is_used_outside(node, self.members)
         ]
         self.has_gradient = speller.is_before_autograd and any(example(x).requires_grad for x in self.outputs)
         self._some_tensor = tensors_of(members[0])[0]
@@ -53,12 +55,6 @@ class Region:
         is_reused = node in self.outputs and any(user in self.members for user in node.users)
         is_rounded = is_reused and example(node).dtype in HALVES
         return call("cast", expression, example(node).dtype) if is_rounded else expression
-
-    def _is_used_outside(self, node: Node) -> bool:
-        return any(
-            user not in self.members or (self.speller.spellings[user].is_view and self._is_used_outside(user))
-            for user in node.users
-        )
 
     def _name(self, operand: Any) -> str:
         key = operand.node.expr if isinstance(operand, torch.SymInt) else operand
@@ -112,7 +108,7 @@ class Region:
         return results
 
     def _across(self, tensor: Node, order: list[int], original: Node) -> Node:
-        """Our backward pass may keep what eager's does not, so it keeps nothing that is overwritten."""
+        """A tensor as it enters or leaves: a copy if it is overwritten, as the backward pass may keep it."""
         graph = self.speller.graph
         if order != sorted(order):
             tensor = add_call(graph, torch.ops.aten.permute.default, tensor, order)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ..._libraries import LONG_NAMES
 from .nodes import is_tensor, is_tuple, name_of
-from .objections import passes_of
+from .objections import programs_of
 from .regions import Region
 from .spelling import QuantizedOperand, example_of, products_in
 
@@ -53,7 +53,7 @@ def taken(region: Region) -> Iterator[Decision]:
             tuple(map(name_of, fused)),
             tuple(left),
         )
-    for program, types in passes_of(region)[1:]:
+    for program, types in programs_of(region)[1:]:
         graph = program.graph(types)
         text = graph.specialization.text
         for name, left_type, right_type in products_in(graph):
@@ -74,7 +74,7 @@ def _users_of_value(node: Node, region: Region) -> Iterator[Node]:
 
 
 def _describe(product: Node, operands: list[Any]) -> str:
-    name = "linear" if is_tuple(product) else name_of(product)  # Or else it is a quantized layer's.
+    name = "linear" if is_tuple(product) else name_of(product)  # A quantized layer's call gives a tuple.
     tensors = [example_of(x) for x in operands if is_tensor(x) or isinstance(x, QuantizedOperand)]
     tensors = tensors[1:3] if name.startswith(("add", "badd")) else tensors[:2]
     shapes = [list(tensor.shape) for tensor in tensors]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import getitem
@@ -20,7 +20,8 @@ from ..._native import Error, Unsupported
 from ..._program import Graph, Options, Program, TensorType, Types
 from ..buffers import QuantizedInput
 from ..operands import hint_of, type_of
-from .nodes import HALVES, REALS, Sizes, example, has_gaps, is_tensor, is_tuple, tensors_of
+from .nodes import HALVES, REALS, example, has_gaps, is_tensor, is_tuple, tensors_of
+from .size_nodes import Sizes
 
 # Our conversions to fp8 saturate, where PyTorch's do not.
 _TYPES = {getattr(torch, name) for name in LONG_NAMES.values() if "float8" not in name}
@@ -204,6 +205,13 @@ class Speller:
             raise Unsupported(self.obstacles.get(whole, "it is not in the language"))
         whole.append(node)  # Nothing may part the two.
         return Spelling(subscript(whole, index), self.spellings[whole].is_view)
+
+    def is_used_outside(self, node: Node, members: Container[Node]) -> bool:
+        """Whether a node that is not a member uses it, directly or through members that are views."""
+        return any(
+            user not in members or (self.spellings[user].is_view and self.is_used_outside(user, members))
+            for user in node.users
+        )
 
     def spell(self, node: Node) -> Spelling:
         raise NotImplementedError

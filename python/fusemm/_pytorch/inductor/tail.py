@@ -25,7 +25,7 @@ def has_a_loss_among_results(region: Region) -> bool:
 
 
 def split_off(module: GraphModule, start: Node, speller: Speller) -> Callable[..., Any] | None:
-    """Takes `start` and what follows from it out of the graph, if those are only views.
+    """Takes `start` and what follows from it out of the graph, if all that follows are views.
 
     The result is a function of the graph's arguments and then of its new results, and gives the old ones.
     """
@@ -38,7 +38,7 @@ def split_off(module: GraphModule, start: Node, speller: Speller) -> Callable[..
         if not tail.keys().isdisjoint(node.all_input_nodes):
             tail[node] = None
         node = node.next
-    # What the speller has not seen, the region itself has added.
+    # A node that the speller has not seen was added by the region, and may move.
     if any(node in speller.obstacles or not speller.spellings.get(node, _VIEW).is_view for node in tail):
         return None
 

@@ -38,7 +38,7 @@ class Taker:
         return finish
 
     def take_operators(self, graph: Graph) -> None:
-        """From one of Inductor's graphs. What is left then is not taken at all."""
+        """From one of Inductor's graphs. No later pass takes products, so those left are reported."""
         if not any(operator_of(node) in aten.PRODUCTS for node in graph.nodes):
             return
         speller = aten.AtenSpeller(graph)

@@ -27,7 +27,7 @@ class Arrays:
         self._contents: list[tuple[Place, bytes]] = []
 
     def attribute(self, array: Any, name: str) -> Any:
-        """One of the library's own."""
+        """Reads an attribute that the array's library defines."""
         place, stand_ins = self._places.of(array), self._stand_ins
         is_transpose, is_seen = name in ("T", "mT"), stand_ins.sees_uses_of(array)
         is_metadata = name in ("dtype", "shape", "ndim", "device" if is_seen else "size")

@@ -34,7 +34,7 @@ class Silent(NamedTuple):
 def result_of_call(
     reads: Reads, frame: FrameType, callee: Any, args: list[Any], keywords: tuple[str, ...]
 ) -> Any:
-    """The last of `args` go by the keywords. Whatever the callee gets unseen counts as used."""
+    """The last of `args` go by the keywords. The arguments of code that is not followed count as used."""
     if type(callee) is not MethodType and not is_class(callee) and not is_native(type(callee)):
         method = reads.attributes.of_class(type(callee), "__call__")
         if type(method) is FunctionType and is_followed(method):

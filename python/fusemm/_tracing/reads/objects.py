@@ -120,7 +120,7 @@ def package_of(kind: type) -> str:
 
 
 def is_native_field(kind: type) -> bool:
-    """Whether it is that of a descriptor which only reads its owner."""
+    """Whether descriptors of this type only read a field of their owner."""
     return kind in (MemberDescriptorType, GetSetDescriptorType) or kind.__name__ == "_tuplegetter"
 
 

@@ -30,7 +30,7 @@ def has_visible_state(value: object) -> bool:
     """Whether reading its attributes and items tells all about it, so that an equal object would do."""
     kind = type(value)
     if kind is FunctionType:
-        return "<" in value.__qualname__  # type: ignore[attr-defined]  # Others are made only once.
+        return "<" in value.__qualname__  # type: ignore[attr-defined]  # A lambda or a nested one.
     base = native_base(kind)
     is_plain = base in (object, CellType, int, float, str) or base in FIELDS or issubclass(base, CONTAINERS)
     return is_plain or is_array(value)
@@ -63,7 +63,7 @@ class Places:
         return self._by_id.setdefault(id(value), place)
 
     def shared(self, value: Any) -> Place:
-        """That of a class, a module or a module's namespace, which are never the function's own."""
+        """The place of a class, a module or a namespace. These always count as outside the function."""
         if (place := self.of(value)) is not None:
             return place
         if is_class(value):
@@ -87,7 +87,7 @@ class Places:
         return value
 
     def attribute(self, owner: Place, name: str, label: str | None = None) -> Any:
-        """One that native code provides."""
+        """Reads an attribute that native code provides, so that no code of the user's runs."""
         try:
             value = getattr(owner.value, name)
         except (AttributeError, ValueError):  # An empty cell raises the second.
@@ -112,7 +112,7 @@ class Places:
         return self.read(Load.INDEX, sequence, index, value, label or f"{sequence.name}[{index}]")
 
     def contents(self, container: Place) -> list[Any]:
-        """Reads all of it. What comes back leads to all that it holds."""
+        """Reads the whole container. Gives its items, or tuples of them."""
         value, kind = container.value, type(container.value)
         self.keep_contents(value)
         if self.length(container) == 0:

@@ -63,7 +63,7 @@ class Reads:
         self.places.read(Load.ROOT, None, index, self._roots[index], name)
 
     def refuse(self, error: BaseException) -> None:
-        """It is raised once the function is done: in the midst of an `__exit__` it would do harm."""
+        """The error is raised once the function is done: in the midst of an `__exit__` it would do harm."""
         self.refusal = self.refusal or error
 
     def raise_refusal(self) -> None:
@@ -192,7 +192,7 @@ class Reads:
             self.use(value)
 
     def use(self, value: Any, directly: bool = True) -> None:
-        """Not `directly`: the code may well ignore the value, so it is no reason to refuse."""
+        """Unless it is used `directly`, the code may well ignore the value, so it is no reason to refuse."""
         waiting, seen = [(value, directly)], set()
         while waiting:
             value, directly = waiting.pop()
@@ -267,7 +267,10 @@ class Reads:
         is_function = is_subclass(base, "numpy", "ufunc") or base.__name__ == "_ArrayFunctionDispatcher"
         if place is None or is_function or package_of(base) in ("operator", "_json"):
             self._check_native(value if hasattr(value, "__name__") else base, directly)
-        elif (base.__module__, base.__name__) == ("builtins", "lazy_import"):  # The next trace finds the object.
+        elif (base.__module__, base.__name__) == (
+            "builtins",
+            "lazy_import",
+        ):  # The next trace finds the object.
             self.serves_once(f"it is the first to use the lazy import {place.name}")
         elif is_cached_function(value):
             self.serves_once(f"it passes more than constants to the cached function {place.name}")
@@ -296,7 +299,7 @@ class Reads:
         self._captured.append(place.step)
 
     def hold_operand(self, value: object) -> None:
-        """One that the function has made, and would make again."""
+        """The guards keep an operand that the function has made, since it would make the same again."""
         self._captured.append(self.places.add(Load.FIXED, None, value, value, Check.ANY, None))
 
     def undo(self) -> None:

@@ -96,7 +96,7 @@ class Shadow:
         self._stack.append(UNKNOWN if value is MISSING else value)
 
     def _push_loaded(self, instruction: dis.Instruction, value: object, popped: int) -> None:
-        """A load that a call follows gives two values."""
+        """A load of something that is about to be called pushes a NULL beside it."""
         self._stack += [_NULL] * (dis.stack_effect(instruction.opcode, instruction.arg) + popped - 1)
         self._push(value)
 
@@ -166,7 +166,7 @@ class Shadow:
         self._push(_NULL if instruction.opname == "PUSH_NULL" else UNKNOWN)
 
     def _variables(self, instruction: dis.Instruction) -> None:
-        """A variable's value is recognised when it is loaded again, so storing it is no use."""
+        """Storing a value does not count as using it, since it is recognised when it is loaded again."""
         names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         stored: dict[str, Any] = {}
         for action, name in zip(re.findall("LOAD|STORE", instruction.opname), names, strict=True):
@@ -237,7 +237,7 @@ class Shadow:
         self._stack += [top[-1], *top[1:-1], top[0]]
 
     def _return(self, instruction: dis.Instruction) -> None:
-        """The follower gets the value itself."""
+        """The follower gets the value with the return event."""
         self._reads.use_all(value for value in self._pop(1) if type(value) is Transposed)
 
     def _name_keywords(self, instruction: dis.Instruction) -> None:
@@ -257,7 +257,7 @@ class Shadow:
         self._push(result.result if self.is_silent else result)
 
     def _import(self, instruction: dis.Instruction) -> None:
-        """Python's modules are outside whenever they are seen, so nothing need be known of this one yet."""
+        """The module may stay UNKNOWN, since any module gets its place when it is first seen."""
         level, _ = self._pop(2)
         relative = "." * (level if type(level) is int else 0) + instruction.argval
         self._module = importlib.util.resolve_name(relative, self._frame.f_globals.get("__package__"))
@@ -333,7 +333,7 @@ def _rule_for(instruction: dis.Instruction) -> Rule:
 
 @lru_cache(maxsize=1024)
 def _program_of(code: CodeType) -> dict[int, tuple[Rule, dis.Instruction]]:
-    """By offset. An EXTENDED_ARG stands for its instruction, of which some versions give no other sign."""
+    """By offset. An EXTENDED_ARG stands for the next instruction, which some versions do not report."""
     program: dict[int, tuple[Rule, dis.Instruction]] = {}
     for instruction in reversed(list(dis.get_instructions(code))):
         is_prefix = instruction.opname == "EXTENDED_ARG"

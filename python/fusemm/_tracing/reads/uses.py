@@ -1,4 +1,4 @@
-"""What the parts of a record report to it."""
+"""What `attributes` and `arrays` call of the record, which imports them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// The language, for the tracers.
+// The operations of the language, as the tracers apply them to values.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -65,7 +65,7 @@ nb::object apply(std::string_view name, const nb::list& positional, const nb::di
 
 }  // namespace
 
-void bind_tracing(nb::module_& module) {
+void bind_language(nb::module_& module) {
   nb::class_<TypeName>(module, "DType").def("__init__", [](TypeName* self, std::string_view name) {
     new (self) TypeName{parse_dtype(name)};
   });
