@@ -144,7 +144,7 @@ test-sanitize: build/sanitize/build.ninja $(NVRTC)
 test-python: package .venv/torch
 	$(WITH_FUSEMM) $(BIN)/pytest -q tests/python
 
-test-project: release
+test-project: release .venv/torch
 	$(BIN)/pytest -q tests/project
 
 lint-cpp: configured lint-packages
