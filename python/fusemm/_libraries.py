@@ -114,7 +114,6 @@ def first_foreign(modes: Iterable[type]) -> type | None:
 
 class Torch(Library):
     name = "PyTorch"
-    plain: _native.PlainTensors
 
     def __init__(self) -> None:
         import torch
@@ -136,6 +135,7 @@ class Torch(Library):
             (core._is_torch_function_mode_enabled, self._foreign_mode),
         )
         self.plain = _native.PlainTensors(torch, settings, modes)
+        self._read_settings = self.plain.settings
         # The public way makes a Stream object, which takes longer than the rest of a call.
         self._raw_stream: Callable[[int], int] = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -191,7 +191,7 @@ class Torch(Library):
         return int(tensor.device.index)
 
     def settings(self, gpu: int | None) -> Hashable:
-        return self.plain.settings(gpu)
+        return self._read_settings(gpu)
 
     def _foreign_mode(self, gpu: int | None) -> type | None:
         return first_foreign(map(type, self._torch.overrides._get_current_function_mode_stack()))
