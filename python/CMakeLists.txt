@@ -14,6 +14,8 @@ nanobind_add_module(fusemm_python STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WAR
                     src/plain_tensors.cpp src/quantized.cpp src/tiling.cpp)
 set_target_properties(fusemm_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 target_compile_definitions(fusemm_python PRIVATE FUSEMM_VERSION="${PROJECT_VERSION}")
+# The limited API makes calls of what were macros, such as Py_DECREF.
+target_compile_options(fusemm_python PRIVATE -fno-plt)
 target_link_libraries(fusemm_python PRIVATE fusemm fusemm_internal)
 # Only the module's entry point is exported, so that no other library's copy of a symbol replaces ours.
 target_link_options(fusemm_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

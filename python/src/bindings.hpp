@@ -57,6 +57,21 @@ inline nb::object call(nb::handle function, nb::handle argument) {
   return checked(PyObject_Vectorcall(function.ptr(), &only, 1, nullptr));
 }
 
+/// A descriptor of a native class, which takes less time to call than to find.
+class NativeField {
+ public:
+  NativeField(nb::handle type, nb::handle name)
+      : descriptor_(type.attr("__dict__")[name]),
+        get_(reinterpret_cast<descrgetfunc>(nb::type_get_slot(descriptor_.type(), Py_tp_descr_get))) {}
+
+  /// A new reference, or null on an error.
+  [[nodiscard]] PyObject* of(nb::handle owner) const { return get_(descriptor_.ptr(), owner.ptr(), nullptr); }
+
+ private:
+  nb::object descriptor_;
+  descrgetfunc get_;
+};
+
 /// For messages.
 inline std::string repr_of(nb::handle object) { return nb::repr(object).c_str(); }
 

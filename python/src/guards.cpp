@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <memory_resource>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,6 +30,19 @@ enum class Check : std::uint8_t { any, equal, is, is_referent, type_is_referent,
 
 Py_ssize_t number_in(nb::handle integer) { return PyLong_AsSsize_t(integer.ptr()); }
 
+nb::handle function_type() {
+  static const nb::handle type = nb::object(nb::module_::import_("types").attr("FunctionType")).release();
+  return type;
+}
+
+/// Most steps that load an attribute load one of these, of a function.
+std::optional<NativeField> function_field(nb::handle name) {
+  for (const char* field : {"__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__"}) {
+    if (name.equal(nb::str(field))) return NativeField(function_type(), name);
+  }
+  return std::nullopt;
+}
+
 /// A Step of guards.py, which keeps its objects alive.
 struct GuardStep {
   explicit GuardStep(const nb::tuple& fields)
@@ -35,13 +50,15 @@ struct GuardStep {
         source(nb::cast<Py_ssize_t>(fields[1])),
         argument(nb::object(fields[2]).ptr()),
         check(static_cast<Check>(nb::cast<int>(fields[3]))),
-        expected(nb::object(fields[4]).ptr()) {}
+        expected(nb::object(fields[4]).ptr()),
+        field(load == Load::attribute ? function_field(argument) : std::nullopt) {}
 
   Load load;
   Py_ssize_t source;
   PyObject* argument;
   Check check;
   PyObject* expected;
+  std::optional<NativeField> field;
 };
 
 /// Taking the tuples apart at each call would take as long as their checks.
@@ -123,8 +140,10 @@ PyObject* members_of(nb::handle type) {
 }
 
 nb::tuple bases_of(nb::handle type) {
-  static const nb::handle order = interned("__mro__");
-  return nb::cast<nb::tuple>(type.attr(order));
+  // Never destroyed, since Python has ended by then.
+  static const auto* const order =
+      new NativeField(reinterpret_cast<PyObject*>(&PyType_Type), interned("__mro__"));
+  return nb::cast<nb::tuple>(checked(order->of(type)));
 }
 
 /// Finds attributes of one class. In the limited API, nb::type_lookup takes longer than the rest of the
@@ -183,7 +202,10 @@ class Reader {
         return PyErr_Occurred() != nullptr ? nb::object() : nb::borrow(missing());
       }
       case Load::index: return element_of(source, number_in(step.argument));
-      case Load::attribute: return attribute_of(source, step.argument);
+      case Load::attribute:
+        if (step.field && nb::handle(source).type().is(function_type()))
+          return nb::steal(step.field->of(source));
+        return attribute_of(source, step.argument);
       case Load::class_attribute:
         if (!PyType_Check(source)) return {};
         return attributes_of(source).find(step.argument);
@@ -218,8 +240,9 @@ class Reader {
     return false;
   }
 
-  [[nodiscard]] bool are_distinct(nb::handle steps) const {
-    std::vector<PyObject*> objects;
+  bool are_distinct(nb::handle steps) {
+    std::pmr::vector<PyObject*> objects(&memory_);
+    objects.reserve(nb::len(steps));
     for (const nb::handle step : nb::borrow<nb::tuple>(steps)) objects.push_back(value_of(step));
     std::sort(objects.begin(), objects.end());
     return std::adjacent_find(objects.begin(), objects.end()) == objects.end();
@@ -227,8 +250,10 @@ class Reader {
 
   nb::handle function_;
   nb::handle arguments_;
-  std::vector<nb::object> values_;  ///< By step.
-  std::vector<ClassAttributes> classes_;
+  std::array<std::byte, 4096> buffer_;  ///< Most calls need no other memory.
+  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
+  std::pmr::vector<nb::object> values_{&memory_};  ///< By step.
+  std::pmr::vector<ClassAttributes> classes_{&memory_};
 };
 
 }  // namespace

@@ -16,9 +16,7 @@ PlainTensors::PlainTensors(const nb::module_& torch, const nb::tuple& settings, 
       parameter_type_(torch.attr("nn").attr("Parameter")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       forward_ad_(torch.attr("autograd").attr("forward_ad").attr("__dict__")),
-      requires_grad_(torch.attr("_C").attr("TensorBase").attr("requires_grad")),
-      get_requires_grad_(
-          reinterpret_cast<descrgetfunc>(nb::type_get_slot(requires_grad_.type(), Py_tp_descr_get))),
+      requires_grad_(torch.attr("_C").attr("TensorBase"), interned("requires_grad")),
       is_neg_(tensor_type_.attr("is_neg")),
       storage_offset_(tensor_type_.attr("storage_offset")),
       exchange_(tensor_type_) {
@@ -55,7 +53,7 @@ bool PlainTensors::is_view_of_null(nb::handle tensor, const TensorView& view) co
 
 std::optional<PlainTensors::PlainTensor> PlainTensors::read(nb::handle tensor) const {
   if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
-  const bool is_wanted = is_true(checked(get_requires_grad_(requires_grad_.ptr(), tensor.ptr(), nullptr)));
+  const bool is_wanted = is_true(checked(requires_grad_.of(tensor)));
   if ((is_wanted && is_true(call(is_grad_enabled_))) || is_true(call(is_neg_, tensor))) return std::nullopt;
   const std::optional<TensorView> view = exchange_.try_view(tensor);
   if (!view || is_view_of_null(tensor, *view)) return std::nullopt;

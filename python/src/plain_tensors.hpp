@@ -48,9 +48,8 @@ class PlainTensors {
   nb::object parameter_type_;
   nb::object is_grad_enabled_;
   nb::dict forward_ad_;  ///< The module's globals.
-  // Descriptors, which take less time to call than to find.
-  nb::object requires_grad_;
-  descrgetfunc get_requires_grad_;
+  NativeField requires_grad_;
+  // Methods, found once.
   nb::object is_neg_;
   nb::object storage_offset_;
   std::vector<nb::object> settings_;
