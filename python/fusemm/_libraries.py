@@ -30,6 +30,10 @@ LONG_NAMES = {
 }
 
 
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Library(ABC):
     """`gpu` is always a CUDA device's index, or None for the host."""
 
@@ -76,7 +80,7 @@ class Library(ABC):
         return None
 
     def gpu_of(self, tensor: Any) -> int | None:
-        """The message of its error follows the tensor's name."""
+        """The caller puts the tensor's name in front of an error's message."""
         return None
 
     def settings(self, gpu: int | None) -> Hashable:
@@ -92,16 +96,19 @@ class Library(ABC):
 
 
 class TorchSettings(NamedTuple):
+    """Names for what `Torch.settings` gives."""
+
     is_grad_enabled: bool
     is_inference: bool
     default_dtype: Any
+    dispatch_modes: int  # These and torch.jit's tracer must see each call, so it may take no shortcut.
+    is_jit_tracing: bool
     autocast: Any  # The type in which products run, or None.
     foreign_mode: type | None  # A TorchFunctionMode that may change what operations mean.
-    is_recorded: bool  # Whether a dispatch mode or a tracer must see each call.
 
 
 def first_foreign(modes: Iterable[type]) -> type | None:
-    """PyTorch's own modes only record operations, or choose a device."""
+    """The first mode that is not PyTorch's. Its own only record operations, or choose a device."""
     return next((mode for mode in modes if not mode.__module__.startswith("torch.")), None)
 
 
@@ -114,14 +121,21 @@ class Torch(Library):
         self._torch, self.array_class = torch, torch.Tensor
         self._forward_ad = torch.autograd.forward_ad
         self._exchanges = _native.can_exchange(torch.Tensor)
-        # All that `settings` asks while no mode is on.
         core = torch._C
-        flags = core.is_grad_enabled, core.is_inference_mode_enabled, core._is_tracing
-        self.plain = _native.PlainTensors(
-            torch,
-            (*flags, core.get_default_dtype, core._len_torch_dispatch_stack),
-            (core._is_any_autocast_enabled, core._is_torch_function_mode_enabled),
+        # In the order of TorchSettings.
+        settings = (
+            core.is_grad_enabled,
+            core.is_inference_mode_enabled,
+            core.get_default_dtype,
+            core._len_torch_dispatch_stack,
+            core._is_tracing,
         )
+        modes = (
+            (core._is_any_autocast_enabled, self.autocast),
+            (core._is_torch_function_mode_enabled, self._foreign_mode),
+        )
+        self.plain = _native.PlainTensors(torch, settings, modes)
+        self._read_settings = self.plain.settings
         # The public way makes a Stream object, which takes longer than the rest of a call.
         self._raw_stream: Callable[[int], int] = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -153,11 +167,11 @@ class Torch(Library):
     def allocator(self, dtype: str, shape: Shape, gpu: int | None) -> Callable[[], Any]:
         torch, element = self._torch, self.dtype(dtype)
         anywhere = partial(torch.empty, shape, dtype=element, device=self.device(gpu))
-        if not self._exchanges:  # An old release.
+        if not self._exchanges:  # A release before 2.11 may lack Inductor's allocators.
             return anywhere
         # Inductor's way takes half the time, but knows only the current device.
         inductor = torch._C._dynamo.guards
-        strides = tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = row_major_strides(shape)
         if gpu is None:
             return partial(inductor._empty_strided_cpu, shape, strides, element)
         here, current = inductor._empty_strided_cuda, torch._C._cuda_getDevice
@@ -177,18 +191,9 @@ class Torch(Library):
         return int(tensor.device.index)
 
     def settings(self, gpu: int | None) -> Hashable:
-        """The fields of TorchSettings, in a plain tuple because every call under a mode makes one."""
-        core = self._torch._C
-        return (
-            core.is_grad_enabled(),
-            core.is_inference_mode_enabled(),
-            core.get_default_dtype(),
-            self.autocast(gpu) if core._is_any_autocast_enabled() else None,
-            self._foreign_mode() if core._is_torch_function_mode_enabled() else None,
-            core._len_torch_dispatch_stack() > 0 or core._is_tracing(),
-        )
+        return self._read_settings(gpu)
 
-    def _foreign_mode(self) -> type | None:
+    def _foreign_mode(self, gpu: int | None) -> type | None:
         return first_foreign(map(type, self._torch.overrides._get_current_function_mode_stack()))
 
     def autocast(self, gpu: int | None) -> Any:

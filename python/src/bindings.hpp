@@ -1,4 +1,5 @@
-// The parts of the extension module. fusemm/_native.pyi describes what they define.
+// The parts of the extension module. fusemm/_native.pyi describes what they define. They keep to Python's
+// limited API, so that one wheel serves every version from 3.12 on.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,7 +13,8 @@ namespace fusemm::python {
 
 namespace nb = nanobind;
 
-void bind_tracing(nb::module_& module);
+void bind_options(nb::module_& module);
+void bind_language(nb::module_& module);
 void bind_tiling(nb::module_& module);
 void bind_native_work(nb::module_& module);
 void bind_calls(nb::module_& module);
@@ -48,11 +50,27 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-/// For calls that are made on every run: nanobind's own take longer than many a callee.
+/// For calls that are made on every run, where nanobind's operator() would take longer than the callee.
 inline nb::object call(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())); }
 inline nb::object call(nb::handle function, nb::handle argument) {
-  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+  PyObject* const only = argument.ptr();
+  return checked(PyObject_Vectorcall(function.ptr(), &only, 1, nullptr));
 }
+
+/// A descriptor of a native class, which takes less time to call than to find.
+class NativeField {
+ public:
+  NativeField(nb::handle type, nb::handle name)
+      : descriptor_(type.attr("__dict__")[name]),
+        get_(reinterpret_cast<descrgetfunc>(nb::type_get_slot(descriptor_.type(), Py_tp_descr_get))) {}
+
+  /// A new reference, or null on an error.
+  [[nodiscard]] PyObject* of(nb::handle owner) const { return get_(descriptor_.ptr(), owner.ptr(), nullptr); }
+
+ private:
+  nb::object descriptor_;
+  descrgetfunc get_;
+};
 
 /// For messages.
 inline std::string repr_of(nb::handle object) { return nb::repr(object).c_str(); }

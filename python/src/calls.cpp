@@ -1,8 +1,8 @@
 // From Python's arguments to a running kernel. The GIL is released around everything that may be slow.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-
 #include <nanobind/stl/vector.h>
+
 #include <vector>
 
 #include "api/bound_call.hpp"
@@ -47,7 +47,7 @@ class CallArguments {
     if (!library_.is_valid()) throw InvalidArgument("no argument is a tensor: a call needs at least one");
   }
 
-  /// Adds arguments. False, and the call is of no use, if one is wrong or PyTorch needs to see it.
+  /// Adds arguments. False if one is wrong or PyTorch needs to see it, and then this object must be dropped.
   bool read_plainly(const nb::tuple& values) {
     static const nb::handle label = interned("an argument");
     reserve(values.size());
@@ -70,13 +70,13 @@ class CallArguments {
   /// The library, the device, and the operands' types and shapes.
   [[nodiscard]] nb::bytes key() const { return to_bytes(operand_key()); }
 
-  /// That, with the Python types and the library's settings. It tells integers apart, and other objects
-  /// only by their addresses: the guards must check those.
+  /// key(), with the arguments' Python types and the library's settings. It tells integers apart by value,
+  /// and other objects only by address, so the guards must check those.
   [[nodiscard]] nb::object shortcut_key(nb::handle form) const {
     static const nb::handle settings = interned("settings");
     api::Key key = operand_key();
     for (const std::int64_t hint : hints_.span()) key.add(hint);
-    const bool has_no_form = PyTuple_CheckExact(form.ptr()) && PyTuple_GET_SIZE(form.ptr()) == 0;
+    const bool has_no_form = PyTuple_CheckExact(form.ptr()) && nb::borrow<nb::tuple>(form).empty();
     if (has_no_form && plain_ != nullptr && plain_->add_settings(key)) return to_bytes(key);
     return nb::make_tuple(to_bytes(key), form, library_.attr(settings)(gpu()));
   }
@@ -188,9 +188,9 @@ class CallArguments {
     return key;
   }
 
-  /// A subscript would go through the subclass's slot, even for a known type.
+  /// `kinds` is a subclass of dict, whose subscript is slow, so that is used only for a new type.
   [[nodiscard]] nb::object kind_of(nb::handle value) const {
-    PyObject* const known = PyDict_GetItem(kinds_.ptr(), value.type().ptr());
+    PyObject* const known = PyDict_GetItemWithError(kinds_.ptr(), value.type().ptr());
     return known != nullptr ? nb::borrow(known) : nb::object(kinds_[value.type()]);
   }
 
@@ -226,7 +226,7 @@ class CallArguments {
     hints_.push_back(address_of(value.type()));
     if (PyFloat_CheckExact(value.ptr())) {
       objects_.push_back(nullptr);
-      arguments_.emplace_back(PyFloat_AS_DOUBLE(value.ptr()));
+      arguments_.emplace_back(PyFloat_AsDouble(value.ptr()));
       return;
     }
     const nb::object kind = kind_of(value);
@@ -329,32 +329,27 @@ class CallArguments {
   api::SmallVector<std::int64_t, 32> hints_;
 };
 
-/// The fields of the tuple of this name in _program.py.
+/// The fields of the Shortcut in fusemm/_program.py, in their order.
 struct Shortcut {
-  explicit Shortcut(nb::handle tuple) : fields(nb::borrow<nb::tuple>(tuple)) {}
+  explicit Shortcut(nb::handle tuple) : fields(nb::borrow(tuple)) {}
 
-  template <class T = nb::object>
-  [[nodiscard]] T field(int index) const {
-    return nb::borrow<T>(PyTuple_GET_ITEM(fields.ptr(), index));
-  }
+  [[nodiscard]] nb::handle field(int index) const { return PyTuple_GetItem(fields.ptr(), index); }
 
   [[nodiscard]] nb::tuple allocate() const {
-    const auto count = static_cast<Py_ssize_t>(allocators.size());
-    auto made = nb::borrow<nb::tuple>(checked(PyTuple_New(count)));
-    for (Py_ssize_t index = 0; index < count; ++index)
-      PyTuple_SET_ITEM(made.ptr(), index, call(PyTuple_GET_ITEM(allocators.ptr(), index)).release().ptr());
-    return made;
+    nb::tuple_builder made(allocators.size());
+    for (const nb::handle allocator : allocators) made.put(call(allocator));
+    return made.commit();
   }
 
-  nb::tuple fields;
-  nb::tuple steps = field<nb::tuple>(0);
-  nb::tuple captured = field<nb::tuple>(1);
-  nb::object key = field(2);
-  nb::object specialization = field(3);
-  nb::tuple allocators = field<nb::tuple>(4);
-  nb::tuple labels = field<nb::tuple>(5);
-  nb::object unpack = field(6);
-  nb::object pack = field(7);
+  nb::object fields;
+  nb::handle steps = field(0);
+  nb::tuple captured = nb::borrow<nb::tuple>(field(1));
+  nb::handle key = field(2);
+  nb::handle specialization = field(3);
+  nb::tuple allocators = nb::borrow<nb::tuple>(field(4));
+  nb::tuple labels = nb::borrow<nb::tuple>(field(5));
+  nb::handle unpack = field(6);
+  nb::handle pack = field(7);
 };
 
 nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tuple& values) {
@@ -362,8 +357,8 @@ nb::object shortcut_key(const nb::object& kinds, nb::handle form, const nb::tupl
   return call.read_plainly(values) ? nb::object(call.shortcut_key(form)) : nb::none();
 }
 
-/// The results of a plain call whose like has run before, if nothing that it reads has changed. Else
-/// NotImplemented, since a function that updates an argument may return None.
+/// Repeats a call that has a shortcut, if nothing that it reads has changed. Else it gives NotImplemented,
+/// since None may be the result of a function that updates an argument.
 nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::handle form,
                        nb::handle function, const nb::tuple& values, nb::handle out) {
   static const nb::handle finish = interned("finish");
@@ -390,8 +385,8 @@ nb::object run_if_warm(const nb::object& kinds, const nb::dict& shortcuts, nb::h
   return python::call(shortcut.pack, outputs);
 }
 
-/// The same for a program, which always has results. None, unless it has run: the caller's slower way may
-/// copy an operand that is refused here.
+/// The same for a program, which always has results, so None says that nothing ran. It hides InvalidArgument,
+/// since the caller's slower way may copy the operand that is refused here.
 nb::object run_bound(const nb::object& kinds, const nb::dict& shortcuts, const nb::tuple& values,
                      nb::handle out) try {
   const nb::object results = run_if_warm(kinds, shortcuts, nb::tuple(), nb::none(), values, out);

@@ -1,14 +1,20 @@
 #include "guards.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
+#include <memory_resource>
+#include <optional>
+#include <utility>
 #include <vector>
+
+#include "api/small_vector.hpp"
 
 namespace fusemm::python {
 namespace {
 
-// These two have the order of their namesakes in guards.py.
+// Numbered as Load and Check are in guards.py.
 enum class Load : std::uint8_t {
   root,
   fixed,
@@ -22,30 +28,60 @@ enum class Load : std::uint8_t {
 };
 enum class Check : std::uint8_t { any, equal, is, is_referent, type_is_referent, is_step };
 
-PyObject* item_of(nb::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 Py_ssize_t number_in(nb::handle integer) { return PyLong_AsSsize_t(integer.ptr()); }
 
+nb::handle function_type() {
+  static const nb::handle type = nb::object(nb::module_::import_("types").attr("FunctionType")).release();
+  return type;
+}
+
+/// Most steps that load an attribute load one of these, of a function.
+std::optional<NativeField> function_field(nb::handle name) {
+  for (const char* field : {"__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__"}) {
+    if (name.equal(nb::str(field))) return NativeField(function_type(), name);
+  }
+  return std::nullopt;
+}
+
+/// A Step of guards.py, which keeps its objects alive.
 struct GuardStep {
-  explicit GuardStep(nb::handle fields)
-      : load(static_cast<Load>(number_in(item_of(fields, 0)))),
-        source(number_in(item_of(fields, 1))),
-        argument(item_of(fields, 2)),
-        check(static_cast<Check>(number_in(item_of(fields, 3)))),
-        expected(item_of(fields, 4)) {}
+  explicit GuardStep(const nb::tuple& fields)
+      : load(static_cast<Load>(nb::cast<int>(fields[0]))),
+        source(nb::cast<Py_ssize_t>(fields[1])),
+        argument(nb::object(fields[2]).ptr()),
+        check(static_cast<Check>(nb::cast<int>(fields[3]))),
+        expected(nb::object(fields[4]).ptr()),
+        field(load == Load::attribute ? function_field(argument) : std::nullopt) {}
 
   Load load;
   Py_ssize_t source;
   PyObject* argument;
   Check check;
   PyObject* expected;
+  std::optional<NativeField> field;
+};
+
+/// Taking the tuples apart at each call would take as long as their checks.
+struct DecodedSteps {
+  explicit DecodedSteps(nb::tuple given) : steps(std::move(given)) {
+    for (const nb::handle step : steps) decoded.emplace_back(nb::cast<nb::tuple>(step));
+  }
+
+  /// Steps hold the globals of a function, which may hold them in turn, so the collector must see them.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<DecodedSteps>(self)->steps.ptr());
+    return 0;
+  }
+
+  nb::tuple steps;
+  std::vector<GuardStep> decoded;
 };
 
 nb::handle missing() {
   static const nb::handle sentinel = nb::handle(reinterpret_cast<PyObject*>(&PyBaseObject_Type))().release();
   return sentinel;
 }
-
-nb::object or_missing(PyObject* found) { return nb::borrow(found != nullptr ? found : missing().ptr()); }
 
 /// An error means that something has changed, and the function will meet it itself. An interrupt does not.
 void drop_error() {
@@ -77,10 +113,10 @@ bool are_equal(PyObject* a, PyObject* b) {
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_Check(a)) return bits_of_number(a) == bits_of_number(b);
   if (PyTuple_Check(a)) {
-    const Py_ssize_t size = PyTuple_GET_SIZE(a);
-    bool is_equal = size == PyTuple_GET_SIZE(b);
+    const Py_ssize_t size = PyTuple_Size(a);
+    bool is_equal = size == PyTuple_Size(b);
     for (Py_ssize_t index = 0; is_equal && index < size; ++index)
-      is_equal = are_equal(item_of(a, index), item_of(b, index));
+      is_equal = are_equal(PyTuple_GetItem(a, index), PyTuple_GetItem(b, index));
     return is_equal;
   }
   const int answer = PyObject_RichCompareBool(a, b, Py_EQ);
@@ -91,6 +127,49 @@ bool are_equal(PyObject* a, PyObject* b) {
   return answer == 1;
 }
 
+/// A class's own members, for as long as the class lives. The limited API gives only a slow view of those of
+/// a static class, which is immutable and never freed, so they are copied once.
+PyObject* members_of(nb::handle type) {
+  if (const nb::dict members = nb::type_dict(type); members.is_valid()) return members.ptr();
+  static std::vector<std::pair<nb::handle, nb::handle>> copies;
+  for (const auto& [known, members] : copies) {
+    if (known.is(type)) return members.ptr();
+  }
+  const nb::handle members = type.attr("__dict__").attr("copy")().release();
+  return copies.emplace_back(type, members).second.ptr();
+}
+
+nb::tuple bases_of(nb::handle type) {
+  // Never destroyed, since Python has ended by then.
+  static const auto* const order =
+      new NativeField(reinterpret_cast<PyObject*>(&PyType_Type), interned("__mro__"));
+  return nb::cast<nb::tuple>(checked(order->of(type)));
+}
+
+/// Finds attributes of one class. In the limited API, nb::type_lookup takes longer than the rest of the
+/// guards.
+class ClassAttributes {
+ public:
+  explicit ClassAttributes(nb::handle type) : type_(type), bases_(bases_of(type)) {
+    for (const nb::handle base : bases_) members_.push_back(members_of(base));
+  }
+
+  [[nodiscard]] bool are_of(nb::handle type) const { return type_.is(type); }
+
+  /// As it stands in the class or a base, or missing().
+  [[nodiscard]] nb::object find(nb::handle name) const {
+    for (PyObject* const members : members_.span()) {
+      if (PyObject* const found = PyDict_GetItemWithError(members, name.ptr())) return nb::borrow(found);
+    }
+    return nb::borrow(missing());
+  }
+
+ private:
+  nb::handle type_;
+  nb::tuple bases_;
+  api::SmallVector<PyObject*, 8> members_;  ///< By base.
+};
+
 class Reader {
  public:
   Reader(nb::handle function, const nb::tuple& arguments, std::size_t steps)
@@ -99,8 +178,8 @@ class Reader {
   }
 
   bool passes(const GuardStep& step) {
-    values_.push_back(load(step));
-    if (values_.back().is_valid()) return holds(step, values_.back().ptr());
+    PyObject* const value = values_.emplace_back(load(step)).ptr();
+    if (value != nullptr) return holds(step, value);
     drop_error();
     return false;
   }
@@ -109,7 +188,7 @@ class Reader {
 
  private:
   /// Null on an error.
-  [[nodiscard]] nb::object load(const GuardStep& step) const {
+  [[nodiscard]] nb::object load(const GuardStep& step) {
     PyObject* const source = step.source < 0 ? nullptr : values_.at(step.source).ptr();
     switch (step.load) {
       case Load::root: {
@@ -119,23 +198,31 @@ class Reader {
       case Load::fixed: return nb::borrow(step.argument);
       case Load::item: {
         PyObject* const found = PyDict_GetItemWithError(source, step.argument);
-        return PyErr_Occurred() != nullptr ? nb::object() : or_missing(found);
+        if (found != nullptr) return nb::borrow(found);
+        return PyErr_Occurred() != nullptr ? nb::object() : nb::borrow(missing());
       }
       case Load::index: return element_of(source, number_in(step.argument));
-      case Load::attribute: return attribute_of(source, step.argument);
+      case Load::attribute:
+        if (step.field && nb::handle(source).type().is(function_type()))
+          return nb::steal(step.field->of(source));
+        return attribute_of(source, step.argument);
       case Load::class_attribute:
         if (!PyType_Check(source)) return {};
-        return or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(source), step.argument));
+        return attributes_of(source).find(step.argument);
       case Load::length: {
         const Py_ssize_t length = PyObject_Length(source);
         return length < 0 ? nb::object() : nb::steal(PyLong_FromSsize_t(length));
       }
       case Load::call:
-        return nb::steal(source == nullptr ? PyObject_CallNoArgs(step.argument)
-                                           : PyObject_CallOneArg(step.argument, source));
+        return nb::steal(PyObject_Vectorcall(step.argument, &source, source == nullptr ? 0 : 1, nullptr));
       case Load::distinct: return nb::bool_(are_distinct(step.argument));
     }
     return {};
+  }
+
+  const ClassAttributes& attributes_of(nb::handle type) {
+    const auto known = std::ranges::find_if(classes_, [&](const auto& some) { return some.are_of(type); });
+    return known != classes_.end() ? *known : classes_.emplace_back(type);
   }
 
   [[nodiscard]] bool holds(const GuardStep& step, PyObject* value) const {
@@ -153,8 +240,9 @@ class Reader {
     return false;
   }
 
-  [[nodiscard]] bool are_distinct(nb::handle steps) const {
-    std::vector<PyObject*> objects;
+  bool are_distinct(nb::handle steps) {
+    std::pmr::vector<PyObject*> objects(&memory_);
+    objects.reserve(nb::len(steps));
     for (const nb::handle step : nb::borrow<nb::tuple>(steps)) objects.push_back(value_of(step));
     std::sort(objects.begin(), objects.end());
     return std::adjacent_find(objects.begin(), objects.end()) == objects.end();
@@ -162,24 +250,33 @@ class Reader {
 
   nb::handle function_;
   nb::handle arguments_;
-  std::vector<nb::object> values_;  ///< By step.
+  std::array<std::byte, 4096> buffer_;  ///< Most calls need no other memory.
+  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
+  std::pmr::vector<nb::object> values_{&memory_};  ///< By step.
+  std::pmr::vector<ClassAttributes> classes_{&memory_};
 };
 
 }  // namespace
 
-nb::object run_guards(const nb::tuple& steps, const nb::tuple& captured, nb::handle function,
+nb::object run_guards(nb::handle steps, const nb::tuple& captured, nb::handle function,
                       const nb::tuple& arguments) {
-  Reader reader(function, arguments, steps.size());
-  for (const nb::handle step : steps) {
-    if (!reader.passes(GuardStep(step))) return nb::none();
+  const std::vector<GuardStep>& decoded = nb::cast<const DecodedSteps&>(steps).decoded;
+  Reader reader(function, arguments, decoded.size());
+  for (const GuardStep& step : decoded) {
+    if (!reader.passes(step)) return nb::none();
   }
   if (captured.size() == 0) return captured;
-  nb::list values;
-  for (const nb::handle step : captured) values.append(nb::handle(reader.value_of(step)));
-  return nb::tuple(values);
+  nb::tuple_builder values(captured.size());
+  for (const nb::handle step : captured) values.put(nb::handle(reader.value_of(step)));
+  return values.commit();
 }
 
 void bind_guards(nb::module_& module) {
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(&DecodedSteps::traverse)}, {0, nullptr}}};
+  nb::class_<DecodedSteps>(module, "DecodedSteps", nb::type_slots(slots.data()))
+      .def(nb::init<nb::tuple>())
+      .def_ro("steps", &DecodedSteps::steps);
   module.attr("MISSING") = missing();
   module.def("run_guards", &run_guards, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("are_equal", [](const nb::tuple& a, const nb::tuple& b) { return are_equal(a.ptr(), b.ptr()); });

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..._kinds import is_array, is_subclass
-from ..._native import Unsupported
+from ..._native import DecodedSteps, Unsupported
 from .arrays import Arrays
 from .attributes import Attributes
 from .code import Purity, origin_of, purity_of
@@ -63,7 +63,7 @@ class Reads:
         self.places.read(Load.ROOT, None, index, self._roots[index], name)
 
     def refuse(self, error: BaseException) -> None:
-        """It is raised once the function is done: in the midst of an `__exit__` it would do harm."""
+        """The error is raised once the function is done: in the midst of an `__exit__` it would do harm."""
         self.refusal = self.refusal or error
 
     def raise_refusal(self) -> None:
@@ -192,7 +192,7 @@ class Reads:
             self.use(value)
 
     def use(self, value: Any, directly: bool = True) -> None:
-        """Not `directly`: the code may well ignore the value, so it is no reason to refuse."""
+        """Unless it is used `directly`, the code may well ignore the value, so it is no reason to refuse."""
         waiting, seen = [(value, directly)], set()
         while waiting:
             value, directly = waiting.pop()
@@ -267,6 +267,11 @@ class Reads:
         is_function = is_subclass(base, "numpy", "ufunc") or base.__name__ == "_ArrayFunctionDispatcher"
         if place is None or is_function or package_of(base) in ("operator", "_json"):
             self._check_native(value if hasattr(value, "__name__") else base, directly)
+        elif (base.__module__, base.__name__) == (
+            "builtins",
+            "lazy_import",
+        ):  # The next trace finds the object.
+            self.serves_once(f"it is the first to use the lazy import {place.name}")
         elif is_cached_function(value):
             self.serves_once(f"it passes more than constants to the cached function {place.name}")
         elif not is_native_field(base) and package_of(base) != "fusemm":
@@ -294,7 +299,7 @@ class Reads:
         self._captured.append(place.step)
 
     def hold_operand(self, value: object) -> None:
-        """One that the function has made, and would make again."""
+        """The guards keep an operand that the function has made, since it would make the same again."""
         self._captured.append(self.places.add(Load.FIXED, None, value, value, Check.ANY, None))
 
     def undo(self) -> None:
@@ -317,7 +322,7 @@ class Reads:
         for steps in by_type.values():
             if len(steps) > 1:
                 self.places.add(Load.DISTINCT, None, tuple(steps), True, Check.EQUAL, True)
-        guards = Guards(tuple(self.places.steps), tuple(self._captured))
+        guards = Guards(DecodedSteps(tuple(self.places.steps)), tuple(self._captured))
         now = guards.values(self._roots[0], self._roots[1:])
         if now is None or self.places.have_changed(
             now, ignored=[place.value for place in self._appended if not place.is_used]
