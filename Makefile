@@ -161,7 +161,7 @@ lint-python: .venv/tools
 test-gpu:
 	@nvidia-smi --list-gpus || { echo "make test-gpu needs an NVIDIA GPU and its driver." >&2; exit 1; }
 	@$(MAKE) --no-print-directory test-cpp .venv/torch
-	$(WITH_FUSEMM) $(BIN)/pytest -q tests/python -m gpu
+	$(WITH_FUSEMM) $(BIN)/pytest -q tests/python tests/project/test_engine.py -m gpu
 
 test-models: package .venv/torch
 	$(UV_INSTALL) --group models

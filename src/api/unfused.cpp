@@ -16,12 +16,8 @@ double stored_bytes(const ir::Node& node) {
   return static_cast<double>(element_count(node.shape) * bytes_of(node.dtype));
 }
 
-bool is_view(const ir::Node& node) {
-  return ir::info(node.op).kind == ir::OpKind::layout && node.op != ir::Op::concat;
-}
-
 ir::NodeId viewed(const ir::Graph& graph, ir::NodeId id) {
-  while (is_view(graph.nodes[id])) id = graph.nodes[id].operands[0];
+  while (ir::is_strided_view(graph.nodes[id])) id = graph.nodes[id].operands[0];
   return id;
 }
 
@@ -31,7 +27,7 @@ ir::NodeId stored_for(const ir::Graph& graph, ir::NodeId id) {
     const ir::Node& node = graph.nodes[id];
     const bool widens = (node.op == ir::Op::promote || node.op == ir::Op::cast) &&
                         bytes_of(node.dtype) >= bytes_of(graph.nodes[node.operands[0]].dtype);
-    if (!widens && !is_view(node) && ir::info(node.op).kind != ir::OpKind::annotation) return id;
+    if (!widens && !ir::is_strided_view(node) && ir::info(node.op).kind != ir::OpKind::annotation) return id;
     id = node.operands[0];
   }
 }

@@ -142,7 +142,7 @@ def test_cmake_installs_the_command(prefix):
 def test_an_outside_program_finds_the_installed_library(tmp_path, prefix, project, program, output):
     shutil.copytree(ROOT / project, tmp_path / "source")
     run("cmake", "-S", "source", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
-    run("cmake", "--build", "build", cwd=tmp_path)
+    run("cmake", "--build", "build", "--target", program, cwd=tmp_path)
     assert output in run(tmp_path / "build" / program, cwd=tmp_path)
 
 
