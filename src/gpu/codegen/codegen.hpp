@@ -8,9 +8,8 @@
 
 namespace fusemm::gpu {
 
-/// The launch's own kernel is named after its loop, for the sake of profilers.
-/// For profiles: the main loop, and then what its steps do, as in fusemm_wgmma_paired_sigmoid_mul. No size is
-/// in it, since one binary serves them all.
+/// The name that profilers show: the main loop, and then what its steps do, as in
+/// fusemm_wgmma_paired_sigmoid_mul. No size is in it, since one binary serves them all.
 std::string kernel_name(const JoinedLaunches& kernel);
 inline constexpr const char* kFoldKernelName = "fusemm_fold";
 

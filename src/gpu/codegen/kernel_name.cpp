@@ -2,13 +2,12 @@
 
 #include "core/text.hpp"
 #include "gpu/codegen/codegen.hpp"
-#include "gpu/plan/joining.hpp"
 #include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
 namespace {
 
-/// How the step gets its values.
+/// Words for how the step gets its operands.
 std::vector<std::string_view> traits_of(const lower::Step& step) {
   std::vector<std::string_view> words;
   if (groups_of(step) != nullptr) words.emplace_back("grouped");

@@ -8,7 +8,7 @@
 #include "core/text.hpp"
 #include "gpu/codegen/codegen.hpp"
 #include "gpu/codegen/spelling.hpp"
-#include "gpu/plan/work.hpp"
+#include "gpu/plan/program_analysis.hpp"
 #include "lower/interpret.hpp"
 
 namespace fusemm::gpu {
@@ -31,8 +31,8 @@ bool is_long(Op op) {
          (op >= Op::sqrt && op <= Op::cos && op != Op::floor && op != Op::round);
 }
 
-/// The compiler's time grows faster than a function's length. So a program that would be too long, once
-/// copied for each of a thread's elements, is a function that they call. So are its long primitives.
+/// The compiler's time grows faster than a function's length. So if inlining the program for each of a
+/// thread's elements would be too long, it becomes a __noinline__ function, and so do its long primitives.
 bool is_called(const Launch& launch) {
   constexpr int kLongestInlinedProgram = 10'000;
   const auto& [rows, columns] = launch.shape.map;
@@ -53,7 +53,7 @@ bool has_buffers(PortKind kind) {
          kind == PortKind::coalesced_store;
 }
 
-/// By its bits, which no rounding of the compiler's can change.
+/// Writes the constant's bits, so that the compiler cannot round it.
 std::string spell_constant(const Instruction& instruction) {
   const Element value = lower::evaluate(instruction, {}, {});
   switch (lower::type_of(instruction)) {
@@ -175,12 +175,12 @@ class ProgramWriter {
     });
   }
 
-  /// A pass computes afresh all that its sinks need. It adds the ports that it uses to `ports`, and what it
-  /// calls to `functions`.
+  /// A pass computes afresh all that its sinks, the stores and reductions, need. It adds the ports that it
+  /// uses to `ports`, and what it calls to `functions`.
   std::string write_pass(int pass, std::vector<std::string>& ports, std::string& functions) const {
-    std::vector<bool> sunk(program_.size());
-    const std::string sinks = write_sinks(pass, sunk, ports);
-    std::vector<bool> needed = sunk;
+    std::vector<bool> is_output(program_.size());
+    const std::string sinks = write_sinks(pass, is_output, ports);
+    std::vector<bool> needed = is_output;
     for (std::size_t at = program_.size(); at-- > 0;) {
       if (!needed[at] || is_reduction(program_[at].op)) continue;
       for (const int operand : operands_of(program_[at])) needed[operand] = true;
@@ -193,7 +193,7 @@ class ProgramWriter {
       const std::string port = text("load{}", program_[at].slot);
       if (std::find(ports.begin(), ports.end(), port) == ports.end()) ports.push_back(port);
     }
-    return (is_called_ ? call(pass, values, sunk, functions) : define(values)) + sinks;
+    return (is_called_ ? call(pass, values, is_output, functions) : define(values)) + sinks;
   }
 
   [[nodiscard]] std::string define(const std::vector<int>& values) const {
@@ -201,15 +201,16 @@ class ProgramWriter {
                 [&](int at) { return text("      const {} v{} = {};\n", type_at(at), at, expression(at)); });
   }
 
-  /// Defines the sources among `values`, and those that are `sunk` by way of a new one of `functions`.
-  std::string call(int pass, const std::vector<int>& values, const std::vector<bool>& sunk,
+  /// The pass as a call: it reads the sources among `values` inline, and appends to `functions` one that
+  /// computes the outputs from them.
+  std::string call(int pass, const std::vector<int>& values, const std::vector<bool>& is_output,
                    std::string& functions) const {
     std::vector<int> sources;
     std::vector<int> computed;
     std::vector<int> results;
     for (const int at : values) {
       (is_source(program_[at].op) ? sources : computed).push_back(at);
-      if (sunk[at] && !is_source(program_[at].op)) results.push_back(at);
+      if (is_output[at] && !is_source(program_[at].op)) results.push_back(at);
     }
     if (results.empty()) return define(sources);
     const auto named = [](int at) { return text("v{}", at); };
@@ -294,7 +295,7 @@ class ProgramWriter {
   const std::vector<Instruction>& program_;
   bool is_called_;
   std::vector<int> uses_;
-  std::vector<int> passes_;  ///< The first in which each value can be computed.
+  std::vector<int> passes_;  ///< For each value, the first pass that can compute it.
   std::vector<int> scalar_slots_;
   int last_pass_ = 0;
   std::vector<std::string> all_ports_;

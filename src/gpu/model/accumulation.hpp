@@ -1,4 +1,5 @@
-// Fills the accumulators of a cluster's items. It serves every main loop, since they differ in their loaders.
+// Fills the accumulators of a cluster's items. It serves every main loop, since to the model they differ only
+// in their loaders.
 #pragma once
 
 #include "gpu/model/operand_feed.hpp"

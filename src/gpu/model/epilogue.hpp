@@ -20,7 +20,7 @@ class EpilogueReplay {
 
   /// Runs the warps of one consumer on the block's accumulators.
   void run(ThreadBlock& block, int cluster, int rank, int consumer);
-  /// The second kernel.
+  /// Replays the fold kernel.
   void fold() const;
 
  private:

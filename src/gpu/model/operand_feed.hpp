@@ -19,7 +19,7 @@ class OperandFeed {
   void load(std::span<ThreadBlock> cluster, int stage, tile::KRange<tile::i64> range,
             tile::KStep<tile::i64> step);
   /// What the multiplier then finds of one panel, as [k][row]: decoded, and rounded as the main loop rounds
-  /// it. Fails unless all past the step's K is zero.
+  /// it. Fails unless the elements past the step's K are zero.
   void read(ThreadBlock& block, int panel, int stage, tile::KStep<tile::i64> step, Matrix& values);
 
  private:
@@ -45,11 +45,11 @@ class OperandFeed {
   const lower::Operand& operand_;
   const gpu::OperandLoaders& loaders_;
   const tile::Loader& loader_;
-  const tile::VectorLoader* vectors_;  ///< All but one of these three are null.
+  const tile::VectorLoader* vectors_;  ///< Exactly one of these three is not null.
   const tile::BoxLoader* boxes_;
   const tile::GatherLoader* gathered_;
   bool is_left_;
-  std::optional<Region> registers_;  ///< Stands for those that the vectors go to.
+  std::optional<Region> registers_;  ///< Stands for the registers, if the vectors go there.
   std::vector<TmaTensor> maps_;      ///< From the tensor's slot on.
 };
 

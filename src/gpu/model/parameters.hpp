@@ -93,7 +93,7 @@ using HostItem = tile::WorkItem<tile::i64>;
 struct ThreadBlock {
   Region shared;
   HostItem item;
-  std::int64_t rows = 0;  ///< Of its tile, as far as they exist.
+  std::int64_t rows = 0;  ///< The rows and columns of its tile that are in bounds.
   std::int64_t columns = 0;
   std::vector<Matrix> accumulators;  ///< For each panel.
 
@@ -116,7 +116,7 @@ struct Parameters {
   [[nodiscard]] std::optional<CheckedLookup> lookup(const tile::LookupRef& ref) const;
 
   void check_digits(const tile::TensorRef& ref) const;
-  /// Fails unless a vector along `axis` of an index has one entry.
+  /// Fails unless all elements of a vector along `axis` share one entry of the index.
   void check_one_entry(const tile::AxisRef& axis, int vector) const;
   /// Fails unless a vector's elements are neighbours both along `axis` and in memory.
   void check_vector(const tile::AxisRef& axis, int vector, std::int64_t element_bytes) const;

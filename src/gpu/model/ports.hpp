@@ -36,13 +36,13 @@ class TensorPort {
 
   void check_kind(const Parameters& parameters) const;
   [[nodiscard]] BufferedSubtile subtile_at(const Warp& warp, int position) const;
-  /// Of the vector at row `i` and column `j` of the warp's. Nothing, if a store skips it.
+  /// The offset of the vector at the warp's row `i` and column `j`. Nothing, if a store skips it.
   [[nodiscard]] std::optional<std::int64_t> offset_of(const Warp& warp, std::int64_t i, std::int64_t j) const;
   void load_sums(const Warp& warp, Plane& values) const;
   [[nodiscard]] float decoded(std::int64_t first, int place) const;
   void load_folded(const Warp& warp, Plane& values) const;
   void load_staged(const Warp& warp, Plane& values) const;
-  /// Of the warp's first `columns`.
+  /// Stores the warp's first `columns` columns.
   void store_down_columns(const Warp& warp, const Plane& values, DType type, std::int64_t columns) const;
   void store_staged(const Warp& warp, const Plane& values, DType type) const;
 
@@ -58,7 +58,7 @@ class TensorPort {
   std::optional<CheckedLookup> lookup_;
   std::int64_t slots_ = 0;  ///< These two are of a folded load.
   double factor_ = 1;
-  /// These three are of a decoded load: its scales, zero points and tensor scale, and its first code.
+  /// For a decoded load: its scales, zero points and tensor scale, and then the offset of its first code.
   std::vector<CheckedTensor> tables_;
   std::int64_t first_code_ = 0;
   const tile::FastDigit* digits_;

@@ -63,7 +63,7 @@ void ReductionPort::write(const Warp& warp, std::int64_t row, std::int64_t colum
   }
   std::byte* const slot = partials_.write(offset);
   states_[offset] = {state, warp.name()};
-  if (plan_.left) store_element(slot, state.value, DType::f32, DType::f32);
+  if (plan_.unfolded) store_element(slot, state.value, DType::f32, DType::f32);
 }
 
 void ReductionPort::write_partials(const Warp& warp) {

@@ -14,7 +14,7 @@ class ReductionPort {
 
   /// Takes the values that the program has just given.
   void write_partials(const Warp& warp);
-  /// Its blocks of the second kernel.
+  /// Replays this reduction's blocks of the fold kernel.
   void fold() const;
 
  private:
@@ -26,7 +26,7 @@ class ReductionPort {
   };
 
   void check_plan() const;
-  /// Of `count` of the program's values, `stride` apart.
+  /// Reduces `count` of the program's values, `stride` apart.
   [[nodiscard]] State fold_run(std::int64_t first, std::int64_t count, std::int64_t stride) const;
   [[nodiscard]] tile::SweepSlot sweep_slot(const Warp& warp) const;
   void write(const Warp& warp, std::int64_t row, std::int64_t column, const State& state);

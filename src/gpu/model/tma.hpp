@@ -27,7 +27,8 @@ class TmaTensor {
   [[nodiscard]] tile::TmaCoordinates corner(int batch, std::int64_t row, std::int64_t column,
                                             std::int64_t end_line) const;
 
-  /// Zeros stand in for what lies outside the map. Fails if any of the box's first `needed` does.
+  /// Zeros stand in for what lies outside the map. Fails if any of the box's first `needed` rows and columns
+  /// lie outside.
   void load(const tile::TmaCoordinates& corner, BoxSize needed, Region& shared, std::int64_t offset) const;
   /// Leaves out what lies outside the map, except that a line ends on a whole chunk.
   void store(const tile::TmaCoordinates& corner, Region& shared, std::int64_t offset) const;

@@ -1,4 +1,4 @@
-// The best few of each row: the port that keeps each warp's lists, and the kernel that merges them.
+// Top-k of each row: the port that keeps each warp's lists, and the kernel that merges them.
 #pragma once
 
 #include <unordered_map>
@@ -16,7 +16,7 @@ class TopKPort {
 
   /// Takes the values that the program has just given.
   void update_lists(const Warp& warp);
-  /// Its blocks of the second kernel.
+  /// Replays this reduction's blocks of the fold kernel.
   void merge_lists() const;
 
  private:

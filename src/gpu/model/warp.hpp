@@ -49,7 +49,7 @@ struct Warp {
   int cluster = 0;
   int rank = 0;
   int index = 0;   ///< Among all the block's warps that run epilogues.
-  int across = 1;  ///< It stands for so many, side by side.
+  int across = 1;  ///< How many warps, side by side, are replayed as this one.
   tile::ThreadCoord coord;
   int batch = 0;
   WarpAxis rows;

@@ -5,8 +5,8 @@
 
 #include "core/integers.hpp"
 #include "gpu/plan/main_loop.hpp"
+#include "gpu/plan/program_analysis.hpp"
 #include "gpu/plan/tensors.hpp"
-#include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 namespace {

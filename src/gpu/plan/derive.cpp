@@ -4,11 +4,14 @@
 
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/invariance.hpp"
+#include "gpu/plan/pack.hpp"
 #include "gpu/plan/ports.hpp"
+#include "gpu/plan/program_analysis.hpp"
+#include "gpu/plan/reduction_ports.hpp"
 #include "gpu/plan/schedule.hpp"
+#include "gpu/plan/separate_split.hpp"
 #include "gpu/plan/skew.hpp"
 #include "gpu/plan/tensors.hpp"
-#include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 namespace {
@@ -33,12 +36,13 @@ Launch make_launch(Work work, const MainLoop& loop, Config& config, tile::Split 
   return launch;
 }
 
-Launch plain_launch(Work work, const MainLoop& loop, const Setting& setting) {
+Launch launch_without_choices(Work work, const MainLoop& loop, const Setting& setting) {
   Config config{.split_k = 1, .stream_k = false};
   return make_launch(std::move(work), loop, config, tile::Split::none, setting);
 }
 
-/// Lanes run along the columns, so the first full tensor should too.
+/// Whether to transpose a step without a product. Lanes run along the columns, so the memory of its first
+/// output, or else of its largest input, should too.
 bool runs_down_rows(const lower::Step& step) {
   if (lower::reduces_in_program(step) || lower::selects(step)) return false;
   if (!step.stores.empty()) return is_transposed(step.stores.front().target.map);
@@ -52,10 +56,10 @@ Launch pointwise_launch(Work work, const Setting& setting) {
   const bool keeps_axes = setting.is_batch_invariant && !work.step.reductions.empty();
   if (!keeps_axes && !transposes_bytes(work) && runs_down_rows(work.step))
     work.step = lower::transposed(std::move(work.step));
-  return plain_launch(std::move(work), kPointwiseLoop, setting);
+  return launch_without_choices(std::move(work), kPointwiseLoop, setting);
 }
 
-/// One block adds a fix-up's parts alone, which soon takes longer than a second kernel.
+/// In a fix-up one block adds all the parts of a tile. Past a few parts, a second kernel is faster.
 tile::Split split_of(const Work& work, const Config& config) {
   constexpr std::int64_t kLargestFixUpBytes = 256 << 10;
   if (*config.split_in_cluster) {
@@ -70,7 +74,8 @@ tile::Split split_of(const Work& work, const Config& config) {
   return is_small ? tile::Split::fix_up : tile::Split::separate;
 }
 
-/// Of several segments, only those that want it are packed, unless none does.
+/// Packs that side's operand in the segments that need it. If none does, the pack was pinned, and all get
+/// one.
 void add_packs(Work& work, bool is_left, const MainLoop& loop, const Setting& setting,
                std::vector<Launch>& launches) {
   const std::int64_t rows = is_left ? work.step.rows : work.step.columns;
@@ -95,7 +100,7 @@ Launch edges_launch(Work edges, const Config& body, const Setting& setting) {
   return make_launch(std::move(edges), main_loop(*body.mainloop), config, tile::Split::none, setting);
 }
 
-StepPlan completed(StepPlan plan, const Setting& setting) {
+StepPlan with_scratch_and_estimate(StepPlan plan, const Setting& setting) {
   plan.scratch_bytes = setting.memory.scratch_bytes();
   for (const Launch& launch : plan.launches)
     plan.estimate_ns += estimate_ns(launch, setting.gpu, setting.sms());
@@ -157,17 +162,18 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
   if (swaps) plan.config = with_axes_swapped(plan.config);
 
   if (edges) plan.launches.push_back(edges_launch(std::move(*edges), config, setting));
-  if (total) plan.launches.push_back(plain_launch(std::move(*total), kSumOfPartsLoop, setting));
-  return completed(std::move(plan), setting);
+  if (total) plan.launches.push_back(launch_without_choices(std::move(*total), kSumOfPartsLoop, setting));
+  return with_scratch_and_estimate(std::move(plan), setting);
 }
 
 StepPlan derive_naive(const Work& work, const Setting& setting) {
-  return completed({.launches = {plain_launch(work, kNaiveLoop, setting)}}, setting);
+  return with_scratch_and_estimate({.launches = {launch_without_choices(work, kNaiveLoop, setting)}},
+                                   setting);
 }
 
 StepPlan derive_prologue(Work work, const Launch& host, int shared_bytes, const Setting& setting) {
   work.prologue_warps = host.threads / tile::kWarpSize;
-  Launch launch = plain_launch(std::move(work), kPointwiseLoop, setting);
+  Launch launch = launch_without_choices(std::move(work), kPointwiseLoop, setting);
   launch.grid.schedule.workers = host.cluster_blocks();
   launch.shape.persists = true;
   launch.totals_offset = static_cast<int>(round_up(shared_bytes, lower::kMaxAlignment));
@@ -183,9 +189,9 @@ StepPlan derive_pointwise(const Work& work, const Setting& setting) {
                   .loop = inversion->members ? &kListsLoop : &kWinnersLoop};
     Config none;
     launch.loop->fit(launch, none, setting);
-    return completed({.launches = {std::move(launch)}}, setting);
+    return with_scratch_and_estimate({.launches = {std::move(launch)}}, setting);
   }
-  return completed({.launches = {pointwise_launch(work, setting)}}, setting);
+  return with_scratch_and_estimate({.launches = {pointwise_launch(work, setting)}}, setting);
 }
 
 }  // namespace fusemm::gpu

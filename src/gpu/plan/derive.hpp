@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/plan/main_loop.hpp"
-#include "gpu/plan/planner.hpp"
+#include "gpu/plan/plan.hpp"
 
 namespace fusemm::gpu {
 
@@ -11,10 +11,11 @@ StepPlan derive_product(const Work& work, const Config& config, const Setting& s
 StepPlan derive_naive(const Work& work, const Setting& setting);
 StepPlan derive_pointwise(const Work& work, const Setting& setting);
 
-/// What each cluster of `host`'s kernel runs first. `shared_bytes` of that kernel's memory are taken.
+/// The step that each cluster of `host`'s kernel runs first. Its shared memory lies after the kernel's own
+/// `shared_bytes`.
 StepPlan derive_prologue(Work work, const Launch& host, int shared_bytes, const Setting& setting);
 
-/// Whether the loop should load a copy of some operand on that side.
+/// Whether any segment's operand on that side should be packed for this loop.
 bool wants_pack(const Work& work, bool is_left, const MainLoop& loop, const Setting& setting);
 
 /// The same choices, for the transposed product.

@@ -1,17 +1,19 @@
-// The choices that leave a row's sums in one order, however many rows there are.
+// batch_invariant: the choices that add a row's terms in one order, however many rows there are.
 #pragma once
 
 #include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
 
-/// The remainder of K goes first, so the order of `simt` and `mma` follows their tile's K.
+/// `simt` and `mma` take the remainder of K first, so their order of adding depends on the tile's K, which
+/// must be fixed.
 inline constexpr int kInvariantSimtK = 8;
 
-/// `chosen`, with the fields that set that order, unless they are `pinned`.
+/// Sets the fields of `chosen` on which the order depends. The caller then applies `pinned`.
 Config with_invariant_order(Config chosen, const Config& pinned, const Work& work, const Setting& setting);
 
-/// The one split that adds as a whole K does: a part for each chunk. 1 if there is none.
+/// The only split_k that gives the same bits as an unsplit K: one part for each chunk of kChunkK. 1 if there
+/// is none.
 int invariant_split(const Work& work, const MainLoop& loop);
 
 /// Throws a Rejection if the config would add in another order.

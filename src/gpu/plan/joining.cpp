@@ -7,13 +7,11 @@
 #include "core/integers.hpp"
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/derive.hpp"
-#include "gpu/plan/tensors.hpp"
-#include "lower/interpret.hpp"
 
 namespace fusemm::gpu {
 namespace {
 
-/// Of the siblings' work, in tiles this wide.
+/// Each sibling's share of the multiply-adds, with its columns rounded up to tiles of `width`.
 std::vector<double> shares_of(std::span<const Work> siblings, int width) {
   std::vector<double> shares;
   for (const Work& work : siblings) {
@@ -36,21 +34,21 @@ auto on_share(const Setting& whole, int sms, double share, Use use) {
       Setting{gpu, whole.memory, whole.precision, whole.max_sms > 0 ? sms : 0, whole.is_batch_invariant});
 }
 
-/// In whole clusters, at least one each. The widest takes what is left.
-std::vector<int> share_out_sms(const std::vector<double>& shares, std::size_t widest, int sms, int cluster) {
+/// The SMs of each sibling: whole clusters, and at least one. The largest sibling takes what is left.
+std::vector<int> share_out_sms(const std::vector<double>& shares, std::size_t largest, int sms, int cluster) {
   std::vector<int> counts;
   counts.reserve(shares.size());
   for (const double share : shares)
     counts.push_back(std::max(static_cast<int>(std::lround(share * sms / cluster)), 1) * cluster);
-  counts[widest] += sms - std::accumulate(counts.begin(), counts.end(), 0);
-  require(counts[widest] >= cluster, "there are too few SMs to share out");
+  counts[largest] += sms - std::accumulate(counts.begin(), counts.end(), 0);
+  require(counts[largest] >= cluster, "there are too few SMs to share out");
   return counts;
 }
 
 std::vector<StepPlan> derive_siblings(std::span<const Work> siblings, std::span<const Config> pinned,
                                       Config candidate, const Setting& setting) {
   const std::vector<double> shares = shares_of(siblings, (*candidate.tile)[1]);
-  const std::vector<int> sms = share_out_sms(shares, widest_of(siblings), setting.sms(),
+  const std::vector<int> sms = share_out_sms(shares, largest_sibling(siblings), setting.sms(),
                                              (*candidate.cluster)[0] * (*candidate.cluster)[1]);
   std::vector<StepPlan> plans;
   double estimate = 0;
@@ -78,30 +76,9 @@ std::vector<StepPlan> derive_siblings(std::span<const Work> siblings, std::span<
   return plans;
 }
 
-/// An update is the only way for a call to write to an operand.
-bool is_left_alone(const lower::Problem& problem, const lower::Access& access) {
-  return access.buffer.kind == lower::Buffer::Kind::argument &&
-         std::ranges::count(problem.results, std::optional(access.buffer.index), &lower::Layout::updates) ==
-             0;
-}
-
-/// The larger operand, if the call leaves it alone.
-tile::OperandSide early_side(const lower::Problem& problem, const Launch& launch) {
-  const lower::Segment& last = launch.work->segments().back();
-  const auto bytes = [](const lower::Operand& operand) {
-    return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front());
-  };
-  const bool is_left = bytes(last.left) > bytes(last.right);
-  bool is_safe = true;
-  for_each_access(*launch.work->step.product, [&](const lower::Access& access, bool is_on_left) {
-    is_safe &= is_on_left != is_left || is_left_alone(problem, access);
-  });
-  return !is_safe ? tile::OperandSide::none : is_left ? tile::OperandSide::left : tile::OperandSide::right;
-}
-
 }  // namespace
 
-std::size_t widest_of(std::span<const Work> siblings) {
+std::size_t largest_sibling(std::span<const Work> siblings) {
   const std::vector<double> shares = shares_of(siblings, 1);
   return std::ranges::max_element(shares) - shares.begin();
 }
@@ -116,7 +93,7 @@ void require_alike(const StepPlan& a, const StepPlan& b) {
   require(outline(a) == outline(b), "the blocks of one kernel must be alike");
 }
 
-void queue_up(std::span<StepPlan> siblings, const Gpu& gpu) {
+void join_in_sequence(std::span<StepPlan> siblings, const Gpu& gpu) {
   double estimate = siblings.front().estimate_ns;
   for (StepPlan& plan : siblings.subspan(1)) {
     plan.launches.front().joint = lower::Joint::sibling;
@@ -127,18 +104,18 @@ void queue_up(std::span<StepPlan> siblings, const Gpu& gpu) {
 
 std::vector<Candidate> list_joined_candidates(std::span<const Work> siblings, std::span<const Config> pinned,
                                               const Setting& setting) {
-  const std::size_t widest = widest_of(siblings);
-  const double share = shares_of(siblings, 1)[widest];
+  const std::size_t largest = largest_sibling(siblings);
+  const double share = shares_of(siblings, 1)[largest];
   return on_share(
       setting, std::max(static_cast<int>(share * setting.sms()), 1), share,
-      [&](const Setting& part) { return list_candidates(siblings[widest], pinned[widest], part); });
+      [&](const Setting& part) { return list_candidates(siblings[largest], pinned[largest], part); });
 }
 
 std::vector<StepPlan> derive_joined(const Work* prologue, std::span<const Work> siblings,
                                     std::span<const Config> pinned, const Config& candidate,
                                     const Setting& setting) {
   if (prologue == nullptr) return derive_siblings(siblings, pinned, candidate, setting);
-  // For the prologue's totals, in each of two blocks.
+  // Shared memory for the prologue's row totals, with up to two blocks on an SM.
   constexpr int kReservedBytes = 1024;
   Gpu smaller = setting.gpu;
   smaller.block_shared_bytes -= kReservedBytes;
@@ -151,49 +128,12 @@ std::vector<StepPlan> derive_joined(const Work* prologue, std::span<const Work> 
   Launch& host = plans.front().launches.front();
   host.joint = lower::Joint::prologue;
   StepPlan first = derive_prologue(*prologue, host, shared_bytes, setting);
-  // Blocks that do not persist run it for each tile.
+  // Every block runs the prologue, so it is paid again in each wave.
   int blocks = 0;
   for (const StepPlan& plan : plans) blocks += plan.launches.front().blocks();
   first.estimate_ns *= real(ceil_div(blocks, setting.sms() * host.resident_blocks));
   plans.insert(plans.begin(), std::move(first));
   return plans;
-}
-
-bool can_leave_sums(const lower::Pipeline& pipeline, const lower::Step& step) {
-  // With these rows, a short product after a long one would wait for the sums longer than their kernel takes.
-  const std::int64_t rows = step.batches * step.rows;
-  if (rows > 16 && rows <= 64 && step.product && step.product->k() >= 4096) return false;
-  const auto can_leave = [&](const lower::Reduction& reduction) {
-    const lower::Access& target = reduction.target;
-    const auto is_it = [&](const lower::Access& access) { return access.buffer == target.buffer; };
-    std::ptrdiff_t writes = 0;
-    for (const lower::Step& other : pipeline.steps) {
-      writes += std::ranges::count_if(writes_of(other), is_it);
-      const auto can_fold = [&](const lower::Access& load) {
-        return !is_it(load) ||
-               (other.product && !reduces_in_program(other) && !load.lookup && is_broadcast(load.map.column));
-      };
-      if (std::ranges::any_of(other_reads_of(other), is_it) || !std::ranges::all_of(other.loads, can_fold))
-        return false;
-    }
-    return writes == 1 && (reduction.op == ir::Op::sum || reduction.op == ir::Op::mean) &&
-           !reduction.over_rows && target.buffer.kind == lower::Buffer::Kind::temporary &&
-           target.dtype == DType::f32 && lower::type_of(step.program[reduction.value]) == DType::f32 &&
-           distinct(target.map.batch) == step.batches;
-  };
-  return !step.reductions.empty() && std::ranges::all_of(step.reductions, can_leave);
-}
-
-void mark_early_loads(const lower::Problem& problem, GpuPlan& plan) {
-  int kernels = 0;
-  for (StepPlan& step : plan.steps) {
-    for (Launch& launch : step.launches) {
-      if (launch.joint == lower::Joint::none) ++kernels;
-      // Anything may come before a call's first kernel.
-      if (kernels > 1 && launch.shape.prefetches && launch.loop->uses_tma)
-        launch.shape.early = early_side(problem, launch);
-    }
-  }
 }
 
 std::vector<JoinedLaunches> kernels_of(const GpuPlan& plan, bool joins) {

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
 #include "gpu/plan/memory.hpp"
+#include "gpu/plan/work.hpp"
 #include "gpu/tile/loaders.hpp"
 #include "gpu/tile/lookup.hpp"
 #include "gpu/tile/params.hpp"
@@ -16,72 +17,9 @@
 
 namespace fusemm::gpu {
 
-/// Not so fp8 with scales, which the tensor cores read as it is.
-inline bool is_decoded(const lower::Operand& operand) {
-  return operand.decoding && operand.dtype() == DType::u8;
-}
-
-/// The axis of a tensor that groups split. Tiles may start and end anywhere along it, and so vectors may not.
-enum class RaggedAxis : std::uint8_t { none, rows, columns };
-
-/// A step as a kernel sees it. Swapping its operands may have put two panels on the left.
-struct Work {
-  lower::Step step;
-  DType accumulator = DType::f32;
-  int classes = 1;          ///< Of skew.hpp. So many batches in a row have nearly the same right operand.
-  bool is_pack = false;     ///< It copies an operand into rows that are padded to whole vectors.
-  bool is_swapped = false;  ///< It is the transpose of a step.
-  bool has_rounded_terms = false;  ///< An earlier step has rounded its left operand to bf16.
-  bool overwrites = false;         ///< An earlier kernel has written some of its elements.
-  /// In place of a product: for each panel, the accumulators of a K split's parts, each as a batch of its
-  /// own.
-  std::vector<lower::Access> partials;
-  int parts = 0;
-  bool leaves_sums = false;  ///< Its reductions stay PartialSums, for the epilogues that read them.
-  double left_share = 1;     ///< Of the traffic of a left operand that its siblings read too.
-  int prologue_warps = 0;    ///< Of the kernel whose prologue it is.
-
-  [[nodiscard]] const std::vector<lower::Segment>& segments() const { return step.product->segments; }
-  /// Which has the types, the panels and the decoding of them all.
-  [[nodiscard]] const lower::Segment& first() const { return segments().front(); }
-  [[nodiscard]] std::int64_t k() const { return step.product->k(); }
-  [[nodiscard]] tile::GroupAxis group_axis() const {
-    const lower::Groups* const groups = groups_of(step);
-    return groups == nullptr ? tile::GroupAxis::none
-                             : static_cast<tile::GroupAxis>(static_cast<int>(groups->axis) + 1);
-  }
-  /// Of the tensors that its ports move.
-  [[nodiscard]] RaggedAxis ragged() const {
-    const tile::GroupAxis axis = group_axis();
-    return axis == tile::GroupAxis::k ? RaggedAxis::none : static_cast<RaggedAxis>(axis);
-  }
-  /// Of one side's operand.
-  [[nodiscard]] RaggedAxis ragged(bool is_left) const {
-    if (group_axis() == tile::GroupAxis::k) return RaggedAxis::columns;
-    return ragged() == (is_left ? RaggedAxis::rows : RaggedAxis::columns) ? RaggedAxis::rows
-                                                                          : RaggedAxis::none;
-  }
-  /// How many groups would have any element, if elements fell into them at random.
-  [[nodiscard]] double filled_groups() const {
-    const auto count = static_cast<double>(groups_of(step)->count);
-    return -count * std::expm1(-static_cast<double>(grouped_extent(step)) / count);
-  }
-  /// The extent of one such group along `axis`, or else `whole`.
-  [[nodiscard]] std::int64_t typical(tile::GroupAxis axis, std::int64_t whole) const {
-    if (axis != group_axis()) return whole;
-    return std::min(whole,
-                    static_cast<std::int64_t>(std::ceil(static_cast<double>(whole) / filled_groups())));
-  }
-
-  /// The type that is multiplied.
-  [[nodiscard]] DType dtype() const {
-    return (is_decoded(first().left) ? first().right : first().left).dtype();
-  }
-};
-
 struct MainLoop;
 
-/// One 64-bit parameter.
+/// One 64-bit kernel parameter. A "slot" is the index of a word, or of a tensor map.
 struct Word {
   enum class Kind : std::uint8_t {
     address,    ///< `value` bytes into `buffer`.
@@ -127,10 +65,10 @@ struct OperandLoaders {
 struct SegmentPlan {
   OperandLoaders left;
   OperandLoaders right;
-  int scale_slot = -1;  ///< Among the words, if it ends with a scale.
+  int scale_slot = -1;  ///< The word that multiplies the accumulators after this segment, if any.
 };
 
-/// Each is the class of that name in gpu/device.
+/// A port moves one tensor into or out of the epilogue. Each kind is a class in gpu/device; see port.cuh.
 enum class PortKind : std::uint8_t {
   direct_load,
   decoded_load,
@@ -156,19 +94,19 @@ enum class PortKind : std::uint8_t {
 
 struct Port {
   PortKind kind = PortKind::direct_load;
-  tile::TensorRef ref;    ///< A reduction's addresses its partial results.
+  tile::TensorRef ref;    ///< For a reduction, its partial results.
   int shared_offset = 0;  ///< Of its buffers, if it has any.
   tile::LookupRef lookup;
   tile::CodedRef coded;
 };
 
-/// How the second kernel finishes a reduction.
+/// How the fold, a second kernel, combines a reduction's partial results.
 struct FoldPlan {
   tile::FoldParams fold;
-  tile::TensorRef target;           ///< Its columns number the outputs.
-  int state_bytes = 0;              ///< Of one partial result.
-  DType position = DType::i32;      ///< Of `argmax`, `argmin` and `topk`.
-  std::optional<PartialSums> left;  ///< In place of that kernel.
+  tile::TensorRef target;               ///< Its columns number the outputs.
+  int state_bytes = 0;                  ///< Of one partial result.
+  DType position = DType::i32;          ///< The type of the indices of `argmax`, `argmin` and `topk`.
+  std::optional<PartialSums> unfolded;  ///< If there is no such kernel.
 };
 
 /// The tables of tile::Params.
@@ -194,8 +132,8 @@ struct Launch {
   std::vector<SegmentPlan> segments;
   tile::TensorRef partials;
   tile::LookupRef lookup;  ///< The ends of its groups, or the index that it inverts.
-  int table_slot = 0;      ///< Of an inversion. That of its members comes next.
-  /// In the order of the step's.
+  int table_slot = 0;      ///< The address of an inversion's table. That of its members comes next.
+  /// Each list is in the order of the step's.
   std::vector<Port> loads;
   std::vector<Port> indices;
   std::vector<Port> stores;
@@ -203,29 +141,30 @@ struct Launch {
 
   /// The words that the program's `scalar` instructions read start here, in the order of the program.
   int first_scalar_slot = 0;
-  int condition_slot = 0;  ///< Of a step that has one.
-  int sweep_length = 1;    ///< The most tiles that a block takes for each one of its schedule.
-  /// Of Split::fix_up.
+  int condition_slot = 0;  ///< The address of lower::Step::condition, if there is one.
+  int sweep_length = 1;    ///< With Shape::sweeps, the most tiles in one sweep.
+  /// Addresses in the workspace: the counters and partial sums of Split::fix_up, and the counters of
+  /// Shape::paces.
   int counters_slot = 0;
   int meetings_slot = 0;
   int partial_sums_slot = 0;
 
   int threads = 0;
   int shared_bytes = 0;
-  int totals_offset = 0;    ///< Where warps that share a row combine their reductions of it.
-  int steps_in_flight = 1;  ///< Whose loads overlap.
-  int resident_blocks = 1;  ///< On one SM, as the planner expects.
-  int promised_blocks = 1;  ///< On one SM, as the compiler must allow.
+  int totals_offset = 0;    ///< In shared memory: where the warps that share a row combine their reductions.
+  int steps_in_flight = 1;  ///< The K steps whose loads overlap.
+  int resident_blocks = 1;  ///< The blocks that the planner expects on one SM.
+  int promised_blocks = 1;  ///< The second argument of __launch_bounds__.
 
-  /// With TMA.
+  /// Only for a kernel with TMA.
   int epilogue_bytes = 0;
   int staged_load_bytes = 0;   ///< Of one subtile, over all staged loads.
-  int producer_registers = 0;  ///< Both are 0 if the warps keep what they start with.
+  int producer_registers = 0;  ///< For setmaxnreg. Both are 0 if the kernel does not use it.
   int consumer_registers = 0;
-  bool is_short_of_registers = false;  ///< Even for its narrowest subtiles.
+  bool is_short_of_registers = false;  ///< It will probably spill, even with the narrowest subtiles.
 
-  /// One for each reduction. A second kernel of `fold_blocks` blocks follows on the same tables, unless that
-  /// is 0.
+  /// One for each reduction. Unless `fold_blocks` is 0, a fold kernel of that many blocks follows, with the
+  /// same tables.
   std::vector<FoldPlan> folds;
   int fold_blocks = 0;
 
@@ -235,14 +174,14 @@ struct Launch {
     return shape.split == tile::Split::cluster ? schedule.shares / schedule.split_tiles
                                                : shape.cluster_size();
   }
-  /// Those that it adds to a call.
+  /// The kernels that it adds to a call: its own, unless that is shared, and its fold.
   [[nodiscard]] int kernels() const {
     return (joint == lower::Joint::none ? 1 : 0) + (fold_blocks > 0 ? 1 : 0);
   }
 };
 
-/// The launches of one kernel. Every cluster runs the whole prologue, and then the siblings have a run of
-/// blocks each.
+/// The launches of one kernel. Every cluster first runs the whole prologue. Each sibling then has its own
+/// range of blocks.
 struct JoinedLaunches {
   const Launch* prologue = nullptr;
   std::vector<const Launch*> siblings;

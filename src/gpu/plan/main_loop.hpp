@@ -14,6 +14,7 @@
 
 namespace fusemm::gpu {
 
+/// What a candidate is planned under: the GPU, the options that matter here, and the scratch so far.
 struct Setting {
   const Gpu& gpu;
   Memory& memory;
@@ -28,7 +29,7 @@ class TileList;
 
 struct MainLoop {
   std::string_view name;    ///< Profilers show the kernel as fusemm_<name>.
-  std::string_view folder;  ///< Whose kernel.cuh defines the class `kernel`.
+  std::string_view folder;  ///< In gpu/loops. Its kernel.cuh defines the class `kernel`.
   std::string_view kernel;
   std::optional<Mainloop> choice;  ///< Nothing, if no config can ask for it.
 
@@ -38,20 +39,20 @@ struct MainLoop {
   bool uses_tensor_cores = false;
   bool rounds_to_tf32 = false;  ///< In registers, with ties away from zero.
   bool scales_chunks = false;   ///< With Shape::chunk_steps, scales apply to accumulators and not to codes.
-  /// Beside the accumulators of a larger tile, it has no registers left for its place in stream-K.
+  /// In elements. A larger tile's accumulators leave no registers for the state of stream-K.
   int largest_streamed_tile = 1 << 20;
 
   /// Offers the tiles that may suit the product.
   void (*list_tiles)(TileList& list) = nullptr;
   /// What autotuning tries besides.
   std::vector<Config> (*catalog)(DType dtype, int level) = nullptr;
-  /// Whether it should load a copy of the operand, which has `rows` rows.
+  /// Whether to pack the operand, which has `rows` rows.
   bool (*wants_pack)(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
                      const Memory& memory) = nullptr;
   /// Fits the kernel to `launch.work`: its shape, loaders, ports and resources. It takes a config whose axes
   /// are the kernel's, fills in what is open, and throws a Rejection if that cannot be met.
   void (*fit)(Launch& launch, Config& config, const Setting& setting) = nullptr;
-  /// Of one block's K step without its waits for memory, while `neighbours` blocks share the SM.
+  /// The cycles of one block's K step without its waits for memory, while `neighbours` blocks share the SM.
   double (*step_cycles)(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,
                         double neighbours) = nullptr;
   /// Further members of the generated segment, such as the one form of an instruction that it uses.
@@ -79,25 +80,26 @@ void require(bool holds, fmt::format_string<const Args&...> reason, const Args&.
   if (!holds) throw Rejection{text(reason, arguments...)};
 }
 
-/// In columns. No epilogue reduces a longer row and then uses the result.
+/// The longest row that a product's epilogue can reduce and then use again, as softmax does.
 inline constexpr std::int64_t kWidestTile = 256;
 
-/// Tensor cores add no more of K than this before f32 adds take over.
+/// Tensor cores truncate as they accumulate, so they sum no longer a K than this at once.
 inline constexpr std::int64_t kLongestTensorSum = 16'384;
 
-/// Past that, they add this much at a time.
+/// A longer K is summed in chunks of this length, which are then added in f32 registers.
 inline constexpr int kChunkK = 2048;
 
-/// The same for a split product, of any K. Their drift then stays within a few roundings of f32.
+/// The chunk for precision=split, at any K. The error then stays within a few roundings of f32.
 inline constexpr int kSplitChunkK = 64;
 
-/// Sets the panels, the code and tile_k, and gives the rows and columns of one panel.
+/// Sets the shape's panels, code type and tile_k, and starts the segments. Returns the rows and columns of
+/// one panel.
 std::array<int, 2> start_shape(Launch& launch, const Config& config, const Setting& setting);
-/// kLongestTensorSum, or more where the results could not show it.
+/// kLongestTensorSum, or more where rounding the results to bf16 hides the error.
 std::int64_t longest_tensor_sum(const Work& work, const Setting& setting);
 /// The Shape::chunk_steps that keep a tensor core's sums accurate.
 int chunk_steps_for(const Work& work, const Config& config, const Setting& setting);
-/// Of a thread's accumulators, with the second set that chunks need.
+/// The registers of a thread's accumulators, with the second set that chunks need.
 int accumulator_registers(const Launch& launch);
 /// Whether the operands may go to tensor cores, which would narrow f32.
 bool allows_tensor_cores(const Work& work, const Setting& setting);

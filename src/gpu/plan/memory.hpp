@@ -3,38 +3,15 @@
 
 #include <bit>
 #include <cstdint>
-#include <map>
 #include <span>
 #include <vector>
 
 #include "core/dtype.hpp"
-#include "core/integers.hpp"
-#include "gpu/tile/tensor.hpp"
+#include "gpu/plan/partial_sums.hpp"
 #include "lower/problem.hpp"
 #include "lower/step.hpp"
 
 namespace fusemm::gpu {
-
-/// The sums of a temporary that no kernel has folded. Its element at offset i is `factor` times the sum of
-/// `slots` values in `buffer`, from i * pitch() on.
-struct PartialSums {
-  lower::Buffer buffer;
-  std::int64_t slots = 1;
-  double factor = 1;
-
-  [[nodiscard]] std::int64_t pitch() const { return round_up(slots, tile::kPartialSumVector); }
-  [[nodiscard]] lower::Access of(lower::Access access) const {
-    access.buffer = buffer;
-    access.map.offset *= pitch();
-    for (lower::Digits* axis : {&access.map.batch, &access.map.row, &access.map.column}) {
-      for (lower::Digit& digit : *axis) digit.stride *= pitch();
-    }
-    return access;
-  }
-};
-
-/// By temporary.
-using UnfoldedSums = std::map<int, PartialSums>;
 
 class Memory {
  public:
@@ -42,7 +19,7 @@ class Memory {
   Memory(const lower::Problem& problem, int temporaries, UnfoldedSums unfolded = {})
       : problem_(&problem), first_scratch_(temporaries), unfolded_(std::move(unfolded)) {}
 
-  /// Null, if the buffer holds its own elements.
+  /// Null, unless the buffer's elements were left as partial sums.
   [[nodiscard]] const PartialSums* partial_sums_of(lower::Buffer buffer) const {
     const auto found = unfolded_.find(buffer.index);
     return buffer.kind == lower::Buffer::Kind::temporary && found != unfolded_.end() ? &found->second
@@ -53,7 +30,7 @@ class Memory {
     return problem_->arguments[argument.index].quantized.value();
   }
 
-  /// In bytes, of the least aligned first element.
+  /// The alignment in bytes that the first elements of all the accesses have.
   [[nodiscard]] int alignment(std::span<const lower::Access> accesses) const {
     std::uint64_t bits = lower::kMaxAlignment;
     for (const auto& [buffer, dtype, map, lookup, is_decoded] : accesses) {

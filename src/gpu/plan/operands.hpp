@@ -5,17 +5,18 @@
 
 namespace fusemm::gpu {
 
-/// The K of a step that decodes, on tensor cores.
+/// The tile's K for quantized codes on tensor cores.
 inline constexpr int kDecodedK = 128;
 
-/// The K of one line of shared memory.
+/// The K that fills one 128-byte line of shared memory.
 inline int line_k(DType dtype) { return static_cast<int>(tile::kLineBytes / bytes_of(dtype)); }
-/// The same, or that of a step that decodes.
+/// The same, or kDecodedK if an operand is decoded.
 inline int line_k(const Work& work) {
   return is_decoded(work.first().left) || is_decoded(work.first().right) ? kDecodedK : line_k(work.dtype());
 }
 
-/// As lower::Limits::decodes.
+/// Whether a main loop can multiply these quantized operands as they are. It serves as
+/// lower::Limits::decodes.
 bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right);
 
 inline tile::Code code_of(CodeType type) { return static_cast<tile::Code>(static_cast<int>(type) + 1); }
@@ -28,19 +29,21 @@ bool is_plain(const lower::Operand& operand);
 /// a Rejection if there are codes on the right.
 void start_segments(Launch& launch, std::array<int, 2> panel, const Memory& memory);
 
-/// For all the block's threads, into registers. The launch has its warps.
+/// A loader by which all the block's threads copy into registers. The launch's warps must be set.
 tile::VectorLoader vector_loader(Launch& launch, const lower::Operand& operand, bool is_left, int vector);
 
-/// For TMA, into the stages of tile::TmaMemory. The launch has its cluster. Throws a Rejection if TMA cannot.
+/// A loader by which TMA copies into the stages of tile::TmaMemory. The launch's cluster must be set. Throws
+/// a Rejection if TMA cannot.
 tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool is_left,
                            const Setting& setting);
 
-/// For the producer warpgroup, into the same stages. The operand has a lookup. Throws a Rejection if it
-/// cannot.
+/// A loader by which the producer warpgroup copies an indexed operand into the same stages. Throws a
+/// Rejection if it cannot.
 tile::GatherLoader gather_loader(Launch& launch, const lower::Operand& operand, bool is_left,
                                  const Memory& memory);
 
-/// Whether its index picks whole lines, of aligned chunks that the tensor cores take as they are.
+/// Whether a GatherLoader can serve: the index picks whole lines of 8-bit or 16-bit elements, aligned to 16
+/// bytes.
 bool is_gathered_in_chunks(const lower::Operand& operand, RaggedAxis ragged, const Memory& memory);
 
 /// Sets the loader of each segment's operands to make(operand, is_left), the left first.

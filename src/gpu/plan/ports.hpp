@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gpu/plan/launch.hpp"
-#include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/memory.hpp"
 
 namespace fusemm::gpu {
@@ -18,8 +17,5 @@ bool has_direct_loads(const Launch& launch);
 
 /// What every loop connects alike: indices, scalars and the condition.
 void add_common_ports(Launch& launch);
-
-/// With their partial results and folds, which follow the schedule.
-void add_reduction_ports(Launch& launch, const Setting& setting);
 
 }  // namespace fusemm::gpu

@@ -13,7 +13,8 @@
 namespace fusemm::gpu {
 namespace {
 
-/// Calls visit(an axis that runs along the step's rows or null, one along its columns or null, their map).
+/// Calls visit(rows, columns, map) for each index map. The first two are its axes along the step's rows and
+/// columns, or null where it has none.
 template <class SomeWork, class Visit>
 void for_each_axis_pair(SomeWork& work, Visit visit) {
   const decltype(&work.step.indices[0].row) none = nullptr;
@@ -33,7 +34,7 @@ std::string_view skew_obstacle(const Work& work) {
   if (has_reductions(step)) return "skew takes no reductions";
   if (step.product->groups || !lookups_of(step).empty()) return "skew takes no groups or indices";
   if (!is_plain(work.first().left) || !is_plain(work.first().right)) return "skew takes no scales along K";
-  // The edges are computed twice, and such an input may be an output too.
+  // Some columns are computed twice, which is wrong if a full side input is updated in place.
   const auto is_vector = [](const lower::Access& load) {
     return lower::is_broadcast(load.map.row) || lower::is_broadcast(load.map.column);
   };
@@ -51,7 +52,8 @@ std::int64_t pitch_bytes(const lower::Access& target) {
   return target.map.row.front().stride * bytes_of(target.dtype);
 }
 
-/// Keeps `count` columns from `first` on. A new innermost batch digit moves on by `each` rows and columns.
+/// Keeps `count` columns from `first` on, and makes `extent` batches of each. One starts each[0] rows and
+/// each[1] columns after the one before.
 Work with_inner_batch(Work work, std::int64_t extent, std::array<std::int64_t, 2> each, std::int64_t first,
                       std::int64_t count) {
   for_each_axis_pair(work, [&](lower::Digits* rows, lower::Digits* columns, lower::IndexMap& map) {
@@ -94,7 +96,7 @@ Skewed skewed(const Work& work, int classes) {
   require(step.rows % classes == 0, "skew does not divide the {} rows", step.rows);
   require(alignment >= lower::kMaxAlignment, "rows that are `skew` apart are not aligned alike");
 
-  // Each class starts this many columns after the one before, to either side.
+  // Each class starts `shift` columns after the one before. It may be negative.
   const std::int64_t unit = alignment / bytes_of(target.dtype);
   const auto to_aligned = [&](std::int64_t offset) { return -offset & (unit - 1); };
   const std::int64_t shift = to_aligned(target.map.row.front().stride - unit / 2) - unit / 2;

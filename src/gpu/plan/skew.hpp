@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "gpu/plan/launch.hpp"
+#include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 

@@ -5,9 +5,9 @@
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
+#include "gpu/plan/program_analysis.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/tma.hpp"
-#include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 namespace {

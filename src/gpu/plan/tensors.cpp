@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstdlib>
 
+#include "core/integers.hpp"
+
 namespace fusemm::gpu {
 namespace {
 
@@ -13,7 +15,7 @@ int vector_along(const lower::Access& access, lower::Digits lower::IndexMap::*al
   if (!is_contiguous(axis)) return 1;
   auto bits = static_cast<std::uint64_t>(aligned_elements);
   if (const auto& lookup = access.lookup) {
-    // A vector has one entry of the index.
+    // All elements of a vector must share one entry of the index.
     const lower::Digits& entries = lookup->index.map.*along;
     if (!lower::is_broadcast(entries)) bits |= entries.back().stride == 0 ? entries.back().extent : 1;
     for (const lower::Digit& digit : lookup->digits) bits |= digit.stride;
@@ -62,7 +64,7 @@ std::int64_t distinct(const lower::Digits& digits) {
 
 double distinct_bytes(const lower::Access& access) {
   double count = 1;
-  double span = 1;  // The smaller of the two where digits overlap.
+  double span = 1;  // Less than the count where digits overlap, as sliding windows do.
   for (const lower::Digits* axis : {&access.map.batch, &access.map.row, &access.map.column}) {
     count *= static_cast<double>(distinct(*axis));
     for (const auto [extent, stride] : *axis) span += static_cast<double>((extent - 1) * std::abs(stride));
@@ -76,6 +78,12 @@ double distinct_bytes(const lower::Access& access) {
                                      : std::min(distinct(lookup->digits), entries));
   }
   return static_cast<double>(access.is_decoded ? 1 : bytes_of(access.dtype)) * std::min(count, span) * places;
+}
+
+std::int64_t padded_pitch(std::int64_t length, DType dtype) {
+  const std::int64_t bytes = length * bytes_of(dtype);
+  return round_up(bytes, bytes > tile::kLineBytes ? tile::kLineBytes : lower::kMaxAlignment) /
+         bytes_of(dtype);
 }
 
 int column_vector(const lower::Access& access, const Memory& memory, Tail tail) {

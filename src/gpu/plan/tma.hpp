@@ -15,10 +15,11 @@ struct BoxShape {
 /// What keeps TMA from loading the tensor by such boxes. Empty if nothing does.
 std::string_view tma_obstacle(Panels panels, const Memory& memory, BoxShape box, RaggedAxis ragged);
 
-/// Stores write whole 16-byte chunks, so a line must end with one.
+/// Whether its lines are a multiple of 16 bytes long. A TMA store would write past the end of any other.
 bool ends_on_a_chunk(const lower::Access& access);
 
-/// For a tensor with no obstacle. With `stops`, its boxes stop at the end of a group.
+/// Adds the tensor maps of a tensor that has no obstacle. With `stops`, boxes are clipped at the end of a
+/// group: see tile::TensorRef::tma_stops.
 tile::TensorRef add_tma_tensor(Tables& tables, Panels panels, BoxShape box, bool stops);
 
 }  // namespace fusemm::gpu

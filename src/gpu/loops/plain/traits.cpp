@@ -4,8 +4,8 @@
 #include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
+#include "gpu/plan/program_analysis.hpp"
 #include "gpu/plan/tensors.hpp"
-#include "gpu/plan/work.hpp"
 
 namespace fusemm::gpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "gpu/plan/splitting.hpp"
+#include "gpu/plan/split_precision.hpp"
 
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/main_loop.hpp"
@@ -7,7 +7,7 @@
 namespace fusemm::gpu {
 namespace {
 
-/// Roughly, since the planner then ranks the lowering against the one that splits nothing.
+/// A rough estimate is enough, since the planner then ranks the lowering against the one that splits nothing.
 bool gains_by_splitting(const Gpu& gpu, const lower::Step& step) {
   constexpr double kShareOfPeak = 0.7;
   constexpr double kProducts = 3;
@@ -28,7 +28,7 @@ bool gains_by_splitting(const Gpu& gpu, const lower::Step& step) {
 
 std::function<bool(const lower::Step&)> splitting_rule(const Gpu& gpu, const Options& options) {
   const bool is_free = options.strategy == Strategy::automatic || options.strategy == Strategy::autotune;
-  // One row can send all the others to the strict product, which would change their bits.
+  // Not under batch_invariant: one row can send all to the strict fallback, which would change their bits.
   if (options.precision != Precision::split || !is_free || options.batch_invariant || !gpu.has_mma())
     return nullptr;
   if (!options.config.mainloop) return std::bind_front(gains_by_splitting, gpu);

@@ -1,4 +1,4 @@
-// Which f32 products are worth splitting.
+// precision=split: which f32 products are faster as three products of f16 parts on tensor cores.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,7 @@
 
 namespace fusemm::gpu {
 
-/// As lower::Limits::splits.
+/// Serves as lower::Limits::splits. Null if nothing may be split.
 std::function<bool(const lower::Step&)> splitting_rule(const Gpu& gpu, const Options& options);
 
 }  // namespace fusemm::gpu
