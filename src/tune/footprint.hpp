@@ -14,7 +14,7 @@ struct Footprint {
   std::int64_t below = 0;  ///< Before its address.
   std::int64_t above = 0;  ///< From its address on.
   std::int64_t dense = 0;  ///< Of its elements alone.
-  /// Its address in a new block of `origin + above` bytes, where it is as well aligned as it was.
+  /// The offset of its address in a copy of `origin + above` bytes, which gives the copy the same alignment.
   std::int64_t origin = 0;
 
   Footprint(const ir::Node& node, const lower::Layout& layout) {

@@ -55,7 +55,8 @@ std::string describe_words(std::string_view label, const WordList& words) {
   return described;
 }
 
-/// Stored records hold these words, so an operation keeps them for as long as it costs about the same.
+/// These words are in the keys of stored records, so an operation keeps its words while its cost stays about
+/// the same: log10 is written as log and mul.
 void add_operations(const lower::Instruction& instruction, WordList& operations) {
   const ir::OpInfo& op = ir::info(instruction.op);
   if (instruction.op == ir::Op::log10) {
@@ -66,7 +67,8 @@ void add_operations(const lower::Instruction& instruction, WordList& operations)
   }
 }
 
-/// What a step spends on widening narrow scales and on a tensor's scale. Records know of neither.
+/// Finds the instructions and loads that widen narrow scales or apply a tensor's scale. Keys leave them out,
+/// so that stored records still match.
 class ScaleWork {
  public:
   ScaleWork(const lower::Problem& problem, const lower::Step& step) : problem_(problem) {

@@ -25,7 +25,7 @@ enum class Sizes : std::uint8_t { bucketed, exact };
 /// so one program has one description in every language.
 std::string describe_problem(const lower::Problem& problem, const lower::Pipeline& pipeline, Sizes sizes);
 
-/// Those that change which candidates there are, but for the level.
+/// The options that change the candidates, except for the level.
 std::string describe_options(const Options& options);
 
 }  // namespace fusemm::tune

@@ -27,7 +27,8 @@ std::vector<double> race(Rig& rig, std::span<const std::function<void()>> runs, 
                          Progress* progress) {
   std::vector<std::vector<double>> samples(runs.size());
   std::vector<double> times(runs.size());
-  std::vector<double> lags(runs.size());  // Of those that dropped out: their time over the leader's, then.
+  // For a run that dropped out: its time over the leader's at that moment.
+  std::vector<double> lags(runs.size());
   double best = 0;
   std::vector<std::size_t> field(runs.size());
   std::iota(field.begin(), field.end(), 0);

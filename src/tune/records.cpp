@@ -19,7 +19,7 @@ constexpr int kFormatVersion = 1;
 
 ForkSafeMutex own_records_mutex;
 
-/// So that a problem is tuned once even where the disk is unusable.
+/// The records that this process has made, so that a problem is tuned once even where the disk is unusable.
 std::map<std::string, Record>& own_records() {
   static auto* const records = new std::map<std::string, Record>;
   return *records;
@@ -112,7 +112,7 @@ std::vector<Record> parse_records(std::string_view exported) {
   return io::with_json_errors([&] { return to_records(io::parse_json(exported)); });
 }
 
-// Records are small and dear, so none is ever dropped.
+// Records are small and costly to make, so none is ever dropped.
 const cache::DiskStore& record_store() {
   static const auto* const store = new cache::DiskStore(
       cache::root().empty() ? "" : cache::root() + "/tuning", std::numeric_limits<std::int64_t>::max());

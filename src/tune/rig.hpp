@@ -1,3 +1,4 @@
+// Picks the CPU's or the GPU's planner and rig for a device.
 #pragma once
 
 #include "gpu/cuda/device.hpp"

@@ -30,7 +30,7 @@ double tolerance_of(DType dtype) {
   }
 }
 
-/// That of the narrowest type which a computed value passes through.
+/// The tolerance of the narrowest type that a value passes through after a product or a reduction.
 double tolerance_of(const ir::Graph& graph) {
   double tolerance = 0;
   std::vector<bool> follows_sum;
@@ -45,7 +45,8 @@ double tolerance_of(const ir::Graph& graph) {
   return tolerance;
 }
 
-/// Whether the last bit of a sum can change a result by any amount.
+/// Whether the graph has a discontinuity, such as a comparison or a floor. The last bit of a sum can then
+/// change a result by any amount.
 bool has_jumps(const ir::Graph& graph) {
   return std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const ir::Node& node) {
     const bool reads_real =

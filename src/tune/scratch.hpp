@@ -11,7 +11,7 @@
 
 namespace fusemm::tune {
 
-/// Has the strides and alignment of the real results.
+/// They have the strides and alignment of the real results.
 class ScratchResults {
  public:
   /// For each result: all its bytes, gaps included, or evenly spread windows of a large one.
@@ -26,7 +26,7 @@ class ScratchResults {
   void poison();
   Sample sample();
 
-  /// Why `found` cannot be the same result as `trusted`, with sums taken in another order.
+  /// Describes how `found` differs from `trusted`. Nothing, if another order of adding could explain it.
   [[nodiscard]] std::optional<std::string> difference(const Sample& trusted, const Sample& found) const;
 
  private:
@@ -34,7 +34,8 @@ class ScratchResults {
     std::shared_ptr<void> memory;
     std::size_t bytes = 0;
     DType dtype = DType::f32;
-    std::span<const char> updated;  ///< The bytes that its argument spans, which end as its own do.
+    /// For an update: the bytes that its argument spans, which are copied to the end of `memory`.
+    std::span<const char> updated;
   };
 
   Rig& rig_;

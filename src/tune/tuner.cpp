@@ -20,12 +20,12 @@ namespace fusemm::tune {
 namespace {
 
 /// Two searches at once would spoil each other's times. It guards no data, so a forked child takes a new one.
-/// An interrupt check may run the user's code, which may tune.
+/// It is recursive because an interrupt check may run the user's code, which may tune.
 std::recursive_mutex search_mutex;
 [[maybe_unused]] const int kRenewsSearchMutex =
     pthread_atfork(nullptr, nullptr, [] { new (&search_mutex) std::recursive_mutex; });
 
-/// A record may come from anyone's editor, and a pinned choice must hold all the same.
+/// A record may have been edited by hand, and must still not override a pinned choice.
 void apply_pins(const Config& pinned, Choices& choices) {
   for (Config& config : choices) {
     for_each_config_field([&](std::string_view /*name*/, auto member) {
@@ -98,7 +98,7 @@ std::optional<Tuned> Tuner::tune(const target::Arguments& arguments) const {
                 found ? text("only a record of level {}", found->record.level) : "no record",
                 to_string(*key)));
   const Stopwatch stopwatch;
-  // Trials must leave the arguments for the call itself.
+  // The call itself still needs its arguments, so no trial may keep temporaries in a spent one.
   lower::Problem trial = problem_;
   bool spends = false;
   for (lower::Layout& argument : trial.arguments) spends |= std::exchange(argument.is_spent, false);

@@ -22,12 +22,13 @@ class Tuner {
   /// A record of any level that fits the real sizes. It may be for another of the problem's lowerings.
   [[nodiscard]] std::optional<Tuned> find() const;
 
-  /// Searches and stores, unless another thread or process has done so meanwhile. Gives nothing if memory is
-  /// too short for a search. The stream must not be capturing. An interrupt leaves no record.
+  /// Searches and stores, unless another thread or process has done so meanwhile. If memory is too short for
+  /// a search, gives a record of a lower level, or nothing. The stream must not be capturing. An interrupt
+  /// leaves no record.
   [[nodiscard]] std::optional<Tuned> tune(const target::Arguments& arguments) const;
 
  private:
-  /// Records are for steps, so each lowering has its own.
+  /// A key describes steps, so each lowering has its own keys.
   struct Lowering {
     lower::Fusions omitted = 0;
     RecordKey bucket_key;

@@ -73,8 +73,8 @@ class Stages {
     outlive_signals(end);
   }
 
-  /// By kTableWarps warps, which take the steps in turn. With more of them than stages, one might mistake an
-  /// earlier phase for its own.
+  /// By kTableWarps warps, which take the steps in turn. With more warps than stages, one might take an
+  /// earlier phase of the `empty` barrier for the one that it awaits.
   static constexpr int kTableWarps = tile::smaller(tile::kWarpgroupWarps - 1, kShape.stages);
   static FUSEMM_INLINE void produce_tables(const Params& params, int warp) {
     each_step<kTableWarps>(
@@ -130,8 +130,8 @@ class Stages {
   }
 
  private:
-  /// Calls fill(segment, item, range, step, slot) for one of every kEvery of the block's steps, after
-  /// `skipped` of them, once its stage is free.
+  /// Skips the block's first `skipped` steps. For every kEvery-th step from there, waits until its stage is
+  /// free and calls fill(segment, item, range, step, slot).
   template <int kEvery, class Fill>
   static FUSEMM_INLINE Position each_step(const Params& params, int skipped, Fill fill) {
     Position stage;

@@ -12,7 +12,7 @@ namespace fusemm::device {
 template <class Spec>
 class ClusterSum {
  public:
-  /// Its divisions are done here, so that they do not lengthen the kernel's tail.
+  /// Called before the main loop, so that its divisions do not lengthen the kernel's tail.
   FUSEMM_INLINE void open(const Item<Spec>& item, int warp) {
     const tile::ClusterSlots slots(tile::TmaMemory{Spec::kShape, Spec::kEpilogueBytes}, item.parts);
     const int owner = slots.owner(warp);
@@ -64,7 +64,9 @@ class ClusterSum {
   using Run = Vector<Accumulator, kVector>;
 
   int receiver_;  ///< The rank that finishes the warp's rows, or -1 for its own block.
-  int place_;     ///< The lane's, in its slot or else in the owner's first.
+  /// The lane's offset in shared memory: in the slot that it sends to or, for the owner, in the first that it
+  /// reads.
+  int place_;
 };
 
 }  // namespace fusemm::device

@@ -58,7 +58,7 @@ FUSEMM_INLINE f32 table_value(u32 word, u32 shift) {
     return widen(e4m3{static_cast<u8>(bits)});
 #endif
   } else {
-    // Zero times infinity is NaN, and a zero becomes the least scale.
+    // ue8m0. The fma turns entry 255 from infinity into NaN, and the maximum turns entry 0 into 2^-127.
     const f32 power = __uint_as_float((bits & 255) << 23);
     return __uint_as_float(tile::larger(__float_as_uint(__fmaf_rn(power, 0.0f, power)), 1U << 22));
   }
@@ -92,7 +92,7 @@ struct Pairs {
     return a;
   }
 
-  /// One half of the pair in both. An instruction reads that at no cost.
+  /// Broadcasts one half of the pair. The instruction that uses it does so at no cost.
   static FUSEMM_INLINE u32 twice(u32 pair, int half) {
     if (half == 0)
       asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
@@ -122,7 +122,8 @@ struct Pairs {
     }
   }
 
-  /// With one rounding, although the scale itself may be no bf16.
+  /// pair * scale. A scale that bf16 cannot hold is applied as two bf16 parts, so that it is not rounded
+  /// first.
   template <tile::TableType kType>
   static FUSEMM_INLINE u32 scaled(u32 pair, f32 scale) {
     if constexpr (holds(kType)) return multiply(pair, of(scale, scale));
@@ -134,12 +135,13 @@ struct Pairs {
     return pair;
   }
 
-  /// The e2m1 codes in nibble `place` of each half, as the least numbers of the type, where subnormals scale
-  /// as the codes' do: 2^-14 or 2^-126 of their values.
+  /// Shifts the e2m1 codes in nibble `place` of each half into T's sign, lowest exponent bits and mantissa.
+  /// That is exact for subnormal codes too, and gives their values times 2^-14 in f16, or 2^-126 in bf16.
   static FUSEMM_INLINE u32 least_e2m1(u32 word, int place) {
     if constexpr (kHalf)
       return (word >> 4 * place & 0x00070007) << 9 | (word >> 4 * place & 0x00080008) << 12;
-    // One product makes two copies of the code: one has its sign in place, and the other its size.
+    // One multiply makes two shifted copies of the code. The mask keeps the sign of one and the magnitude of
+    // the other.
     const int shift = place % 2 * 4;
     return (word >> place / 2 * 8 & 0x000f000f << shift) * (0x1040 >> shift) & 0x81c081c0;
   }
@@ -190,7 +192,7 @@ struct ScaleTables {
   using Right = typename Segment::Right;
 
   u32 offset;
-  u32 first = 0;  ///< The first code of each row, for reading.
+  u32 first = 0;  ///< Where the step starts in each row of codes. Only the reads need it.
 
   /// Starts the copies of one of kThreads threads, for the step that begins at `first_k`.
   template <int kThreads, class Params, class Index>
@@ -204,12 +206,12 @@ struct ScaleTables {
                                    thread);
   }
 
-  // Each is that of code `k` of a row of the tile.
+  // The entries for code `k` of one row of the tile.
   FUSEMM_INLINE f32 left_scale(int k, int row) const { return entry<Left::kScales>(k, row, 1); }
   FUSEMM_INLINE f32 zero_point(int k, int row) const { return entry<Left::kZeroPoints>(k, row, 0); }
   FUSEMM_INLINE f32 right_scale(int k, int column) const { return entry<Right::kScales>(k, column, 1); }
 
-  /// Of the even group at `k` and the next, as a pair of T.
+  /// The scales of the even-numbered group at `k` and of the next group, as a pair of T.
   template <class T>
   FUSEMM_INLINE u32 left_scales_along(int k, int row) const {
     constexpr tile::TableLoader kLocal = Left::kScales;
@@ -217,7 +219,7 @@ struct ScaleTables {
                                                         kLocal.shift(first, k));
   }
 
-  // Each is of an even row and the next.
+  // The entries for an even row and the next.
   FUSEMM_INLINE Vector<f32, 2> left_scales(int k, int row) const { return entries<Left::kScales>(k, row, 1); }
   FUSEMM_INLINE Vector<f32, 2> zero_points(int k, int row) const {
     return entries<Left::kZeroPoints>(k, row, 0);

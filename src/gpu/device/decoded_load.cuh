@@ -19,7 +19,8 @@ struct DecodedLoad : PortBase<Spec> {
     u32 words[kWords];
     u32 scales;
     u32 zero_points;
-    u32 shifts;  ///< Of the first code, and in the next byte of the entries.
+    /// Byte 0: the first code's shift in its word. Byte 1: that of the scale and the zero point.
+    u32 shifts;
   };
   Fetched fetched[Base::kSubtileRows][kVectors];
   Fetched current[Base::kSubtileRows][kVectors];
@@ -36,7 +37,7 @@ struct DecodedLoad : PortBase<Spec> {
     for (int index = 0; index < Base::kSubtileRows * kVectors; ++index) {
       const auto row = here.row(subtile.row_block, index / kVectors);
       const auto column = here.column(subtile.column_block, index % kVectors * kVector);
-      // Outside, any code will do.
+      // An element outside the tensor reads code 0, and is never used.
       const i64 offset = here.has_row(row) && here.has_column(column)
                              ? here.params.words[Source::kRef.slot + 4] +
                                    Source::offset(here.params, here.batch, row, column)

@@ -129,7 +129,7 @@ struct RowLoad : PortBase<Spec> {
   using T = typename Source::Element;
   static constexpr int kRows = Source::kRef.rows.count > 0 ? Base::kSubtileRows* Base::kRowBlocks : 1;
 
-  /// A register each. To pack two into one, a thread would wait for them.
+  /// A register each: packing two into one would make the thread wait for their loads.
   Either<(sizeof(T) < 4), u32, Words<T>> values[kRows];
 
   FUSEMM_INLINE void warm(typename Base::Here here) const {
@@ -159,7 +159,8 @@ struct RowLoad : PortBase<Spec> {
   }
 };
 
-/// Gives an index map's offset itself. Its slot holds the first offset.
+/// The port of `arange`: its value is the offset that an index map gives. Its word holds the offset of
+/// element 0.
 template <class Spec, class Source>
 struct Indices : PortBase<Spec> {
   FUSEMM_INLINE i64 get(typename PortBase<Spec>::Here here, ElementCoord at) const {
@@ -206,11 +207,11 @@ struct DirectStore : SinkPort<Spec, Value> {
   }
 
  private:
-  /// Tensor cores leave a lane two neighbours in every eight columns, which would make half a sector of each
-  /// store.
+  /// A lane holds two neighbours in every eight columns, so a row's store would fill only half a sector. The
+  /// lanes therefore trade elements first.
   static constexpr bool kTrades = kVector > Spec::kShape.map.columns.vector;
-  /// In a branch, each store works out its address afresh. A short kernel has only this one tile to finish,
-  /// and the registers to share that work.
+  /// Predicated stores share their address arithmetic, which stores in branches each repeat. That costs
+  /// registers, which a small kernel can spare, and shortens its tail.
   static constexpr bool kAvoidsBranches = Spec::kShape.prefetches && sizeof(T) * kVector <= 4;
 
   /// The four lanes of a row transpose their pairs, so that each has eight neighbours.

@@ -21,7 +21,7 @@ class EarlyStart : Stages<Spec> {
   static constexpr tile::Shape kShape = Spec::kShape;
   static constexpr bool kFills = kShape.early != tile::OperandSide::none;
 
-  /// With one operand. The producer adds the other.
+  /// Loads the operand Shape::early into the first stages. The producer loads the other one later.
   static FUSEMM_INLINE void fill_stages(const Params& params, int rank) {
     auto scheduler = make_scheduler<Spec>(params);
     int slot = 0;
@@ -37,7 +37,8 @@ class EarlyStart : Stages<Spec> {
     }
   }
 
-  /// Into the L2 cache, which is safe for any operand: it is what the kernel before writes to.
+  /// Prefetches into the L2 cache. That is safe even for an operand that the kernel before still writes,
+  /// since those writes go to the same cache.
   static FUSEMM_INLINE void prefetch(const Params& params, int rank) {
     Item<Spec> item;
     if (!make_scheduler<Spec>(params).next(item)) return;
@@ -45,17 +46,18 @@ class EarlyStart : Stages<Spec> {
     int filled = kFills ? kShape.stages : 0;
     Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
       // Blocks that need the same operand tiles share out the steps, and so can look further ahead.
-      const auto fetch = [&]<class Operand>(Operand, tile::OperandSide side, tile::Span<int> span, int place,
-                                            int mates) {
+      const auto fetch = [&]<class Operand>(Operand, tile::OperandSide side, tile::Span<int> span,
+                                            int own_index, int sharing_blocks) {
         constexpr tile::BoxLoader kLoader = Operand::kLoader;
         const u64 policy = tma::cache_policy(kLoader.tensor.used_once);
         // A short range is fetched whole: its last steps would wait for the memory with nothing else to do.
         const int depth =
-            kShape.stages * (range.end - range.begin <= 2 * kShape.stages ? 4 : tile::smaller(mates, 4));
+            kShape.stages *
+            (range.end - range.begin <= 2 * kShape.stages ? 4 : tile::smaller(sharing_blocks, 4));
         const int end = tile::smaller(range.end, range.begin + depth);
 #pragma unroll 1
-        for (int step = range.begin + (side == kShape.early ? filled : 0) + place; step < end;
-             step += mates) {
+        for (int step = range.begin + (side == kShape.early ? filled : 0) + own_index; step < end;
+             step += sharing_blocks) {
           kLoader.each_box(
               params.digits, item.batch, span, range, step, rank, [&](const tile::BoxLoader::Box& box) {
                 tma::prefetch<Operand::kLoader.tensor.tma_rank>(params.maps[box.map], box.corner, policy);

@@ -82,7 +82,8 @@ class Epilogue {
       }
     }
     staging_.catch_up(program_, here_);
-    // Only the last tile of a very long row needs masks, and a copy of the program spares all the others.
+    // Only the last tile of a very long row needs masks. The other tiles run a second copy of the program,
+    // compiled without them.
     if constexpr (kShape.sweeps && kShape.ragged_columns) {
       here_.may_be_ragged = !here_.has_column(here_.columns.first + kMap.columns.extent() - 1);
       if (!here_.may_be_ragged) return run_passes<0>(accumulators);
@@ -155,7 +156,7 @@ class Epilogue {
   template <int kPass>
   FUSEMM_INLINE void run_subtile(Subtile subtile, const Accumulators<Spec>& accumulators) {
     const int position = subtile.column_block * kMap.rows.blocks + subtile.row_block;
-    // Or the compiler would hold each test of the bounds in a register from one subtile to the next.
+    // Without these, the compiler would keep each bounds test in a register from one subtile to the next.
     here_.rows.end = opaque(here_.rows.end);
     here_.columns.end = opaque(here_.columns.end);
     if constexpr (!kShape.look_ahead && !kShape.holds_loads)

@@ -39,9 +39,9 @@ FUSEMM_INLINE void fold_partials(const Params& params, const tile::FoldParams& f
       state = fold_group<Reducer, kLongGroup>(state, partials + slot * fold.outputs, stride * fold.outputs,
                                               kLongGroup);
     for (; slot < fold.slots; slot += kShortGroup * stride) {
-      const auto left = static_cast<int>(fold.slots - 1 - slot) >> (__ffs(stride) - 1);
+      const auto further = static_cast<int>(fold.slots - 1 - slot) >> (__ffs(stride) - 1);
       state = fold_group<Reducer, kShortGroup>(state, partials + slot * fold.outputs, stride * fold.outputs,
-                                               left + 1);
+                                               further + 1);
     }
   }
 

@@ -6,14 +6,14 @@
 namespace fusemm::device {
 
 /// It varies along one axis at most. The lanes that need the same element share out its partial sums. The two
-/// words after its address are their number, and a factor on their total.
+/// words after its address are the number of partial sums, and a factor on their total.
 template <class Spec, class Source>
 struct FoldedLoad : PortBase<Spec> {
   using Here = typename PortBase<Spec>::Here;
 
   FUSEMM_INLINE void begin(Here here) {
     next_ = (kByRow ? here.coord.column.lane : here.coord.row.lane) * kVector;
-    left_ = slots(here);
+    remaining_ = slots(here);
     idle_steps_ = 0;
 #pragma unroll
     for (f32& sum : sums_) sum = 0;
@@ -26,7 +26,7 @@ struct FoldedLoad : PortBase<Spec> {
 
   FUSEMM_INLINE void step(Here here) {
     if constexpr (kOverlaps) {
-      if (left_ <= kHeld * kStride || ++idle_steps_ % kStepsForALoad != 0) return;
+      if (remaining_ <= kHeld * kStride || ++idle_steps_ % kStepsForALoad != 0) return;
       add(here, held_);
       load(here, held_);
     }
@@ -53,7 +53,8 @@ struct FoldedLoad : PortBase<Spec> {
   static constexpr int kCount = kVaries ? kAxis.per_thread() : 1;
   static constexpr int kVector = tile::kPartialSumVector;
   static constexpr int kStride = tile::kWarpSize / kAxis.lanes * kVector;
-  /// Where no other warp would multiply meanwhile, the sums arrive during the main loop.
+  /// Without ping-pong nothing hides the epilogue, so the sums are loaded during the main loop if registers
+  /// allow.
   static constexpr bool kOverlaps = kShape.consumers == 1 && kShape.accumulators() + kCount * kVector <= 136;
   static constexpr int kStepsForALoad = 3;
   /// The vectors of each element that are in flight together: during the main loop, and otherwise.
@@ -64,7 +65,7 @@ struct FoldedLoad : PortBase<Spec> {
 
   static FUSEMM_INLINE int slots(Here here) { return here.params.words[Source::kRef.slot + 1]; }
 
-  /// What does not exist is read from the last place that does, since a test would cost a branch.
+  /// Rows, columns and slots past the end are clamped to the last, since a test would cost a branch.
   template <int kRounds>
   FUSEMM_INLINE void load(Here here, Run (&runs)[kRounds][kCount]) const {
     using Index = typename Spec::Index;
@@ -84,7 +85,7 @@ struct FoldedLoad : PortBase<Spec> {
     }
   }
 
-  /// The last vector ends in padding.
+  /// Leaves out the padding at the end of the last vector.
   template <int kRounds>
   FUSEMM_INLINE void add(Here here, const Run (&runs)[kRounds][kCount]) {
 #pragma unroll
@@ -95,12 +96,12 @@ struct FoldedLoad : PortBase<Spec> {
         sums_[i] = exists ? sums_[i] + runs[index / kVector][i].at[index % kVector] : sums_[i];
     }
     next_ += kRounds * kStride;
-    left_ -= kRounds * kStride;
+    remaining_ -= kRounds * kStride;
   }
 
   FUSEMM_INLINE void add_the_rest(Here here) {
 #pragma unroll 1
-    while (left_ > 0) {
+    while (remaining_ > 0) {
       Run group[kGroup][kCount];
       load(here, group);
       add(here, group);
@@ -115,8 +116,8 @@ struct FoldedLoad : PortBase<Spec> {
 
   f32 sums_[kCount];
   Run held_[kHeld][kCount];
-  int next_;  ///< The lane's first slot that is not yet added.
-  int left_;  ///< Slots that the warp has yet to add.
+  int next_;       ///< The lane's first slot that is not yet added.
+  int remaining_;  ///< Slots that the warp has yet to add.
   int idle_steps_;
 };
 

@@ -7,8 +7,8 @@
 
 namespace fusemm::device {
 
-/// A thread's copies of one operand, for one item. Each warp has a scheduler to itself, so every instruction
-/// in fetch() delays the stage.
+/// A thread's copies of one operand, for one item. Only one producer warp runs on each warp scheduler, so
+/// every instruction in fetch() delays the stage.
 template <class Spec, class Operand>
 class GatheredCopies {
  public:
@@ -34,7 +34,8 @@ class GatheredCopies {
     }
   }
 
-  /// Zeros stand in for what is absent. Rows need none, but multiplying them takes less power.
+  /// Fills what lies out of bounds with zeros. Only K needs that, but zeros in the spare rows take less power
+  /// to multiply.
   FUSEMM_INLINE void fetch(u32 stage, tile::KStep<int> step) const {
     const int rows = tile::smaller(span_.end - span_.first, kLoader.rows);
     const int first = (kLoader.transposed ? span_.first : step.first) + loader().along(threadIdx.x, 0);

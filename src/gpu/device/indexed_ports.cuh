@@ -32,7 +32,8 @@ struct IndexEntries {
     }
   }
 
-  /// Turns them into places, after the main loop and only once: each check is a branch.
+  /// Wraps the entries and checks their range. It runs once, after the main loop, since each check is a
+  /// branch.
   FUSEMM_INLINE void check(typename Base::Here here) {
     if constexpr (!kLookup.by_column()) {
 #pragma unroll
@@ -40,7 +41,7 @@ struct IndexEntries {
     }
   }
 
-  /// Of row `i` of a subtile. 0 for an element that is not inside.
+  /// The checked index for row `i` of a subtile. 0 for an element that is out of bounds.
   FUSEMM_INLINE Index place(typename Base::Here here, Subtile subtile, int i, Index column,
                             bool is_inside) const {
     if constexpr (!kLookup.by_column()) return by_row[subtile.row_block * Base::kSubtileRows + i];
@@ -69,7 +70,8 @@ struct GatheredLoad
   }
 };
 
-/// Adds each element's members, in their order.
+/// A scatter-add as a gather: each element adds, in order, the sources that its list names. loops/invert
+/// makes the lists.
 template <class Spec, class Source, tile::LookupRef kLookup>
 struct SummedLoad : PortBase<Spec> {
   using Base = PortBase<Spec>;

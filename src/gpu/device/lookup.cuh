@@ -6,9 +6,9 @@
 
 namespace fusemm::device {
 
-/// Leaves a tile::FaultRecord, from which the host words the message: with printf or assert anywhere in a
-/// kernel, the assembler serializes every wgmma. With an inlined trap, it may deny the consumers their
-/// registers.
+/// Writes a tile::FaultRecord and traps. The host makes the message, because printf or assert anywhere in a
+/// kernel makes ptxas serialize every wgmma. It is not inlined, because ptxas might then deny the consumers
+/// their registers.
 inline __noinline__ void stop_kernel(u64 record, i64 value, u64 tag) {
   asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};\nfence.sc.sys;\ntrap;" ::"l"(record), "l"(value),
                "l"(tag));
@@ -30,7 +30,8 @@ struct IndexReader {
     return entries(params) + ref().index.offset(params.digits, batch, row, column);
   }
 
-  /// Negative only where a winner's element is to be skipped.
+  /// The entry, wrapped and checked. It is negative only for LookupKind::winner, where the element is not to
+  /// be stored.
   static FUSEMM_INLINE Index place(const Params& params, Entry value) {
     if constexpr (kLookup.kind == tile::LookupKind::winner) return value;
     const u64 extent = params.words[ref().extent_slot()];

@@ -23,7 +23,8 @@ FUSEMM_INLINE auto make_scheduler(const typename Spec::Params& params) {
   }
 }
 
-/// Finds it, and waits for the kernel before. Only the ends of groups must be read after that.
+/// Finds the block's first item, and waits for the kernel before. With groups the wait comes first, since
+/// that kernel may write their ends.
 template <class Spec, class Scheduler>
 FUSEMM_INLINE bool first_item(Scheduler& scheduler, Item<Spec>& item) {
   constexpr bool kReadsEnds = Spec::kShape.groups != tile::GroupAxis::none;
@@ -62,7 +63,7 @@ FUSEMM_INLINE void each_accumulator(Visit visit) {
   }
 }
 
-/// Ends a segment.
+/// Multiplies the accumulators by the segment's scale, if it has one.
 template <class Spec, class Segment>
 FUSEMM_INLINE void rescale(const typename Spec::Params& params, tile::KRange<typename Spec::Index> range,
                            Accumulators<Spec>& accumulators) {

@@ -34,10 +34,10 @@ FUSEMM_INLINE f32 log10(f32 x) { return static_cast<f32>(::log10(static_cast<f64
 FUSEMM_INLINE f64 log10(f64 x) { return ::log10(x); }
 
 FUSEMM_INLINE f32 pow(f32 x, f32 y) { return ::powf(x, y); }
-/// The library's misses some whole powers of two.
+/// The library's f64 form is inexact for some whole powers of two.
 FUSEMM_INLINE f64 pow(f64 x, f64 y) { return x == 2 ? ::exp2(y) : ::pow(x, y); }
 
-// Integers wrap, which only unsigned ones may.
+// Integers must wrap, and C++ defines that only for unsigned ones.
 #define FUSEMM_ARITHMETIC(name, symbol)                                      \
   template <class T>                                                         \
   FUSEMM_INLINE T name(T a, T b) {                                           \
@@ -134,7 +134,8 @@ FUSEMM_INLINE f32 minimum(f32 a, f32 b) {
 #endif
 
 /// For a divisor above 1 whose rounded reciprocal is known. One correction gives the rounded quotient, with
-/// no branch. Only for an `x` under 1e-34 may the last bit differ. The excess of an infinity is NaN.
+/// no branch. Only for an `x` under 1e-34 may the last bit differ. For an infinite `x` the correction is NaN,
+/// and is left out.
 FUSEMM_INLINE f32 div_by_constant(f32 x, f32 divisor, f32 reciprocal) {
   const f32 estimate = x * reciprocal;
   const f32 excess = fma(estimate, divisor, -x);
@@ -150,8 +151,8 @@ FUSEMM_INLINE T sigmoid(T x) {
 
 }  // namespace op
 
-/// What stands in for `op` where only 16 bits of the result are kept. Each is good to about 20 bits, but for
-/// results under 1e-38, which may become 0.
+/// Approximations that replace `op` where only 16 bits of the result are kept. Each is good to about 20 bits,
+/// but for results under 1e-38, which may become 0.
 namespace fast {
 
 using namespace op;

@@ -6,7 +6,8 @@
 
 namespace fusemm::device {
 
-/// Used by one thread of each worker. Each meeting has a counter, which the last to arrive wipes.
+/// Used by one thread of each worker. A meeting is a barrier with a timeout. Each has a counter, which the
+/// last to arrive sets to 0.
 template <class Spec>
 class Pace {
  public:
@@ -16,12 +17,13 @@ class Pace {
   FUSEMM_INLINE void before_step() {
     if (steps_++ % tile::kStepsBetweenMeetings != 0 || met_ == meetings_) return;
     const volatile i64* const counter = arrive();
-    // Those that stay away may be waiting for this very SM.
+    // A missing worker may be unable to start until this one ends. So a worker that has timed out never waits
+    // again.
     int polls = 0;
-    while (is_patient_ && *counter != 0) is_patient_ = ++polls < kMostPolls;
+    while (still_waits_ && *counter != 0) still_waits_ = ++polls < kMostPolls;
   }
 
-  /// Nobody waits for a worker that has finished.
+  /// Arrives at all remaining meetings, so that nobody waits for a worker that has finished.
   FUSEMM_INLINE void leave() {
 #pragma unroll 1
     while (met_ < meetings_) arrive();
@@ -29,7 +31,8 @@ class Pace {
 
  private:
   static constexpr int kMostPolls = 300;
-  /// The workspace holds whatever it held. Nearly all of that is less than this, which counts as none.
+  /// Counters count up from this, which atomicMax sets. Almost any garbage in the workspace is less, so they
+  /// need no clearing.
   static constexpr long long kNone = 0x7fff'ffff'ffff'0000;
 
   FUSEMM_INLINE i64* arrive() {
@@ -44,7 +47,7 @@ class Pace {
   int meetings_;
   int met_ = 0;
   u32 steps_ = 0;
-  bool is_patient_ = true;
+  bool still_waits_ = true;
 };
 
 }  // namespace fusemm::device

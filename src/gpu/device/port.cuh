@@ -1,5 +1,6 @@
-// A port connects the generated program to one tensor. The program reads and writes ports element by element,
-// and the epilogue calls their hooks to move whole subtiles.
+// A port connects the generated program to one tensor, as a load or store node of an epilogue visitor tree
+// does. The program reads and writes ports element by element, and the epilogue calls their hooks to move
+// whole subtiles.
 //
 // `Spec` is the struct that the code generator writes for a kernel: its types, its shape and its operands.
 #pragma once
@@ -85,7 +86,7 @@ struct ThreadContext {
     return subtile_column(block) + kColumns.within_span(coord.column.lane, index);
   }
 
-  /// Of the warp's partial results, among those of its rows.
+  /// Which of a row's partial results is this warp's.
   FUSEMM_INLINE Index column_slot() const {
     return Index{sweep_slot().index} * kColumns.warps + coord.column.warp;
   }
@@ -110,7 +111,7 @@ struct ElementCoord {
   int column;
 };
 
-/// The hooks, in the order of their calls. A port hides those that it needs.
+/// The hooks, in the order of their calls. A port redefines those that it needs.
 template <class Spec>
 struct PortBase {
   using Here = const ThreadContext<Spec>&;

@@ -53,7 +53,7 @@ FUSEMM_INLINE void wait_for_earlier_kernels() {
 #endif
 }
 
-/// Shows what the cluster's threads have stored to all of them, and to TMA.
+/// Makes each thread's global stores visible to the whole cluster, and to TMA.
 FUSEMM_INLINE void publish_stores() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.global;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
@@ -62,7 +62,8 @@ FUSEMM_INLINE void publish_stores() {
 #endif
 }
 
-/// Into the L2 cache. That is safe while an earlier kernel still writes, since it writes there.
+/// Into the L2 cache. That is safe while an earlier kernel still writes, since its writes go to the same
+/// cache.
 FUSEMM_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -1,5 +1,5 @@
 // Ports that reduce. Each warp folds what it owns of a tile and writes partial results, which a second kernel
-// folds in a fixed order. Along a folded axis, a partial's index is the warp's among all of that axis.
+// folds in a fixed order. Along a reduced axis there is one partial result for each warp of each tile.
 #pragma once
 
 #include "gpu/device/port.cuh"
@@ -102,7 +102,7 @@ struct RowReduction : RowFold<Spec, Reducer> {
   using Fold = RowFold<Spec, Reducer>;
   using Writer = PartialWriter<Spec, Partials>;
 
-  /// In a sweep, the lane that has left a row's state takes it up again.
+  /// In a sweep, the lane that stored a row's state after the last tile loads it again.
   FUSEMM_INLINE void begin(typename PortBase<Spec>::Here here) {
     if constexpr (Spec::kShape.sweeps) {
       Fold::start(here);
@@ -131,7 +131,8 @@ struct RowReduction : RowFold<Spec, Reducer> {
   }
 };
 
-/// The sum of a row in which all but one column are masked out. Few subtiles hold that one.
+/// The sum of a row in which all but one column are masked out. Few subtiles hold that column, and the others
+/// are skipped.
 template <class Spec, class Sum, class Partials>
 struct RowPick : RowReduction<Spec, Sum, Partials> {
   using Base = PortBase<Spec>;
@@ -192,7 +193,7 @@ struct ColumnReduction : SinkPort<Spec, typename Reducer::Input> {
   using Base = PortBase<Spec>;
   using Writer = PartialWriter<Spec, Partials>;
   static constexpr tile::FragmentMap kMap = Spec::kShape.map;
-  /// The lanes down a column share out the subtile's columns, as far as those go round.
+  /// After fold_lanes(), this many of the lanes down a column hold different columns, kKept each.
   static constexpr int kSplitLanes =
       tile::smaller(kMap.rows.lanes, Base::kSubtileColumns & -Base::kSubtileColumns);
   static constexpr int kKept = Base::kSubtileColumns / kSplitLanes;
@@ -232,15 +233,15 @@ struct ColumnReduction : SinkPort<Spec, typename Reducer::Input> {
   template <int kCount, int kMask>
   FUSEMM_INLINE void fold_lanes() {
     if constexpr (kMask < tile::kWarpSize) {
-      constexpr int kLeft = kCount > kKept ? kCount / 2 : kCount;
+      constexpr int kRemaining = kCount > kKept ? kCount / 2 : kCount;
       const bool upper = (lane_index() & kMask) != 0;
 #pragma unroll
-      for (int j = 0; j < kLeft; ++j) {
+      for (int j = 0; j < kRemaining; ++j) {
         const auto low = states[j];
-        const auto high = states[kCount - kLeft + j];
+        const auto high = states[kCount - kRemaining + j];
         states[j] = Reducer::combine(upper ? high : low, exchange(upper ? low : high, kMask));
       }
-      fold_lanes<kLeft, 2 * kMask>();
+      fold_lanes<kRemaining, 2 * kMask>();
     }
   }
 

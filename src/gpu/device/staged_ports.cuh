@@ -108,7 +108,7 @@ struct StagedLoad : PortBase<Spec> {
   }
 
   FUSEMM_INLINE void request(typename Base::Here here, Subtile subtile, u32 slot, u32 barrier) {
-    // Subtiles share a line of the cache, and only the last may give it up.
+    // Neighbouring subtiles share a cache line, so only the last of them may ask for evict-first.
     const bool ends_line = !Buffers::kBuffer.transposed &&
                            (subtile.column_block + 1) * Buffers::kBuffer.line_bytes() % tile::kLineBytes == 0;
     tma::load<kRank>(Buffers::map(here), Buffers::corner(here, subtile),
@@ -204,7 +204,8 @@ struct CoalescedStore : BufferedSink<Spec, Target, Value, kOffset, 2 * PortBase<
     }
   }
 
-  /// The windows at the tile's right edge wait for this one loop, which keeps the kernel quick to compile.
+  /// Stores the windows at the tile's right edge. One rolled loop for them all keeps the kernel quick to
+  /// compile.
   FUSEMM_INLINE void finish(Here here) {
     const int ends = bytes_in_tile(here) > last_block(here) * kWindowBytes ? 2 : 1;
 #pragma unroll 1

@@ -91,8 +91,8 @@ class Staging {
     return {barriers_ + slot * tile::TmaMemory::kBarrierBytes};
   }
 
-  /// Whether this pass or an earlier one reads a staged load. Until one does, the buffers keep what they
-  /// have.
+  /// Whether this pass or an earlier one reads a staged load. Until one does, the buffers keep the first
+  /// subtiles, and are not refilled.
   template <int kPass, class Program>
   static FUSEMM_INLINE bool takes_loads(Program& program) {
     bool takes = kLoadStages > 0 && kPass + 1 == Program::kPasses;

@@ -1,5 +1,5 @@
-// Keeps the best few of each row. The lanes that share a row hold its list between them, in order. Once a
-// list has seen a few tiles, nearly all elements cost one comparison with its last entry.
+// Top-k of each row. The lanes that share a row hold its sorted list between them. Once a list has seen a few
+// tiles, nearly all elements cost one comparison with its last entry.
 #pragma once
 
 #include "gpu/device/port.cuh"
@@ -14,7 +14,7 @@ struct TopOrder {
   using State = reducer::Located<T, Position>;
   static constexpr int kCount = kLength;
 
-  /// It ranks after every element.
+  /// An unused entry, which ranks after every element.
   static FUSEMM_INLINE State empty() {
     if constexpr (kLargest) {
       return {reducer::lowest<T>(), reducer::highest<Position>()};
@@ -66,19 +66,19 @@ class TopList {
 
   /// Inserts the candidate of the first lane that has one, and says whether that was this lane.
   FUSEMM_INLINE bool take_one(u32 lanes_with_one, Entry candidate) {
-    const u32 mates = lanes_with_one >> first_lane() & kAllLanes >> (tile::kWarpSize - kLanes);
-    const int giver = first_lane() + __ffs(mates) - 1;
-    const Entry given = from_lane(candidate, giver);
+    const u32 offering = lanes_with_one >> first_lane() & kAllLanes >> (tile::kWarpSize - kLanes);
+    const int source_lane = first_lane() + __ffs(offering) - 1;
+    const Entry given = from_lane(candidate, source_lane);
     const Entry of_lane_before = from_lane(entries_[kEach - 1], lane_index() - 1);
-    bool moves = mates != 0 & Order::precedes(given, entries_[kEach - 1]);
+    bool moves = offering != 0 & Order::precedes(given, entries_[kEach - 1]);
 #pragma unroll
     for (int index = kEach - 1; index >= 0; --index) {
       const Entry before = index > 0 ? entries_[index - 1] : of_lane_before;
-      const bool moves_before = mates != 0 & (index > 0 | own_lane() > 0) & Order::precedes(given, before);
+      const bool moves_before = offering != 0 & (index > 0 | own_lane() > 0) & Order::precedes(given, before);
       entries_[index] = choose(moves_before, before, choose(moves, given, entries_[index]));
       moves = moves_before;
     }
-    return giver == lane_index();
+    return source_lane == lane_index();
   }
 
  private:
@@ -138,7 +138,7 @@ struct TopKSelection : SinkPort<Spec, typename Order::Value> {
   using Entry = typename Order::State;
   static constexpr tile::AxisMap kColumns = Spec::kShape.map.columns;
   static constexpr int kRows = Base::kSubtileRows * Base::kRowBlocks;
-  /// So many elements of a row are worth testing again whenever the list has changed.
+  /// In a wide subtile, it pays to test the waiting elements again after each insertion.
   static constexpr bool kTestsAgain = kColumns.span() > 64;
   static_assert(Base::kSubtileColumns <= 32);
 

@@ -165,8 +165,8 @@ FUSEMM_INLINE T to_integer(From value) {
   }
 }
 
-/// A register as it is stored. Reals round to nearest even, or truncate to integers, and saturate in those
-/// and in fp8. Integers wrap.
+/// A register as it is stored. A real rounds to nearest even, and saturates in fp8. As an integer, it
+/// truncates and saturates. An integer wraps.
 template <class T, class From>
 FUSEMM_INLINE T narrow(From value) {
   if constexpr (kReal<T>) {

@@ -11,7 +11,8 @@ constexpr int bits_of(Code code) {
   return code == Code::int2 ? 2 : code == Code::int4 || code == Code::e2m1 ? 4 : 8;
 }
 
-/// What a table's words hold: one f32, or the scales of neighbouring groups.
+/// A "table" holds the scales or the zero points. This is what its 32-bit words hold: one f32, or the scales
+/// of neighbouring groups.
 enum class TableType : int { f32, f16, bf16, ue8m0, ue4m3 };
 
 constexpr int bits_of(TableType type) {
@@ -24,7 +25,7 @@ struct Field {
   u32 shift = 0;
 };
 
-/// Of the code at `offset`, which counts codes.
+/// Where the code at `offset` lies. The offset counts codes.
 constexpr Field field_of(Code code, i64 offset) {
   const auto k = static_cast<u32>(offset) % 128;
   const u32 bit =
@@ -38,11 +39,11 @@ struct CodedRef {
   Code code = Code::none;
   TableType table = TableType::f32;
   bool has_zero_points = false;
-  /// Two digits of the kernel's table. The first has the runs of a row, and the second the codes of a group
-  /// and the words of a line of a table.
+  /// The index of two FastDigits. The first's extent is the 128-code runs in a row. The second's is the codes
+  /// in a group, and its stride is the pitch of the scales, in words.
   int digits = 0;
 
-  /// Of the table's entry for the code at `offset`.
+  /// Where the scale or zero point of the code at `offset` lies.
   [[nodiscard]] constexpr Field entry_of(const FastDigit* all, i64 offset) const {
     const u32 entries = 32 / bits_of(table);
     const auto run = static_cast<int>(offset >> 7);

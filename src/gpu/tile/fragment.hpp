@@ -11,8 +11,9 @@ struct AxisCoord {
   int lane = 0;
 };
 
-/// One axis of a tile as five digits, least significant first. `lanes` and `warps` pick the thread; the other
-/// three number what it owns.
+/// A thread-value layout of one axis of a tile. A position is a mixed-radix number with these five digits,
+/// least significant first. `lanes` and `warps` pick the thread; the other three number its values. A "block"
+/// here is the axis's part of an epilogue subtile, not a thread block.
 struct AxisMap {
   int vector = 1;
   int lanes = 1;
@@ -33,7 +34,7 @@ struct AxisMap {
   [[nodiscard]] constexpr int within_span(int lane, int index) const {
     return index % vector + vector * (lane + lanes * (index / vector));
   }
-  /// Whether four lanes can trade their pairs of 16-bit elements for a run of 16 bytes each.
+  /// Whether four lanes can shuffle their pairs of 16-bit elements so that each stores 16 contiguous bytes.
   [[nodiscard]] constexpr bool can_trade(int run, int element_bytes) const {
     return vector == 2 && lanes == 4 && repeats % 4 == 0 && run == 8 && element_bytes == 2;
   }

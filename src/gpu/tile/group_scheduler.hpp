@@ -6,8 +6,8 @@
 namespace fusemm::tile {
 
 /// Groups of rows or of columns. Their tiles are numbered group after group, so uneven groups share out
-/// evenly and an empty one has none. A block's turns only rise, so it reads each end once. What lies past the
-/// last end is one more group, with no steps.
+/// evenly and an empty one has none. A block takes its tiles in rising order, so it reads each end once. What
+/// lies past the last end is one more group, with no steps.
 ///
 /// ends(group, least) gives a group's end, which it has checked to lie from `least` to the extent.
 template <class Index, class Ends>
@@ -64,13 +64,13 @@ class GroupScheduler {
   const Grid& grid_;
   Ends ends_;
   int rank_;
-  int turn_;  ///< Counted from the group's first tile.
+  int turn_;  ///< The next tile, counted from the group's first.
   int group_ = -1;
   Index start_ = 0;
   Index end_ = 0;
 };
 
-/// Groups of K. Each is a batch, whose items get its range.
+/// Groups of K. Each group is a batch, and its items get that group's range of K.
 template <class Index, class Ends>
 class RangeScheduler {
  public:

@@ -1,4 +1,5 @@
-// How a kernel follows an index.
+// How a kernel gathers or scatters. Each entry of an index tensor is a "place" along one more axis of the
+// indexed tensor.
 #pragma once
 
 #include "gpu/tile/tensor.hpp"
@@ -19,13 +20,14 @@ struct LookupRef {
 
   [[nodiscard]] constexpr bool by_column() const { return index.columns.count > 0; }
 
-  /// The words after the index's address. A list has `members`, and a checked index the last two.
+  /// The words after the index's address. All kinds have the extent. A list then has its members, and a
+  /// checked or wrapping index has the tag and the address of a FaultRecord.
   [[nodiscard]] constexpr int extent_slot() const { return index.slot + 1; }
   [[nodiscard]] constexpr int members_slot() const { return index.slot + 2; }
   [[nodiscard]] constexpr int tag_slot() const { return index.slot + 2; }
   [[nodiscard]] constexpr int fault_slot() const { return index.slot + 3; }
 
-  /// It may still be out of range.
+  /// Counts a negative index from the end, if the kind wraps. The result may still be out of range.
   [[nodiscard]] constexpr i64 wrapped(i64 value, i64 extent) const {
     return kind == LookupKind::wrapping && value < 0 ? value + extent : value;
   }
@@ -34,7 +36,7 @@ struct LookupRef {
 /// What a kernel leaves in the host's memory before it traps on a bad index or end.
 struct alignas(16) FaultRecord {
   i64 value = 0;
-  u64 tag = 0;  ///< Not 0. The host made it, and knows by it what the value is of.
+  u64 tag = 0;  ///< Never 0. It tells the host which tensor held the value.
 };
 
 }  // namespace fusemm::tile

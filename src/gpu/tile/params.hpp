@@ -6,7 +6,7 @@
 
 namespace fusemm::tile {
 
-/// Filled in by the driver.
+/// A CUtensorMap, which the driver fills in.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -34,14 +34,15 @@ struct ParamsLayout {
 };
 
 static_assert(ParamsLayout(3, 5, 2).bytes == sizeof(Params<3, 5, 2>));
-// Eight bytes further on, the compiler loads two strides as one vector, and the mma loop is 3% slower.
+// If the digits started on a multiple of 16 bytes, the compiler would load two strides as one vector, and the
+// mma loop would be 3% slower.
 static_assert(sizeof(Grid) % 16 == 8);
 
 /// How one reduction's partial results, laid out as [slots][outputs], are folded and stored.
 struct FoldParams {
   i64 outputs = 1;
   i64 slots = 1;
-  i64 count = 1;  ///< Of the elements behind each output.
+  i64 count = 1;  ///< The elements that are reduced into each output.
   int first_block = 0;
   int width = 1;  ///< Outputs for each block: a power of two. Its other threads share out the slots.
 };

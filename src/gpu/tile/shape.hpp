@@ -22,12 +22,13 @@ enum class OperandSide : int { none, left, right };
 
 struct Shape {
   FragmentMap map;  ///< Of one panel.
+  /// An operand has two panels where the program needs two products at once, as SwiGLU does.
   int left_panels = 1;
   int right_panels = 1;
   int tile_k = 1;
   int stages = 1;
   int warps_k = 1;    ///< Copies of the map's warps that share out K. The first copy runs the epilogue.
-  int consumers = 1;  ///< Copies of the map's warpgroups that take tiles in turn.
+  int consumers = 1;  ///< 2 in ping-pong: copies of the map's warpgroups that take tiles in turn.
   int cluster_rows = 1;
   int cluster_columns = 1;
   int chunk_steps = 0;  ///< Tensor cores add at most this many steps before f32 adds take over. 0: all.
@@ -39,31 +40,34 @@ struct Shape {
   bool empty_ranges = false;  ///< An item may have no step in a segment, or none at all.
 
   bool prefetches = false;  ///< A block that starts early brings its first operands into the L2 cache.
-  OperandSide early = OperandSide::none;  ///< It then fills its stages with this operand, which the kernel
-                                          ///< before leaves alone.
+  /// Such a block also starts to load this operand, which the kernel before does not write.
+  OperandSide early = OperandSide::none;
   int load_stages = 0;          ///< Buffers for each side input that comes by TMA. 0: there is none.
   int store_stages = 0;         ///< The same for outputs.
   bool look_ahead = false;      ///< Direct loads run one subtile ahead of their use.
-  bool holds_loads = false;     ///< The one subtile's loads stay in registers through all passes.
+  bool holds_loads = false;     ///< There is one subtile, whose loads stay in registers through all passes.
   bool unrolled = true;         ///< False when the program is too long to repeat for each block of columns.
   bool ragged_rows = false;     ///< A reduction must leave out rows past the end.
   bool ragged_columns = false;  ///< The same for columns.
-  Code code = Code::none;  ///< Of a left operand that is decoded in registers. Its elements are then bytes.
-  int table_bytes = 0;     ///< Of the scales and zero points of one step.
+  /// The type of the left operand's codes, if they are decoded in registers. Its loader then counts bytes.
+  Code code = Code::none;
+  int table_bytes = 0;  ///< Of the scales and zero points of one step.
   GroupAxis groups = GroupAxis::none;
-  /// A block goes along the rows of each of its tiles, in strides of TileSchedule::tile_columns.
+  /// A block takes many tiles of the same rows, TileSchedule::tile_columns apart, and carries the rows'
+  /// partial results from one to the next.
   bool sweeps = false;
-  bool gathers = false;  ///< Beside TMA, the whole producer warpgroup copies an operand.
-  bool paces = false;    ///< The workers meet now and then, to keep in step.
+  bool gathers = false;  ///< The whole producer warpgroup gathers an operand by cp.async.
+  bool paces = false;    ///< The blocks wait for each other now and then: see device/pace.cuh.
 
-  /// Of the tile and of a thread's accumulators, over all panels.
+  /// The extents of the tile and of a thread's accumulators, over all panels.
   [[nodiscard]] constexpr int tile_rows() const { return map.rows.extent() * left_panels; }
   [[nodiscard]] constexpr int tile_columns() const { return map.columns.extent() * right_panels; }
   [[nodiscard]] constexpr int thread_rows() const { return map.rows.per_thread() * left_panels; }
   [[nodiscard]] constexpr int thread_columns() const { return map.columns.per_thread() * right_panels; }
   [[nodiscard]] constexpr int accumulators() const { return thread_rows() * thread_columns(); }
 
-  /// Of a thread's piece of a chunk. Its rows are halved if it has several blocks of them.
+  /// A thread's rows and columns in one piece of a chunk. Two pieces split the rows if they are an even
+  /// number of 64-row blocks, and else the columns.
   [[nodiscard]] constexpr int piece_rows() const {
     return thread_rows() / (thread_rows() % 4 == 0 ? chunk_pieces : 1);
   }

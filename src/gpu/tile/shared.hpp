@@ -75,8 +75,8 @@ struct TmaMemory {
   }
 };
 
-/// Where the parts of Split::cluster meet, past the TmaMemory. Each warp's rows are finished by one of the
-/// blocks in turn, which has a slot for each of the other parts.
+/// The shared memory of Split::cluster, past the TmaMemory. Block `warp % parts` owns that warp's rows, and
+/// has a slot for the partial sums of each other block.
 struct ClusterSlots {
   int start = 0;
   int warps = 1;

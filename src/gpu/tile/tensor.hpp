@@ -1,4 +1,5 @@
-// How a kernel finds the elements of a tensor.
+// How a kernel finds the elements of a tensor. Batch, row and column are each a mixed-radix number whose
+// "digits" have an extent and a stride, like the modes of a nested CuTe layout.
 #pragma once
 
 #include "gpu/tile/divisor.hpp"
@@ -23,8 +24,8 @@ struct AxisRef {
   int count = 0;            ///< 0 for a broadcast.
   bool contiguous = false;  ///< The least significant digit has stride 1.
 
-  /// Takes the digit at `position` off `rest`. The last does not wrap, so an index past the end stays past
-  /// the end.
+  /// Takes the digit at `position` off `rest`. The last digit does not wrap, so an index past the end stays
+  /// past the end.
   template <class Index>
   constexpr Index take_digit(const FastDigit* table, int position, Index& rest) const {
     const Index whole = rest;
@@ -67,9 +68,11 @@ struct TensorRef {
   u32 tma_dimensions = 0;
   /// A bit for each dimension that counts down as its digit counts up, since TMA has no negative strides.
   u32 tma_reversed = 0;
-  /// A box must stop at a line that only the device knows. The map then has kTmaWindow lines, and two more
-  /// dimensions. One slides them until they end at that line. The last steps back by the window: its stride
-  /// wraps round at 2^64, because loads fault if the map's own address lies before the tensor's memory.
+  /// Boxes are clipped at a group's end, which only the device knows, with no change to the tensor map.
+  /// Dimension 1 is a window of kTmaWindow lines, and TMA clips at the window's end. Two more dimensions move
+  /// the window so that it ends with the group: one goes forward to the group's end, and the other back by
+  /// the window's length. That step back is a stride that wraps at 2^64. It cannot be part of the map's
+  /// address, since loads fault if that lies before the tensor's memory.
   bool tma_stops = false;
 
   /// Whether memory runs down the rows. If it runs along neither axis, columns are walked first.

@@ -10,7 +10,7 @@ template <class Index>
 struct Span {
   int tile = 0;  ///< Among the tiles of the axis.
   Index first = 0;
-  Index end = 0;  ///< Of all that exist, so it may lie past the tile, or before it.
+  Index end = 0;  ///< The end of the tensor or group, not of the tile. It may lie before `first`.
 };
 
 /// The K of one step.
@@ -36,7 +36,8 @@ struct KRange {
   Index k = 1;
   Index first = 0;  ///< Where that K starts in the operands.
 
-  /// Not if the item starts after the segment: an infinite scale would turn its zeros into NaN.
+  /// Whether the segment's scale applies. It does not if the item starts after the segment: an infinite scale
+  /// would turn its zero accumulators into NaN.
   [[nodiscard]] constexpr bool takes_scale() const { return begin < steps; }
 
   [[nodiscard]] constexpr KStep<Index> in_order(int step, int tile_k) const {
@@ -64,7 +65,7 @@ struct WorkItem {
   int first_step = 0;
   int end_step = 0;
   Index first_k = 0;
-  Index k = -1;  ///< Of its group, if groups split K.
+  Index k = -1;  ///< The K of its group, if groups split K.
 
   int tile = 0;  ///< Among those of all batches. The blocks of a cluster have the same.
   int part = 0;  ///< Among the items that share the tile, in the order of K.

@@ -39,7 +39,8 @@ class GemvMultiplier {
   static constexpr int kColumns = kShape.tile_columns();
   static constexpr int kPasses = Copies::kPasses;
   static constexpr int kVector = Copies::kVector;
-  /// A thread's passes and the elements of its vectors run one along K and the other down the rows.
+  /// A thread's vectors run along K and its passes down the rows, or the reverse if the operand is
+  /// transposed.
   static constexpr int kRows = kTransposed ? kVector : kPasses;
   static constexpr int kThreadK = kTransposed ? kPasses : kVector * kPerElement;
   /// This many of a thread's codes are sure to share a scale.
@@ -72,7 +73,8 @@ class GemvMultiplier {
       for (; step < end; ++step)
         accumulate(partials, fetch(params, item, copies, range.remainder_first(step, kShape.tile_k)));
     };
-    // The steps that do not fill a group go first, and take the one with a mask.
+    // The first steps go one by one, until whole groups are left. They include K's remainder, the only step
+    // with a mask.
     single_steps(range.begin + (range.end - range.begin - 1) % kGroup + 1);
 #pragma unroll 1
     for (; step < range.end; step += kGroup) {

@@ -1,5 +1,6 @@
-// Turns an index round, as lower::Inversion says. A block owns a run of one batch's places, reads all of that
-// batch's index, and counts in shared memory. Only integers are added atomically, so the result never varies.
+// Inverts an index, so that a scatter needs no atomics: see lower::Inversion. A block owns a range of one
+// batch's places, which are the values that the index can have. It reads all of that batch's index, and
+// counts in shared memory. Only integers are added atomically, so the result never varies.
 #pragma once
 
 #include "gpu/device/main_loop.cuh"
@@ -50,6 +51,7 @@ struct PlaceRun {
   }
 };
 
+/// For a scatter that copies: of the columns with the same place, the last wins, and the others get -1.
 template <class Spec, class Program>
 struct WinnersKernel {
   static FUSEMM_INLINE void run(const typename Spec::Params& params) {
@@ -69,7 +71,8 @@ struct WinnersKernel {
   }
 };
 
-/// A counting sort. Each warp has its own counts, which keeps the members in order.
+/// For a scatter that adds: lists the columns of each place, by a counting sort. Each warp has its own
+/// counts, which keeps the members in order.
 template <class Spec, class Program>
 class ListsKernel {
  public:
@@ -111,7 +114,7 @@ class ListsKernel {
   static FUSEMM_INLINE int* starts() { return counts(Run::kWarps); }
   static FUSEMM_INLINE int* earlier_members() { return counts(Run::kWarps + 1); }
 
-  /// Each count becomes that of the warps before, and `starts` gets the totals.
+  /// An exclusive scan over the warps, for each place. `starts` gets the totals.
   static FUSEMM_INLINE void number_warps() {
     for (int place = threadIdx.x; place < Run::kCount; place += Run::kThreads) {
       int total = 0;
@@ -124,7 +127,7 @@ class ListsKernel {
     }
   }
 
-  /// By one warp. Each total becomes that of all earlier places, here and in the table.
+  /// By one warp. An exclusive scan of `starts` over the places, which is also written to the table.
   static FUSEMM_INLINE void number_places(const Run& places) {
     const i64 extent = places.params.words[Run::Places::ref().extent_slot()];
     int* const table = global_at<int>(places.params, Spec::kTableSlot) + places.batch * (extent + 1);

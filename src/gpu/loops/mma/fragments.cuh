@@ -17,7 +17,7 @@ struct PlainFragments {
   static constexpr bool kByMatrices = Operand::kLoader.swizzle_bytes == sizeof(Chunk);
   static_assert(kAxis.span() == mma::kFragmentRows);
 
-  /// At `k` of the stage, which starts at `first` of all K.
+  /// Reads the fragments at `k` within the stage. The stage starts at `first` in the whole K.
   static FUSEMM_INLINE void read(mma::Fragment<T> (&fragments)[kFragments], int stage, u32 /*first*/, int k,
                                  int warp) {
     constexpr tile::AxisMap kLocal = kAxis;
@@ -59,7 +59,7 @@ struct DecodedFragments {
   static constexpr int kFragments = kShape.map.rows.blocks * kShape.left_panels;
   static constexpr bool kByMatrices = true;
 
-  /// They lie between the stages of the two operands.
+  /// The scales lie between the stages of the two operands.
   static FUSEMM_INLINE ScaleTables<Segment> tables(int stage, u32 first = 0) {
     return {Segment::Left::kLoader.panel_start(kShape.stages, 0) + stage * kShape.table_bytes, first};
   }

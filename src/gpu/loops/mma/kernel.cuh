@@ -16,7 +16,8 @@ struct MmaMultiplier {
   using Right = PlainFragments<typename Segment::Right, kShape.map.columns, true>;
   static constexpr int kWarpK = kShape.tile_k / kShape.warps_k;
   static constexpr int kSlices = kWarpK / mma::Fragment<T>::kK;
-  /// Two whole sets of fragments do not fit beside many accumulators, if each word has an address of its own.
+  /// Whether the right fragments are double-buffered too. Without ldmatrix each word needs an address
+  /// register, and two sets then do not fit beside many accumulators.
   static constexpr bool kHoldsTwoRights =
       Left::kByMatrices || Right::kByMatrices || sizeof(Accumulators<Spec>) <= 256;
   static_assert(kSlices % 2 == 0, "fragments alternate between two sets of registers");
@@ -102,7 +103,7 @@ struct MmaMultiplier {
     }
   }
 
-  /// Tensor cores cut off their sums where f32 would round them, so long ones would drift.
+  /// Tensor cores truncate as they accumulate, so a long sum would drift. Chunks of K are added here instead.
   static FUSEMM_INLINE void flush(Accumulators<Spec>& chunk, Accumulators<Spec>& accumulators) {
     each_accumulator<Spec>([&](int i, int j) {
       accumulators[i][j] += chunk[i][j];

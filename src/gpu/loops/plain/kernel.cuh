@@ -62,7 +62,8 @@ struct NaiveKernel {
 };
 
 /// The second kernel of a K split with many parts, which the whole GPU adds faster than one warp could.
-/// `Parts` holds each as a batch of its own, in rows that are padded to whole vectors: one for a thread.
+/// `Parts` holds each as a batch of its own, in rows that are padded to whole vectors. A thread adds one
+/// vector.
 template <class Spec, class Program>
 struct SumOfPartsKernel {
   using Parts = typename Spec::Parts;

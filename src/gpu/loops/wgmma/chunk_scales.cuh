@@ -21,7 +21,7 @@ class ChunkScales {
   static constexpr int first_row(int piece) { return piece * kShape.piece_rows() % kRows; }
   static constexpr int first_column(int piece) { return piece * kShape.piece_columns() % kColumns; }
 
-  /// Those at `k` of the step.
+  /// Reads the scales at `k` within the step.
   FUSEMM_INLINE void read(const ScaleTables<Segment>& tables, tile::ThreadCoord coord, int k) {
     tables_ = tables;
 #pragma unroll

@@ -1,6 +1,6 @@
-// How a thread of the wgmma kernel turns a stage's codes into the four words that it gives one instruction.
-// Word w holds two neighbours along K, of the thread's row w % 2 of a block, in half w / 2 of the
-// instruction's K.
+// How a thread of the wgmma kernel turns a stage's codes into the four registers of a wgmma's A fragment.
+// Register w holds two neighbours along K. They are of the thread's row w % 2 in a 64-row block, and in half
+// w / 2 of the instruction's K.
 #pragma once
 
 #include "gpu/device/codes.cuh"
@@ -9,7 +9,7 @@ namespace fusemm::device {
 
 inline constexpr int kDecodedInstructionK = 16;
 
-/// For codes whose rows run along K. Without kScalesCodes, it leaves the scales to the sums.
+/// For codes whose rows run along K. Without kScalesCodes, the multiplier scales each chunk's sums instead.
 template <class Spec, class Segment, bool kScalesCodes>
 class RowDecoder {
   using Left = typename Segment::Left;
@@ -19,13 +19,13 @@ class RowDecoder {
 
   static constexpr int kGroup = Left::kScales.group;
   static constexpr int kPairs = tile::larger(kShape.tile_k / kGroup / 2, 1);
-  /// Two groups' scales then convert together.
+  /// Whether the scales of two neighbouring groups are converted by one instruction.
   static constexpr bool kScalesInPairs =
       kScalesCodes && Pair::holds(Left::kScales.type) && kGroup < kShape.tile_k;
 
  public:
-  /// Its values are too small by this factor. NVFP4 thus takes one multiplication, by a scale that bf16
-  /// holds.
+  /// The decoded values are too small by this factor, which the multiplier makes up at the end. For NVFP4,
+  /// the scale times 2^126 / 256 then fits in bf16, so one multiply both decodes and scales.
   static constexpr f32 kShortfall = kScalesInPairs && kShape.code == Code::e2m1 && kSame<Element, bf16> &&
                                             Left::kScales.type == tile::TableType::ue4m3
                                         ? 256
@@ -82,7 +82,7 @@ class RowDecoder {
     if constexpr (Left::kZeroPoints.exists()) {
       const f32 zero = tables_.zero_point(k, row(index));
       value = Pair::subtract(value, Pair::of(zero, zero));
-      // In two parts, since the rounding of a fraction would bias the whole group.
+      // The zero point is subtracted in two parts, since rounding it would bias the whole group.
       const f32 rest = zero - widen(narrow<Element>(zero));
       if constexpr (!Pair::holds(Left::kZeroPoints.type)) value = Pair::subtract(value, Pair::of(rest, rest));
     }
@@ -136,7 +136,7 @@ class TransposedDecoder {
   static constexpr tile::Shape kShape = Spec::kShape;
   static constexpr bool kNibbles = bits_of(kShape.code) == 4;
 
-  /// Those that hold a row's code, in the thread's two lines among the eight from `k` on.
+  /// The bytes that hold a row's code, in the thread's two lines among the eight from `k` on.
   FUSEMM_INLINE Vector<u32, 2> two_bytes(u32 row, u32 k) const {
     constexpr tile::BoxLoader kLoader = Left::kLoader;
     const tile::Field field = tile::field_of(kShape.code, row % 128);

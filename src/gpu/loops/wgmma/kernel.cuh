@@ -17,7 +17,7 @@ class WgmmaKernel {
  public:
   using Params = typename Spec::Params;
 
-  /// All that need not wait for the kernel before, or for a prologue.
+  /// The set-up and prefetches, which need not wait for the kernel before or for a prologue.
   static FUSEMM_INLINE void start(const Params& params) {
     const int warp = warp_index();
     if (warp == 0 && elected()) Stages<Spec>::init();
