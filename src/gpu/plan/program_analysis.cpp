@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/dtype.hpp"
 #include "lower/digits.hpp"
-#include "lower/stored_values.hpp"
 
 namespace fusemm::gpu {
 namespace {

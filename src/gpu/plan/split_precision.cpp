@@ -3,6 +3,7 @@
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tensors.hpp"
+#include "lower/axes.hpp"
 
 namespace fusemm::gpu {
 namespace {

@@ -6,6 +6,7 @@
 #include "gpu/plan/program_analysis.hpp"
 #include "gpu/plan/tensors.hpp"
 #include "lower/digits.hpp"
+#include "lower/stored_values.hpp"
 
 namespace fusemm::gpu {
 namespace {
