@@ -77,7 +77,7 @@ $(OLD_NVRTC): | .venv/tools
 
 # Builds
 
-CONFIGURE = cmake -S . -B $(@D) --log-level=WARNING -DFUSEMM_TESTS=ON -DCMAKE_UNITY_BUILD=ON
+CONFIGURE = cmake -S . -B $(@D) --log-level=WARNING -DFUSEMM_TESTS=ON
 SANITIZED = -DFUSEMM_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(2) -g1 -D_GLIBCXX_ASSERTIONS"
 MEMORY_CHECKS := address,undefined,float-cast-overflow
 

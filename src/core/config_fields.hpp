@@ -24,4 +24,12 @@ void for_each_config_field(Visit visit) {
   visit("split_in_cluster", &Config::split_in_cluster);
 }
 
+/// `config`, but for the fields that `pinned` sets.
+inline Config overridden(Config config, const Config& pinned) {
+  for_each_config_field([&](std::string_view, auto member) {
+    if (pinned.*member) config.*member = pinned.*member;
+  });
+  return config;
+}
+
 }  // namespace fusemm

@@ -36,57 +36,56 @@ bool is_clearly_faster(const Finalist& ahead, const Finalist& behind) {
   return gain > std::max(kLeastGain, 2 * std::sqrt(squares / (rounds - 1) / rounds));
 }
 
-/// The first contender comes first, if it is among them.
-std::vector<Finalist> finalists_of(std::span<const Contender> contenders) {
-  std::vector<std::size_t> order(contenders.size());
+/// The first entrant comes first, if it is among them.
+std::vector<Finalist> finalists_of(std::span<const Entrant> entrants) {
+  std::vector<std::size_t> order(entrants.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order.begin() + 1, order.end(), {},
-                           [&](std::size_t i) { return contenders[i].seconds; });
+                           [&](std::size_t i) { return entrants[i].seconds; });
   order.resize(std::min(order.size(), 1 + kMostChallengers));
-  const double best = std::ranges::min(contenders, {}, &Contender::seconds).seconds;
+  const double best = std::ranges::min(entrants, {}, &Entrant::seconds).seconds;
   std::vector<Finalist> finalists;
   for (const std::size_t index : order) {
-    if (contenders[index].seconds <= kSureLead * best) finalists.push_back({index});
+    if (entrants[index].seconds <= kSureLead * best) finalists.push_back({index});
   }
   return finalists;
 }
 
 }  // namespace
 
-std::vector<double> time_settled(Rig& rig, std::span<const Contender> contenders, double settling_seconds,
+std::vector<double> time_settled(Rig& rig, std::span<const Entrant> entrants, double settling_seconds,
                                  int round) {
-  std::vector<std::size_t> order(contenders.size());
+  std::vector<std::size_t> order(entrants.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, std::minstd_rand(round + 1));
   std::vector<std::function<void()>> halves;
-  std::vector<std::size_t> timed_half(contenders.size());
-  std::vector<double> repeats(contenders.size(), 1);
+  std::vector<std::size_t> timed_half(entrants.size());
+  std::vector<double> repeats(entrants.size(), 1);
   for (const std::size_t index : order) {
-    const Contender& contender = contenders[index];
-    if (contender.seconds < settling_seconds)
-      repeats[index] = std::ceil(settling_seconds / contender.seconds);
+    const Entrant& entrant = entrants[index];
+    if (entrant.seconds < settling_seconds) repeats[index] = std::ceil(settling_seconds / entrant.seconds);
     // A very long run settles as it goes.
-    const int count = contender.seconds < 4 * settling_seconds ? 2 : 1;
+    const int count = entrant.seconds < 4 * settling_seconds ? 2 : 1;
     halves.insert(halves.end(), count, [&, index] {
-      for (int repeat = 0; repeat < repeats[index]; ++repeat) contenders[index].run();
+      for (int repeat = 0; repeat < repeats[index]; ++repeat) entrants[index].run();
     });
     timed_half[index] = halves.size() - 1;
   }
   const std::vector<double> measured = rig.time(halves);
   std::vector<double> seconds;
-  for (std::size_t index = 0; index < contenders.size(); ++index)
+  for (std::size_t index = 0; index < entrants.size(); ++index)
     seconds.push_back(measured[timed_half[index]] / repeats[index]);
   return seconds;
 }
 
-Standings run_off(Rig& rig, std::span<const Contender> contenders, Progress* progress) {
+Standings run_off(Rig& rig, std::span<const Entrant> entrants, Progress* progress) {
   Standings result;
-  for (const Contender& contender : contenders) result.seconds.push_back(contender.seconds);
-  std::vector<Finalist> field = finalists_of(contenders);
+  for (const Entrant& entrant : entrants) result.seconds.push_back(entrant.seconds);
+  std::vector<Finalist> field = finalists_of(entrants);
   for (std::size_t round = 1; round <= kMostLongTurns && field.size() > 1; ++round) {
     stop_if_interrupted();
-    std::vector<Contender> running;
-    for (const Finalist& finalist : field) running.push_back(contenders[finalist.index]);
+    std::vector<Entrant> running;
+    for (const Finalist& finalist : field) running.push_back(entrants[finalist.index]);
     const std::vector<double> seconds =
         time_settled(rig, running, rig.settling_seconds(), static_cast<int>(round));
     for (std::size_t place = 0; place < field.size(); ++place) {

@@ -12,14 +12,14 @@
 namespace fusemm::tune {
 
 /// A run, and about how long it takes.
-struct Contender {
+struct Entrant {
   std::function<void()> run;
   double seconds = 0;
 };
 
 /// The seconds of one run of each. Each runs for `settling_seconds`, and is then timed for as long. Every
 /// `round` has another order.
-std::vector<double> time_settled(Rig& rig, std::span<const Contender> contenders, double settling_seconds,
+std::vector<double> time_settled(Rig& rig, std::span<const Entrant> entrants, double settling_seconds,
                                  int round);
 
 struct Standings {
@@ -27,7 +27,7 @@ struct Standings {
   std::vector<double> seconds;  ///< In long turns, for those that took any.
 };
 
-/// The first contender wins unless another is faster by more than noise.
-Standings run_off(Rig& rig, std::span<const Contender> contenders, Progress* progress = nullptr);
+/// The first entrant wins unless another is faster by more than noise.
+Standings run_off(Rig& rig, std::span<const Entrant> entrants, Progress* progress = nullptr);
 
 }  // namespace fusemm::tune

@@ -96,10 +96,9 @@ class Search {
       runs.push_back(run_over(rig_, *candidate.kernel, arguments_, inputs.sets));
     const std::vector<double> heats =
         race(rig_, runs, runs.size() > 1 ? kSecondsAtLevel.at(level - 1) : 0, &progress_);
-    std::vector<Contender> contenders;
-    for (std::size_t index = 0; index < runs.size(); ++index)
-      contenders.push_back({runs[index], heats[index]});
-    auto [winner, seconds] = run_off(rig_, contenders, &progress_);
+    std::vector<Entrant> entrants;
+    for (std::size_t index = 0; index < runs.size(); ++index) entrants.push_back({runs[index], heats[index]});
+    auto [winner, seconds] = run_off(rig_, entrants, &progress_);
     const auto sets = static_cast<double>(inputs.sets.size());
     for (std::size_t index = 0; index < seconds.size(); ++index) {
       const bool ran_again = seconds[index] != heats[index];

@@ -25,15 +25,6 @@ std::recursive_mutex search_mutex;
 [[maybe_unused]] const int kRenewsSearchMutex =
     pthread_atfork(nullptr, nullptr, [] { new (&search_mutex) std::recursive_mutex; });
 
-/// A record may have been edited by hand, and must still not override a pinned choice.
-void apply_pins(const Config& pinned, Choices& choices) {
-  for (Config& config : choices) {
-    for_each_config_field([&](std::string_view /*name*/, auto member) {
-      if (pinned.*member) config.*member = pinned.*member;
-    });
-  }
-}
-
 }  // namespace
 
 bool is_tunable(const lower::Pipeline& pipeline, const Options& options) {
@@ -66,7 +57,8 @@ std::optional<Tuned> Tuner::look_up(const Lowering& lowering, const RecordKey*& 
     std::optional<Record> record = find_record(*key);
     if (!record) break;
     try {
-      apply_pins(options_.config, record->choices);
+      // A record may have been edited by hand, and the options' pins must still hold.
+      for (Config& config : record->choices) config = overridden(config, options_.config);
       lower::Problem pinned = problem_;
       pinned.omitted = lowering.omitted;
       Tuned tuned{planner_->make_kernel(pinned, options_, record->choices), std::move(*record)};

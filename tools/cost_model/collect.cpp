@@ -53,17 +53,17 @@ std::vector<Config> worth_timing(const gpu::GpuPlan& plan, std::mt19937& engine)
   return configs;
 }
 
-struct Entrant {
+struct Timed {
   Config config;
   std::unique_ptr<target::Kernel> kernel;
 };
 
 /// Its kernels are in the disk cache. To load them now would disturb the timing of others.
-std::vector<Entrant> compiled_field(const Workload& workload, const gpu::Gpu& gpu, unsigned seed) {
+std::vector<Timed> compiled_field(const Workload& workload, const gpu::Gpu& gpu, unsigned seed) {
   std::mt19937 engine(seed);
   lower::Problem problem = workload.problem();
   problem.omitted = 0;
-  std::vector<Entrant> field;
+  std::vector<Timed> field;
   for (const Config& config : worth_timing(gpu::make_plan(problem, workload.options(), gpu), engine)) {
     const gpu::GpuPlan plan = gpu::make_plan(problem, workload.options(config), gpu);
     if (plan.pipeline.workspace_bytes > kArenaBytes) continue;
@@ -105,7 +105,7 @@ class Bench {
     for (std::int64_t at = bytes; at < kArenaBytes; at *= 2) rig_->copy(start + at, start, at);
   }
 
-  std::vector<double> microseconds(const Workload& workload, std::span<const Entrant> field) {
+  std::vector<double> microseconds(const Workload& workload, std::span<const Timed> field) {
     constexpr int kRounds = 3;
     const lower::Problem problem = workload.problem();
     const tune::InputSets sets = input_sets(workload, problem);
@@ -115,11 +115,10 @@ class Bench {
     for (const ir::NodeId id : problem.graph.results)
       results.push_back(take(results_.get(), next_result, size_of(problem.graph.nodes[id])));
     std::vector<std::function<void()>> runs;
-    for (const Entrant& entrant : field) {
-      entrant.kernel->compile(false);
-      runs.push_back(tune::run_over(*rig_, *entrant.kernel,
-                                    {.results = results, .workspace = workspace_.get(), .is_trial = true},
-                                    sets));
+    for (const Timed& timed : field) {
+      timed.kernel->compile(false);
+      runs.push_back(tune::run_over(
+          *rig_, *timed.kernel, {.results = results, .workspace = workspace_.get(), .is_trial = true}, sets));
     }
     rig_->time(runs);
     const std::vector<double> rough = rig_->time(runs);
@@ -128,15 +127,15 @@ class Bench {
     const double settling = rig_->settling_seconds() / (std::ranges::min(rough) < 8e-6 * count ? 8 : 1);
     std::vector<std::vector<double>> samples(field.size());
     for (int round = 0; round < kRounds; ++round) {
-      std::vector<tune::Contender> contenders;
+      std::vector<tune::Entrant> entrants;
       std::vector<std::size_t> indices;
       for (std::size_t index = 0; index < field.size(); ++index) {
         // Those that are far behind need no exact time.
         if (round > 0 && samples[index][0] > 1.12 * std::ranges::min(samples, {}, first_of)[0]) continue;
-        contenders.push_back({runs[index], rough[index]});
+        entrants.push_back({runs[index], rough[index]});
         indices.push_back(index);
       }
-      const std::vector<double> seconds = tune::time_settled(*rig_, contenders, settling, round);
+      const std::vector<double> seconds = tune::time_settled(*rig_, entrants, settling, round);
       for (std::size_t place = 0; place < indices.size(); ++place)
         samples[indices[place]].push_back(seconds[place]);
     }
@@ -190,7 +189,7 @@ class Bench {
 void collect(const std::vector<Sample>& samples) {
   const gpu::Gpu gpu = cuda::gpu_of(0);
   // Later problems compile while earlier ones are timed.
-  std::vector<std::promise<std::vector<Entrant>>> fields(samples.size());
+  std::vector<std::promise<std::vector<Timed>>> fields(samples.size());
   const std::jthread compiler([&] {
     run_side_by_side(
         samples.size(), std::max(std::thread::hardware_concurrency(), 2U) - 1, [&](std::size_t index) {
@@ -206,7 +205,7 @@ void collect(const std::vector<Sample>& samples) {
   std::cout << line_of(gpu);
   Bench bench;
   for (std::size_t index = 0; index < samples.size(); ++index) {
-    const std::vector<Entrant> field = fields[index].get_future().get();
+    const std::vector<Timed> field = fields[index].get_future().get();
     if (field.empty()) continue;
     const std::vector<double> microseconds = bench.microseconds(samples[index].workload, field);
     std::cout << line_of(samples[index].workload);

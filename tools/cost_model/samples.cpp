@@ -7,7 +7,6 @@
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "fusemm/error.hpp"
-#include "gpu/plan/candidates.hpp"
 #include "ir/builder.hpp"
 #include "ir/parse.hpp"
 
@@ -68,7 +67,7 @@ std::vector<IndexArgument> Workload::indices() const {
 
 Options Workload::options(const Config& config) const {
   return {.precision = parse_precision(precision),
-          .config = config.mainloop ? gpu::overridden(kPlainest, config) : config};
+          .config = config.mainloop ? overridden(kPlainest, config) : config};
 }
 
 std::vector<Sample> read_samples(std::istream& lines) {

@@ -87,7 +87,7 @@ std::string condition_of(const Launch& launch) {
               launch.condition_slot);
 }
 
-/// With no bound on its blocks, the assembler would save registers by making one load at a time.
+/// Without the second launch bound, the assembler would save registers by serializing the loads.
 std::string fold_kernel(const Launch& launch) {
   std::string branches;
   for (std::size_t index = launch.folds.size(); index-- > 0;) {

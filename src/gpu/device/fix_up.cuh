@@ -23,7 +23,7 @@ class FixUp {
     __builtin_assume(__isGlobal(partials_));
   }
 
-  /// The workspace holds whatever it held, and clearing it would cost a launch. So a counter in use carries a
+  /// The workspace is uninitialised, and clearing it would cost a launch. So a counter in use carries a
   /// mark in its upper 48 bits, anything else counts as 0, and the last warp wipes the mark.
   FUSEMM_INLINE void open_counter() const {
     if (lane_index() != 0) return;

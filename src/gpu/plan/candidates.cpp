@@ -130,7 +130,7 @@ void TileList::offer(TileChoice tile, int k, bool swaps) {
 
   const bool packs_a = wants_pack(work, true, *loop, setting);
   const bool packs_b = wants_pack(work, false, *loop, setting);
-  // TMA will reject what wants a pack, and once is enough to say why.
+  // Without its pack TMA rejects this tile, so it is listed once, for the report.
   (loop->uses_tma && (packs_a || packs_b) ? add : add_clusters)(*this, {config, tile.is_common});
   config.pack_a = packs_a;
   config.pack_b = packs_b;
@@ -142,20 +142,13 @@ void TileList::offer(TileChoice tile, int k, bool swaps) {
   }
 }
 
-Config overridden(Config config, const Config& pinned) {
-  for_each_config_field([&](std::string_view, auto member) {
-    if (pinned.*member) config.*member = pinned.*member;
-  });
-  return config;
-}
-
 std::vector<Candidate> list_candidates(const Work& work, const Config& pinned, const Setting& setting) {
   TileList list{work, pinned, setting};
   for (const MainLoop* loop : main_loops()) {
     list.loop = loop;
     if (!pinned.mainloop || pinned.mainloop == loop->choice) loop->list_tiles(list);
   }
-  // A pinned main loop that has no tiles here is still owed a reason.
+  // Offer a tile anyway, so that a pinned loop is rejected with a reason.
   if (list.candidates.empty()) list.offer({128, 256}, 16, false);
   return std::move(list.candidates);
 }

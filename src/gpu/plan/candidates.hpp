@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/config_fields.hpp"
 #include "gpu/plan/main_loop.hpp"
 
 namespace fusemm::gpu {
@@ -44,8 +45,5 @@ class TileList {
 
 /// The choices that may suit the product, with the fields of `pinned` in each. Never empty.
 std::vector<Candidate> list_candidates(const Work& work, const Config& pinned, const Setting& setting);
-
-/// `config`, but for the fields that `pinned` sets.
-Config overridden(Config config, const Config& pinned);
 
 }  // namespace fusemm::gpu

@@ -155,8 +155,8 @@ class Estimate {
     return std::max(bytes, costs_.direct_access / port.ref.vector);
   }
 
-  /// Of one tile. The n-th element of a list's columns enters it with a chance of count / n, and each that
-  /// does keeps a warp waiting.
+  /// Top-k's cycles for one tile. The n-th column enters a list with probability k / n, and each insertion
+  /// stalls the warp.
   [[nodiscard]] double selection_cycles() const {
     const tile::FragmentMap& map = shape_.map;
     const double tiles = std::max(1.0 * launch_.sweep_length / shape_.consumers, 1.0);
@@ -261,7 +261,7 @@ class Estimate {
            });
   }
 
-  /// Of an operand: an empty group's batch is never read.
+  /// The share of an operand that is read: siblings share the left, and an empty group's batch is never read.
   [[nodiscard]] double used_share(bool is_left) const {
     if (work_.left_share < 1) return is_left != work_.is_swapped ? work_.left_share : 1;
     if (work_.ragged() == RaggedAxis::none || work_.ragged(is_left) != RaggedAxis::none) return 1;
@@ -285,7 +285,7 @@ class Estimate {
   [[nodiscard]] double added_memory_traffic() const {
     const double parts = schedule_.shares > 0 ? real(schedule_.shares) / schedule_.split_tiles : 1;
     const auto added = [&](const lower::Operand& operand, double readers) {
-      // The cache has two halves, which both wait for a line that is new. It also fetches past a short run.
+      // Both L2 partitions fetch a new line, and L2 reads past the end of a short run along K.
       const double overfetch = is_transposed(operand.map()) ? 0 : parts / real(schedule_.k_steps.value);
       return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front()) *
              (costs_.second_reader * (1 - 1 / readers) + costs_.overfetch * overfetch);
@@ -320,7 +320,7 @@ class Estimate {
     return launch_.fold_blocks == 0 ? 0 : costs_.plain_launch + bytes / gpu_.memory_bytes_per_ns;
   }
 
-  /// What the clock gives way at the power limit. Padding is zeros, which cost next to nothing.
+  /// The time lost to throttling at the power limit. Padding is zeros, which cost next to nothing.
   [[nodiscard]] double throttled_cycles() const {
     const double products =
         elements() * work_.step.product->panels() * real(work_.typical(tile::GroupAxis::k, work_.k()));

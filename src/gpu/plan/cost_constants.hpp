@@ -18,7 +18,7 @@ struct CostConstants {
   double subtile = 48.7;         ///< For each subtile of an epilogue.
   double port = 56.4;            ///< For each load or reduction of a subtile.
   double subtile_latency = 639;  ///< Of a staged load that was not asked for in time.
-  double thin_box = 1490;        ///< For a transposed box of which the whole operand is only a part.
+  double thin_box = 1490;        ///< For a transposed box that is wider than its whole operand.
   double decoded_code = 7.27;    ///< For each 128 codes that are decoded in f32.
 
   // Bytes in a cycle, for one SM.

@@ -48,7 +48,7 @@ struct Gpu {
   [[nodiscard]] bool overlaps_launches() const { return capability >= 90; }
 };
 
-/// Clusters do not span groups of SMs, whose sizes are even but not all multiples of four.
+/// A cluster lies within one GPC. GPCs have even numbers of SMs, but not all are multiples of four.
 inline int usable_sms(int sms, int cluster_size) { return cluster_size > 2 && sms > 16 ? sms * 7 / 8 : sms; }
 
 /// The best-known chip of a compute capability. A real device overwrites what its driver can tell.

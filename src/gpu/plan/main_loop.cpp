@@ -72,7 +72,7 @@ void require_stages(std::optional<int>& stages, int only) {
   stages = only;
 }
 
-void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers) {
+void finish_loop_without_tma(Launch& launch, Config& config, const Setting& setting, int registers) {
   constexpr int kThreadRegisters = 255;
   constexpr int kMostThreads = 1024;
   require(!*config.pingpong, "only wgmma has a ping-pong schedule");

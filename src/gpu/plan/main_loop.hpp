@@ -107,7 +107,7 @@ void require_tf32_if_f32(const Work& work, const Setting& setting);
 void require_shared_memory(int bytes, const Gpu& gpu);
 void require_stages(std::optional<int>& stages, int only);
 /// For the loops without TMA: checks the config's remaining fields, and adds the ports and resources.
-void finish_plain_loop(Launch& launch, Config& config, const Setting& setting, int registers);
+void finish_loop_without_tma(Launch& launch, Config& config, const Setting& setting, int registers);
 /// Shares out the shared memory of a kernel with TMA between operand stages and the epilogue, and adds its
 /// ports. The fragment map's columns come in as blocks of 8, and leave as the subtiles that the ports move.
 void fit_staging(Launch& launch, Config& config, const Setting& setting);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/integers.hpp"
+#include "gpu/plan/cost.hpp"
 #include "gpu/plan/main_loop.hpp"
 #include "gpu/plan/tma.hpp"
 #include "lower/digits.hpp"
@@ -44,9 +45,9 @@ lower::Access as_words(lower::Access table) {
   return table;
 }
 
-/// How many of a tile's `rows` in a row are sure to share their scales, if blocks have `block_rows`. Only the
-/// tables, which have a word for each row, tell where rows lie in their blocks: the codes may be a packed
-/// copy.
+/// How many consecutive rows of a tile's `rows` are sure to share their scales, if blocks have `block_rows`.
+/// Only the tables, which have a word for each row, tell where rows lie in their blocks: the codes may be a
+/// packed copy.
 int rows_in_a_block(const std::vector<lower::Access>& tables, std::int64_t block_rows, int rows,
                     const Memory& memory) {
   std::int64_t count = std::gcd(block_rows, rows);

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/integers.hpp"
+#include "gpu/plan/cost.hpp"
 #include "gpu/plan/tensors.hpp"
 
 namespace fusemm::gpu {
@@ -54,8 +55,7 @@ bool wants_sweeps(const Launch& launch, const Setting& setting) {
   return lower::selects(step) || (launch.loop->uses_tma && step.columns >= kLongRow);
 }
 
-/// Few and long ones are best, but there must be enough sweeps for all workers, whose rows of the left
-/// operand must stay in the cache.
+/// Few, but enough to occupy all workers and to keep their rows of the left operand in L2.
 std::int64_t sweeps_in_a_row(const Launch& launch, const Gpu& gpu, std::int64_t rows, std::int64_t columns,
                              int workers) {
   constexpr std::int64_t kTilesToFillAList = 2;

@@ -185,8 +185,8 @@ int useful_stages(const Launch& launch) {
       most, static_cast<int>(std::clamp<std::int64_t>(2 * steps_of(*launch.work, shape.tile_k), 4, 16)));
 }
 
-/// Whether a few rows meet a long K. One block then draws all that an SM can, and the other half of the SM is
-/// for the next kernel. Two would finish at twice the time of those that are alone.
+/// With few rows and a long K, one block saturates its SM's loads, so the other half of the SM is left to the
+/// next kernel.
 bool streams_weights(const Launch& launch) {
   constexpr std::int64_t kFewestSteps = 16;
   const Work& work = *launch.work;

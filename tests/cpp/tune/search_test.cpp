@@ -20,7 +20,7 @@ using testing::HasSubstr;
 
 enum class Flaw : std::uint8_t { none, rounding, unfit, no_compile, no_launch, wrong, unwritten, stray };
 
-struct Entrant {
+struct FakeEntrant {
   double seconds = 1;
   Flaw flaw = Flaw::none;
 };
@@ -31,7 +31,7 @@ constexpr int kPitch = 5;
 
 class FakeKernel final : public target::Kernel {
  public:
-  FakeKernel(Entrant entrant, double& clock) : entrant_(entrant), clock_(clock) {}
+  FakeKernel(FakeEntrant entrant, double& clock) : entrant_(entrant), clock_(clock) {}
 
   [[nodiscard]] const lower::Pipeline& pipeline() const override { return pipeline_; }
   [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }
@@ -53,7 +53,7 @@ class FakeKernel final : public target::Kernel {
   }
 
  private:
-  Entrant entrant_;
+  FakeEntrant entrant_;
   double& clock_;
   lower::Pipeline pipeline_;
 };
@@ -61,7 +61,7 @@ class FakeKernel final : public target::Kernel {
 /// Each candidate's number is its `stages`.
 class FakeDevice : public Planner, public Rig {
  public:
-  explicit FakeDevice(std::vector<Entrant> entrants) : entrants_(std::move(entrants)) {}
+  explicit FakeDevice(std::vector<FakeEntrant> entrants) : entrants_(std::move(entrants)) {}
 
   [[nodiscard]] std::string machine() const override { return "fake"; }
   [[nodiscard]] lower::Limits limits(const Options&) const override { return {}; }
@@ -72,7 +72,7 @@ class FakeDevice : public Planner, public Rig {
   }
   [[nodiscard]] std::unique_ptr<target::Kernel> make_kernel(const lower::Problem&, const Options&,
                                                             const Choices& choices) const override {
-    const Entrant entrant = entrants_[*choices[0].stages];
+    const FakeEntrant entrant = entrants_[*choices[0].stages];
     if (entrant.flaw == Flaw::unfit) throw Unsupported("unfit");
     return std::make_unique<FakeKernel>(entrant, clock);
   }
@@ -97,11 +97,11 @@ class FakeDevice : public Planner, public Rig {
   mutable double clock = 0;
 
  private:
-  std::vector<Entrant> entrants_;
+  std::vector<FakeEntrant> entrants_;
   std::unique_ptr<Rig> host_ = rig_for(Device::cpu(), nullptr);
 };
 
-Record search_among(std::vector<Entrant> entrants) {
+Record search_among(std::vector<FakeEntrant> entrants) {
   ir::Builder builder;
   const Value a = builder.tensor("a", DType::f32, {kRows, 1});
   const Value b = builder.tensor("b", DType::f32, {1, kColumns});
@@ -158,7 +158,7 @@ TEST(InputCopies, AreEnoughToOverflowTheCache) {
   struct Cached : FakeDevice {
     using FakeDevice::FakeDevice;
     [[nodiscard]] std::int64_t rotated_bytes() const override { return 1000; }
-  } const device(std::vector<Entrant>{});
+  } const device(std::vector<FakeEntrant>{});
   EXPECT_EQ(sets_to_rotate(device, 0), 32);
   EXPECT_EQ(sets_to_rotate(device, 101), 10);
   EXPECT_EQ(sets_to_rotate(device, 1000), 3);
@@ -181,16 +181,16 @@ TEST(Race, IgnoresOutliersAndDriftAndDropsTheHopeless) {
 }
 
 /// It throttles once it has run for a while.
-Contender throttling(FakeDevice& device, double cool, double hot) {
+Entrant throttling(FakeDevice& device, double cool, double hot) {
   return {[&device, cool, hot] { device.clock += device.clock > 0.002 ? hot : cool; }, cool};
 }
 
-TEST(RunOff, LongTurnsDecideBetweenCloseContenders) {
+TEST(RunOff, LongTurnsDecideBetweenCloseEntrants) {
   FakeDevice device({});
-  const Contender steady = throttling(device, 1e-3, 1e-3);
-  const Contender sprinter = throttling(device, 0.95e-3, 1.1e-3);
-  const Contender stayer = throttling(device, 1.02e-3, 0.9e-3);
-  const Contender slow = throttling(device, 2e-3, 1e-4);
+  const Entrant steady = throttling(device, 1e-3, 1e-3);
+  const Entrant sprinter = throttling(device, 0.95e-3, 1.1e-3);
+  const Entrant stayer = throttling(device, 1.02e-3, 0.9e-3);
+  const Entrant slow = throttling(device, 2e-3, 1e-4);
 
   const Standings kept = run_off(device, std::array{steady, sprinter, slow});
   EXPECT_EQ(kept.winner, 0);
@@ -206,7 +206,7 @@ TEST(RunOff, AGainWithinTheNoiseChangesNothing) {
   FakeDevice device({});
   const auto winner_against = [&](double mean, double swing) {
     int runs = 0;
-    const Contender noisy{[&] { device.clock += mean + (runs++ % 2 == 0 ? swing : -swing); }, mean};
+    const Entrant noisy{[&] { device.clock += mean + (runs++ % 2 == 0 ? swing : -swing); }, mean};
     return run_off(device, std::array{throttling(device, 1, 1), noisy}).winner;
   };
   EXPECT_EQ(winner_against(0.97, 0.08), 0);

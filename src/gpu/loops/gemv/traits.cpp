@@ -81,7 +81,7 @@ void fit_gemv(Launch& launch, Config& config, const Setting& setting) {
     return loader;
   });
   const int partials = shape.accumulators() * thread_rows * accumulator_bytes / 4;
-  finish_plain_loop(launch, config, setting, partials + 8 * columns + 96);
+  finish_loop_without_tma(launch, config, setting, partials + 8 * columns + 96);
 }
 
 double gemv_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,

@@ -162,7 +162,7 @@ void fit_mma(Launch& launch, Config& config, const Setting& setting) {
   });
 
   const int fragments = (shape.thread_rows() / 2 + shape.thread_columns() / 4) * (element_bytes == 8 ? 8 : 4);
-  finish_plain_loop(launch, config, setting, accumulator_registers(launch) + fragments * 3 / 2 + 32);
+  finish_loop_without_tma(launch, config, setting, accumulator_registers(launch) + fragments * 3 / 2 + 32);
 }
 
 double mma_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu, double neighbours) {

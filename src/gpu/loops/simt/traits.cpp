@@ -56,7 +56,7 @@ void fit_simt(Launch& launch, Config& config, const Setting& setting) {
         std::min(operand_vector(operand.panels, setting.memory, Tail::whole, work.ragged(is_left)), kRun));
   });
   const int operands = (shape.thread_rows() + shape.thread_columns()) * accumulator_bytes / 4;
-  finish_plain_loop(launch, config, setting, accumulator_registers(launch) + 2 * operands + 40);
+  finish_loop_without_tma(launch, config, setting, accumulator_registers(launch) + 2 * operands + 40);
 }
 
 double simt_step_cycles(const Launch& launch, const SegmentPlan& segment, const Gpu& gpu,

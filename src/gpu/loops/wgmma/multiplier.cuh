@@ -117,7 +117,7 @@ class Multiplier {
     if (kOverwrites || steps > 0) Operands::release(previous);
   }
 
-  /// Tensor cores cut off their sums where f32 would round them, so long ones drift, and those of fp8 soon.
+  /// Tensor cores truncate as they accumulate, so long sums drift, and fp8 sums after 128 of K.
   FUSEMM_INLINE void add_chunk(Accumulators<Spec>& accumulators, int steps_left) {
     Accumulators<Spec> chunk;
     multiply_stages<true>(

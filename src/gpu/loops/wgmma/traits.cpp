@@ -95,7 +95,7 @@ void require_wgmma_types(const Work& work, const Setting& setting) {
   require_tf32_if_f32(work, setting);
 }
 
-/// Decoding takes warps rather than registers, when the tile is narrow.
+/// A narrow decoding tile wants a warpgroup for each 64 rows, to decode in parallel.
 tile::AxisMap wgmma_rows(int rows, bool wants_warps, Config& config) {
   require(rows % kWarpgroupRows == 0, "each panel's rows must be a multiple of {}", kWarpgroupRows);
   const int slabs = rows / kWarpgroupRows;
