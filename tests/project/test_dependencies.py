@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
         (folder / name / headers).mkdir(parents=True)
         (folder / name / LICENSES.get(name, "LICENSE")).write_text(f"The terms of {name}; [all] of them.\n")
         options.append(f"-DFETCHCONTENT_SOURCE_DIR_{name.upper()}={folder / name}")
+    options.append("-DCMAKE_UNITY_BUILD=OFF")  # So that each source has a command of its own.
     options += ["--trace-expand", "--trace-format=json-v1", "--trace-source=dependencies.cmake"]
     options.append(f"--trace-redirect={folder / 'trace'}")
     done = subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], capture_output=True, text=True)
