@@ -7,7 +7,7 @@ from typing import Any
 
 import fusemm
 import torch
-from timing import ON_GPU, Run, captured, machine, race
+from timing import ON_GPU, Captured, Run, machine, race
 
 
 def print_header() -> None:
@@ -50,7 +50,7 @@ def compare(name: str, function: Callable[..., Any], copies: list[list[Any]], ou
     }
     calls = {who: [partial(step, f, a) for a in arguments] for who, (f, arguments) in contenders.items()}
     peaks = {who: peak_megabytes(steps[0]) for who, steps in calls.items()}
-    runs = {who: captured(partial(in_turn, steps)) for who, steps in calls.items()}
+    runs = {who: Captured(partial(in_turn, steps)) for who, steps in calls.items()}
     times = {who: time / len(copies) for who, time in race(runs).items()}
     pairs = zip(runs["fusemm"](), runs["eager"](), strict=True)
     is_right = all((found - wanted).norm() < 0.02 * wanted.norm() for found, wanted in pairs)

@@ -14,7 +14,7 @@ import fusemm
 import torch
 import torch.nn.functional as F
 from comparison import in_turn, step
-from timing import ON_GPU, captured, machine, race
+from timing import ON_GPU, Captured, machine, race
 
 WIDTH, HIDDEN = 4096, 14336  # Llama 3 8B
 Schemes = dict[int, tuple[Any, ...]]
@@ -53,7 +53,7 @@ def measure(
     for who, (f, copies) in contenders.items():
         run = partial(in_turn, [partial(step, f, arguments) for arguments in copies])
         run()  # cuBLAS cannot start under capture.
-        runs[who] = captured(run)
+        runs[who] = Captured(run)
     eager, fused = (time / len(plain) for time in race(runs).values())
     pairs = zip(runs["fusemm"](), runs["eager"](), strict=True)
     difference = max((found - wanted).float().norm() / wanted.float().norm() for found, wanted in pairs)

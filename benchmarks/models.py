@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers
 from comparison import peak_megabytes
-from timing import ON_GPU, Run, captured, machine, race
+from timing import ON_GPU, Captured, Run, machine, race
 
 CACHED_TOKENS = 1024
 # The rate does not change the time, and this one leaves the gradients comparable.
@@ -149,7 +149,7 @@ def measure(case: Case, options: argparse.Namespace) -> bool:
     del wanted
     peaks = [peak_megabytes(runs[name]) for name in ("inductor", "fusemm")]
     if case.job is decoding:
-        runs = {name: captured(run) for name, run in runs.items()}
+        runs = {name: Captured(run) for name, run in runs.items()}
     times = race(runs)
 
     is_right = errors["fusemm"] <= 2 * errors["eager"]

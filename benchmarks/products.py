@@ -19,7 +19,7 @@ from typing import Any
 
 import fusemm
 import torch
-from timing import ON_GPU, Run, captured, listed, machine, race
+from timing import ON_GPU, Captured, Run, listed, machine, race
 from workloads import CPU_SUITES, FP8, GPU_SUITES, INT4, INT8, Workload, random_suite
 
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -91,7 +91,7 @@ def one_after_another(calls: list[Run]) -> Run:
         return calls[-1]()
 
     run()
-    return captured(run) if ON_GPU else calls[0]
+    return Captured(run) if ON_GPU else calls[0]
 
 
 def worst_error(workload: Workload, arguments: Arguments, results: Any) -> float:

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import ceil
 from typing import Any, TypeVar
 
@@ -23,19 +23,20 @@ def listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def captured(run: Run) -> Run:
+class Captured:
     """A replay of `run` as a CUDA graph. Its results start as NaN, so they hold only what a replay wrote."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = run()
 
-    def replay() -> Any:
-        graph.replay()
-        return results
+    def __init__(self, run: Run) -> None:
+        self.run = run  # It owns the memory that the graph reads.
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.results = run()
+        for result in listed(self.results):
+            result.fill_(torch.nan if result.is_floating_point() else 0)
 
-    for result in listed(results):
-        result.fill_(torch.nan if result.is_floating_point() else 0)
-    return replay
+    def __call__(self) -> Any:
+        self.graph.replay()
+        return self.results
 
 
 def seconds_each(run: Run, count: int) -> float:
@@ -53,7 +54,7 @@ def seconds_each(run: Run, count: int) -> float:
     return (now() - start) / count
 
 
-def race(runs: dict[Name, Run], rounds: int = 7, turn_seconds: float = 0.04) -> dict[Name, float]:
+def race(runs: Mapping[Name, Run], rounds: int = 7, turn_seconds: float = 0.04) -> dict[Name, float]:
     """The median microseconds of each. They take turns in shuffled order, so that drift slows them alike."""
     counts = {name: ceil(turn_seconds / seconds_each(run, 2)) for name, run in runs.items()}
     samples: dict[Name, list[float]] = {name: [] for name in runs}

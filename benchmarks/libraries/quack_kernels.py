@@ -17,7 +17,7 @@ from quack.gemm_config import GemmConfig
 from quack.gemm_w4 import gemm_w4a16
 from quack.linear_cross_entropy import chunked_linear_cross_entropy
 from quack.operand_transform.formats import decode_format
-from timing import Run, captured, race
+from timing import Captured, Run, race
 
 from . import Case, starts_and_end, weighted_sum
 
@@ -75,7 +75,7 @@ def fastest(case: Case, product: Callable[[Any], Any], configs: list[Any] = CONF
             except Exception as error:
                 refusal = error
             else:
-                runs[config] = captured(partial(repeat, partial(product, config)))
+                runs[config] = Captured(partial(repeat, partial(product, config)))
         if refusal and not runs:
             raise refusal
         times = race(runs, rounds=3, turn_seconds=0.015)
