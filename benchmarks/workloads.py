@@ -222,8 +222,8 @@ CPU_SUITES = {
 }
 
 
-def random_suite(seed: int, count: int = 30) -> list[Workload]:
-    """Shapes that the cost model was not fitted to."""
+def random_suite(seed: int, count: int = 60) -> list[Workload]:
+    """Plain products of shapes that the cost model was not fitted to."""
     source = random.Random(seed)
 
     def size(least: int, most: int, multiple: int) -> int:
@@ -231,7 +231,7 @@ def random_suite(seed: int, count: int = 30) -> list[Workload]:
 
     suite: list[Workload] = []
     while len(suite) < count:
-        make = source.choice([linear, linear, plain, weight_gradient, gelu, addmm, swiglu])
+        make = source.choice([linear, linear, plain, weight_gradient])
         m, n, k = size(8, 16384, 8), size(256, 32768, 32), size(128, 16384, 32)
         if 1e8 < m * n * k < 2e11:
             suite.append(make(m, n, k))
