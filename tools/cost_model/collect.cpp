@@ -6,9 +6,9 @@
 #include <iostream>
 #include <numeric>
 #include <random>
-#include <set>
 #include <thread>
 #include <utility>
+#include <valarray>
 
 #include "core/dtype.hpp"
 #include "core/integers.hpp"
@@ -20,6 +20,7 @@
 #include "gpu/plan/joining.hpp"
 #include "samples.hpp"
 #include "tune/copies.hpp"
+#include "tune/race.hpp"
 #include "tune/run_off.hpp"
 
 namespace fusemm::cost_model {
@@ -27,25 +28,35 @@ namespace {
 
 constexpr std::int64_t kArenaBytes = std::int64_t{8} << 30;
 
-/// The best by the present estimates, and a spread of the others that are not hopeless.
+/// What sets apart candidates that the model may misjudge in different ways.
+auto kind_of(const Config& config) {
+  const auto [down, across] = *config.cluster;
+  return std::tuple(*config.mainloop, down * across, *config.split_k > 1, *config.split_in_cluster,
+                    *config.stream_k, *config.pingpong, *config.swap_operands);
+}
+
+/// The best by the present estimates, the best of each kind, and a spread of the others that are not
+/// hopeless.
 std::vector<Config> worth_timing(const gpu::GpuPlan& plan, std::mt19937& engine) {
-  constexpr std::size_t kBest = 10;
-  constexpr std::size_t kOthers = 4;
+  constexpr std::size_t kBest = 9;
+  constexpr std::size_t kBestOfKinds = 18;
+  constexpr std::size_t kOthers = 3;
   constexpr int kBestOfATile = 2;
   const auto step = std::ranges::find_if(
       plan.steps, [](const gpu::StepPlan& each) { return each.config.mainloop.has_value(); });
   if (step == plan.steps.end()) return {{}};
   std::vector<Config> configs{step->config};
   std::vector<Config> others;
-  std::set<Mainloop> loops{*step->config.mainloop};
   for (const gpu::Verdict& other : plan.others[step - plan.steps.begin()]) {
-    if (!other.rejection.empty()) break;
     const double slowdown = other.estimate_ns / step->estimate_ns;
-    const bool is_new_loop = loops.insert(*other.config.mainloop).second && slowdown < 2;
+    if (!other.rejection.empty() || slowdown > 2) break;
+    const bool is_new_loop = std::ranges::count(configs, other.config.mainloop, &Config::mainloop) == 0;
+    if (slowdown > 1.35 && !is_new_loop) continue;
+    const bool is_new_kind =
+        configs.size() < kBestOfKinds && std::ranges::count(configs, kind_of(other.config), kind_of) == 0;
     const bool is_among_best = configs.size() < kBest &&
                                std::ranges::count(configs, other.config.tile, &Config::tile) < kBestOfATile;
-    if (slowdown < 1.4 || is_new_loop)
-      (is_among_best || is_new_loop ? configs : others).push_back(other.config);
+    (is_among_best || is_new_kind || is_new_loop ? configs : others).push_back(other.config);
   }
   std::ranges::sample(others, std::back_inserter(configs), kOthers, engine);
   for (Config& config : configs)
@@ -106,7 +117,6 @@ class Bench {
   }
 
   std::vector<double> microseconds(const Workload& workload, std::span<const Timed> field) {
-    constexpr int kRounds = 3;
     const lower::Problem problem = workload.problem();
     const tune::InputSets sets = input_sets(workload, problem);
     // A framework gives a result the memory that the last one has left.
@@ -120,33 +130,42 @@ class Bench {
       runs.push_back(tune::run_over(
           *rig_, *timed.kernel, {.results = results, .workspace = workspace_.get(), .is_trial = true}, sets));
     }
-    rig_->time(runs);
-    const std::vector<double> rough = rig_->time(runs);
-    const auto count = static_cast<double>(sets.size());
-    // The shortest kernels stay under the power limit.
-    const double settling = rig_->settling_seconds() / (std::ranges::min(rough) < 8e-6 * count ? 8 : 1);
-    std::vector<std::vector<double>> samples(field.size());
-    for (int round = 0; round < kRounds; ++round) {
-      std::vector<tune::Entrant> entrants;
-      std::vector<std::size_t> indices;
-      for (std::size_t index = 0; index < field.size(); ++index) {
-        // Those that are far behind need no exact time.
-        if (round > 0 && samples[index][0] > 1.12 * std::ranges::min(samples, {}, first_of)[0]) continue;
-        entrants.push_back({runs[index], rough[index]});
-        indices.push_back(index);
-      }
-      const std::vector<double> seconds = tune::time_settled(*rig_, entrants, settling, round);
-      for (std::size_t place = 0; place < indices.size(); ++place)
-        samples[indices[place]].push_back(seconds[place]);
-    }
-    std::vector<double> means;
-    for (const std::vector<double>& own : samples)
-      means.push_back(1e6 * std::reduce(own.begin(), own.end()) / static_cast<double>(own.size()) / count);
-    return means;
+    std::vector<double> times = seconds(runs, static_cast<double>(sets.size()));
+    for (double& time : times) time *= 1e6 / static_cast<double>(sets.size());
+    return times;
   }
 
  private:
-  static double first_of(const std::vector<double>& samples) { return samples.front(); }
+  /// Only the fastest runs get long turns. The others are taken to slow down as much at the power limit.
+  std::vector<double> seconds(std::span<const std::function<void()>> runs, double calls_in_a_run) {
+    constexpr int kRounds = 2;
+    constexpr std::size_t kMostContenders = 9;
+    // Short kernels draw less power, and settle sooner.
+    constexpr double kCallsToSettle = 300;
+    rig_->time(runs);
+    std::vector<double> times = tune::race(*rig_, runs, 0);
+    std::vector<std::size_t> order(runs.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](std::size_t index) { return times[index]; });
+    const double least = times[order.front()];
+    std::vector<tune::Entrant> contenders;
+    for (const std::size_t index : order) {
+      if (contenders.size() < kMostContenders && times[index] < 1.2 * least)
+        contenders.push_back({runs[index], times[index]});
+    }
+    const double settling = std::min(rig_->settling_seconds(), kCallsToSettle * least / calls_in_a_run);
+    std::valarray<double> settled(contenders.size());
+    for (int round = 0; round < kRounds; ++round) {
+      const std::vector<double> turns = tune::time_settled(*rig_, contenders, settling, round);
+      settled += std::valarray<double>(turns.data(), turns.size()) / kRounds;
+    }
+    double rough = 0;
+    for (const tune::Entrant& contender : contenders) rough += contender.seconds;
+    for (double& time : times) time *= settled.sum() / rough;
+    for (std::size_t place = 0; place < settled.size(); ++place) times[order[place]] = settled[place];
+    return times;
+  }
+
   static std::int64_t size_of(const ir::Node& node) {
     return element_count(node.shape) * bytes_of(node.dtype);
   }

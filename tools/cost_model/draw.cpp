@@ -20,10 +20,16 @@ struct Pattern {
   const char* program;
 };
 
-constexpr Pattern kProducts[] = {
+constexpr Pattern kLayouts[] = {
     {14, "mk nk", "D = X @ mT(W)"},
     {6, "mk kn", "D = X @ W"},
     {6, "km kn", "D = mT(X) @ W"},
+};
+
+constexpr Pattern kProducts[] = {
+    kLayouts[0],
+    kLayouts[1],
+    kLayouts[2],
     {2, "bmk bnk", "D = X @ mT(W)"},
     {1, "bmk bkn", "D = X @ W"},
     {2, "mk nk", "D = cast(X @ mT(W), f32)"},
@@ -92,9 +98,14 @@ class Dice {
     return choices[std::discrete_distribution<>(weights.begin(), weights.end())(engine_)];
   }
 
-  /// Even in its logarithm. Most real sizes are round.
+  /// Even in its logarithm.
+  double number(double least, double most) {
+    return std::exp(std::uniform_real_distribution(std::log(least), std::log(most))(engine_));
+  }
+
+  /// Most real sizes are round.
   std::int64_t size(double least, double most, bool may_be_odd = true) {
-    const double drawn = std::exp(std::uniform_real_distribution(std::log(least), std::log(most))(engine_));
+    const double drawn = number(least, most);
     const std::int64_t unit = may_be_odd && chance(0.03)   ? 1
                               : may_be_odd && chance(0.06) ? 8
                               : may_be_odd && chance(0.2)  ? 32
@@ -128,6 +139,17 @@ Sizes product_sizes(Dice& dice, const Pattern& pattern, bool is_quantized) {
   return sizes;
 }
 
+/// Sizes that leave tiles part empty, and start rows within the cache's lines.
+Sizes unround_sizes(Dice& dice) {
+  const auto size = [&](double least, double most, int unit) {
+    return round_up(std::llround(dice.number(least, most)), unit);
+  };
+  Sizes sizes{{'b', 1}};
+  while (sizes['m'] * sizes['n'] * sizes['k'] < 100'000'000)
+    sizes = {{'b', 1}, {'m', size(8, 16e3, 8)}, {'n', size(256, 32e3, 32)}, {'k', size(128, 16e3, 32)}};
+  return sizes;
+}
+
 Sizes grouped_sizes(Dice& dice) {
   const std::int64_t groups = std::int64_t{4} << dice.size(1, 5);
   const std::int64_t rows = groups * dice.size(2, 2048);
@@ -141,15 +163,19 @@ Sizes grouped_sizes(Dice& dice) {
 
 std::optional<Workload> draw_one(Dice& dice) {
   constexpr double kMostElements = 5e8;
-  const bool is_pointwise = dice.chance(0.04);
-  const bool is_grouped = !is_pointwise && dice.chance(0.1);
-  const Types& types = is_pointwise || is_grouped ? kTypes[0] : dice.pick(kTypes);
+  const bool is_unround = dice.chance(0.5);
+  const bool is_pointwise = !is_unround && dice.chance(0.04);
+  const bool is_grouped = !is_unround && !is_pointwise && dice.chance(0.1);
+  const Types& types = is_unround || is_pointwise || is_grouped ? kTypes[0] : dice.pick(kTypes);
   const bool is_quantized = std::string_view(types.quantized) != "-";
-  const Pattern& pattern = is_pointwise   ? dice.pick(kPointwise)
+  const Pattern& pattern = is_unround     ? dice.pick(kLayouts)
+                           : is_pointwise ? dice.pick(kPointwise)
                            : is_grouped   ? dice.pick(kGrouped)
                            : is_quantized ? kProducts[0]
                                           : dice.pick(kProducts);
-  Sizes sizes = is_grouped ? grouped_sizes(dice) : product_sizes(dice, pattern, is_quantized);
+  Sizes sizes = is_unround   ? unround_sizes(dice)
+                : is_grouped ? grouped_sizes(dice)
+                             : product_sizes(dice, pattern, is_quantized);
   Workload workload{types.dtype, types.precision, types.quantized, pattern.shapes, pattern.program};
   const auto count = [&](std::string_view axes) {
     double product = 1;

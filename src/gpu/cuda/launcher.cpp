@@ -51,9 +51,11 @@ void encode(void* encoded, const gpu::TensorMapPlan& map, std::byte* base) {
   }
   const std::uint64_t line_bytes = map.box[0] * bytes_of(map.dtype);
   const int swizzle = std::countr_zero(line_bytes / 16);
-  check(driver().encode_tensor_map(
-            encoded, tensor_map_type(map), map.rank, base + map.offset_bytes, extents, strides + 1, box,
-            steps, 0, swizzle, line_bytes == tile::kLineBytes ? kPromoteTo256Bytes : kPromoteTo128Bytes, 0),
+  // Where lines straddle those of the cache, fetching pairs of them costs up to a tenth of the time.
+  const bool fetches_pairs = line_bytes == tile::kLineBytes && strides[1] % tile::kLineBytes == 0;
+  check(driver().encode_tensor_map(encoded, tensor_map_type(map), map.rank, base + map.offset_bytes, extents,
+                                   strides + 1, box, steps, 0, swizzle,
+                                   fetches_pairs ? kPromoteTo256Bytes : kPromoteTo128Bytes, 0),
         "describe a tensor to TMA");
 }
 

@@ -60,7 +60,7 @@ void add_splits(TileList& list, Candidate candidate) {
     inside.config.split_in_cluster = true;
     if (parts > 1) add(list, inside);
   }
-  if (area > list.loop->largest_streamed_tile) return;
+  if (area > list.loop->largest_streamed_tile || down * across > 2) return;
   config.split_k = 1;
   config.stream_k = true;
   const double waves = blocks / sms;
@@ -70,7 +70,9 @@ void add_splits(TileList& list, Candidate candidate) {
 void add_clusters(TileList& list, Candidate candidate) {
   Config& config = candidate.config;
   add_splits(list, candidate);
-  if (!list.loop->uses_tma || list.pinned.cluster || list.setting.sms() < 2) return;
+  if (!list.loop->uses_tma || list.pinned.cluster || config.cluster != std::array{1, 1} ||
+      list.setting.sms() < 2)
+    return;
   const auto [rows, columns] = tile_counts(list, config);
   // Clusters of four leave some SMs idle, which only a few tiles with a long K can afford.
   constexpr std::int64_t kFewTiles = 32;
@@ -114,7 +116,7 @@ void TileList::offer(std::span<const TileChoice> tiles, int k, bool swaps) {
 void TileList::offer(TileChoice tile, int k, bool swaps) {
   Config config{.mainloop = loop->choice,
                 .tile = std::array{tile.rows, tile.columns, k},
-                .cluster = std::array{1, 1},
+                .cluster = tile.cluster,
                 .split_k = 1,
                 .stream_k = false,
                 .pingpong = tile.pingpong,

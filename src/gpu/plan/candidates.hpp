@@ -19,7 +19,8 @@ struct TileChoice {
   int columns;
   bool pingpong = false;
   bool is_common = false;
-  int stages = 0;  ///< 0: as many as fit.
+  int stages = 0;                    ///< 0: as many as fit.
+  std::array<int, 2> cluster{1, 1};  ///< 1 x 1: it is also tried in pairs.
 };
 
 /// Makes candidates of the tiles that a main loop offers: with packs, clusters, skews and splits of K.

@@ -53,8 +53,9 @@ class Estimate {
     const double tail_ns = (epilogue_cycles() + fix_up_cycles()) / gpu_.cycles_per_ns;
     const double overlapped_ns = blend(sm_ns + (1 - costs_.bare_tail) * tail_ns, memory_ns) +
                                  costs_.imperfect_overlap * std::min(sm_ns, memory_ns);
-    return start_ns() + (launch_.is_short_of_registers ? kSpilling : 1) * overlapped_ns +
-           costs_.bare_tail * tail_ns + fold_ns();
+    const double slowdown =
+        (launch_.is_short_of_registers ? kSpilling : 1) * (shape_.prefetches ? costs_.crowding : 1);
+    return start_ns() + slowdown * overlapped_ns + costs_.bare_tail * tail_ns + fold_ns();
   }
 
  private:
@@ -135,13 +136,15 @@ class Estimate {
     if (boxes == nullptr) return cycles;
     const double filling = loader.transposed && rows < boxes->box_rows() ? costs_.thin_box : 0;
     const double short_lines = loader.transposed ? 1.0 * tile::kLineBytes / boxes->line_bytes - 1 : 0;
-    return cycles + (cycles * (straddling(loader) - 1 + costs_.short_lines * short_lines) + filling) /
-                        boxes->multicast;
+    // A block receives all of a multicast, but asks for only its part.
+    const double requests = costs_.requests + straddling(loader) - 1 + costs_.short_lines * short_lines;
+    return cycles + (cycles * requests + filling) / boxes->multicast;
   }
 
   [[nodiscard]] double step_cycles(const SegmentPlan& segment, double neighbours) const {
-    const double loads =
-        load_cycles(segment.left, launch_.grid.rows) + load_cycles(segment.right, launch_.grid.columns);
+    const double signals = costs_.remote_signal * shape_.map.warps() * (shape_.cluster_size() - 1);
+    const double loads = load_cycles(segment.left, launch_.grid.rows) +
+                         load_cycles(segment.right, launch_.grid.columns) + signals;
     return blend(std::max(launch_.loop->step_cycles(launch_, segment, gpu_, neighbours), loads),
                  costs_.load_latency / launch_.steps_in_flight / neighbours);
   }
@@ -191,8 +194,8 @@ class Estimate {
     // A sweep's ports have their work for each row of a tile, and next to none for a subtile.
     const double ports = real(std::ssize(step.loads) + std::ssize(step.reductions)) *
                          (shape_.sweeps ? map.rows.per_thread() : map.subtiles());
-    return waits + selection_cycles() + costs_.subtile * map.subtiles() + costs_.port * ports +
-           each * map.rows.extent() * map.columns.extent();
+    return costs_.epilogue + waits + selection_cycles() + costs_.subtile * map.subtiles() +
+           costs_.port * ports + each * map.rows.extent() * map.columns.extent();
   }
 
   [[nodiscard]] double tile_bytes() const {
@@ -284,11 +287,14 @@ class Estimate {
   /// What a product's schedule adds to the traffic that no schedule avoids.
   [[nodiscard]] double added_memory_traffic() const {
     const double parts = schedule_.shares > 0 ? real(schedule_.shares) / schedule_.split_tiles : 1;
-    const auto added = [&](const lower::Operand& operand, double readers) {
-      // Both L2 partitions fetch a new line, and L2 reads past the end of a short run along K.
-      const double overfetch = is_transposed(operand.map()) ? 0 : parts / real(schedule_.k_steps.value);
+    const auto added = [&](const lower::Operand& operand, int cluster_rows, double readers) {
+      // Both L2 partitions fetch a new line, and the memory is slower to read short runs.
+      const double short_runs =
+          is_transposed(operand.map())
+              ? costs_.short_rows * tile::kLineBytes / real(cluster_rows * bytes_of(operand.dtype()))
+              : costs_.overfetch * parts / real(schedule_.k_steps.value);
       return real(std::ssize(operand.panels)) * distinct_bytes(operand.panels.front()) *
-             (costs_.second_reader * (1 - 1 / readers) + costs_.overfetch * overfetch);
+             (costs_.second_reader * (1 - 1 / readers) + short_runs);
     };
     const auto readers = [&](tile::GroupAxis axis, double tiles) {
       return axis == shape_.groups ? std::max(tiles / work_.filled_groups(), 1.0) : tiles;
@@ -296,8 +302,9 @@ class Estimate {
     const double across = schedule_.tile_columns;
     double bytes = 0;
     for (const lower::Segment& segment : work_.segments()) {
-      bytes += added(segment.left, readers(tile::GroupAxis::columns, across)) +
-               added(segment.right,
+      bytes += added(segment.left, shape_.map.rows.extent() * shape_.cluster_rows,
+                     readers(tile::GroupAxis::columns, across)) +
+               added(segment.right, shape_.map.columns.extent() * shape_.cluster_columns,
                      readers(tile::GroupAxis::rows, real(schedule_.tiles_per_batch.value) / across));
     }
     if (shape_.split == tile::Split::fix_up) bytes += tile_bytes() * schedule_.shares * shape_.cluster_size();
@@ -309,8 +316,8 @@ class Estimate {
     if (!launch_.loop->uses_tma) return costs_.vector_launch;
     const int blocks = launch_.blocks();
     const bool some_wait = shares_sms() && blocks > sms_ && blocks < 2 * sms_;
-    return costs_.tma_launch + (some_wait ? costs_.late_blocks : 0) -
-           (shape_.prefetches ? costs_.early_start : 0);
+    return costs_.tma_launch + costs_.cluster_launch * std::log2(launch_.cluster_blocks()) +
+           (some_wait ? costs_.late_blocks : 0) - (shape_.prefetches ? costs_.early_start : 0);
   }
 
   [[nodiscard]] double fold_ns() const {

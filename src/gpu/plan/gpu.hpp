@@ -49,7 +49,9 @@ struct Gpu {
 };
 
 /// A cluster lies within one GPC. GPCs have even numbers of SMs, but not all are multiples of four.
-inline int usable_sms(int sms, int cluster_size) { return cluster_size > 2 && sms > 16 ? sms * 7 / 8 : sms; }
+inline int usable_sms(int sms, int cluster_size) {
+  return cluster_size > 2 && sms > 16 ? sms * 10 / 11 : sms;
+}
 
 /// The best-known chip of a compute capability. A real device overwrites what its driver can tell.
 Gpu typical_gpu(int capability);

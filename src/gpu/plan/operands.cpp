@@ -248,7 +248,7 @@ tile::BoxLoader box_loader(Launch& launch, const lower::Operand& operand, bool i
   loader.has_short_box = !loader.transposed && !loader.has_transposed_codes && ragged == RaggedAxis::none;
   require_wgmma_layout(loader, tile::kNarrowestSlab);
   if (loader.transposed) loader.line_bytes = std::gcd(loader.rows, tile::kSlabRows) * loader.element_bytes;
-  require(loader.rows % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
+  require(loader.lines() % (8 * loader.multicast) == 0, "the tile does not divide among the cluster");
 
   // The largest box that the blocks can share evenly and that the layout has room for.
   int& lines = loader.box_lines = loader.transposed ? loader.slice_k() : loader.rows / loader.multicast;

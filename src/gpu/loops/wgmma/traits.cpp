@@ -1,81 +1,12 @@
-#include <cmath>
-
 #include "core/integers.hpp"
 #include "gpu/loops/wgmma/instruction.hpp"
-#include "gpu/plan/candidates.hpp"
+#include "gpu/loops/wgmma/tiles.hpp"
 #include "gpu/plan/cost.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/tma.hpp"
 
 namespace fusemm::gpu {
 namespace {
-
-constexpr int kWarpgroupRows = 64;
-constexpr int kWidestInstruction = 256;
-
-// clang-format off
-constexpr TileChoice kWgmmaTiles[] = {
-    {128, 256, false, true}, {128, 128, true, true}, {128, 128, false, true}, {64, 64, false, true},
-    {64, 16, false, true}, {256, 128}, {192, 192}, {256, 192}, {128, 192}, {128, 192, true, true},
-    {192, 128, true}, {64, 256, true}, {64, 128, true}, {128, 64}, {64, 128}, {64, 256}, {128, 32}, {64, 32},
-    {128, 16}, {256, 64}, {256, 16}, {64, 128, false, false, 4}};
-constexpr TileChoice kDecodingTiles[] = {
-    {128, 128, false, true}, {128, 16, false, true}, {128, 64, false, true}, {256, 16}, {256, 8}, {64, 16},
-    {192, 16}, {256, 32}, {128, 32}, {256, 64}, {192, 64}, {64, 64}, {192, 96}, {128, 160}, {128, 192},
-    {192, 192}, {256, 128}, {128, 256}};
-// clang-format on
-
-/// Tiles of one height, whose width is chosen for each problem.
-struct TileFamily {
-  int rows;
-  int widest;
-  bool pingpong = false;
-};
-constexpr TileFamily kTileFamilies[] = {{64, 128}, {128, 256}, {128, 208, true}, {192, 192}, {256, 208}};
-
-/// Of the widths that `unit` divides, the one at which the last wave of tiles wastes least.
-TileChoice filling_tile(const TileList& list, TileFamily family, int unit, bool swaps) {
-  constexpr int kTileOverhead = 48;
-  const auto [height, width] = list.extents(swaps);
-  const auto time = [&, row_tiles = ceil_div(height, family.rows), all = width](int columns) {
-    const double tiles = real(list.work.step.batches * row_tiles) * real(ceil_div(all, columns));
-    return std::ceil(tiles / list.setting.sms()) * (columns + kTileOverhead);
-  };
-  TileChoice best{family.rows, family.widest / unit * unit, family.pingpong};
-  for (int columns = best.columns; columns >= std::max(family.rows / 4, unit); columns -= unit) {
-    if (time(columns) < time(best.columns)) best.columns = columns;
-  }
-  // With half of the shared memory, the next kernel can start beside it.
-  constexpr int kLinesInHalf = 768;
-  if (family.rows == kWarpgroupRows && best.columns > kWarpgroupRows)
-    best.stages = kLinesInHalf / (best.rows + best.columns);
-  return best;
-}
-
-void offer_filling_tiles(TileList& list, int k, bool swaps) {
-  const lower::Segment& first = list.work.first();
-  // Narrow slabs load slowly, and narrow subtiles store slowly.
-  const int finest = is_transposed((swaps ? first.left : first.right).map()) ? 32 : 16;
-  for (const TileFamily& family : kTileFamilies) {
-    if (family.rows >= 2 * std::max<std::int64_t>(list.extents(swaps)[0], kWarpgroupRows)) continue;
-    for (const int unit : {finest, 64}) list.offer(filling_tile(list, family, unit, swaps), k, swaps);
-  }
-}
-
-void list_wgmma_tiles(TileList& list) {
-  constexpr std::int64_t kFewRows = 256;
-  if (list.decodes()) return list.offer(kDecodingTiles, kDecodedK, list.swaps_codes());
-  const int k = line_k(list.work.dtype());
-  if (!list.setting.gpu.has_wgmma() || !allows_tensor_cores(list.work, list.setting) ||
-      list.work.dtype() == DType::f64)
-    return list.offer(kWgmmaTiles[0], k, false);
-  const std::optional<bool>& pinned = list.pinned.swap_operands;
-  for (const bool swaps : {false, true}) {
-    if (pinned.value_or(swaps) != swaps) continue;
-    if (!swaps || list.extents(false)[0] <= kFewRows || pinned) list.offer(kWgmmaTiles, k, swaps);
-    if (list.work.ragged() == RaggedAxis::none) offer_filling_tiles(list, k, swaps);
-  }
-}
 
 bool wgmma_wants_pack(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
                       const Memory& memory) {
@@ -171,7 +102,8 @@ void share_registers(Launch& launch) {
 }
 
 void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
-  constexpr int kLargestCluster = 4;
+  constexpr int kLongestClusterSide = 4;
+  constexpr int kLargestCluster = 8;
   constexpr int kMostInClusterSum = 64;
   constexpr int kHalvedAccumulators = 128;
   const Work& work = *launch.work;
@@ -195,9 +127,9 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
     shape.chunk_pieces = 2;
   shape.cluster_rows = (*config.cluster)[0];
   shape.cluster_columns = (*config.cluster)[1];
-  require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLargestCluster &&
+  require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLongestClusterSide &&
               kLargestCluster % shape.cluster_size() == 0,
-          "a cluster has 1, 2 or 4 blocks");
+          "a cluster has 1, 2, 4 or 8 blocks, and at most 4 along a side");
   require(shape.split != tile::Split::cluster || (shape.cluster_size() == 1 && shape.consumers == 1 &&
                                                   shape.accumulators() <= kMostInClusterSum),
           "a split inside a cluster takes no multicast or ping-pong, and up to {} accumulators in a thread",
