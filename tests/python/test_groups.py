@@ -82,6 +82,18 @@ def test_every_main_loop(gpu, fn, loop):
     check(gpu, fn, *operands(gpu), max_sms=6, **options)
 
 
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(("count", "dtype"), [(64, torch.int32), (203, torch.int64)])
+def test_a_block_passes_more_groups_than_a_warp_has_lanes(gpu, loop, count, dtype):
+    sizes = [0 if 70 < group < 150 else (0, 1, 5, 0, 2, 70, 1)[group % 7] for group in range(count)]
+    x, w = (
+        gpu.grid(sum(sizes) + PAST, 72, dtype=torch.bfloat16),
+        gpu.grid(count, 72, 64, dtype=torch.bfloat16),
+    )
+    config = fusemm.Config(**LOOPS[loop])
+    check(gpu, lambda product, *args: product(*args), x, w, ends_of(gpu, sizes, dtype), config=config)
+
+
 @pytest.mark.parametrize("fn", FORMS)
 @pytest.mark.parametrize(
     "options",

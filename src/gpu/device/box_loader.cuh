@@ -53,13 +53,17 @@ class Stages {
     }
   }
 
-  /// By one thread.
+  /// By one warp. One thread does the work, but the scheduler of groups needs all lanes.
   static FUSEMM_INLINE void produce_operands(const Params& params, int rank) {
+    constexpr bool kKeepsLanes =
+        kShape.groups == tile::GroupAxis::rows || kShape.groups == tile::GroupAxis::columns;
+    if (!kKeepsLanes && !elected()) return;
     int early_steps = kShape.early == tile::OperandSide::none ? 0 : kShape.stages;
     Pace<Spec> pace(params, rank);
     const Position end = each_step<1>(
         params, 0,
         [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step, u32 slot) {
+          if (kKeepsLanes && !elected()) return;
           if constexpr (kShape.paces) pace.before_step();
           if (early_steps > 0) {
             --early_steps;

@@ -55,18 +55,4 @@ struct IndexReader {
   }
 };
 
-/// For the schedulers of tile/group_scheduler.hpp.
-template <class Spec>
-struct GroupEnds {
-  using Ends = IndexReader<Spec, Spec::kLookup>;
-  const typename Spec::Params& params;
-
-  FUSEMM_INLINE i64 operator()(int group, i64 least) const {
-    const i64 end = *Ends::entry(params, group, 0, 0);
-    if (end < least || end > static_cast<i64>(params.words[Ends::ref().extent_slot()]))
-      Ends::fail(params, end);
-    return end;
-  }
-};
-
 }  // namespace fusemm::device

@@ -4,8 +4,7 @@
 #pragma once
 
 #include "gpu/device/epilogue.cuh"
-#include "gpu/device/lookup.cuh"
-#include "gpu/tile/group_scheduler.hpp"
+#include "gpu/device/group_ends.cuh"
 
 namespace fusemm::device {
 

@@ -29,7 +29,7 @@ class VectorCopies {
     // Left to itself, the compiler would work these out again at every step.
     cursor_.rows_left = opaque(cursor_.rows_left);
     if constexpr (kHoldsAddress) {
-      address_ = opaque(global_at<T>(params, kLoader.tensor.slot) + cursor_.offset);
+      address_ = opaque(global_at<Unit>(params, kLoader.tensor.slot) + cursor_.offset);
       cursor_.offset = 0;
     } else if constexpr (kLoader.is_linear()) {
       cursor_.offset = opaque(cursor_.offset);
@@ -73,11 +73,13 @@ class VectorCopies {
   }
 
  private:
+  /// NVRTC 13.0 can crash on an assumption about a pointer to a struct of one byte, such as e4m3.
+  using Unit = Either<sizeof(T) == 1, u8, T>;
   /// It takes the registers that the cursor's offset would.
   static constexpr bool kHoldsAddress = kLoader.is_linear() && kLoader.panels == 1;
 
-  FUSEMM_INLINE const T* source(int panel, int pass, tile::KStep<Index> elements) const {
-    const T* base = kHoldsAddress ? address_ : global_at<T>(params_, kLoader.tensor.slot + panel);
+  FUSEMM_INLINE const Unit* source(int panel, int pass, tile::KStep<Index> elements) const {
+    const Unit* base = kHoldsAddress ? address_ : global_at<Unit>(params_, kLoader.tensor.slot + panel);
     __builtin_assume(__isGlobal(base));
     if constexpr (kLoader.lookup.exists())
       base += Gather::offset(params_, kHoldsPlaces ? places_[pass] : place(pass, elements));
@@ -96,7 +98,7 @@ class VectorCopies {
 
   const typename Spec::Params& params_;
   tile::VectorLoader::Cursor<Index> cursor_;
-  const T* address_ = nullptr;
+  const Unit* address_ = nullptr;
   int batch_;
   Index first_row_;
   Index places_[kHoldsPlaces ? kPasses : 1];

@@ -12,6 +12,20 @@
 namespace fusemm::model {
 namespace {
 
+struct CheckedEnds {
+  CheckedLookup lookup;
+
+  std::int64_t operator()(int group, std::int64_t least) const {
+    const std::int64_t end = lookup.value(lookup.entry(group, 0, 0));
+    require(end >= least && end <= lookup.extent(), "group {} ends at {}, outside {} to {}", group, end,
+            least, lookup.extent());
+    return end;
+  }
+
+  /// The model takes the groups one by one.
+  void skip(tile::GroupCursor<tile::i64>& /*at*/, tile::i64 /*tile_length*/, int /*tiles_across*/) const {}
+};
+
 /// Gives the next of one block's items.
 using NextItem = std::function<bool(HostItem&)>;
 
@@ -22,15 +36,10 @@ NextItem scheduler_of(const Parameters& parameters, int block) {
   };
   if (launch.shape.groups == tile::GroupAxis::none)
     return items(tile::Scheduler<tile::i64>(launch.shape, launch.grid, block));
-  const auto ends = [lookup = CheckedLookup(parameters, launch.lookup)](int group, std::int64_t least) {
-    const std::int64_t end = lookup.value(lookup.entry(group, 0, 0));
-    require(end >= least && end <= lookup.extent(), "group {} ends at {}, outside {} to {}", group, end,
-            least, lookup.extent());
-    return end;
-  };
+  const CheckedEnds ends{CheckedLookup(parameters, launch.lookup)};
   if (launch.shape.groups == tile::GroupAxis::k)
-    return items(tile::RangeScheduler<tile::i64, decltype(ends)>(launch.shape, launch.grid, block, ends));
-  return items(tile::GroupScheduler<tile::i64, decltype(ends)>(launch.shape, launch.grid, block, ends));
+    return items(tile::RangeScheduler<tile::i64, CheckedEnds>(launch.shape, launch.grid, block, ends));
+  return items(tile::GroupScheduler<tile::i64, CheckedEnds>(launch.shape, launch.grid, block, ends));
 }
 
 void replay_launch(const Parameters& parameters, const gpu::Gpu& gpu, bool ends_kernel) {

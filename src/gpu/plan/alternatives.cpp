@@ -9,12 +9,15 @@ namespace {
 
 /// Changes to the choices that the planner derives by rule, where the cost model sees no difference.
 std::vector<Config> variations(const Config& config) {
-  std::vector<Config> varied(main_loop(*config.mainloop).uses_tensor_cores ? 3 : 2, config);
-  varied[0].swizzle = std::max(*config.swizzle / 4, 1);
-  varied[1].swizzle = *config.swizzle * 2;
-  if (varied.size() == 3) {
-    varied[2].stages = std::max(*config.stages * 3 / 4, 2);
-    varied[2].epilogue_stages.reset();
+  std::vector<Config> varied;
+  for (const int swizzle :
+       {std::max(*config.swizzle / 4, 1), std::max(*config.swizzle / 2, 1), *config.swizzle * 2})
+    varied.emplace_back(config).swizzle = swizzle;
+  if (!main_loop(*config.mainloop).uses_tensor_cores) return varied;
+  // The operands and the epilogue share the memory.
+  for (const int stages : {std::max(*config.stages * 3 / 4, 2), *config.stages + 1}) {
+    varied.emplace_back(config).stages = stages;
+    varied.back().epilogue_stages.reset();
   }
   return varied;
 }

@@ -125,7 +125,7 @@ void TileList::offer(TileChoice tile, int k, bool swaps) {
                 .pack_b = false,
                 .skew = 1,
                 .split_in_cluster = false};
-  if (tile.stages > 0) config.stages = tile.stages;
+  if (tile.stages > 0 && !pinned.tile) config.stages = tile.stages;
   config = overridden(swaps ? with_axes_swapped(config) : config, pinned);
   if (std::ranges::find(offered, config) != offered.end()) return;
   offered.push_back(config);

@@ -125,8 +125,8 @@ class Estimate {
                                            : 1;
   }
 
-  /// Of one step of an operand that has `rows` rows.
-  [[nodiscard]] double load_cycles(const OperandLoaders& operand, std::int64_t rows) const {
+  /// Of one step.
+  [[nodiscard]] double load_cycles(const OperandLoaders& operand) const {
     const tile::Loader& loader = operand.loader();
     // Two SMs share a port to the L2 cache, and the hardware gives each pair one block first.
     const double pace =
@@ -134,17 +134,15 @@ class Estimate {
     const double cycles = pace * loader.panels * loader.panel_bytes() / costs_.load_rate;
     const auto* const boxes = std::get_if<tile::BoxLoader>(&operand.values);
     if (boxes == nullptr) return cycles;
-    const double filling = loader.transposed && rows < boxes->box_rows() ? costs_.thin_box : 0;
     const double short_lines = loader.transposed ? 1.0 * tile::kLineBytes / boxes->line_bytes - 1 : 0;
     // A block receives all of a multicast, but asks for only its part.
     const double requests = costs_.requests + straddling(loader) - 1 + costs_.short_lines * short_lines;
-    return cycles + (cycles * requests + filling) / boxes->multicast;
+    return cycles * (1 + requests / boxes->multicast);
   }
 
   [[nodiscard]] double step_cycles(const SegmentPlan& segment, double neighbours) const {
     const double signals = costs_.remote_signal * shape_.map.warps() * (shape_.cluster_size() - 1);
-    const double loads = load_cycles(segment.left, launch_.grid.rows) +
-                         load_cycles(segment.right, launch_.grid.columns) + signals;
+    const double loads = load_cycles(segment.left) + load_cycles(segment.right) + signals;
     return blend(std::max(launch_.loop->step_cycles(launch_, segment, gpu_, neighbours), loads),
                  costs_.load_latency / launch_.steps_in_flight / neighbours);
   }
@@ -189,13 +187,11 @@ class Estimate {
     // With one warp to a scheduler, nothing fills the gaps between dependent instructions.
     const double issue = map.warps() > 4 ? costs_.two_warp_issue : costs_.one_warp_issue * map.warps() / 4;
     const double each = blend(program_weight(step) / (kLanes * issue), traffic);
-    const int stages = shape_.load_stages;
-    const double waits = stages > 0 ? costs_.subtile_latency * (map.subtiles() - stages) / stages : 0;
     // A sweep's ports have their work for each row of a tile, and next to none for a subtile.
     const double ports = real(std::ssize(step.loads) + std::ssize(step.reductions)) *
                          (shape_.sweeps ? map.rows.per_thread() : map.subtiles());
-    return costs_.epilogue + waits + selection_cycles() + costs_.subtile * map.subtiles() +
-           costs_.port * ports + each * map.rows.extent() * map.columns.extent();
+    return costs_.epilogue + selection_cycles() + costs_.subtile * map.subtiles() + costs_.port * ports +
+           each * map.rows.extent() * map.columns.extent();
   }
 
   [[nodiscard]] double tile_bytes() const {
@@ -331,7 +327,8 @@ class Estimate {
   [[nodiscard]] double throttled_cycles() const {
     const double products =
         elements() * work_.step.product->panels() * real(work_.typical(tile::GroupAxis::k, work_.k()));
-    return costs_.math_energy * products / math_rate(launch_, gpu_) / gpu_.sms;
+    const double loading = costs_.l2_energy * operand_traffic() / costs_.l2_rate;
+    return (costs_.math_energy * products / math_rate(launch_, gpu_) + loading) / gpu_.sms;
   }
 
   const Launch& launch_;

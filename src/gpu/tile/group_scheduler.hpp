@@ -5,11 +5,21 @@
 
 namespace fusemm::tile {
 
+/// How far a block has come among the groups.
+template <class Index>
+struct GroupCursor {
+  int turn;  ///< The next tile, counted from the group's first.
+  int group = -1;
+  Index start = 0;
+  Index end = 0;
+};
+
 /// Groups of rows or of columns. Their tiles are numbered group after group, so uneven groups share out
-/// evenly and an empty one has none. A block takes its tiles in rising order, so it reads each end once. What
+/// evenly and an empty one has none. A block takes its tiles in rising order, so it never turns back. What
 /// lies past the last end is one more group, with no steps.
 ///
 /// ends(group, least) gives a group's end, which it has checked to lie from `least` to the extent.
+/// ends.skip() may move the cursor past groups faster than the loop in next() would.
 template <class Index, class Ends>
 class GroupScheduler {
  public:
@@ -18,56 +28,56 @@ class GroupScheduler {
         grid_(grid),
         ends_(ends),
         rank_(static_cast<int>(block % shape.cluster_size())),
-        turn_(static_cast<int>(block / shape.cluster_size())) {}
+        at_{static_cast<int>(block / shape.cluster_size())} {}
 
   constexpr bool next(WorkItem<Index>& item) {
     const bool splits_rows = shape_.groups == GroupAxis::rows;
     const int across = grid_.groups.tiles_across;
-    for (; turn_ >= tiles_along() * across; open(splits_rows ? grid_.rows : grid_.columns)) {
-      if (group_ == grid_.groups.count) return false;
-      turn_ -= tiles_along() * across;
+    for (; at_.turn >= tiles_along() * across; open(splits_rows ? grid_.rows : grid_.columns)) {
+      if (at_.group == grid_.groups.count) return false;
+      at_.turn -= tiles_along() * across;
+      ends_.skip(at_, tile_length(), across);
     }
     // Within a group, raster groups run as in Scheduler.
     const int most = static_cast<int>(grid_.schedule.group_height.value);
-    const int raster = grid_.schedule.tiles_per_group.quotient(turn_);
-    const u32 within = grid_.schedule.tiles_per_group.remainder(turn_);
+    const int raster = grid_.schedule.tiles_per_group.quotient(at_.turn);
+    const u32 within = grid_.schedule.tiles_per_group.remainder(at_.turn);
     const u32 height = smaller(most, tiles_along() - raster * most);
     const int along = raster * most + static_cast<int>(within % height);
     const int other = static_cast<int>(within / height);
     const int row = (splits_rows ? along : other) * shape_.cluster_rows + rank_ % shape_.cluster_rows;
     const int column = (splits_rows ? other : along) * shape_.cluster_columns + rank_ / shape_.cluster_rows;
     item = {};
-    item.batch = group_;
+    item.batch = at_.group;
     item.rows = {row, Index{row} * shape_.map.rows.extent(), static_cast<Index>(grid_.rows)};
     item.columns = {column, Index{column} * shape_.map.columns.extent(), static_cast<Index>(grid_.columns)};
     Span<Index>& ragged = splits_rows ? item.rows : item.columns;
-    ragged = {ragged.tile, start_ + ragged.first, end_};
-    item.end_step = group_ < grid_.groups.count ? static_cast<int>(grid_.schedule.k_steps.value) : 0;
-    turn_ += grid_.schedule.workers;
+    ragged = {ragged.tile, at_.start + ragged.first, at_.end};
+    item.end_step = at_.group < grid_.groups.count ? static_cast<int>(grid_.schedule.k_steps.value) : 0;
+    at_.turn += grid_.schedule.workers;
     return true;
   }
 
  private:
+  [[nodiscard]] constexpr Index tile_length() const {
+    return shape_.groups == GroupAxis::rows ? shape_.map.rows.extent() * shape_.cluster_rows
+                                            : shape_.map.columns.extent() * shape_.cluster_columns;
+  }
+
   [[nodiscard]] constexpr int tiles_along() const {
-    const Index length = shape_.groups == GroupAxis::rows
-                             ? shape_.map.rows.extent() * shape_.cluster_rows
-                             : shape_.map.columns.extent() * shape_.cluster_columns;
-    return static_cast<int>((end_ - start_ + length - 1) / length);
+    return static_cast<int>((at_.end - at_.start + tile_length() - 1) / tile_length());
   }
 
   constexpr void open(i64 extent) {
-    start_ = end_;
-    end_ = static_cast<Index>(++group_ < grid_.groups.count ? ends_(group_, start_) : extent);
+    at_.start = at_.end;
+    at_.end = static_cast<Index>(++at_.group < grid_.groups.count ? ends_(at_.group, at_.start) : extent);
   }
 
   const Shape& shape_;
   const Grid& grid_;
   Ends ends_;
   int rank_;
-  int turn_;  ///< The next tile, counted from the group's first.
-  int group_ = -1;
-  Index start_ = 0;
-  Index end_ = 0;
+  GroupCursor<Index> at_;
 };
 
 /// Groups of K. Each group is a batch, and its items get that group's range of K.

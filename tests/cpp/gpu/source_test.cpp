@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "core/text.hpp"
+#include "core/words.hpp"
 #include "gpu/nvrtc_fixture.hpp"
 #include "support/call.hpp"
 #include "support/random_graph.hpp"
@@ -55,6 +56,18 @@ TEST_F(Sources, WrapNarrowIntegers) {
                {{40, 32}, {32, 32}}, DType::i8),
       random_);
   for (const int capability : {75, 90}) EXPECT_NO_THROW(compile(call, capability));
+}
+
+TEST_F(Sources, MultiplyOneRowOfFp8) {
+  const std::vector<Dims> shapes{{1, 1536}, {64, 1536}};
+  lower::Problem problem{graph_of("A @ mT(B)", shapes, DType::bf16)};
+  for (const Dims& shape : shapes) {
+    problem.arguments.push_back({contiguous_strides(shape)});
+    problem.arguments.back().quantized = {CodeType::e4m3, shape, parse_block_shape("row")};
+  }
+  problem.results.push_back({contiguous_strides(Dims{1, 64})});
+  const Config config{.mainloop = Mainloop::gemv, .split_k = 1, .swap_operands = true};
+  EXPECT_NO_THROW(compile_plan(problem, 90, {.config = config}));
 }
 
 TEST_F(Sources, HoldOneCopyOfALongProgram) {

@@ -172,7 +172,7 @@ double mma_step_cycles(const Launch& launch, const SegmentPlan& segment, const G
   if (launch.work->accumulator == DType::f64) return math * (costs.f64_math + costs.f64_alone / neighbours);
   // Hopper gives its full rate to wgmma alone.
   return math * (gpu.has_wgmma() ? 1.5 : 1) * (costs.mma_math + costs.mma_alone / neighbours) +
-         costs.mma_copy * (copy_cycles(segment.left) + copy_cycles(segment.right)) + costs.mma_barrier +
+         costs.mma_copy * (copy_cycles(segment.left) + copy_cycles(segment.right)) +
          decoding_cycles(shape, gpu) * shape.map.columns.warps;
 }
 

@@ -66,7 +66,7 @@ class WgmmaKernel {
     if constexpr (kShape.gathers) {
       GatherProducer<Spec>::run(params, warp, rank);
     } else {
-      if (warp == 0 && elected()) Stages<Spec>::produce_operands(params, rank);
+      if (warp == 0) Stages<Spec>::produce_operands(params, rank);
       if constexpr (Stages<Spec>::kHasTables) {
         if (warp > 0 && warp <= Stages<Spec>::kTableWarps) Stages<Spec>::produce_tables(params, warp - 1);
       }

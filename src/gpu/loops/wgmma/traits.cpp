@@ -144,14 +144,15 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
   fit_staging(launch, config, setting);
 }
 
-/// An index along K sends the producer to new lines at every step. This was measured on an H200, and is not
-/// part of the fit.
-double gathering_cycles(const OperandLoaders& operand) {
-  constexpr double kCyclesPerLine = 8;
+double gathering_cycles(const OperandLoaders& operand, const CostConstants& costs) {
+  // An index along K sends the producer to new lines at every step. This was measured on an H200, and is not
+  // part of the fit.
+  constexpr double kCyclesPerNewLine = 8;
   const auto* const loader = std::get_if<tile::GatherLoader>(&operand.values);
-  return loader != nullptr && loader->transposed
-             ? kCyclesPerLine * loader->panel_bytes() * loader->panels / tile::kLineBytes
-             : 0;
+  if (loader == nullptr) return 0;
+  const double lines = 1.0 * loader->panel_bytes() * loader->panels / tile::kLineBytes;
+  return loader->transposed ? kCyclesPerNewLine * lines
+                            : costs.wgmma_gather + costs.wgmma_gathered_line * lines;
 }
 
 /// One of a chunk's sums. This was measured on an H200, and is not part of the fit.
@@ -166,8 +167,9 @@ double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const
   const CostConstants& costs = gpu.costs;
   const tile::Shape& shape = launch.shape;
   const bool decodes = shape.code != tile::Code::none;
-  const double busy = std::max({multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows(),
-                                gathering_cycles(segment.left), gathering_cycles(segment.right)});
+  const double busy =
+      std::max({multiply_cycles(launch, gpu) + costs.wgmma_step_row * shape.tile_rows(),
+                gathering_cycles(segment.left, costs), gathering_cycles(segment.right, costs)});
   if (!decodes && shape.chunk_steps != 1) return busy;
   // A warpgroup that waits for its chunk leaves the tensor cores to the others, unless it is their turn
   // alone.
