@@ -9,7 +9,7 @@ from manual import ROOT
 
 TOOL = ROOT / "build/release/bin/cost_model"
 HEADER = ROOT / "src/gpu/plan/cost_constants.hpp"
-TIMINGS = (ROOT / "tools/cost_model/h100.tsv").read_text()
+TIMINGS = "".join((ROOT / f"tools/cost_model/{card}.tsv").read_text() for card in ("h100", "h200"))
 VALUE = re.compile(r"(?<== )[\d.e+-]+(?=;)")
 
 

@@ -70,7 +70,7 @@ Column residuals(const std::vector<Race>& races, const Constants& constants) {
   std::vector<double> all;
   for (const Race& race : races) {
     // Models spend their time in large products.
-    const double importance = race.log_ns.min() > std::log(60e3) ? 1.5 : 1;
+    const double importance = std::clamp(std::pow(std::exp(race.log_ns.min()) / 10e3, 0.25), 1.0, 2.5);
     const Column estimates = race.log_estimates(constants);
     const Column errors = estimates - race.log_ns;
     const Column slowdowns = race.log_ns - race.log_ns.min();

@@ -30,6 +30,12 @@ double math_rate(const Launch& launch, const Gpu& gpu) {
   return is_f64 ? gpu.f64_tensor_rate : gpu.tensor_rate * 2 / real(bytes_of(launch.work->dtype()));
 }
 
+/// Bytes in a cycle. Within a generation, a larger cache has more slices.
+double l2_rate(const Gpu& gpu) {
+  const Gpu typical = typical_gpu(gpu.capability);
+  return gpu.costs.l2_rate * typical.sms * real(gpu.l2_bytes) / real(typical.l2_bytes);
+}
+
 class Estimate {
  public:
   Estimate(const Launch& launch, const Gpu& gpu, int sms)
@@ -47,14 +53,16 @@ class Estimate {
     const double needed_ns = memory_traffic() / gpu_.memory_bytes_per_ns / costs_.memory_efficiency;
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
-    const double memory_ns = needed_ns + added_memory_traffic() / gpu_.memory_bytes_per_ns;
-    const double l2_cycles = (1 + streamed_share()) * operand_traffic() / (costs_.l2_rate * gpu_.sms);
+    const double idle_share = std::max(1 - real(launch_.blocks()) / gpu_.sms, 0.0);
+    const double memory_ns =
+        needed_ns * (1 + costs_.idle_sms * idle_share) + added_memory_traffic() / gpu_.memory_bytes_per_ns;
+    const double l2_cycles = (1 + streamed_share()) * operand_traffic() / l2_rate(gpu_);
     const double sm_ns = (blend(sm_cycles(), l2_cycles) + throttled_cycles()) / gpu_.cycles_per_ns;
     const double tail_ns = (epilogue_cycles() + fix_up_cycles()) / gpu_.cycles_per_ns;
     const double overlapped_ns = blend(sm_ns + (1 - costs_.bare_tail) * tail_ns, memory_ns) +
                                  costs_.imperfect_overlap * std::min(sm_ns, memory_ns);
     const double slowdown =
-        (launch_.is_short_of_registers ? kSpilling : 1) * (shape_.prefetches ? costs_.crowding : 1);
+        (launch_.is_short_of_registers ? kSpilling : 1) * (shares_sms() ? costs_.crowding : 1);
     return start_ns() + slowdown * overlapped_ns + costs_.bare_tail * tail_ns + fold_ns();
   }
 
@@ -125,6 +133,16 @@ class Estimate {
                                            : 1;
   }
 
+  /// The same for the L2 cache when lines lie a round number of bytes apart, once blocks have left their
+  /// first tiles and no longer keep in step.
+  [[nodiscard]] double aliasing(const tile::Loader& loader) const {
+    constexpr std::int64_t kRoundBytes = 512;
+    if (loader.tensor.tma_rank == 0 || pitch_bytes(loader.tensor) % kRoundBytes != 0) return 1;
+    const double turns =
+        real(schedule_.shares + schedule_.tiles - schedule_.split_tiles) * launch_.sweep_length;
+    return 1 + costs_.round_pitch * std::max(1 - schedule_.workers / turns, 0.0);
+  }
+
   /// Of one step.
   [[nodiscard]] double load_cycles(const OperandLoaders& operand) const {
     const tile::Loader& loader = operand.loader();
@@ -141,8 +159,7 @@ class Estimate {
   }
 
   [[nodiscard]] double step_cycles(const SegmentPlan& segment, double neighbours) const {
-    const double signals = costs_.remote_signal * shape_.map.warps() * (shape_.cluster_size() - 1);
-    const double loads = load_cycles(segment.left) + load_cycles(segment.right) + signals;
+    const double loads = load_cycles(segment.left) + load_cycles(segment.right);
     return blend(std::max(launch_.loop->step_cycles(launch_, segment, gpu_, neighbours), loads),
                  costs_.load_latency / launch_.steps_in_flight / neighbours);
   }
@@ -190,7 +207,7 @@ class Estimate {
     // A sweep's ports have their work for each row of a tile, and next to none for a subtile.
     const double ports = real(std::ssize(step.loads) + std::ssize(step.reductions)) *
                          (shape_.sweeps ? map.rows.per_thread() : map.subtiles());
-    return costs_.epilogue + selection_cycles() + costs_.subtile * map.subtiles() + costs_.port * ports +
+    return selection_cycles() + costs_.subtile * map.subtiles() + costs_.port * ports +
            each * map.rows.extent() * map.columns.extent();
   }
 
@@ -252,7 +269,8 @@ class Estimate {
     const double columns =
         real(grid.columns * shape_.right_panels * tiles_down) * (merges ? costs_.merged_loads : 1);
     const auto bytes = [&](const OperandLoaders& operand) {
-      return element_bytes(operand.loader()) * straddling(operand.loader());
+      const tile::Loader& loader = operand.loader();
+      return element_bytes(loader) * straddling(loader) * aliasing(loader);
     };
     return real(work_.step.batches) *
            over_segments([&](const SegmentPlan& segment, const tile::KSegment& extents) {
@@ -311,7 +329,8 @@ class Estimate {
   [[nodiscard]] double start_ns() const {
     if (!launch_.loop->uses_tma) return costs_.vector_launch;
     const int blocks = launch_.blocks();
-    const bool some_wait = shares_sms() && blocks > sms_ && blocks < 2 * sms_;
+    const int places = usable_sms(sms_, launch_.cluster_blocks());
+    const bool some_wait = shape_.prefetches && blocks > places && blocks < 2 * places;
     return costs_.tma_launch + costs_.cluster_launch * std::log2(launch_.cluster_blocks()) +
            (some_wait ? costs_.late_blocks : 0) - (shape_.prefetches ? costs_.early_start : 0);
   }
@@ -327,8 +346,7 @@ class Estimate {
   [[nodiscard]] double throttled_cycles() const {
     const double products =
         elements() * work_.step.product->panels() * real(work_.typical(tile::GroupAxis::k, work_.k()));
-    const double loading = costs_.l2_energy * operand_traffic() / costs_.l2_rate;
-    return (costs_.math_energy * products / math_rate(launch_, gpu_) + loading) / gpu_.sms;
+    return costs_.math_energy * products / math_rate(launch_, gpu_) / gpu_.sms;
   }
 
   const Launch& launch_;

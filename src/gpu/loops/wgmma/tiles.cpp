@@ -44,7 +44,7 @@ class FillingTiles {
         is_transposed_(is_transposed((swaps ? list.work.first().left : list.work.first().right).map())) {}
 
   void offer(TileFamily family) const {
-    if (family.rows >= 2 * std::max<std::int64_t>(extents_[0], kWarpgroupRows)) return;
+    if (family.rows >= 2 * extents_[0]) return;
     // Narrow slabs load slowly, and narrow subtiles store slowly.
     for (const int unit : {16, 32, 64}) offer(filling_tile(family, unit, kAlone), kAlone);
     for (const Cluster cluster : kClusters)
@@ -90,6 +90,8 @@ class FillingTiles {
     tile.cluster = cluster;
     list_.offer(tile, k_, swaps_);
     if (tile.rows > kWarpgroupRows || tile.columns > 2 * kWarpgroupRows) return;
+    // In decoding, the next kernel is another layer's, and its early start is worth more than stages.
+    if (tile.columns <= kWarpgroupRows && std::min(extents_[0], extents_[1]) <= kWarpgroupRows) return;
     // A small tile may take all of the shared memory, or half, so that the next kernel can start beside it.
     const int stages_in_half = kLinesInHalf / (tile.rows + tile.columns);
     tile.stages = tile.columns > kWarpgroupRows ? stages_in_half : std::min(2 * stages_in_half, kMostStages);
@@ -103,6 +105,17 @@ class FillingTiles {
   bool is_transposed_;  ///< The kernel's right operand.
 };
 
+/// Whether the epilogue loses next to nothing by a swap of the operands.
+bool transposes_cheaply(const lower::Step& step) {
+  const auto is_vector = [](const lower::Access& load) {
+    return lower::is_broadcast(load.map.row) || lower::is_broadcast(load.map.column);
+  };
+  const auto suits = [](const lower::Store& store) {
+    return bytes_of(store.target.dtype) == 2 || is_transposed(store.target.map);
+  };
+  return std::ranges::all_of(step.loads, is_vector) && std::ranges::all_of(step.stores, suits);
+}
+
 }  // namespace
 
 void list_wgmma_tiles(TileList& list) {
@@ -115,8 +128,10 @@ void list_wgmma_tiles(TileList& list) {
   const std::optional<bool>& pinned = list.pinned.swap_operands;
   for (const bool swaps : {false, true}) {
     if (pinned.value_or(swaps) != swaps) continue;
-    if (!swaps || list.extents(false)[0] <= kFewRows || pinned) list.offer(kWgmmaTiles, k, swaps);
-    if (list.work.ragged() != RaggedAxis::none) continue;
+    const bool is_natural = !swaps || list.extents(false)[0] <= kFewRows || pinned;
+    if (is_natural) list.offer(kWgmmaTiles, k, swaps);
+    if (list.work.ragged() != RaggedAxis::none || !(is_natural || transposes_cheaply(list.work.step)))
+      continue;
     for (const TileFamily& family : kTileFamilies) FillingTiles(list, k, swaps).offer(family);
   }
 }

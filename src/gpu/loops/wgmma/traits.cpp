@@ -175,7 +175,8 @@ double wgmma_step_cycles(const Launch& launch, const SegmentPlan& segment, const
   // alone.
   const double adding =
       shape.chunk_steps > 0 ? shape.tile_rows() * shape.tile_columns() / kLanes * cycles_to_add(segment) : 0;
-  const double decoding = adding + (decodes ? shape.tile_rows() * costs.wgmma_decoded_row : 0);
+  const double decoding =
+      decodes ? costs.wgmma_scaled_sum * adding + costs.wgmma_decoded_row * shape.tile_rows() : adding;
   const double warpgroups = neighbours * shape.map.warps() / tile::kWarpgroupWarps;
   return blend(blend(busy, decoding), (busy + decoding) / warpgroups + costs.wgmma_chunk_wait / neighbours);
 }
