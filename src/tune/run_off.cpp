@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -11,6 +12,7 @@ namespace fusemm::tune {
 namespace {
 
 constexpr std::size_t kMostChallengers = 4;
+constexpr int kMostOfAFamily = 2;
 /// Long turns do not reverse a larger lead.
 constexpr double kSureLead = 1.12;
 constexpr double kLeastGain = 0.01;
@@ -42,6 +44,11 @@ std::vector<Finalist> finalists_of(std::span<const Entrant> entrants) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order.begin() + 1, order.end(), {},
                            [&](std::size_t i) { return entrants[i].seconds; });
+  std::map<std::size_t, int> challengers;
+  const auto is_surplus = [&](std::size_t i) {
+    return i > 0 && ++challengers[entrants[i].family] > kMostOfAFamily;
+  };
+  std::erase_if(order, is_surplus);
   order.resize(std::min(order.size(), 1 + kMostChallengers));
   const double best = std::ranges::min(entrants, {}, &Entrant::seconds).seconds;
   std::vector<Finalist> finalists;

@@ -15,6 +15,7 @@ namespace fusemm::tune {
 struct Entrant {
   std::function<void()> run;
   double seconds = 0;
+  std::size_t family = 0;  ///< Entrants of one family draw much the same power.
 };
 
 /// The seconds of one run of each. Each runs for `settling_seconds`, and is then timed for as long. Every

@@ -97,7 +97,8 @@ class Search {
     const std::vector<double> heats =
         race(rig_, runs, runs.size() > 1 ? kSecondsAtLevel.at(level - 1) : 0, &progress_);
     std::vector<Entrant> entrants;
-    for (std::size_t index = 0; index < runs.size(); ++index) entrants.push_back({runs[index], heats[index]});
+    for (std::size_t index = 0; index < runs.size(); ++index)
+      entrants.push_back({runs[index], heats[index], first_with_tiles_of(candidates_[index])});
     auto [winner, seconds] = run_off(rig_, entrants, &progress_);
     const auto sets = static_cast<double>(inputs.sets.size());
     for (std::size_t index = 0; index < seconds.size(); ++index) {
@@ -116,6 +117,13 @@ class Search {
   }
 
  private:
+  [[nodiscard]] std::size_t first_with_tiles_of(const Trial& candidate) const {
+    const auto is_alike = [&](const Trial& other) {
+      return std::ranges::equal(other.choices, candidate.choices, {}, &Config::tile, &Config::tile);
+    };
+    return std::ranges::find_if(candidates_, is_alike) - candidates_.begin();
+  }
+
   ScratchResults::Sample run_once(const target::Kernel& kernel) {
     if (kernel.workspace_bytes() > workspace_bytes_) {
       workspace_ = rig_.allocate(kernel.workspace_bytes());

@@ -17,7 +17,7 @@ SCHEDULES = {
     "wgmma_cooperative": {"mainloop": "wgmma", "tile": (128, 256, 64), "cluster": (2, 1)},
     "wgmma_pingpong": {"mainloop": "wgmma", "tile": (128, 128, 64), "pingpong": True, "cluster": (1, 2)},
     "wgmma_three_warpgroups": {"mainloop": "wgmma", "tile": (192, 96, 64), "cluster": (2, 2)},
-    "wgmma_cluster_of_eight": {"mainloop": "wgmma", "tile": (64, 64, 64), "cluster": (2, 4)},
+    "wgmma_four_in_a_row": {"mainloop": "wgmma", "tile": (64, 64, 64), "cluster": (1, 4)},
     "wgmma_swapped_split": {"mainloop": "wgmma", "tile": (16, 128, 64), "swap_operands": True, "split_k": 3},
     "wgmma_split_in_cluster": {"tile": (64, 64, 64), "split_k": 3, "split_in_cluster": True},
     "wgmma_swapped_split_in_cluster": {
@@ -54,7 +54,7 @@ def test_every_schedule_under_a_full_epilogue(gpu, name, m, n):
 
 @pytest.mark.parametrize(
     ("width", "cluster"),
-    [(16, (1, 1)), (16, (4, 1)), (32, (2, 1)), (48, (4, 2)), (96, (1, 2)), (160, (2, 4)), (208, (1, 1))],
+    [(16, (1, 1)), (16, (4, 1)), (32, (2, 1)), (48, (2, 1)), (96, (1, 2)), (160, (2, 2)), (208, (1, 1))],
 )
 def test_a_transposed_operand_fills_a_tile_that_is_no_multiple_of_64(gpu, width, cluster):
     x, w = gpu.grid(200, 264, dtype=torch.bfloat16), gpu.grid(200, 2 * width + 8, dtype=torch.bfloat16)

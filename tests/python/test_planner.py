@@ -44,7 +44,7 @@ def test_the_report_gives_the_choice_and_ranks_the_others():
         ({"mainloop": "wgmma", "tile": (128, 128, 32)}, "its tiles have a K of 64"),
         ({"mainloop": "wgmma", "tile": (256, 256, 64)}, "accumulators and codes in registers"),
         ({"mainloop": "wgmma", "tile": (128, 256, 64), "stages": 9}, "bytes of shared memory"),
-        ({"mainloop": "wgmma", "cluster": (3, 1)}, "a cluster has 1, 2, 4 or 8 blocks"),
+        ({"mainloop": "wgmma", "cluster": (3, 1)}, "a cluster has 1, 2 or 4 blocks"),
         ({"mainloop": "mma", "tile": (96, 64, 64)}, "powers of two"),
         ({"mainloop": "mma", "stages": 1}, "two stages or more"),
         ({"mainloop": "mma", "pingpong": True}, "only wgmma has a ping-pong schedule"),

@@ -185,6 +185,14 @@ Entrant throttling(FakeDevice& device, double cool, double hot) {
   return {[&device, cool, hot] { device.clock += device.clock > 0.002 ? hot : cool; }, cool};
 }
 
+TEST(RunOff, OneFamilyDoesNotFillTheField) {
+  FakeDevice device({});
+  std::vector entrants(6, throttling(device, 1e-3, 1.1e-3));
+  entrants.push_back(throttling(device, 1.05e-3, 1e-3));
+  entrants.back().family = 1;
+  EXPECT_EQ(run_off(device, entrants).winner, 6);
+}
+
 TEST(RunOff, LongTurnsDecideBetweenCloseEntrants) {
   FakeDevice device({});
   const Entrant steady = throttling(device, 1e-3, 1e-3);

@@ -31,7 +31,7 @@ constexpr TileFamily kTileFamilies[] = {{64, 256}, {128, 256}, {128, 208, true},
 
 using Cluster = std::array<int, 2>;
 constexpr Cluster kAlone{1, 1};
-constexpr Cluster kClusters[] = {{2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {4, 2}, {2, 4}};
+constexpr Cluster kClusters[] = {{2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
 /// Offers tiles whose last wave leaves few SMs idle.
 class FillingTiles {
@@ -73,14 +73,11 @@ class FillingTiles {
     return best;
   }
 
-  /// Clusters of more than two blocks leave SMs idle, which only a single wave can afford. Every warp signals
-  /// every block at each step, so clusters of eight are for tiles of one warpgroup.
+  /// Clusters of four leave SMs idle, which only a single wave can afford. Ping-pong needs a second wave.
   [[nodiscard]] bool suits(TileChoice tile, Cluster cluster) const {
-    const int size = cluster[0] * cluster[1];
     if (extents_[0] <= (cluster[0] - 1) * tile.rows || extents_[1] <= (cluster[1] - 1) * tile.columns)
       return false;
-    if (waves(tile, cluster) > 1) return size <= 2;
-    return !tile.pingpong && (size <= 4 || tile.rows == kWarpgroupRows);
+    return waves(tile, cluster) > 1 ? cluster[0] * cluster[1] <= 2 : !tile.pingpong;
   }
 
   void offer(TileChoice tile, Cluster cluster) const {

@@ -102,8 +102,7 @@ void share_registers(Launch& launch) {
 }
 
 void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
-  constexpr int kLongestClusterSide = 4;
-  constexpr int kLargestCluster = 8;
+  constexpr int kLargestCluster = 4;
   constexpr int kMostInClusterSum = 64;
   constexpr int kHalvedAccumulators = 128;
   const Work& work = *launch.work;
@@ -127,9 +126,9 @@ void fit_wgmma(Launch& launch, Config& config, const Setting& setting) {
     shape.chunk_pieces = 2;
   shape.cluster_rows = (*config.cluster)[0];
   shape.cluster_columns = (*config.cluster)[1];
-  require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLongestClusterSide &&
+  require(std::max(shape.cluster_rows, shape.cluster_columns) <= kLargestCluster &&
               kLargestCluster % shape.cluster_size() == 0,
-          "a cluster has 1, 2, 4 or 8 blocks, and at most 4 along a side");
+          "a cluster has 1, 2 or 4 blocks");
   require(shape.split != tile::Split::cluster || (shape.cluster_size() == 1 && shape.consumers == 1 &&
                                                   shape.accumulators() <= kMostInClusterSum),
           "a split inside a cluster takes no multicast or ping-pong, and up to {} accumulators in a thread",
