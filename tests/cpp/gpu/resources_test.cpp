@@ -123,7 +123,7 @@ const Case kCases[] = {
     {"AmpereTf32", 80, "mainloop=mma", kTransposed, DType::f32, Precision::tf32},
     {"AmpereInt4", 80, "mainloop=mma", kPlain, DType::f16, Precision::strict, CodeType::int4},
     {"SmallAmpereResidual", 86, "mainloop=mma", kResidual},
-    {"AdaGatedSplit", 89, "mainloop=mma split_k=2", kGated},
+    {"AdaGatedSplit", 89, "mainloop=mma tile=256x128x64 split_k=2", kGated},
     {"BlackwellMaxima", 120, "mainloop=mma", kMaxima, DType::f16},
     {"BlackwellGated", 120, "mainloop=mma", kGated},
     {"SimtResidual", 90, "mainloop=simt", kResidual, DType::f32},
