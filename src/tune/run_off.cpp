@@ -44,15 +44,15 @@ std::vector<Finalist> finalists_of(std::span<const Entrant> entrants) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order.begin() + 1, order.end(), {},
                            [&](std::size_t i) { return entrants[i].seconds; });
-  std::map<std::size_t, int> challengers;
-  const auto is_surplus = [&](std::size_t i) {
-    return i > 0 && ++challengers[entrants[i].family] > kMostOfAFamily;
-  };
-  std::erase_if(order, is_surplus);
-  order.resize(std::min(order.size(), 1 + kMostChallengers));
+  std::vector<std::size_t> field{0};
+  std::map<std::size_t, int> family_sizes;
+  for (const std::size_t index : std::span(order).subspan(1)) {
+    if (field.size() <= kMostChallengers && ++family_sizes[entrants[index].family] <= kMostOfAFamily)
+      field.push_back(index);
+  }
   const double best = std::ranges::min(entrants, {}, &Entrant::seconds).seconds;
   std::vector<Finalist> finalists;
-  for (const std::size_t index : order) {
+  for (const std::size_t index : field) {
     if (entrants[index].seconds <= kSureLead * best) finalists.push_back({index});
   }
   return finalists;

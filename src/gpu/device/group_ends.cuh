@@ -46,16 +46,6 @@ struct GroupEnds {
         group < params.grid.groups.count ? static_cast<i64>(*Ends::entry(params, group, 0, 0)) : -1;
     return end >= 0 && end <= extent() ? static_cast<Index>(end) : -1;
   }
-
-  /// Over the lanes up to this one.
-  static FUSEMM_INLINE u32 running_sum(u32 value) {
-#pragma unroll
-    for (int distance = 1; distance < tile::kWarpSize; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value += earlier;
-    }
-    return value;
-  }
 };
 
 }  // namespace fusemm::device

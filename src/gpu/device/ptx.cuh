@@ -22,6 +22,17 @@ inline constexpr u32 kAllLanes = 0xffffffff;
 
 FUSEMM_INLINE int lane_index() { return threadIdx.x % tile::kWarpSize; }
 
+/// By a whole warp: the sum over the lanes up to this one.
+template <class T>
+FUSEMM_INLINE T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < tile::kWarpSize; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 /// The shuffle tells the compiler that the value is the same throughout the warp.
 FUSEMM_INLINE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / tile::kWarpSize, 0); }
 

@@ -138,8 +138,7 @@ class Estimate {
   [[nodiscard]] double aliasing(const tile::Loader& loader) const {
     constexpr std::int64_t kRoundBytes = 512;
     if (loader.tensor.tma_rank == 0 || pitch_bytes(loader.tensor) % kRoundBytes != 0) return 1;
-    const double turns =
-        real(schedule_.shares + schedule_.tiles - schedule_.split_tiles) * launch_.sweep_length;
+    const double turns = real(schedule_.turns()) * launch_.sweep_length;
     return 1 + costs_.round_pitch * std::max(1 - schedule_.workers / turns, 0.0);
   }
 
@@ -237,8 +236,7 @@ class Estimate {
     // Blocks that fit beside each other make up for a group of SMs that its clusters do not fill.
     const int cluster = shape_.prefetches ? shape_.cluster_size() : launch_.cluster_blocks();
     const std::int64_t places = usable_sms(sms_, cluster) / shape_.cluster_size();
-    const std::int64_t turns =
-        launch_.sweep_length * ceil_div(schedule_.shares + schedule_.tiles - schedule_.split_tiles, places);
+    const std::int64_t turns = launch_.sweep_length * ceil_div(schedule_.turns(), places);
     const std::int64_t shares = std::min(ceil_div(schedule_.shares, places), turns);
     const double tiles = real(turns - shares) + real(shares * ceil_div(schedule_.share_numerator.value,
                                                                        schedule_.share_denominator.value)) /

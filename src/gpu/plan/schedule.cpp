@@ -233,7 +233,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   if (work.step.product) require_whole_scaled_segment(launch, config);
 
   // Blocks without a pipeline that runs from tile to tile are better handed out by the hardware.
-  const std::int64_t turns = std::int64_t{schedule.shares} + schedule.tiles - schedule.split_tiles;
+  const std::int64_t turns = schedule.turns();
   require(turns <= kLargestCount, "it has too many tiles");
   const bool persists = launch.loop->uses_tma || setting.max_sms > 0;
   // The fewest workers that need no further round keep in step, and so share more of what they load.

@@ -36,6 +36,8 @@ struct TileSchedule {
   [[nodiscard]] constexpr int share_of(int step) const {
     return share_numerator.quotient((step + 1) * static_cast<int>(share_denominator.value) - 1);
   }
+  /// What the workers take in turn: the shares, and the tiles that stay whole.
+  [[nodiscard]] constexpr i64 turns() const { return i64{shares} + tiles - split_tiles; }
   /// Whether some shares run on from one tile into the next.
   [[nodiscard]] constexpr bool streams() const { return split_tiles > 0 && shares % split_tiles != 0; }
   /// Partial sums of tile t from share s go to slot s + t.

@@ -134,12 +134,7 @@ class ListsKernel {
     int before = places.batch * places.columns + *earlier_members();
     for (int place = lane_index(); place < Run::kCount; place += tile::kWarpSize) {
       const int count = starts()[place];
-      int through = count;
-#pragma unroll
-      for (int distance = 1; distance < tile::kWarpSize; distance *= 2) {
-        const int theirs = __shfl_up_sync(kAllLanes, through, distance);
-        if (lane_index() >= distance) through += theirs;
-      }
+      const int through = running_sum(count);
       starts()[place] = before + through - count;
       if (places.first + place <= extent) table[places.first + place] = starts()[place];
       before += __shfl_sync(kAllLanes, through, tile::kWarpSize - 1);

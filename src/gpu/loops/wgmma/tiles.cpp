@@ -129,7 +129,8 @@ void list_wgmma_tiles(TileList& list) {
     if (is_natural) list.offer(kWgmmaTiles, k, swaps);
     if (list.work.ragged() != RaggedAxis::none || !(is_natural || transposes_cheaply(list.work.step)))
       continue;
-    for (const TileFamily& family : kTileFamilies) FillingTiles(list, k, swaps).offer(family);
+    const FillingTiles filling(list, k, swaps);
+    for (const TileFamily& family : kTileFamilies) filling.offer(family);
   }
 }
 

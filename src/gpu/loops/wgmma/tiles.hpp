@@ -6,7 +6,6 @@
 namespace fusemm::gpu {
 
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWidestInstruction = 256;
 
 void list_wgmma_tiles(TileList& list);
 

@@ -8,6 +8,8 @@
 namespace fusemm::gpu {
 namespace {
 
+constexpr int kWidestInstruction = 256;
+
 bool wgmma_wants_pack(const lower::Operand& operand, std::int64_t rows, RaggedAxis ragged,
                       const Memory& memory) {
   const bool transposed = is_transposed(operand.map());
