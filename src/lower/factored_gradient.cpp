@@ -1,10 +1,12 @@
 // The product's epilogue stores exp(scores - shift). A row's maximum is not known yet, so the shift comes
 // from a sample of the row. The row scales then go to the other operand of the products that follow, or to
-// their epilogues. If a sample was too low, or any number is out of range,
-// conditional steps write the gradient itself.
+// their epilogues. Label smoothing adds a term of rank one, whose products are sums of the other operand.
+// If a sample was too low, or any number is out of range, conditional steps write the gradient itself.
 #include "lower/factored_gradient.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <map>
 
 #include "core/dtype.hpp"
@@ -46,44 +48,85 @@ std::optional<ir::NodeId> largest_operand(const ir::Graph& graph) {
   return largest;
 }
 
-/// A matrix, and a view of its scales that has size 1 along its columns.
+/// unscaled * scale + offset. All have one rank, and size 1 along the axes on which they do not vary.
 struct ScaledMatrix {
   Value unscaled;
   Value scale;
+  std::optional<RankOne> offset;
+
+  [[nodiscard]] Value value() const {
+    const Value scaled = unscaled * scale;
+    return ir::promote(offset ? scaled + offset->by_row * offset->by_column : scaled, unscaled.dtype());
+  }
+
+  [[nodiscard]] ScaledMatrix permuted(const Dims& order) const {
+    ScaledMatrix view{permute(unscaled, order), permute(scale, order)};
+    if (offset) view.offset = {permute(offset->by_row, order), permute(offset->by_column, order)};
+    return view;
+  }
+
+  /// The columns are the last axis, before and after.
+  [[nodiscard]] ScaledMatrix reshaped(const Dims& shape) const {
+    const Dims column = ir::spliced(shape, shape.size() - 1, 1, {1});
+    ScaledMatrix view{reshape(unscaled, shape), reshape(scale, column)};
+    Dims row = shape;
+    std::ranges::fill(row, 1);
+    row[row.size() - 1] = -1;
+    if (offset) view.offset = {reshape(offset->by_row, column), reshape(offset->by_column, row)};
+    return view;
+  }
 };
+
+/// The product of `term`, on `side`, with `other`: one weighted sum along K, which each row or column scales.
+Value rank_one_product(const RankOne& term, int side, const Value& other) {
+  Value summed = ir::promote(other, term.by_row.dtype());
+  Value outside = 1;
+  for (const Value& factor : {term.by_row, term.by_column}) {
+    if (factor.size(side == 0 ? -1 : -2) > 1)
+      summed = summed * transpose(factor);
+    else
+      outside = outside * factor;
+  }
+  return outside * sum(summed, {side == 0 ? -2 : -1}, true);
+}
+
+/// The product `node`, with `matrix` on `side`. Its scales go to the other operand, or to the result.
+Value scaled_product(const ir::Node& node, std::vector<Value> operands, int side, const ScaledMatrix& matrix,
+                     bool scales_along_k) {
+  const Value other = operands[1 - side];
+  operands[side] = matrix.unscaled;
+  if (scales_along_k)
+    operands[1 - side] = ir::promote(other * transpose(matrix.scale), matrix.unscaled.dtype());
+  Value product = ir::make(node, operands);
+  if (!scales_along_k) product = product * matrix.scale;
+  if (matrix.offset) product = product + rank_one_product(*matrix.offset, side, other);
+  return ir::promote(product, node.dtype);
+}
 
 /// The graph's results, with `whole` in place of the node `gradient`. Its scales move past the products.
 std::vector<Value> with_scales_moved(const ir::Graph& graph, ir::NodeId gradient, const ScaledMatrix& whole) {
+  const std::int64_t columns = whole.unscaled.size(-1);
   std::map<ir::NodeId, ScaledMatrix> views;
-  const auto view = [&](ir::NodeId id, const ScaledMatrix& matrix) {
-    views.emplace(id, matrix);
-    return ir::promote(matrix.unscaled * matrix.scale, matrix.unscaled.dtype());
-  };
-  const auto reshaped = [&](ir::NodeId id, const ScaledMatrix& matrix) {
-    const Dims& shape = graph.nodes[id].shape;
-    return view(id, {reshape(matrix.unscaled, shape),
-                     reshape(matrix.scale, ir::spliced(shape, shape.size() - 1, 1, {1}))});
-  };
-  return ir::rewritten(graph, [&](ir::NodeId id, std::vector<Value> operands) {
+  return ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
     const ir::Node& node = graph.nodes[id];
-    if (id == gradient) return reshaped(id, whole);
+    const auto view = [&](const ScaledMatrix& matrix) {
+      return views.emplace(id, matrix).first->second.value();
+    };
+    if (id == gradient) return view(whole.reshaped(node.shape));
     for (int side = 0; side < std::ssize(operands); ++side) {
       const auto found = views.find(node.operands.at(side));
       if (found == views.end()) continue;
-      const auto& [unscaled, scale] = found->second;
-      if (node.op == ir::Op::permute)
-        return view(id, {permute(unscaled, node.attributes), permute(scale, node.attributes)});
+      const auto& [unscaled, scale, offset] = found->second;
+      if (node.op == ir::Op::permute) return view(found->second.permuted(node.attributes));
       if (node.op == ir::Op::reshape && !node.shape.empty() && scale.size(-1) == 1 &&
           element_count(node.shape) / row_length(node) == element_count(scale.shape()) &&
-          unscaled.size(-1) == whole.unscaled.size(-1) && unscaled.size(-1) == row_length(node))
-        return reshaped(id, found->second);
-      if (node.op != ir::Op::matmul) break;
-      operands[side] = unscaled;
-      const bool runs_along_k = unscaled.size(side == 0 ? -1 : -2) != whole.unscaled.size(-1) ||
-                                scale.size(side == 0 ? -1 : -2) > 1;
-      if (!runs_along_k) return ir::promote(ir::make(node, operands) * scale, node.dtype);
-      operands[1 - side] = ir::promote(operands[1 - side] * transpose(scale), unscaled.dtype());
-      break;
+          unscaled.size(-1) == columns && row_length(node) == columns)
+        return view(found->second.reshaped(node.shape));
+      // With the columns as a batch, the scales vary along both of the operand's axes.
+      if (node.op != ir::Op::matmul || (scale.size(-1) > 1 && scale.size(-2) > 1)) break;
+      const int k = side == 0 ? -1 : -2;
+      return scaled_product(node, operands, side, found->second,
+                            unscaled.size(k) != columns || scale.size(k) > 1);
     }
     return ir::make(node, operands);
   });
@@ -160,21 +203,37 @@ std::vector<Value> factored_values(const Value& gradient, const RowFactors& fact
                   (abs(scale) <= kGreatestScale) & ((abs(scale) >= kLeastScale) | (scale == 0));
   Value exception = scale;
   Value column = scale;
+  std::optional<Value> cancellation;
   if (factors.exception) {
     const auto& [mask, label] = *factors.exception;
-    const Value element = wide(ir::picked(gradient, mask), shift.shape());
-    exception = cast(where(element == 0, 0, element / scale), gradient.dtype());
+    Value element = wide(ir::picked(gradient, mask), shift.shape());
     column = clamp(label, 0, matrix[1] - 1);
+    Value least_dominant = kLeastScale;
+    if (factors.offset) {
+      const auto& [by_row, by_column] = *factors.offset;
+      const Value norm = abs(by_row) * sqrt(mean(square(by_column)) * matrix[1]);
+      // The powers are rounded before the offset is added. That is as good as rounding the sum while the
+      // offset's norm is under the gradient's, of which the labels' elements are a part.
+      cancellation = norm - abs(element);
+      element =
+          element - by_row * (by_column.size(1) == 1 ? by_column : take_along_dim(by_column, column, 1));
+      least_dominant = maximum(norm * std::sqrt(matrix[1]) / abs(scale), kLeastScale);
+    }
+    exception = cast(where(element == 0, 0, element / scale), gradient.dtype());
     is_safe = is_safe & (abs(exception) <= kGreatestScale) & (column == label);
-    // The label's element dominates its row, so the scale is adjusted to undo that element's rounding.
-    scale = where(abs(exception) >= kLeastScale, element / exception, scale);
+    // Where the label's element dominates its row, the scale is adjusted to undo that element's rounding.
+    scale = where(abs(exception) >= least_dominant, element / exception, scale);
   }
+  const Value is_unsafe =
+      cancellation ? cast(~(sum(where(is_safe, *cancellation, std::numeric_limits<double>::infinity())) <= 0),
+                          DType::i32)
+                   : amax(cast(~is_safe, DType::i32));
   return {reshape(gradient, matrix),
           powers * factors.rest,
           factors.largest,
           sum(powers, {1}, true),
           scale,
-          amax(cast(~is_safe, DType::i32)),
+          is_unsafe,
           exception,
           column};
 }
@@ -259,10 +318,11 @@ std::optional<Draft> draft_factored(const Problem& problem, const Drafter& draft
   const Window scale = assembly.add_temporary(sampled.dtype, column);
   const Window is_unsafe = assembly.add_temporary(DType::i32, {});
   std::vector<Value> made = factored_values(values[*gradient], *factors, shift);
-  const Value final_scale = where(assembly.read(is_unsafe) != 0, 1, assembly.read(scale));
-  made.push_back(assembly.read(unscaled));
-  std::ranges::copy(with_scales_moved(graph, *gradient, {made[kStored], final_scale}),
-                    std::back_inserter(made));
+  const Value is_whole = assembly.read(is_unsafe) != 0;
+  ScaledMatrix stored{assembly.read(unscaled), where(is_whole, 1, assembly.read(scale)), factors->offset};
+  if (stored.offset) stored.offset->by_row = where(is_whole, 0, stored.offset->by_row);
+  made.push_back(stored.unscaled);
+  std::ranges::copy(with_scales_moved(graph, *gradient, stored), std::back_inserter(made));
   for (const ir::NodeId id : factors->normalisers) made.push_back(values[id]);
   const ir::Graph factored = ir::flattened(made);
   const std::optional<std::vector<ir::NodeId>> statistics = statistics_of(factored);

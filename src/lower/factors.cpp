@@ -18,6 +18,47 @@ struct Monomial {
   bool is_zero = false;
 };
 
+/// A sum of terms that differ in their factors. It is empty for a node of any other form.
+using Polynomial = std::vector<Monomial>;
+
+constexpr std::size_t kMostTerms = 2;
+constexpr std::size_t kMostFactors = 8;
+
+bool is_column(const Polynomial& terms) { return terms.size() == 1 && terms[0].factors.empty(); }
+
+Polynomial negated(Polynomial terms) {
+  for (Monomial& term : terms) term.scale = -term.scale;
+  return terms;
+}
+
+Polynomial added(Polynomial terms, const Polynomial& others) {
+  for (const Monomial& other : others) {
+    const auto like = std::ranges::find_if(terms, [&](const Monomial& term) {
+      return term.is_zero || other.is_zero || term.factors == other.factors;
+    });
+    if (like == terms.end())
+      terms.push_back(other);
+    else
+      *like = {like->scale + other.scale, (like->is_zero ? other : *like).factors};
+  }
+  return terms.size() <= kMostTerms ? terms : Polynomial{};
+}
+
+Polynomial multiplied(Polynomial terms, const Monomial& other) {
+  for (Monomial& term : terms) {
+    term = {term.scale * other.scale, term.factors};
+    std::ranges::copy(other.factors, std::back_inserter(term.factors));
+    std::ranges::sort(term.factors);
+    if (term.factors.size() > kMostFactors) return {};
+  }
+  return terms;
+}
+
+Polynomial divided(Polynomial terms, const Value& column) {
+  for (Monomial& term : terms) term = {term.scale / column, term.factors};
+  return terms;
+}
+
 /// A node that needs no reduction, plus a column.
 struct Shifted {
   ir::NodeId node;
@@ -42,17 +83,17 @@ class RowFactorer {
   }
 
   [[nodiscard]] std::optional<RowFactors> factors() const {
-    const std::optional<Monomial>& whole = monomials_.back();
-    if (!whole || !is_late_.back() || has_other_mask_) return std::nullopt;
+    Polynomial terms = polynomials_.back();
+    const std::optional<RankOne> offset = mask_ ? take_rank_one(terms) : std::nullopt;
+    if (terms.size() != 1 || !is_late_.back() || has_other_mask_) return std::nullopt;
     std::optional<ir::NodeId> exponent;
     Value rest = 1;
-    for (const auto& [op, id] : whole->factors) {
+    for (const auto& [op, id] : terms[0].factors) {
       if (op == ir::Op::exp && std::exchange(exponent, id)) return std::nullopt;
-      const Value factor = ir::promote(reshape(values_[id], {rows_, columns_}), shift_.dtype());
-      if (op == ir::Op::mul) rest = rest * factor;
+      if (op == ir::Op::mul) rest = rest * matrix_of(id);
     }
     if (!exponent) return std::nullopt;
-    RowFactors found{values_[*exponent], amax(values_[*exponent], {-1}, true), rest, whole->scale};
+    RowFactors found{values_[*exponent], amax(values_[*exponent], {-1}, true), rest, terms[0].scale, offset};
     for (ir::NodeId id = 0; id < std::ssize(nodes_); ++id) {
       if (!reduces_rows_of(nodes_[id], *exponent)) continue;
       const ir::Op op = nodes_[id].op;
@@ -70,6 +111,31 @@ class RowFactorer {
 
   [[nodiscard]] bool repeats_column(ir::NodeId id) const {
     return nodes_[id].op == ir::Op::expand && values_[nodes_[id].operands[0]].size(-1) == 1;
+  }
+
+  [[nodiscard]] bool repeats_row(ir::NodeId id) const {
+    const ir::Node& node = nodes_[unaliased(id)];
+    return node.op == ir::Op::expand && row_length(nodes_[node.operands[0]]) == columns_ &&
+           element_count(nodes_[node.operands[0]].shape) == columns_;
+  }
+
+  [[nodiscard]] Value matrix_of(ir::NodeId id) const {
+    return ir::promote(reshape(values_[id], {rows_, columns_}), shift_.dtype());
+  }
+
+  /// Removes a term whose factors are the same in every row.
+  std::optional<RankOne> take_rank_one(Polynomial& terms) const {
+    const auto found = std::ranges::find_if(terms, [&](const Monomial& term) {
+      return std::ranges::all_of(term.factors, [&](const auto& factor) {
+        return factor.first == ir::Op::mul && repeats_row(factor.second);
+      });
+    });
+    if (found == terms.end()) return std::nullopt;
+    RankOne term{found->scale, full({1, 1}, 1, shift_.dtype())};
+    for (const auto& [op, id] : found->factors)
+      term.by_column = term.by_column * slice(matrix_of(id), 0, 0, 1);
+    terms.erase(found);
+    return term;
   }
 
   /// The column that the node repeats.
@@ -123,9 +189,9 @@ class RowFactorer {
     is_late_.push_back(kind == ir::OpKind::reduction || kind == ir::OpKind::selection ||
                        any_operand(node, is_late_));
     const bool counts = is_needed_[id] && is_matrix(id) && register_type(node.dtype) == shift_.dtype();
-    std::optional<Monomial> monomial = counts ? monomial_of(id) : std::nullopt;
-    if (counts && !monomial && !is_late_[id]) monomial = {ones(), {{ir::Op::mul, id}}};
-    monomials_.push_back(std::move(monomial));
+    Polynomial terms = counts ? polynomial_of(id) : Polynomial{};
+    if (counts && terms.size() != 1 && !is_late_[id]) terms = {{ones(), {{ir::Op::mul, id}}}};
+    polynomials_.push_back(std::move(terms));
     shifted_.push_back(counts ? shifted_of(id) : std::nullopt);
   }
 
@@ -137,50 +203,42 @@ class RowFactorer {
     if (is_alias(id)) return shifted_[node.operands[0]];
     for (int side = 0; side < (node.op == ir::Op::add ? 2 : node.op == ir::Op::sub ? 1 : 0); ++side) {
       const std::optional<Shifted>& inner = shifted_[node.operands.at(side)];
-      const std::optional<Monomial>& column = monomials_[node.operands.at(1 - side)];
-      if (!inner || !column || !column->factors.empty()) continue;
-      return Shifted{inner->node,
-                     node.op == ir::Op::add ? inner->offset + column->scale : inner->offset - column->scale};
+      const Polynomial& other = polynomials_[node.operands.at(1 - side)];
+      if (!inner || !is_column(other)) continue;
+      const Value& column = other[0].scale;
+      return Shifted{inner->node, node.op == ir::Op::add ? inner->offset + column : inner->offset - column};
     }
     return std::nullopt;
   }
 
-  std::optional<Monomial> monomial_of(ir::NodeId id) {
+  Polynomial polynomial_of(ir::NodeId id) {
     const ir::Node& node = nodes_[id];
     if (repeats_column(id)) {
       const std::optional<ir::Literal> literal = ir::literal_of(values_[id]);
-      return Monomial{ir::promote(column_of(id), shift_.dtype()), {}, literal && literal->real == 0};
+      return {{ir::promote(column_of(id), shift_.dtype()), {}, literal && literal->real == 0}};
     }
-    if (is_alias(id)) return monomials_[node.operands[0]];
+    if (is_alias(id)) return polynomials_[node.operands[0]];
     if (node.op == ir::Op::where) {
       const ir::NodeId mask = unaliased(node.operands[0]);
-      if (!label_of(mask)) return std::nullopt;
+      if (!label_of(mask)) return {};
       has_other_mask_ |= std::exchange(mask_, mask).value_or(mask) != mask;
-      return monomials_[node.operands[2]];
+      return polynomials_[node.operands[2]];
     }
     if (node.op == ir::Op::exp) {
       const std::optional<Shifted>& power = shifted_[node.operands[0]];
-      if (!power || !is_late_[id]) return std::nullopt;
-      return Monomial{exp(shift_ + power->offset), {{ir::Op::exp, power->node}}};
+      if (!power || !is_late_[id]) return {};
+      return {{exp(shift_ + power->offset), {{ir::Op::exp, power->node}}}};
     }
-    if (ir::info(node.op).kind != ir::OpKind::pointwise || !monomials_[node.operands[0]]) return std::nullopt;
-    const Monomial& a = monomials_[node.operands[0]].value();
-    if (node.op == ir::Op::neg) return Monomial{-a.scale, a.factors, a.is_zero};
-    if (ir::info(node.op).operands != 2 || !monomials_[node.operands[1]]) return std::nullopt;
-    return combined(node.op, a, monomials_[node.operands[1]].value());
-  }
-
-  static std::optional<Monomial> combined(ir::Op op, Monomial a, const Monomial& b) {
-    if (op == ir::Op::add || op == ir::Op::sub) {
-      if (!a.is_zero && !b.is_zero && a.factors != b.factors) return std::nullopt;
-      return Monomial{op == ir::Op::add ? a.scale + b.scale : a.scale - b.scale, (a.is_zero ? b : a).factors};
-    }
-    if (op != ir::Op::mul && (op != ir::Op::div || !b.factors.empty())) return std::nullopt;
-    std::ranges::copy(b.factors, std::back_inserter(a.factors));
-    std::ranges::sort(a.factors);
-    constexpr std::size_t kMostFactors = 8;
-    if (a.factors.size() > kMostFactors) return std::nullopt;
-    return Monomial{op == ir::Op::mul ? a.scale * b.scale : a.scale / b.scale, a.factors};
+    if (ir::info(node.op).kind != ir::OpKind::pointwise) return {};
+    const Polynomial& a = polynomials_[node.operands[0]];
+    if (node.op == ir::Op::neg) return negated(a);
+    if (ir::info(node.op).operands != 2 || a.empty() || polynomials_[node.operands[1]].empty()) return {};
+    const Polynomial& b = polynomials_[node.operands[1]];
+    if (node.op == ir::Op::add) return added(a, b);
+    if (node.op == ir::Op::sub) return added(a, negated(b));
+    if (node.op == ir::Op::mul)
+      return a.size() == 1 ? multiplied(b, a[0]) : b.size() == 1 ? multiplied(a, b[0]) : Polynomial{};
+    return node.op == ir::Op::div && is_column(b) ? divided(a, b[0].scale) : Polynomial{};
   }
 
   const std::vector<ir::Node>& nodes_;
@@ -191,7 +249,7 @@ class RowFactorer {
   /// These four are by node, up to the matrix.
   std::vector<bool> is_needed_;
   std::vector<bool> is_late_;  ///< It needs a reduction.
-  std::vector<std::optional<Monomial>> monomials_;
+  std::vector<Polynomial> polynomials_;
   std::vector<std::optional<Shifted>> shifted_;
   std::optional<ir::NodeId> mask_;
   bool has_other_mask_ = false;

@@ -9,12 +9,19 @@
 
 namespace fusemm::lower {
 
-/// The matrix is scale * exp(exponent - shift) * rest, except for at most one element of each row.
+/// The outer product of a value for each row and one for each column.
+struct RankOne {
+  Value by_row;
+  Value by_column;  ///< Of size 1, if it is the same for all.
+};
+
+/// The matrix is scale * exp(exponent - shift) * rest + offset, except for at most one element of each row.
 struct RowFactors {
   Value exponent;  ///< This and `largest` have their shapes in the graph. The others have two axes.
   Value largest;   ///< The maximum of each row of `exponent`.
   Value rest;
   Value scale;
+  std::optional<RankOne> offset;  ///< Of label smoothing. There is none without an exception.
   /// The mask of those excepted elements, and each row's column at which it holds.
   std::optional<std::pair<Value, Value>> exception;
   std::vector<ir::NodeId> normalisers;  ///< Each `sumexp` and `logsumexp` of the exponent's rows.

@@ -1,5 +1,8 @@
 """Losses over a wide product: their values and gradients, in chunks and whole, and what their plans hold."""
 
+import math
+from functools import partial
+
 import fusemm
 import pytest
 import torch
@@ -14,6 +17,8 @@ LOSSES = {
     "none": lambda h, y, c: F.cross_entropy(h, y, reduction="none"),
     "weighted": lambda h, y, c: F.cross_entropy(h, y, weight=c, reduction="sum"),
     "smoothed": lambda h, y, c: F.cross_entropy(h, y, weight=c, label_smoothing=0.2),
+    "smoothed evenly": lambda h, y, c: F.cross_entropy(h, y, label_smoothing=0.1),
+    "smoothed and capped": lambda h, y, c: F.cross_entropy(3 * torch.tanh(h / 3), y, label_smoothing=0.1),
     "capped": lambda h, y, c: F.cross_entropy(3 * torch.tanh(h / 3), y),
     "z-loss": lambda h, y, c: F.cross_entropy(h, y) + 0.1 * h.logsumexp(-1).square().mean(),
     "nll": lambda h, y, c: F.nll_loss(h.log_softmax(-1), y),
@@ -72,7 +77,7 @@ def test_values_and_gradients(target, name, chunk_rows):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["mean", "none", "capped"])
+@pytest.mark.parametrize("name", ["mean", "none", "capped", "smoothed", "smoothed evenly"])
 def test_narrow_types_in_chunks(target, name, dtype):
     check(target, of_logits(name), problem(target, dtype), chunk_rows=16)
 
@@ -91,32 +96,34 @@ def test_chunks_with_no_gradient_and_on_an_npu(name):
 
 
 LAYOUTS = {
-    "batched": lambda x, w, y, c: F.cross_entropy(F.linear(x.view(3, 24, -1), w).flatten(0, 1), y),
-    "classes second": lambda x, w, y, c: F.cross_entropy((x.view(3, 24, -1) @ w.mT).mT, y.view(3, 24)),
-    "shifted": lambda x, w, y, c: F.cross_entropy(
+    "batched": lambda loss, x, w, y, c: loss(F.linear(x.view(3, 24, -1), w).flatten(0, 1), y),
+    "classes second": lambda loss, x, w, y, c: loss((x.view(3, 24, -1) @ w.mT).mT, y.view(3, 24)),
+    "shifted": lambda loss, x, w, y, c: loss(
         (x.view(3, 24, -1) @ w.mT)[:, :-1].reshape(-1, CLASSES), y.view(3, 24)[:, 1:].reshape(-1)
     ),
-    "cut": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c).tanh()[:, :290], y % 290),
-    "with a bias": lambda x, w, y, c: F.cross_entropy(F.linear(x, w, c), y),
-    "with a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT * c[0].exp(), y),
-    "over a temperature": lambda x, w, y, c: F.cross_entropy(x @ w.mT / c[0].exp(), y),
-    "after a norm": lambda x, w, y, c: F.cross_entropy(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
-    "tied": lambda x, w, y, c: F.cross_entropy((x + w[y.clamp(min=0)]) @ w.mT + c, y),
-    "with the accuracy": lambda x, w, y, c: (
-        F.cross_entropy(h := x @ w.mT + c, y),
+    "cut": lambda loss, x, w, y, c: loss(F.linear(x, w, c).tanh()[:, :290], y % 290),
+    "with a bias": lambda loss, x, w, y, c: loss(F.linear(x, w, c), y),
+    "with a temperature": lambda loss, x, w, y, c: loss(x @ w.mT * c[0].exp(), y),
+    "over a temperature": lambda loss, x, w, y, c: loss(x @ w.mT / c[0].exp(), y),
+    "after a norm": lambda loss, x, w, y, c: loss(F.rms_norm(x, (WIDTH,), c[:WIDTH]) @ w.mT, y),
+    "tied": lambda loss, x, w, y, c: loss((x + w[y.clamp(min=0)]) @ w.mT + c, y),
+    "with the accuracy": lambda loss, x, w, y, c: (
+        loss(h := x @ w.mT + c, y),
         (h.argmax(-1) == y).sum(),
     ),
-    "with the logits": lambda x, w, y, c: (F.cross_entropy(h := x @ w.mT + c, y), h),
-    "distilled": lambda x, w, y, c: (
+    "with the logits": lambda loss, x, w, y, c: (loss(h := x @ w.mT + c, y), h),
+    "distilled": lambda loss, x, w, y, c: (
         (t := (x.flip(1) @ w.mT + c).log_softmax(-1)).exp() * (t - (x @ w.mT).log_softmax(-1))
     ).sum(),
 }
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.3])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_work_around_a_loss(target, name):
+def test_the_work_around_a_loss(target, name, smoothing):
+    fn = partial(LAYOUTS[name], partial(F.cross_entropy, label_smoothing=smoothing))
     leaves = (0, 1) if name in ("batched", "classes second", "shifted") else (0, 1, 3)
-    check(target, LAYOUTS[name], problem(target), leaves, chunk_rows=32)
+    check(target, fn, problem(target), leaves, chunk_rows=32)
 
 
 @pytest.mark.parametrize("leaves", [(0,), (1,)])
@@ -124,13 +131,36 @@ def test_one_gradient_alone(target, leaves):
     check(target, cross_entropy, problem(target), leaves, chunk_rows=32)
 
 
+@pytest.mark.parametrize("name", ["mean", "smoothed"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_a_logit_far_above_its_sample(target, dtype):
+def test_a_logit_far_above_its_sample(target, dtype, name):
     """The sample takes the first 256 classes here. Only the second chunk falls back."""
-    x, w, y, _ = problem(target, dtype)
+    x, w, y, c = problem(target, dtype)
     x[:, 0], w[:, 0] = 0, 0
     x[40, 0], w[300, 0] = 16, 16
-    check(target, cross_entropy, (x, w, y), chunk_rows=32)
+    check(target, of_logits(name), (x, w, y, c), chunk_rows=32)
+
+
+@pytest.mark.parametrize("smoothing", [0.1, 1.0])
+def test_a_model_that_fits_its_smoothed_labels_keeps_the_digits_of_its_gradients(target, smoothing):
+    """The probabilities all but cancel the smoothing."""
+    x, w, y, _ = problem(target, BF16)
+    labelled = F.one_hot(y.clamp(min=0), CLASSES) * math.log1p((1 - smoothing) * CLASSES / smoothing)
+
+    def loss(x, w, y, labelled):
+        return F.cross_entropy((x @ w.mT).float() + labelled, y, label_smoothing=smoothing)
+
+    check(target, loss, (x / 512, w, y, labelled), chunk_rows=32)
+
+
+def test_a_softmax_whose_classes_are_the_batch_of_a_product(target):
+    x, w, *_ = problem(target, tokens=64)
+    v = torch.randn(CLASSES, 8, 8, device=target.device)
+
+    def mixed(x, w, v):
+        return (x @ w.mT).view(8, 8, -1).softmax(-1).permute(2, 0, 1) @ v
+
+    torch.testing.assert_close(target.jit(mixed, chunk_rows=64)(x, w, v), mixed(x, w, v))
 
 
 def test_logits_far_from_zero(target):
@@ -334,7 +364,7 @@ def test_the_workspace_does_not_grow_with_the_logits(name):
         assert many.workspace_bytes < few.workspace_bytes + 81_920 * 512
 
 
-@pytest.mark.parametrize("name", ["mean", "weighted", "capped", "z-loss", "nll"])
+@pytest.mark.parametrize("name", ["mean", "weighted", "smoothed evenly", "capped", "z-loss", "nll"])
 def test_training_takes_three_products_and_no_pass_over_the_logits(name):
     plan = plan_of(of_logits(name), 2048)
     steps = [step for step in str(plan).split("\nstep ")[1:] if "65536" in step.split("\n")[0]]
