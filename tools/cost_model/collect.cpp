@@ -104,20 +104,11 @@ class Bench {
       : rig_(tune::rig_for({Device::Kind::cuda, 0}, nullptr)),
         inputs_(rig_->allocate(kArenaBytes)),
         results_(rig_->allocate(kArenaBytes)),
-        workspace_(rig_->allocate(kArenaBytes)) {
-    // Normal numbers in bf16 are busy bits, and finite, in every other type too.
-    std::vector<std::uint16_t> numbers(1 << 25);
-    std::mt19937 engine;
-    std::normal_distribution<float> normal;
-    for (std::uint16_t& bits : numbers) bits = std::bit_cast<std::uint32_t>(normal(engine)) >> 16 & 0xfffe;
-    const auto bytes = static_cast<std::int64_t>(numbers.size() * sizeof numbers[0]);
-    auto* const start = static_cast<char*>(inputs_.get());
-    rig_->copy(start, numbers.data(), bytes);
-    for (std::int64_t at = bytes; at < kArenaBytes; at *= 2) rig_->copy(start + at, start, at);
-  }
+        workspace_(rig_->allocate(kArenaBytes)) {}
 
   std::vector<double> microseconds(const Workload& workload, std::span<const Timed> field) {
     const lower::Problem problem = workload.problem();
+    fill_inputs(workload.dtype == "f64");
     const tune::InputSets sets = input_sets(workload, problem);
     // A framework gives a result the memory that the last one has left.
     std::vector<void*> results;
@@ -136,6 +127,24 @@ class Bench {
   }
 
  private:
+  /// Normal numbers in bf16 are busy bits, and finite, in every other type too. But as f64 they differ so
+  /// much in size that they hardly add, and draw too little power.
+  void fill_inputs(bool is_f64) {
+    if (std::exchange(holds_f64_, is_f64) == is_f64) return;
+    std::vector<std::uint64_t> words(1 << 23);
+    std::mt19937 engine;
+    std::normal_distribution<double> normal;
+    for (std::uint64_t& word : words) {
+      if (is_f64) word = std::bit_cast<std::uint64_t>(normal(engine));
+      for (int part = 0; !is_f64 && part < 4; ++part)
+        word = word << 16 | (std::bit_cast<std::uint32_t>(static_cast<float>(normal(engine))) >> 16 & 0xfffe);
+    }
+    const auto bytes = static_cast<std::int64_t>(words.size() * sizeof words[0]);
+    auto* const start = static_cast<char*>(inputs_.get());
+    rig_->copy(start, words.data(), bytes);
+    for (std::int64_t at = bytes; at < kArenaBytes; at *= 2) rig_->copy(start + at, start, at);
+  }
+
   /// Only the fastest runs get long turns. The others are taken to slow down as much at the power limit.
   std::vector<double> seconds(std::span<const std::function<void()>> runs, double calls_in_a_run) {
     constexpr int kRounds = 2;
@@ -201,6 +210,7 @@ class Bench {
   std::shared_ptr<void> workspace_;
   std::vector<std::shared_ptr<void>> indices_;
   std::int64_t next_input_ = 0;
+  std::optional<bool> holds_f64_;
 };
 
 }  // namespace

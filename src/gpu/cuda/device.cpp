@@ -86,7 +86,11 @@ Partition partition_of(int device, Handle stream) {
   constexpr int kSmResource = 1;
   const Handle primary = known_primary_context(device).load();
   Handle context = nullptr;
-  if (driver().stream_context(stream, &context) != 0 || context == primary) return {};
+  // A new thread has no context. To ask for its default stream's is an error, which compute-sanitizer
+  // reports.
+  const auto status = is_default_stream(stream) ? driver().current_context(&context)
+                                                : driver().stream_context(stream, &context);
+  if (status != 0 || context == nullptr || context == primary) return {};
   if (driver().context_resource == nullptr || (is_default_stream(stream) && !is_current(device))) return {};
   const RelaxedCapture relaxed;
   SmResource sms;

@@ -12,7 +12,7 @@ namespace {
 constexpr int kFragmentRows = 16;
 
 constexpr TileChoice kDecodingMmaTiles[] = {{128, 16, false, true}, {64, 16}, {128, 64}, {128, 128}};
-constexpr TileChoice kF64Tiles[] = {{128, 64}, {128, 128}, {64, 64, false, true}, {32, 32}};
+constexpr TileChoice kF64Tiles[] = {{128, 64, false, true}, {128, 128}, {64, 64, false, true}, {32, 32}};
 constexpr TileChoice kInt8Tiles[] = {{128, 256}, {128, 128}, {64, 64, false, true}, {16, 64}, {64, 256}};
 constexpr TileChoice kMmaTiles[] = {{128, 256}, {256, 128}, {128, 128}, {64, 128}, {64, 64, false, true},
                                     {32, 64},   {16, 64},   {64, 256},  {128, 32}};
@@ -75,6 +75,8 @@ void require_mma_types(const Work& work, const Setting& setting) {
 std::array<int, 3> default_mma_warps(const Launch& launch, int rows, int columns) {
   const int words =
       static_cast<int>(bytes_of(launch.work->accumulator)) / 4 * (launch.shape.chunk_steps > 0 ? 2 : 1);
+  // An f64 multiply is long, and its operands are loaded word by word: it takes more warps to hide them.
+  const bool is_f64 = launch.work->accumulator == DType::f64;
   const bool spans_rows = lower::reduces_in_program(launch.work->step);
   std::array warps{1, 1, 1};
   for (;;) {
@@ -83,7 +85,8 @@ std::array<int, 3> default_mma_warps(const Launch& launch, int rows, int columns
     const int registers =
         height * width * launch.shape.left_panels * launch.shape.right_panels * words / tile::kWarpSize;
     const bool can_split_columns = !spans_rows && width > kFragmentRows;
-    if (warps[0] * warps[1] >= 4 && registers <= 128) return warps;
+    const int count = warps[0] * warps[1];
+    if (count >= 4 && registers <= (is_f64 && count < 8 ? 64 : 128)) return warps;
     if (height <= kFragmentRows && !can_split_columns) return warps;
     const bool is_wide = width * launch.shape.right_panels > height * launch.shape.left_panels;
     warps[can_split_columns && (is_wide || height <= kFragmentRows) ? 1 : 0] *= 2;
