@@ -73,8 +73,8 @@ struct CostConstants {
   double mma_math = 0.739;            ///< For each cycle of multiplies at the peak rate.
   double mma_alone = 0.0261;          ///< The same, divided by the blocks on the SM.
   double mma_copy = 5;                ///< For each 16 vectors that are copied.
-  double f64_math = 0.821;            ///< As mma_math, for f64.
-  double f64_alone = 0.226;           ///< As mma_alone.
+  double f64_math = 0.764;            ///< As mma_math, for f64.
+  double f64_alone = 0.0589;          ///< As mma_alone.
   double simt_math = 0.919;           ///< As mma_math, for simt.
   double simt_copy = 13.2;            ///< As mma_copy.
   double gemv_math = 9.34;            ///< As mma_math, for gemv.
