@@ -166,6 +166,19 @@ TEST_P(Kernels, UseNoStackAndKeepWgmmaAsynchronous) {
 
 INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(kCases), testing::PrintToStringParamName());
 
+using SplitOnAda = WithNvrtc;
+
+// With 128 accumulators in a thread, the fix-up may spill a few words, outside the main loop.
+TEST_F(SplitOnAda, ThePlannersTileSpillsNoMoreThanTheManualSays) {
+  const Case tested{"", 89, "mainloop=mma split_k=2", kGated};
+  const Options options{.config = parse_config(tested.config)};
+  for (const cuda::Compiled& module : compile_plan(tested.problem(), tested.capability, options)) {
+    std::smatch stack;
+    ASSERT_TRUE(std::regex_search(module.log, stack, std::regex(R"((\d+) bytes stack frame)"))) << module.log;
+    EXPECT_LE(std::stoi(stack[1]), 32) << module.log;
+  }
+}
+
 using TheCheck = WithNvrtc;
 
 TEST_F(TheCheck, FindsAnEmptyLog) { EXPECT_THAT(fault_in(""), HasSubstr("no account")); }
