@@ -114,6 +114,12 @@ def test_the_catalogue_names_what_it_knows():
         fusemm.configs("f16", 4)
 
 
+@pytest.mark.parametrize("tokens", [2, 16, 32])
+@pytest.mark.parametrize("weight", [(28672, 4096), (14336, 4096), (37888, 3584), (128_256, 2048)], ids=str)
+def test_a_few_tokens_stream_large_weights_by_tma(tokens, weight):
+    assert plan(tokens, *weight).config.mainloop == "wgmma"
+
+
 def test_many_sizes_share_a_few_kernels():
     scaled = fusemm.jit(lambda x, w, alpha: alpha * (x @ w.mT).float(), platform="h100")
     w = torch.empty(256, 256, dtype=torch.float16)
