@@ -18,10 +18,6 @@ constexpr double kClusterSumCycles = 900;    ///< For the parts of a split to me
 constexpr double kListEntryCycles = 130;     ///< For a warp to put an element into a list of the best.
 constexpr double kSpilling = 1.4;            ///< On the time of a kernel that spills registers.
 
-/// On the memory's time under the mma loop. It streams some weights as fast as TMA does, and others 13% more
-/// slowly. The fit cannot tell which, so it would let mma win ties.
-constexpr double kMmaStreaming = 1.04;
-
 /// For one row and one k.
 double element_bytes(const tile::Loader& loader) {
   return loader.code_bits > 0 ? loader.code_bits / 8.0 : loader.element_bytes;
@@ -58,9 +54,9 @@ class Estimate {
     if (!launch_.loop->choice)
       return costs_.plain_launch + blend(needed_ns, plain_cycles() / gpu_.cycles_per_ns) + fold_ns();
     const double idle_share = std::max(1 - real(launch_.blocks()) / gpu_.sms, 0.0);
-    const double copying = launch_.loop->choice == Mainloop::mma ? kMmaStreaming : 1;
-    const double memory_ns = needed_ns * copying * (1 + costs_.idle_sms * idle_share) +
-                             added_memory_traffic() / gpu_.memory_bytes_per_ns;
+    const double memory_ns =
+        needed_ns * launch_.loop->streaming_slowdown * (1 + costs_.idle_sms * idle_share) +
+        added_memory_traffic() / gpu_.memory_bytes_per_ns;
     const double l2_cycles = (1 + streamed_share()) * operand_traffic() / l2_rate(gpu_);
     const double sm_ns = (blend(sm_cycles(), l2_cycles) + throttled_cycles()) / gpu_.cycles_per_ns;
     const double tail_ns = (epilogue_cycles() + fix_up_cycles()) / gpu_.cycles_per_ns;

@@ -41,6 +41,7 @@ struct MainLoop {
   bool scales_chunks = false;   ///< With Shape::chunk_steps, scales apply to accumulators and not to codes.
   /// In elements. A larger tile's accumulators leave no registers for the state of stream-K.
   int largest_streamed_tile = 1 << 20;
+  double streaming_slowdown = 1;  ///< A factor on the time that the memory needs.
 
   /// Offers the tiles that may suit the product.
   void (*list_tiles)(TileList& list) = nullptr;

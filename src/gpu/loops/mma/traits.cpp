@@ -10,6 +10,9 @@ namespace fusemm::gpu {
 namespace {
 
 constexpr int kFragmentRows = 16;
+/// This loop streams some weights as fast as TMA does, and others 13% more slowly. The fit cannot tell which,
+/// so it would let this loop win ties.
+constexpr double kStreamingSlowdown = 1.04;
 
 constexpr TileChoice kDecodingMmaTiles[] = {{128, 16, false, true}, {64, 16}, {128, 64}, {128, 128}};
 constexpr TileChoice kF64Tiles[] = {{128, 64, false, true}, {128, 128}, {64, 64, false, true}, {32, 32}};
@@ -189,6 +192,7 @@ extern constexpr MainLoop kMmaLoop{.name = "mma",
                                    .uses_tensor_cores = true,
                                    .rounds_to_tf32 = true,
                                    .largest_streamed_tile = 128 * 128 - 1,
+                                   .streaming_slowdown = kStreamingSlowdown,
                                    .list_tiles = list_mma_tiles,
                                    .catalog = mma_catalog,
                                    .wants_pack = mma_wants_pack,
