@@ -77,6 +77,7 @@ KINDS = {
     "softmax": Kind(lambda x, w: (x @ w.mT).softmax(-1), [(M, K), (128, K)], pinned()),
     "top-k": Kind(lambda x, w: (x @ w.mT).topk(5).values, [(M, 64), (2000, 64)], pinned()),
     "int4": Kind(linear, INT4, pinned()),
+    "int4 in wide tiles": Kind(linear, [(130, 2560), INT4[1]], pinned()),
     "int4 on mma": Kind(linear, INT4, pinned("mma")),
     "int8": Kind(linear, [Codes(shape, ("int8", "row")) for shape in PLAIN], pinned()),
     "fp8": Kind(linear, FP8_BLOCKS, pinned(tile=(128, 256, 128), cluster=(1, 1))),
@@ -126,7 +127,7 @@ def test_one_kind(gpu, name):
         pytest.skip("needs wgmma")
     args = arguments_of(kind, gpu.device)
     plain = [widen(fusemm.dequantize(a) if isinstance(a, fusemm.Quantized) else a) for a in args]
-    found, wanted = gpu.jit(kind.function, **kind.options)(*args), fusemm.jit(kind.function)(*plain)
+    found, wanted = gpu.jit(kind.function, **kind.options)(*args), kind.function(*plain)
     for result, want in zip(listed(found), listed(wanted), strict=True):
         assert (widen(result) - want).norm() < 0.01 * want.norm()
 
