@@ -17,7 +17,7 @@ constexpr int kMostOfAFamily = 2;
 constexpr double kSureLead = 1.12;
 constexpr double kLeastGain = 0.01;
 constexpr std::size_t kFewestLongTurns = 3;
-constexpr std::size_t kMostLongTurns = 8;
+constexpr std::size_t kMostLongTurns = 5;
 
 struct Finalist {
   std::size_t index;

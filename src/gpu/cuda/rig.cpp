@@ -26,7 +26,8 @@ extern "C" __global__ void evict(uint4* zeros, long long count, long long least_
 }
 )";
 constexpr int kRunsInARow = 4;
-constexpr double kSettlingSeconds = 0.015;
+/// In shorter turns, kernels share one clock, and the one that draws more power looks as fast as the others.
+constexpr double kSettlingSeconds = 0.04;
 constexpr long long kEvictCycles = 200'000;
 constexpr unsigned kEvictThreads = 1024;
 constexpr std::int64_t kEvictWordBytes = 16;
