@@ -139,7 +139,8 @@ void Launcher::run(const target::Arguments& arguments) const {
          {static_cast<unsigned>(first.threads), 1, 1},
          static_cast<unsigned>(shared_bytes_),
          arguments.stream},
-        first.shape.split == tile::Split::cluster ? first.cluster_blocks() : 1, addresses.data());
+        first.shape.split == tile::Split::cluster ? first.cluster_blocks() : 1, !first.needs_idle_gpu,
+        addresses.data());
   if (fold_kernel_ == nullptr) return;
   void* with_folds[] = {addresses.front(), const_cast<tile::FoldParams*>(folds_.data())};
   start(fold_kernel_,
@@ -147,10 +148,11 @@ void Launcher::run(const target::Arguments& arguments) const {
          {tile::kFoldThreads, 1, 1},
          kFoldSharedBytes,
          arguments.stream},
-        1, with_folds);
+        1, true, with_folds);
 }
 
-void Launcher::start(Handle function, LaunchConfig config, int cluster, void** parameters) const {
+void Launcher::start(Handle function, LaunchConfig config, int cluster, bool may_start_early,
+                     void** parameters) const {
   constexpr int kMayStartEarly = 6;
   constexpr int kClusterShape = 4;
   constexpr int kClusterPolicy = 5;
@@ -160,7 +162,7 @@ void Launcher::start(Handle function, LaunchConfig config, int cluster, void** p
   const LaunchAttribute attributes[] = {
       {kMayStartEarly, {1}}, {kClusterShape, {cluster, 1, 1}}, {kClusterPolicy, {kBalanceLoad}}};
   config.attributes = attributes;
-  config.attribute_count = cluster > 1 ? 3 : overlaps_ ? 1 : 0;
+  config.attribute_count = cluster > 1 ? 3 : overlaps_ && may_start_early ? 1 : 0;
   check(driver().launch(&config, function, parameters, nullptr), "launch a kernel");
 }
 

@@ -30,7 +30,8 @@ class Launcher {
   /// The value of a word that holds an address or a scalar.
   [[nodiscard]] tile::u64 word_value(const gpu::Word& word, const target::Arguments& arguments) const;
   /// `cluster` is the blocks in a cluster, or 1 if the kernel has that compiled in.
-  void start(Handle function, LaunchConfig config, int cluster, void** parameters) const;
+  void start(Handle function, LaunchConfig config, int cluster, bool may_start_early,
+             void** parameters) const;
 
   const lower::Pipeline* pipeline_;
   bool overlaps_;

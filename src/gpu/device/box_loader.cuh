@@ -64,7 +64,7 @@ class Stages {
         params, 0,
         [&]<class Segment>(Segment, const Item<Spec>& item, tile::KRange<int> range, int step, u32 slot) {
           if (kKeepsLanes && !elected()) return;
-          if constexpr (kShape.paces) pace.before_step();
+          pace.before_step();
           if (early_steps > 0) {
             --early_steps;
             load_side<Segment, kShape.early != tile::OperandSide::left>(params, item, range, step, rank,
@@ -73,7 +73,7 @@ class Stages {
             load_boxes<Segment>(params, item, range, step, rank, slot);
           }
         });
-    if constexpr (kShape.paces) pace.leave();
+    pace.leave();
     outlive_signals(end);
   }
 

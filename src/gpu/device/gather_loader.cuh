@@ -109,6 +109,7 @@ class GatherProducer : Stages<Spec> {
   static FUSEMM_INLINE void run(const Params& params, int warp, int rank) {
     typename Operands::Position stage;
     wait_for_earlier_kernels();
+    Pace<Spec> pace(params, rank);
     auto scheduler = make_scheduler<Spec>(params);
     for (Item<Spec> item; scheduler.next(item);) {
       Spec::Segments::each(params, item, [&]<class Segment>(Segment, tile::KRange<int> range) {
@@ -120,8 +121,10 @@ class GatherProducer : Stages<Spec> {
           left.prepare(ks);
           right.prepare(ks);
           Operands::empty(stage.slot).wait(stage.phase ^ 1);
-          if (warp == 0 && elected())
+          if (warp == 0 && elected()) {
+            pace.before_step();
             Operands::template load_boxes<Segment>(params, item, range, step, rank, stage.slot);
+          }
           if constexpr (Operands::kHasTables) {
             if (warp == 1) Operands::template fetch_tables<Segment>(params, item, range, step, stage.slot);
           }
@@ -131,6 +134,7 @@ class GatherProducer : Stages<Spec> {
         }
       });
     }
+    if (warp == 0 && elected()) pace.leave();
     commit_copies();
     wait_for_copies<0>();
     Operands::outlive_signals(stage);

@@ -6,10 +6,18 @@
 
 namespace fusemm::device {
 
+/// Does nothing, in a kernel that does not pace.
+template <class Spec, bool kPaces = Spec::kShape.paces>
+struct Pace {
+  FUSEMM_INLINE Pace(const typename Spec::Params&, int) {}
+  FUSEMM_INLINE void before_step() {}
+  FUSEMM_INLINE void leave() {}
+};
+
 /// Used by one thread of each worker. A meeting is a barrier with a timeout. Each has a counter, which the
 /// last to arrive sets to 0.
 template <class Spec>
-class Pace {
+class Pace<Spec, true> {
  public:
   FUSEMM_INLINE Pace(const typename Spec::Params& params, int rank)
       : params_(params), meetings_(rank == 0 ? params.grid.meetings : 0) {}

@@ -155,6 +155,8 @@ struct Launch {
   int steps_in_flight = 1;  ///< The K steps whose loads overlap.
   int resident_blocks = 1;  ///< The blocks that the planner expects on one SM.
   int promised_blocks = 1;  ///< The second argument of __launch_bounds__.
+  /// It starts only once the kernel before it has ended.
+  bool needs_idle_gpu = false;
 
   /// Only for a kernel with TMA.
   int epilogue_bytes = 0;

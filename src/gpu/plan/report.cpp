@@ -29,6 +29,7 @@ std::string describe_launch(const Launch& launch) {
                           : text("  kernel: {}, {} blocks of {} threads, {} bytes of shared memory\n",
                                  launch.work->is_pack ? "pack" : launch.loop->name, launch.blocks(),
                                  launch.threads, launch.shared_bytes);
+  if (launch.needs_idle_gpu) lines += "  starts once the kernel before it has ended\n";
   if (launch.shape.paces)
     lines += text("  its blocks meet {} times, to keep in step\n", launch.grid.meetings);
   if (launch.fold_blocks > 0) lines += text("  kernel: finish reductions, {} blocks\n", launch.fold_blocks);

@@ -152,19 +152,42 @@ void add_fix_up(Launch& launch, Memory& memory) {
       add_address(launch.tables, memory.allocate(shape.fix_up_index(schedule.slots(), 0, 0) * warp_bytes));
 }
 
+double steps_of_a_worker(const Launch& launch) {
+  const tile::TileSchedule& schedule = launch.grid.schedule;
+  return real(schedule.tiles) * launch.sweep_length * schedule.k_steps.value / schedule.workers;
+}
+
+/// With no multicast, such a kernel is fast only while its blocks ask for the same weights at the same time.
+bool has_lone_group_tiles(const Launch& launch) {
+  return launch.loop->uses_tma && launch.shape.groups != tile::GroupAxis::none &&
+         launch.shape.cluster_size() == 1;
+}
+
+/// Meetings cost time where tiles differ in length. So of the grouped kernels, only those that gather gain.
+bool gains_from_meetings(const Launch& launch) {
+  constexpr double kFewestSteps = 8192;
+  constexpr double kFewestGatheringSteps = 2048;
+  const tile::Shape& shape = launch.shape;
+  if (shape.groups == tile::GroupAxis::none)
+    return !shape.gathers && steps_of_a_worker(launch) >= kFewestSteps;
+  const bool shares_weights = shape.groups == tile::GroupAxis::rows &&
+                              launch.work->typical(shape.groups, launch.grid.rows) > shape.tile_rows();
+  return has_lone_group_tiles(launch) && shape.gathers && shares_weights &&
+         steps_of_a_worker(launch) >= kFewestGatheringSteps;
+}
+
 /// For workers that share operands which the cache cannot hold, and run for long enough to drift apart.
 void add_pace(Launch& launch, const Setting& setting) {
-  constexpr double kFewestPacedSteps = 8192;
   const tile::Shape& shape = launch.shape;
   const tile::TileSchedule& schedule = launch.grid.schedule;
-  if (!launch.loop->uses_tma || !shape.persists || shape.prefetches || shape.gathers ||
-      shape.groups != tile::GroupAxis::none || launch.resident_blocks > 1)
+  if (!launch.loop->uses_tma || !shape.persists || shape.prefetches || launch.resident_blocks > 1 ||
+      !gains_from_meetings(launch))
     return;
   double bytes = 0;
   for_each_access(*launch.work->step.product,
                   [&](const lower::Access& access, bool) { bytes += distinct_bytes(access); });
-  const double steps = real(schedule.tiles) * launch.sweep_length * schedule.k_steps.value / schedule.workers;
-  if (steps < kFewestPacedSteps || steps > kLargestCount || bytes <= real(setting.gpu.l2_bytes) ||
+  const double steps = steps_of_a_worker(launch);
+  if (steps > kLargestCount || bytes <= real(setting.gpu.l2_bytes) ||
       std::min(schedule.workers, static_cast<int>(schedule.tiles_per_batch.value)) == 1)
     return;
   launch.shape.paces = true;
@@ -254,6 +277,9 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
   if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
   add_pace(launch, setting);
+  // An early start saves a few microseconds, and has made these kernels up to 40% slower.
+  constexpr double kManySteps = 256;
+  launch.needs_idle_gpu = has_lone_group_tiles(launch) && steps_of_a_worker(launch) >= kManySteps;
 }
 
 }  // namespace fusemm::gpu

@@ -67,6 +67,7 @@ const Layer kQuantizedResult{"D = quantize(relu(X @ mT(W)), e4m3, 128)", {kSquar
 const Dims kExperts{8, kSize, kSize};
 const Layer kGathered{"G, U = chunk(grouped_mm(X[places], mT(W), ends), 2, axis=-1); D = silu(G) * U",
                       {kSquare, {kSize}, kExperts, {8}}};
+const Layer kLongGathered{kGathered.text, {kSquare, {16 * kSize}, {8, 8 * kSize, kSize}, {8}}};
 const Layer kGatheredK{"D = grouped_mm(mT(G), X[places], ends)", {kSquare, kSquare, {kSize}, {8}}};
 const Layer kScattered{"D = index_copy(C, 0, places, X @ mT(W) + R[places])",
                        {kSquare, {kSize}, kSquare, kSquare, kSquare}};
@@ -146,6 +147,7 @@ const Case kCases[] = {
     {"CooperativeMovedNorm", 90, "tile=128x256x64", kBlock},
     {"ClusterSumMovedNorm", 90, "swap_operands=yes split_k=4 split_in_cluster=yes", kDecodeBlock},
     {"PingpongGathered", 90, "mainloop=wgmma tile=128x192x64 pingpong=yes", kGathered},
+    {"CooperativePacedGathered", 90, "mainloop=wgmma tile=128x256x64 cluster=1x1", kLongGathered},
     {"CooperativeGatheredK", 90, "mainloop=wgmma tile=256x128x64 cluster=1x2", kGatheredK},
     {"WgmmaScattered", 90, "mainloop=wgmma", kScattered},
     {"WgmmaSummed", 90, "mainloop=wgmma", kSummed},
