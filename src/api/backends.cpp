@@ -1,6 +1,7 @@
 #include "api/backends.hpp"
 
 #include "core/config_text.hpp"
+#include "core/environment.hpp"
 #include "core/naming.hpp"
 #include "core/text.hpp"
 #include "cpu/backend.hpp"

@@ -1,5 +1,6 @@
 // Where compiled kernels are kept.
 #include "cache/store.hpp"
+#include "core/environment.hpp"
 #include "core/text.hpp"
 #include "core/words.hpp"
 #include "fusemm/error.hpp"

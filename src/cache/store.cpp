@@ -14,6 +14,7 @@
 #include <memory>
 #include <system_error>
 
+#include "core/environment.hpp"
 #include "core/files.hpp"
 #include "core/log.hpp"
 #include "core/new_file.hpp"

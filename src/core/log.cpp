@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "core/environment.hpp"
 #include "core/text.hpp"
 
 namespace fusemm {

@@ -1,7 +1,6 @@
 #include "core/text.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "fusemm/error.hpp"
 
@@ -15,11 +14,6 @@ std::string printable(std::string_view bytes) {
   return join(bytes, "", [](char byte) {
     return byte >= ' ' && byte <= '~' ? std::string(1, byte) : text("\\x{:02x}", byte & 0xff);
   });
-}
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 int find_name(std::string_view what, std::string_view name, std::span<const std::string_view> known) {

@@ -37,9 +37,6 @@ std::string join(const Range& items, std::string_view separator) {
 /// The bytes, with those that are not printable ASCII as \xNN: for messages that quote a file.
 std::string printable(std::string_view bytes);
 
-/// The value of an environment variable. Empty if it is not set.
-std::string environment(const char* name);
-
 /// The position of `name` among `known`. Throws an InvalidArgument that names `what` and lists them.
 int find_name(std::string_view what, std::string_view name, std::span<const std::string_view> known);
 

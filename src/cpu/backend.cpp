@@ -131,16 +131,16 @@ class CpuKernel final : public target::Kernel {
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,
                                             const Machine& machine) {
   check_options(options);
-  lower::Limits limits = limits_for(options);
+  lower::Capabilities capabilities = capabilities_for(options);
   try {
-    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
+    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, capabilities));
   } catch (const Unsupported&) {
-    limits.segments = 1;  // A config may suit each product, and not their sum.
-    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, limits));
+    capabilities.segments = 1;  // A config may suit each product, and not their sum.
+    return std::make_unique<CpuKernel>(problem, options, machine, lower::lower(problem, capabilities));
   }
 }
 
-lower::Limits limits_for(const Options& options) {
+lower::Capabilities capabilities_for(const Options& options) {
   const auto& tile = options.config.tile;
   const std::int64_t fitting = tile ? std::min<std::int64_t>((*tile)[1], kRowSpan) : kRowSpan;
   // Under batch_invariant, only a row of one span is summed in the same order in the program and in a Fold.

@@ -13,7 +13,7 @@
 namespace fusemm::cpu {
 
 /// With these, the most fused lowering always costs the CPU least.
-lower::Limits limits_for(const Options& options);
+lower::Capabilities capabilities_for(const Options& options);
 
 /// Throws Unsupported if the options pin what the CPU cannot do.
 std::unique_ptr<target::Kernel> make_kernel(const lower::Problem& problem, const Options& options,

@@ -12,6 +12,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "core/environment.hpp"
 #include "core/text.hpp"
 #include "cpu/threads.hpp"
 #include "fusemm/error.hpp"

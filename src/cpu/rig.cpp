@@ -20,7 +20,9 @@ class CpuPlanner final : public target::Planner {
                 machine_.l1_bytes >> 10, machine_.l2_bytes >> 10);
   }
 
-  [[nodiscard]] lower::Limits limits(const Options& options) const override { return limits_for(options); }
+  [[nodiscard]] lower::Capabilities capabilities(const Options& options) const override {
+    return capabilities_for(options);
+  }
 
   [[nodiscard]] std::vector<target::Choices> candidates(const lower::Problem& problem,
                                                         const Options& options) const override {

@@ -281,8 +281,8 @@ std::int64_t rows_that_fit(const WideMatrix& matrix, std::int64_t trial_rows, co
 
 }  // namespace
 
-std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limits, const Draft& whole,
-                                     const Drafter& drafter, const Drafter& unquantized) {
+std::optional<Draft> draft_in_chunks(const Problem& problem, const Capabilities& capabilities,
+                                     const Draft& whole, const Drafter& drafter, const Drafter& unquantized) {
   // Phases would have to be ordered around an update.
   if (std::ranges::any_of(problem.results, [](const Layout& result) { return result.updates.has_value(); }))
     return std::nullopt;
@@ -294,21 +294,21 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
   const std::optional<RowLoop> loop = find_row_loop(problem.graph);
   if (!loop) return std::nullopt;
   const WideMatrix& matrix = loop->matrix;
-  const bool is_pinned = limits.chunk_rows > 0;
+  const bool is_pinned = capabilities.chunk_rows > 0;
   if (!is_pinned && matrix.elements < kLeastFactoredElements) return std::nullopt;
 
   bool is_factored = false;
   const Drafter inside = [&](const Problem& chunk) {
     // Factoring falls back for a whole chunk at once, so a row's bits would depend on the other rows.
     std::optional<Draft> factored =
-        limits.is_batch_invariant ? std::nullopt : draft_factored(chunk, unquantized);
+        capabilities.is_batch_invariant ? std::nullopt : draft_factored(chunk, unquantized);
     is_factored |= factored.has_value();
     return factored ? std::move(*factored) : drafter(chunk);
   };
   const Drafter before = [&](const Problem& earlier) {
     Draft plain = drafter(earlier);
     return loop->follows_another
-               ? draft_in_chunks(earlier, limits, plain, drafter, unquantized).value_or(plain)
+               ? draft_in_chunks(earlier, capabilities, plain, drafter, unquantized).value_or(plain)
                : plain;
   };
 
@@ -319,7 +319,8 @@ std::optional<Draft> draft_in_chunks(const Problem& problem, const Limits& limit
   const Phase trial = chunked.chunk(
       trial_rows, true, [&](const Problem& chunk) { return is_pinned ? Draft{} : inside(chunk); });
   if (!chunked.is_possible()) return std::nullopt;
-  const std::int64_t wanted = is_pinned ? limits.chunk_rows : rows_that_fit(matrix, trial_rows, trial.draft);
+  const std::int64_t wanted =
+      is_pinned ? capabilities.chunk_rows : rows_that_fit(matrix, trial_rows, trial.draft);
   const std::int64_t rows =
       std::max(wanted, round_up(ceil_div(matrix.rows, kMostChunks), std::int64_t{kChunkGranule}));
   if (!is_pinned && !is_factored && rows >= matrix.rows) return std::nullopt;

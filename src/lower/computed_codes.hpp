@@ -23,8 +23,8 @@ struct CodeMatrix {
 Value as_row_reduction(const Value& rows, const Value& scale);
 
 /// Whether one step can reduce runs of this length, and then use the result.
-inline bool spans(const Limits& limits, std::int64_t length) {
-  return length > 1 && length <= std::max(limits.row_span, limits.long_row_span);
+inline bool spans(const Capabilities& capabilities, std::int64_t length) {
+  return length > 1 && length <= std::max(capabilities.row_span, capabilities.long_row_span);
 }
 
 // The next two give e4m3 codes, scaled so that the largest magnitude becomes the largest code. They are

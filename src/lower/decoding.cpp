@@ -82,8 +82,11 @@ struct Side {
 
 class DecodingRewriter {
  public:
-  DecodingRewriter(const Problem& problem, const Limits& limits, bool transposes)
-      : problem_(problem), nodes_(problem.graph.nodes), limits_(limits), transposes_(transposes) {}
+  DecodingRewriter(const Problem& problem, const Capabilities& capabilities, bool transposes)
+      : problem_(problem),
+        nodes_(problem.graph.nodes),
+        capabilities_(capabilities),
+        transposes_(transposes) {}
 
   ir::Graph run() {
     return ir::flattened(
@@ -106,7 +109,7 @@ class DecodingRewriter {
   [[nodiscard]] Value values_of(ir::Node input, const QuantizedForm& form, int position) const {
     const DType dtype = std::exchange(input.dtype, DType::f32);
     const StoredValues stored(form, position);
-    if (!limits_.decodes_loads) return cast(stored.decoded(), dtype);
+    if (!capabilities_.decodes_loads) return cast(stored.decoded(), dtype);
     // Even a cast to f32 stays, so that no product or index takes the codes themselves.
     const Value values =
         ir::make({.op = ir::Op::cast, .dtype = dtype, .shape = input.shape}, {ir::make(input)});
@@ -193,12 +196,12 @@ class DecodingRewriter {
   /// Which sides the main loop decodes: both if it can, or else the larger, which costs more to dequantize.
   [[nodiscard]] std::array<bool, 2> choose_coded(const Side& left, const Side& right) const {
     const auto size = [](const Side& side) { return side.can_stay_coded ? side.view.form->rows() : 0; };
-    const bool left_first = !limits_.is_batch_invariant && size(left) > size(right);
+    const bool left_first = !capabilities_.is_batch_invariant && size(left) > size(right);
     for (const auto& [a, b] :
          {std::array{true, true}, {left_first, !left_first}, {!left_first, left_first}}) {
-      if (!limits_.decodes || (a && !left.can_stay_coded) || (b && !right.can_stay_coded)) continue;
+      if (!capabilities_.decodes || (a && !left.can_stay_coded) || (b && !right.can_stay_coded)) continue;
       if (a && b && (left.view.form->has_column_order || right.view.form->has_column_order)) continue;
-      if (limits_.decodes(as_operand(left, a), as_operand(right, b))) return {a, b};
+      if (capabilities_.decodes(as_operand(left, a), as_operand(right, b))) return {a, b};
     }
     return {false, false};
   }
@@ -224,14 +227,14 @@ class DecodingRewriter {
 
   const Problem& problem_;
   const std::vector<ir::Node>& nodes_;
-  const Limits& limits_;
+  const Capabilities& capabilities_;
   bool transposes_;
   std::vector<Value> values_;  ///< By node.
 };
 
 }  // namespace
 
-void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes) {
+void spell_out_decoding(Problem& problem, const Capabilities& capabilities, bool transposes) {
   bool has_codes = false;
   for (Layout& layout : problem.arguments) {
     if (!layout.quantized) continue;
@@ -240,7 +243,7 @@ void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes)
   }
   if (!has_codes) return;
   problem.graph = without_operand_casts(problem);
-  problem.graph = DecodingRewriter(problem, limits, transposes).run();
+  problem.graph = DecodingRewriter(problem, capabilities, transposes).run();
 }
 
 }  // namespace fusemm::lower

@@ -75,15 +75,16 @@ Value packed_fields(const QuantizedForm& form, const Value& fields) {
   return cast(where(bytes < 128, bytes, bytes - 256), DType::i8);
 }
 
-Encoding::Encoding(const ir::Node& quantize, const Value& x, const Lineage& lineage, const Limits& limits)
+Encoding::Encoding(const ir::Node& quantize, const Value& x, const Lineage& lineage,
+                   const Capabilities& capabilities)
     : form_(ir::form_of(quantize, x.shape())) {
   const std::int64_t run = std::min(form_.group(), form_.k());
   const bool has_lone_runs = form_.block.kind != BlockShape::Kind::tensor && form_.block.rows == 1 &&
                              form_.k() % run == 0 && form_.scale_type != ScaleType::ue4m3;
-  const bool in_one_pass = has_lone_runs && limits.stores_row_values && spans(limits, run);
+  const bool in_one_pass = has_lone_runs && capabilities.stores_row_values && spans(capabilities, run);
   // It is rounded first, as it would be if it were quantized afterwards.
   Value rounded = cast(x, x.dtype());
-  if (lineage.in_epilogue && !(in_one_pass && epilogue_spans(lineage, run, form_.k(), limits)))
+  if (lineage.in_epilogue && !(in_one_pass && epilogue_spans(lineage, run, form_.k(), capabilities)))
     rounded = ir::kept(rounded);
   const Value matrix = reshape(cast(rounded, DType::f32), {form_.rows(), form_.k()});
   in_one_pass ? scale_in_one_pass(matrix, run) : scale_in_two_passes(matrix);

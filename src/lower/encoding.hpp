@@ -21,7 +21,8 @@ struct BufferPart {
 class Encoding {
  public:
   /// Of a `quantize` node whose operand is `x`, which is not empty and has this lineage.
-  Encoding(const ir::Node& quantize, const Value& x, const Lineage& lineage, const Limits& limits);
+  Encoding(const ir::Node& quantize, const Value& x, const Lineage& lineage,
+           const Capabilities& capabilities);
 
   /// [rows, k], for a type of 8 bits.
   [[nodiscard]] Value codes() const;

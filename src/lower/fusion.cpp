@@ -79,14 +79,14 @@ bool suits_groups(const Domain& domain, const Structure& structure, const Axes& 
           (std::ranges::any_of(axes.column, is_folded) && std::ranges::none_of(axes.row, is_folded)));
 }
 
-bool fits_one_step(const Domain& domain, const Structure& structure, const Limits& limits) {
+bool fits_one_step(const Domain& domain, const Structure& structure, const Capabilities& capabilities) {
   if (!structure.product) return true;
   const std::vector<PieceOperands>& panels = structure.product->panels;
   const auto axes = product_axes(domain, structure);
-  if (!axes || std::ssize(panels) > limits.panels) return false;
+  if (!axes || std::ssize(panels) > capabilities.panels) return false;
   if (structure.product->groups && !suits_groups(domain, structure, *axes)) return false;
-  if (structure.span && domain.count(axes->column) * std::ssize(panels) > limits.row_span) return false;
-  if (!limits.column_blocks && (structure.span || structure.fold) &&
+  if (structure.span && domain.count(axes->column) * std::ssize(panels) > capabilities.row_span) return false;
+  if (!capabilities.column_blocks && (structure.span || structure.fold) &&
       domain.count(axes->column) < domain.count(domain.variables_of(structure.product->column)))
     return false;
   // An axis of one row counts as folded, so a single row would fuse a reduction over batches where several
@@ -94,7 +94,7 @@ bool fits_one_step(const Domain& domain, const Structure& structure, const Limit
   const auto is_folded = [&](const Variables& axis) {
     return !axis.empty() && domain.depends(*structure.fold, axis[0]);
   };
-  if (limits.is_batch_invariant && structure.fold && !is_folded(axes->row) && !is_folded(axes->column))
+  if (capabilities.is_batch_invariant && structure.fold && !is_folded(axes->row) && !is_folded(axes->column))
     return false;
   // A panel is the same for every row.
   const auto follows_columns = [&](AffineId start) {
@@ -131,7 +131,8 @@ bool can_pair(const PieceOperands& a, const PieceOperands& b) {
 }
 
 std::optional<Structure> fuse_product(Piece& piece, const ir::Graph& graph, ir::NodeId id,
-                                      std::span<const SegmentView> segments, const Limits& limits) {
+                                      std::span<const SegmentView> segments,
+                                      const Capabilities& capabilities) {
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term : piece.pending.at(id)) {
@@ -144,21 +145,22 @@ std::optional<Structure> fuse_product(Piece& piece, const ir::Graph& graph, ir::
     if (product->groups && domain[structure.product->grouped] != domain[product->grouped])
       return std::nullopt;
     piece.terms[term].instruction.slot = slot_of_panel(domain, *structure.product, product->panels.front());
-    if (!fits_one_step(domain, structure, limits)) return std::nullopt;
+    if (!fits_one_step(domain, structure, capabilities)) return std::nullopt;
   }
   return structure;
 }
 
 std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph, ir::NodeId id,
-                                            const Limits& limits) {
+                                            const Capabilities& capabilities) {
   const ir::Node& node = graph.nodes[id];
   const ReductionViews views = reduction_views(graph, node);
   if (is_arg_reduction(node.op)) return std::nullopt;
-  if (views.count == 1 || views.count > std::max(limits.row_span, limits.long_row_span)) return std::nullopt;
-  const bool is_long = views.count > limits.row_span;
+  if (views.count == 1 || views.count > std::max(capabilities.row_span, capabilities.long_row_span))
+    return std::nullopt;
+  const bool is_long = views.count > capabilities.row_span;
   // A long reduction along any other axis would stride through memory. Under batch_invariant a short one is
   // refused too, so that the choice is the same for one row as for many.
-  if ((is_long || limits.is_batch_invariant) && !reduces_last_axis(node)) return std::nullopt;
+  if ((is_long || capabilities.is_batch_invariant) && !reduces_last_axis(node)) return std::nullopt;
   Domain& domain = piece.domain;
   Structure structure = piece.structure;
   for (const TermId term_id : piece.pending.at(id)) {
@@ -181,7 +183,7 @@ std::optional<Structure> fuse_row_reduction(Piece& piece, const ir::Graph& graph
     });
     if ((is_long || structure.top || folded != 0) && folded != std::ssize(columns)) return std::nullopt;
   }
-  if (!fits_one_step(domain, structure, limits)) return std::nullopt;
+  if (!fits_one_step(domain, structure, capabilities)) return std::nullopt;
   return structure;
 }
 

@@ -90,7 +90,7 @@ bool suits_codes(const Part& part, const Frame& frame) {
 }
 
 /// The part with the frame's extents, if it can share a step with it. Adds the part's needs to `frame`.
-std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) {
+std::optional<Step> adapt(const Part& part, Frame& frame, const Capabilities& capabilities) {
   const auto& source = part.piece->structure.product;
   auto step = (source ? narrowed : regrouped)(part.step, frame.rows, frame.columns);
   if (!step || (source && !add_panels(frame, step->product.value(), *source))) return std::nullopt;
@@ -104,24 +104,24 @@ std::optional<Step> adapt(const Part& part, Frame& frame, const Limits& limits) 
   }
   frame.reduces_in_program |= reduces_in_program(*step);
   const auto panels = std::max<std::ptrdiff_t>(std::ssize(frame.panels), 1);
-  if (panels > limits.panels) return std::nullopt;
+  if (panels > capabilities.panels) return std::nullopt;
   frame.folds_rows |=
       std::ranges::any_of(step->reductions, [](const Reduction& each) { return !each.over_columns; });
   // A block has few long rows, so it would leave about as many partial results as it has elements.
   const bool may_be_long = frame.panels.empty() && !frame.folds_rows;
   if (frame.reduces_in_program &&
-      frame.columns * panels > std::max(limits.row_span, may_be_long ? limits.long_row_span : 0))
+      frame.columns * panels > std::max(capabilities.row_span, may_be_long ? capabilities.long_row_span : 0))
     return std::nullopt;
   return step;
 }
 
 /// Adds all of `parts`, or none.
-bool try_join(PieceGroup& group, std::initializer_list<const Part*> parts, const Limits& limits) {
+bool try_join(PieceGroup& group, std::initializer_list<const Part*> parts, const Capabilities& capabilities) {
   if (group.members.size() + parts.size() > kMostOutputs) return false;
   Frame frame = group.frame;
   std::vector<Step> steps;
   for (const Part* part : parts) {
-    auto step = suits_codes(*part, frame) ? adapt(*part, frame, limits) : std::nullopt;
+    auto step = suits_codes(*part, frame) ? adapt(*part, frame, capabilities) : std::nullopt;
     if (!step) return false;
     steps.push_back(std::move(*step));
   }
@@ -144,7 +144,7 @@ std::optional<Piece> cut_into_pair(Piece& piece, std::int64_t distance) {
 }
 
 /// Fits a whole product, as two halves, to a group that works on halves of it.
-bool try_join_halves(PieceGroup& group, const Piece& whole, const Limits& limits) {
+bool try_join_halves(PieceGroup& group, const Piece& whole, const Capabilities& capabilities) {
   const auto& model = group.first->structure.product;
   const auto& product = whole.structure.product;
   if (!model || !product || product->panels.size() > 1 ||
@@ -162,7 +162,7 @@ bool try_join_halves(PieceGroup& group, const Piece& whole, const Limits& limits
     if (!high) return false;
     const Part low_part{&low, emit(low)};
     const Part high_part{&*high, emit(*high)};
-    return try_join(group, {&low_part, &high_part}, limits);
+    return try_join(group, {&low_part, &high_part}, capabilities);
   });
 }
 
@@ -224,7 +224,7 @@ bool spares_loads(const Step& step, const PieceGroup& group) {
 
 class Grouper {
  public:
-  explicit Grouper(const Limits& limits) : limits_(limits) {}
+  explicit Grouper(const Capabilities& capabilities) : capabilities_(capabilities) {}
 
   void add(const Part& part) {
     const int generation = place(part);
@@ -257,15 +257,15 @@ class Grouper {
   int place(const Part& part) {
     const int generation = part.piece->generation;
     const std::int64_t elements = elements_of(part.step);
-    const auto joins = [&](PieceGroup* group) { return try_join(*group, {&part}, limits_); };
+    const auto joins = [&](PieceGroup* group) { return try_join(*group, {&part}, capabilities_); };
     const auto joins_in_halves = [&](PieceGroup* group) {
-      return try_join_halves(*group, *part.piece, limits_);
+      return try_join_halves(*group, *part.piece, capabilities_);
     };
     const auto joins_early = [&](PieceGroup* group) {
       const bool follows = part.piece->follows_loads && shares_a_load(part.step, group->frame);
       return (follows || reads_the_same(part.step, *group)) && joins(group);
     };
-    if (limits_.shares_accesses && can_run_earlier(*part.piece) && !groups_.empty()) {
+    if (capabilities_.shares_accesses && can_run_earlier(*part.piece) && !groups_.empty()) {
       const int earliest = std::min(first_dependency(part) - 1, groups_.front().first->generation);
       // Scales are found as early as they can be, so that their codes can be made beside others.
       const bool finds_scales = part.piece->follows_loads && part.piece->structure.fold;
@@ -279,7 +279,7 @@ class Grouper {
     // A large part is faster in a kernel of its own, unless joining another step saves it loads.
     constexpr std::int64_t kWorthAPass = 1 << 21;
     const bool prefers_own_kernel =
-        limits_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
+        capabilities_.rounds_intermediates && !part.step.product && elements >= kWorthAPass;
     const auto joins_if_it_pays = [&](PieceGroup* group) {
       return (!prefers_own_kernel || spares_loads(part.step, *group)) && joins(group);
     };
@@ -288,14 +288,14 @@ class Grouper {
     };
     // Halves go first here. Joined whole, as the second panel of another product,
     // this one would be computed twice.
-    if (limits_.halves_rows && finds_halves()) return generation;
+    if (capabilities_.halves_rows && finds_halves()) return generation;
     if (any_recent(generation, elements, joins_if_it_pays)) return generation;
-    if (!limits_.halves_rows && finds_halves()) return generation;
+    if (!capabilities_.halves_rows && finds_halves()) return generation;
     PieceGroup& group = groups_.emplace_back(PieceGroup{part.piece, {part.step.rows, part.step.columns}});
     by_size_[{generation, elements}].push_back(&group);
     group.updates = part.piece->updates.has_value();
     group.reductions = part.piece->reductions;
-    group.members.push_back(adapt(part, group.frame, limits_).value());
+    group.members.push_back(adapt(part, group.frame, capabilities_).value());
     return generation;
   }
 
@@ -329,7 +329,7 @@ class Grouper {
     return std::any_of(groups.end() - std::min(std::ssize(groups), kGroupsTried), groups.end(), accepts);
   }
 
-  Limits limits_;
+  Capabilities capabilities_;
   bool shares_loads_ = false;
   std::map<int, int> written_in_;  ///< By temporary: the last generation that writes it.
   std::deque<PieceGroup> groups_;
@@ -338,14 +338,14 @@ class Grouper {
 
 }  // namespace
 
-Grouping group_pieces(Pieces& swept, const Limits& limits) {
+Grouping group_pieces(Pieces& swept, const Capabilities& capabilities) {
   std::multimap<decltype(joining_order({})), Part> parts;
   for (Piece& piece : swept.pieces) {
     if (piece.is_dropped || changes_nothing(piece)) continue;
     Part part{&piece, emit(piece)};
     parts.emplace(joining_order(part), std::move(part));
   }
-  Grouper grouper(limits);
+  Grouper grouper(capabilities);
   for (const auto& entry : parts) grouper.add(entry.second);
   return grouper.finish(swept.inversions);
 }

@@ -27,7 +27,7 @@ std::int64_t summed_length(const ir::Graph& graph, const ir::Node& node) {
 }
 
 /// By node: whether it adds up rows that are joined from halves in the same step, before it or after.
-std::vector<bool> sums_of_joined_rows(const ir::Graph& graph, const Limits& limits) {
+std::vector<bool> sums_of_joined_rows(const ir::Graph& graph, const Capabilities& capabilities) {
   const auto stays_in_step = [&](const ir::Node& node, std::int64_t length) {
     const ir::OpKind kind = ir::info(node.op).kind;
     return !ir::is_kept(node) && (kind == ir::OpKind::pointwise || kind == ir::OpKind::layout ||
@@ -44,7 +44,7 @@ std::vector<bool> sums_of_joined_rows(const ir::Graph& graph, const Limits& limi
   for (std::size_t id = graph.nodes.size(); id-- > 0;) {
     const ir::Node& node = graph.nodes[id];
     const std::int64_t summed = summed_length(graph, node);
-    sums[id] = summed >= 2 * kNarrowestAxis && summed <= limits.row_span &&
+    sums[id] = summed >= 2 * kNarrowestAxis && summed <= capabilities.row_span &&
                (summed == before[id] || summed == after[id]);
     const std::int64_t length = std::max(after[id], joined_length(graph, node));
     if (!stays_in_step(node, length)) continue;
@@ -55,9 +55,9 @@ std::vector<bool> sums_of_joined_rows(const ir::Graph& graph, const Limits& limi
 
 }  // namespace
 
-bool halve_rows(Problem& problem, const Limits& limits) {
+bool halve_rows(Problem& problem, const Capabilities& capabilities) {
   const ir::Graph& graph = problem.graph;
-  const std::vector<bool> is_halved = sums_of_joined_rows(graph, limits);
+  const std::vector<bool> is_halved = sums_of_joined_rows(graph, capabilities);
   if (std::ranges::count(is_halved, true) == 0) return false;
   problem.graph = ir::flattened(ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
     const ir::Node& node = graph.nodes[id];

@@ -18,9 +18,9 @@ namespace {
 
 class IntermediateChooser {
  public:
-  IntermediateChooser(const ir::Graph& graph, const Limits& limits)
+  IntermediateChooser(const ir::Graph& graph, const Capabilities& capabilities)
       : graph_(graph),
-        levels_(levels_of(graph, limits)),
+        levels_(levels_of(graph, capabilities)),
         needs_its_bits_(nodes_that_need_their_bits(graph)),
         is_needed_later_(graph.nodes.size()),
         is_kept_(graph.nodes.size()) {
@@ -165,8 +165,8 @@ class IntermediateChooser {
 
 }  // namespace
 
-void keep_intermediates(Problem& problem, const Limits& limits) {
-  problem.graph = IntermediateChooser(problem.graph, limits).run();
+void keep_intermediates(Problem& problem, const Capabilities& capabilities) {
+  problem.graph = IntermediateChooser(problem.graph, capabilities).run();
 }
 
 }  // namespace fusemm::lower

@@ -13,9 +13,9 @@ Level pass_after(Level level) { return {level.product, level.pass + 1}; }
 
 class LevelFinder {
  public:
-  LevelFinder(const ir::Graph& graph, const Limits& limits)
+  LevelFinder(const ir::Graph& graph, const Capabilities& capabilities)
       : graph_(graph),
-        limits_(limits),
+        capabilities_(capabilities),
         found_{{}, std::vector<bool>(graph.nodes.size()), std::vector<bool>(graph.nodes.size())},
         is_in_pass_(graph.nodes.size()) {}
 
@@ -51,12 +51,12 @@ class LevelFinder {
 
   [[nodiscard]] bool is_wide_reduction(const ir::Node& node) const {
     return ir::info(node.op).kind == ir::OpKind::reduction &&
-           (reduction_views(graph_, node).count > limits_.row_span || !reduces_last_axis(node));
+           (reduction_views(graph_, node).count > capabilities_.row_span || !reduces_last_axis(node));
   }
 
   [[nodiscard]] bool reduces_long_rows(const ir::Node& node) const {
     return is_wide_reduction(node) && node.attributes == Dims{node.shape.size() - 1} &&
-           !is_arg_reduction(node.op) && reduction_views(graph_, node).count <= limits_.long_row_span;
+           !is_arg_reduction(node.op) && reduction_views(graph_, node).count <= capabilities_.long_row_span;
   }
 
   void assign() {
@@ -117,13 +117,15 @@ class LevelFinder {
   }
 
   const ir::Graph& graph_;
-  const Limits& limits_;
+  const Capabilities& capabilities_;
   Levels found_;
   std::vector<bool> is_in_pass_;  ///< By node: a reduction that an epilogue leaves to the pass after it.
 };
 
 }  // namespace
 
-Levels levels_of(const ir::Graph& graph, const Limits& limits) { return LevelFinder(graph, limits).run(); }
+Levels levels_of(const ir::Graph& graph, const Capabilities& capabilities) {
+  return LevelFinder(graph, capabilities).run();
+}
 
 }  // namespace fusemm::lower

@@ -22,6 +22,6 @@ struct Levels {
   std::vector<bool> is_stored;     ///< It is such an operand, or a result.
 };
 
-Levels levels_of(const ir::Graph& graph, const Limits& limits);
+Levels levels_of(const ir::Graph& graph, const Capabilities& capabilities);
 
 }  // namespace fusemm::lower

@@ -5,9 +5,9 @@
 
 namespace fusemm::lower {
 
-std::vector<Lineage> lineages_of(const Problem& problem, const Limits& limits) {
+std::vector<Lineage> lineages_of(const Problem& problem, const Capabilities& capabilities) {
   const ir::Graph& graph = problem.graph;
-  const std::vector<Traits> traits = traits_of(graph, limits);
+  const std::vector<Traits> traits = traits_of(graph, capabilities);
   std::vector<Lineage> all;
   for (const ir::Node& node : graph.nodes) {
     Lineage own;
@@ -37,9 +37,10 @@ std::vector<Lineage> lineages_of(const Problem& problem, const Limits& limits) {
   return all;
 }
 
-bool epilogue_spans(const Lineage& lineage, std::int64_t run, std::int64_t k, const Limits& limits) {
-  return lineage.in_epilogue && !lineage.follows_groups && run <= limits.row_span &&
-         (run == k || (limits.column_blocks && run >= kNarrowestAxis));
+bool epilogue_spans(const Lineage& lineage, std::int64_t run, std::int64_t k,
+                    const Capabilities& capabilities) {
+  return lineage.in_epilogue && !lineage.follows_groups && run <= capabilities.row_span &&
+         (run == k || (capabilities.column_blocks && run >= kNarrowestAxis));
 }
 
 }  // namespace fusemm::lower

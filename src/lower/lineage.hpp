@@ -17,9 +17,10 @@ struct Lineage {
 };
 
 /// By node.
-std::vector<Lineage> lineages_of(const Problem& problem, const Limits& limits);
+std::vector<Lineage> lineages_of(const Problem& problem, const Capabilities& capabilities);
 
 /// Whether an epilogue makes the node, and can reduce runs of this length in its rows of `k`.
-bool epilogue_spans(const Lineage& lineage, std::int64_t run, std::int64_t k, const Limits& limits);
+bool epilogue_spans(const Lineage& lineage, std::int64_t run, std::int64_t k,
+                    const Capabilities& capabilities);
 
 }  // namespace fusemm::lower

@@ -45,43 +45,43 @@ struct FusedPipeline {
   Fusions used = 0;
 };
 
-Draft sweep_into_steps(const Problem& problem, const Limits& limits) {
+Draft sweep_into_steps(const Problem& problem, const Capabilities& capabilities) {
   Detours detours{nodes_of_many_sources(problem.graph), std::vector<bool>(problem.results.size())};
   for (int sweeps = 1;; ++sweeps) {
-    Pieces swept = sweep(problem, limits, detours);
-    Grouping grouping = group_pieces(swept, limits);
+    Pieces swept = sweep(problem, capabilities, detours);
+    Grouping grouping = group_pieces(swept, capabilities);
     if (sweeps < kMostSweeps && mark_repeated_products(problem.graph, grouping, detours.stored)) continue;
     if (mark_repeated_sums(problem.graph, grouping, detours.stored)) continue;
     if (mark_early_updates(problem, grouping.steps, detours.buffered)) continue;
     std::vector<Step>& steps = grouping.steps;
     keep_repeated_values_equal(steps);
-    if (limits.is_batch_invariant) keep_rows_alike(steps);
+    if (capabilities.is_batch_invariant) keep_rows_alike(steps);
     const bool reads_back =
-        limits.shares_accesses && read_results_back(problem, steps, limits.rounds_intermediates);
-    if (limits.joins_steps) mark_joints(problem, steps);
+        capabilities.shares_accesses && read_results_back(problem, steps, capabilities.rounds_intermediates);
+    if (capabilities.joins_steps) mark_joints(problem, steps);
     return {std::move(steps), std::move(swept.temporary_bytes),
             reads_back || grouping.shares_loads || swept.spares_transposes ? Fusions{kSharedAccesses} : 0};
   }
 }
 
 /// A norm moves only if an epilogue makes its rows, since that epilogue must store their sums of squares.
-bool move_norms(Problem& problem, const Limits& limits) {
-  if (!limits.moves_norms || limits.is_batch_invariant) return false;
-  const std::vector<Traits> traits = traits_of(problem.graph, limits);
+bool move_norms(Problem& problem, const Capabilities& capabilities) {
+  if (!capabilities.moves_norms || capabilities.is_batch_invariant) return false;
+  const std::vector<Traits> traits = traits_of(problem.graph, capabilities);
   std::optional<ir::Graph> moved =
       ir::with_moved_norms(problem.graph, [&](ir::NodeId normalised, ir::NodeId product) {
         return traits[normalised].in_epilogue &&
-               !(limits.rounds_intermediates && ir::starts_adapter(problem.graph, product));
+               !(capabilities.rounds_intermediates && ir::starts_adapter(problem.graph, product));
       });
   if (moved) problem.graph = std::move(*moved);
   return moved.has_value();
 }
 
-Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
+Fusions fusions_in(std::span<const Step> steps, const Capabilities& capabilities) {
   Fusions used = 0;
   for (const Step& step : steps) {
     if (std::ranges::any_of(step.loads, &Access::is_decoded)) used |= kDecodedLoads;
-    if (reduces_in_program(step)) used |= step.columns > limits.row_span ? kLongRows : kRowReductions;
+    if (reduces_in_program(step)) used |= step.columns > capabilities.row_span ? kLongRows : kRowReductions;
     if (!step.product) continue;
     const Segment& first = step.product->segments.front();
     if (step.product->panels() > 1) used |= kPanels;
@@ -94,69 +94,70 @@ Fusions fusions_in(std::span<const Step> steps, const Limits& limits) {
   return used;
 }
 
-Draft rewrite_and_sweep(Problem problem, Limits limits, bool transposes_codes) {
-  const bool has_moved_norms = move_norms(problem, limits);
+Draft rewrite_and_sweep(Problem problem, Capabilities capabilities, bool transposes_codes) {
+  const bool has_moved_norms = move_norms(problem, capabilities);
   spell_out_dequantize(problem);
-  spell_out_decoding(problem, limits, transposes_codes);
-  const Quantizing quantizing = spell_out_quantizing(problem, limits);
+  spell_out_decoding(problem, capabilities, transposes_codes);
+  const Quantizing quantizing = spell_out_quantizing(problem, capabilities);
   unroll_gathered_sums(problem);
-  share_accumulators(problem, limits.segments);
+  share_accumulators(problem, capabilities.segments);
   // Quantizing has already marked which codes and scales are kept.
-  if (limits.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
-    keep_intermediates(problem, limits);
-  limits.halves_rows = limits.halves_rows && halve_rows(problem, limits);
-  Draft draft = sweep_into_steps(problem, limits);
-  if (limits.halves_rows) draft.used |= kHalvedRows;
-  draft.used |= fusions_in(draft.steps, limits) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
+  if (capabilities.rounds_intermediates && !quantizing.has_fp8_operands && quantizing.places.empty())
+    keep_intermediates(problem, capabilities);
+  capabilities.halves_rows = capabilities.halves_rows && halve_rows(problem, capabilities);
+  Draft draft = sweep_into_steps(problem, capabilities);
+  if (capabilities.halves_rows) draft.used |= kHalvedRows;
+  draft.used |= fusions_in(draft.steps, capabilities) | (has_moved_norms ? Fusions{kMovedNorms} : 0);
   if (quantizing.has_fp8_operands) draft.used |= kFp8Operands;
   place_quantized_parts(quantizing, draft.steps);
   return draft;
 }
 
 /// Without a loop over chunks. The graph has been through bare_graph().
-Draft draft_whole(const Problem& problem, const Limits& limits) {
+Draft draft_whole(const Problem& problem, const Capabilities& capabilities) {
   try {
-    return rewrite_and_sweep(problem, limits, true);
+    return rewrite_and_sweep(problem, capabilities, true);
   } catch (const BrokenRows&) {
-    return rewrite_and_sweep(problem, limits, false);
+    return rewrite_and_sweep(problem, capabilities, false);
   }
 }
 
-Limits without(Fusions omitted, Limits limits) {
-  if ((omitted & kRowReductions) != 0) limits.row_span = 0;
-  if ((omitted & (kRowReductions | kLongRows)) != 0) limits.long_row_span = 0;
-  if ((omitted & kPanels) != 0) limits.panels = 1;
-  if ((omitted & kDecoding) != 0) limits.decodes = nullptr;
-  if ((omitted & kDecodedLoads) != 0) limits.decodes_loads = false;
+Capabilities without(Fusions omitted, Capabilities capabilities) {
+  if ((omitted & kRowReductions) != 0) capabilities.row_span = 0;
+  if ((omitted & (kRowReductions | kLongRows)) != 0) capabilities.long_row_span = 0;
+  if ((omitted & kPanels) != 0) capabilities.panels = 1;
+  if ((omitted & kDecoding) != 0) capabilities.decodes = nullptr;
+  if ((omitted & kDecodedLoads) != 0) capabilities.decodes_loads = false;
   // A product of one row could share the accumulators of a sum of one row, but not those of a larger batch.
-  if ((omitted & kSegments) != 0 || limits.is_batch_invariant) limits.segments = 1;
-  if ((omitted & kColumnBlocks) != 0) limits.column_blocks = false;
-  if ((omitted & kMovedNorms) != 0) limits.moves_norms = false;
-  if ((omitted & kHalvedRows) != 0 || limits.is_batch_invariant) limits.halves_rows = false;
-  if ((omitted & kSharedAccesses) != 0) limits.shares_accesses = false;
-  if ((omitted & kFp8Operands) != 0) limits.quantizes_operands = false;
-  return limits;
+  if ((omitted & kSegments) != 0 || capabilities.is_batch_invariant) capabilities.segments = 1;
+  if ((omitted & kColumnBlocks) != 0) capabilities.column_blocks = false;
+  if ((omitted & kMovedNorms) != 0) capabilities.moves_norms = false;
+  if ((omitted & kHalvedRows) != 0 || capabilities.is_batch_invariant) capabilities.halves_rows = false;
+  if ((omitted & kSharedAccesses) != 0) capabilities.shares_accesses = false;
+  if ((omitted & kFp8Operands) != 0) capabilities.quantizes_operands = false;
+  return capabilities;
 }
 
-FusedPipeline lower_without(Fusions omitted, Problem problem, const Limits& allowed) {
-  const Limits limits = without(omitted, allowed);
+FusedPipeline lower_without(Fusions omitted, Problem problem, const Capabilities& allowed) {
+  const Capabilities capabilities = without(omitted, allowed);
   if (std::optional<ir::Graph> bare = bare_graph(problem.graph)) problem.graph = std::move(*bare);
   std::optional<ir::Graph> sliced;
   if ((omitted & kSlicedChains) == 0) sliced = ir::with_chains_sliced(problem.graph);
   if (sliced) problem.graph = *sliced;
-  const Drafter whole = [&](const Problem& part) { return draft_whole(part, limits); };
+  const Drafter whole = [&](const Problem& part) { return draft_whole(part, capabilities); };
   const Drafter unquantized = [&](const Problem& part) {
-    Limits exact = limits;
+    Capabilities exact = capabilities;
     exact.quantizes_operands = false;
     return draft_whole(part, exact);
   };
   Draft draft = whole(problem);
-  if (auto chunked = (omitted & kChunks) != 0 ? std::nullopt
-                                              : draft_in_chunks(problem, limits, draft, whole, unquantized)) {
+  if (auto chunked = (omitted & kChunks) != 0
+                         ? std::nullopt
+                         : draft_in_chunks(problem, capabilities, draft, whole, unquantized)) {
     draft = std::move(*chunked);
     keep_repeated_values_equal(draft.steps);
   }
-  if (limits.splits && (omitted & kSplitProducts) == 0) split_products(draft, limits, whole);
+  if (capabilities.splits && (omitted & kSplitProducts) == 0) split_products(draft, capabilities, whole);
   if (sliced) draft.used |= kSlicedChains;
   FusedPipeline lowering{{.steps = std::move(draft.steps), .omitted = omitted}, draft.used};
   place_temporaries(problem, draft.temporary_bytes, lowering.pipeline);
@@ -165,18 +166,18 @@ FusedPipeline lower_without(Fusions omitted, Problem problem, const Limits& allo
 
 }  // namespace
 
-Pipeline lower(const Problem& problem, const Limits& limits) {
-  return lower_without(problem.omitted.value_or(0), problem, limits).pipeline;
+Pipeline lower(const Problem& problem, const Capabilities& capabilities) {
+  return lower_without(problem.omitted.value_or(0), problem, capabilities).pipeline;
 }
 
-std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits) {
-  if (problem.omitted) return {lower(problem, limits)};
+std::vector<Pipeline> lowerings(const Problem& problem, const Capabilities& capabilities) {
+  if (problem.omitted) return {lower(problem, capabilities)};
   std::vector<Pipeline> pipelines;
   for (std::set<Fusions> waiting{0}; !waiting.empty();) {
     const Fusions omitted = waiting.extract(waiting.begin()).value();
     Fusions used = 0;
     try {
-      FusedPipeline lowering = lower_without(omitted, problem, limits);
+      FusedPipeline lowering = lower_without(omitted, problem, capabilities);
       pipelines.push_back(std::move(lowering.pipeline));
       used = lowering.used;
     } catch (const Unsupported&) {

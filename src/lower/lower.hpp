@@ -17,7 +17,7 @@ inline constexpr int kMostSegments = 8;
 inline constexpr int kChunkGranule = kMaxAlignment;
 
 /// What a back end can do within one step.
-struct Limits {
+struct Capabilities {
   /// The most columns times panels of a step whose program reduces a row and then uses the result.
   std::int64_t row_span = 0;
   /// 2 if a product may have two panels, else 1.
@@ -61,12 +61,12 @@ struct Limits {
   std::function<bool(const Step& step)> splits;
 };
 
-/// The problem with all the fusions that the limits allow, and then without each set of those that it uses.
-/// Takes every valid problem: what is not fused costs a temporary and a further step.
-std::vector<Pipeline> lowerings(const Problem& problem, const Limits& limits);
+/// The problem with all the fusions that the capabilities allow, and then without each set of those that it
+/// uses. Takes every valid problem: what is not fused costs a temporary and a further step.
+std::vector<Pipeline> lowerings(const Problem& problem, const Capabilities& capabilities);
 
 /// The first of those.
-Pipeline lower(const Problem& problem, const Limits& limits);
+Pipeline lower(const Problem& problem, const Capabilities& capabilities);
 
 /// A few lines for the plan's report: the sizes, and what the step reads and writes.
 std::string describe(const Step& step, const ir::Graph& graph);

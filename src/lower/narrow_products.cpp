@@ -49,11 +49,11 @@ using NarrowSides = std::array<NarrowSide, 2>;
 
 class Narrower {
  public:
-  Narrower(const Problem& problem, const Limits& limits)
+  Narrower(const Problem& problem, const Capabilities& capabilities)
       : problem_(problem),
         nodes_(problem.graph.nodes),
-        limits_(limits),
-        lineages_(lineages_of(problem, limits)),
+        capabilities_(capabilities),
+        lineages_(lineages_of(problem, capabilities)),
         is_read_across_(nodes_.size()) {
     for (NodeId id = 0; id < std::ssize(nodes_); ++id) {
       if (const std::optional<NarrowSides> sides = sides_of(id)) products_[id] = *sides;
@@ -173,10 +173,10 @@ class Narrower {
 
   [[nodiscard]] bool is_worth_quantizing(NodeId id) const {
     const ir::Node& product = nodes_[id];
-    if (!limits_.quantizes_operands || lineages_[id].is_exponent || k_of(product) < kShortestFp8Side)
+    if (!capabilities_.quantizes_operands || lineages_[id].is_exponent || k_of(product) < kShortestFp8Side)
       return false;
     // The choice must not follow the number of rows, and either side may hold those.
-    if (limits_.is_batch_invariant) return true;
+    if (capabilities_.is_batch_invariant) return true;
     const NodeId right = source_of(product, 1).id;
     const std::int64_t rows =
         element_count(product.shape) / (element_count(nodes_[right].shape) / k_of(product));
@@ -192,8 +192,8 @@ class Narrower {
                            .computed = ComputedCodes{type, side.group > 0 ? side.group : kFp8Group}},
                           {});
     };
-    return limits_.takes_computed_codes && limits_.decodes && k_of(product) % kFp8Group == 0 &&
-           limits_.decodes(as_operand(sides[0]), as_operand(sides[1]));
+    return capabilities_.takes_computed_codes && capabilities_.decodes && k_of(product) % kFp8Group == 0 &&
+           capabilities_.decodes(as_operand(sides[0]), as_operand(sides[1]));
   }
 
   static bool needs_tables(const ir::Node& product, const NarrowSides& sides) {
@@ -216,19 +216,19 @@ class Narrower {
     const auto integers = std::ranges::count(sides, DType::i8, &NarrowSide::codes);
     if (integers > 0)
       return integers == 2 && !needs_tables(product, sides) && k_of(product) <= kLongestIntegerSum;
-    return needs_tables(product, sides) ? takes_tables(product, sides) : limits_.takes_computed_codes;
+    return needs_tables(product, sides) ? takes_tables(product, sides) : capabilities_.takes_computed_codes;
   }
 
   /// Whether the epilogue that makes the side can reduce runs of this length, and store their codes.
   [[nodiscard]] bool fits_its_epilogue(const NarrowSide& side, std::int64_t run) const {
     const NodeId id = unshaped(side.source.id);
     return !is_read_across_[id] &&
-           epilogue_spans(lineages_[id], run, nodes_[side.source.id].shape[side.source.axis], limits_);
+           epilogue_spans(lineages_[id], run, nodes_[side.source.id].shape[side.source.axis], capabilities_);
   }
 
   /// An epilogue cannot scale a long row, since no tile holds one. But it can scale groups of 128.
   void choose_groups(const ir::Node& product, NarrowSides& sides) const {
-    if (limits_.is_batch_invariant || k_of(product) == kFp8Group) return;
+    if (capabilities_.is_batch_invariant || k_of(product) == kFp8Group) return;
     for (NarrowSide& side : sides) {
       if (side.origin == Origin::values && fits_its_epilogue(side, kFp8Group) && takes_tables(product, sides))
         side.group = kFp8Group;
@@ -254,10 +254,10 @@ class Narrower {
   [[nodiscard]] CodeMatrix quantized_on_the_way(const NarrowSide& side, std::int64_t k) const {
     const NodeId id = unshaped(side.source.id);
     // An f16 may overflow where it is stored, and a row's bits must not depend on whether it is.
-    const bool rounds = nodes_[id].dtype == DType::f16 || limits_.is_batch_invariant;
+    const bool rounds = nodes_[id].dtype == DType::f16 || capabilities_.is_batch_invariant;
     const Value x = rounds ? cast(values_[id], nodes_[id].dtype) : values_[id];
     const std::int64_t run = side.group > 0 ? side.group : k;
-    if (!is_read_across_[id] && spans(limits_, run)) {
+    if (!is_read_across_[id] && spans(capabilities_, run)) {
       const bool is_kept = lineages_[id].in_epilogue && !fits_its_epilogue(side, run);
       return fp8_in_one_pass(as_matrix(side, is_kept ? ir::kept(x) : x), run);
     }
@@ -269,7 +269,7 @@ class Narrower {
 
   [[nodiscard]] CodeMatrix quantized_by_node(const ir::Node& quantize) const {
     const NodeId x = quantize.operands[0];
-    const Encoding encoding(quantize, values_[x], lineages_[x], limits_);
+    const Encoding encoding(quantize, values_[x], lineages_[x], capabilities_);
     return {encoding.codes(), encoding.scales()};
   }
 
@@ -320,7 +320,7 @@ class Narrower {
 
   const Problem& problem_;
   const std::vector<ir::Node>& nodes_;
-  const Limits& limits_;
+  const Capabilities& capabilities_;
   /// These three are by node.
   std::vector<Lineage> lineages_;
   std::vector<bool> is_read_across_;  ///< Some product's K runs across its memory.
@@ -330,8 +330,8 @@ class Narrower {
 
 }  // namespace
 
-bool narrow_products(Problem& problem, const Limits& limits) {
-  Narrower narrower(problem, limits);
+bool narrow_products(Problem& problem, const Capabilities& capabilities) {
+  Narrower narrower(problem, capabilities);
   if (narrower.has_work()) problem.graph = narrower.run();
   return narrower.quantizes_values();
 }

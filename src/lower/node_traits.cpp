@@ -38,7 +38,7 @@ std::vector<bool> nodes_behind(const ir::Graph& graph, IsOne is_one, bool (*hide
 
 }  // namespace
 
-std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
+std::vector<Traits> traits_of(const ir::Graph& graph, const Capabilities& capabilities) {
   std::vector<Traits> all;
   for (const ir::Node& node : graph.nodes) {
     Traits traits;
@@ -53,7 +53,7 @@ std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits) {
     if (ir::info(node.op).kind == ir::OpKind::indexing || node.op == ir::Op::topk_positions ||
         ir::is_kept(node))
       traits = {traits.stage + (traits.in_epilogue ? 1 : 0)};
-    if (is_product(node) || (reduces && reduction_views(graph, node).count > limits.row_span)) {
+    if (is_product(node) || (reduces && reduction_views(graph, node).count > capabilities.row_span)) {
       traits = {traits.stage + 1, !reduces, kCheapNodes + 1};
     }
     all.push_back(traits);

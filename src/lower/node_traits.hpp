@@ -16,7 +16,7 @@ struct Traits {
   int cost = 1;              ///< Nodes in its expression, counted up to just past kCheapNodes.
 };
 
-std::vector<Traits> traits_of(const ir::Graph& graph, const Limits& limits);
+std::vector<Traits> traits_of(const ir::Graph& graph, const Capabilities& capabilities);
 
 /// By node: whether it leads to a result that is not a float of 16 bits or fewer,
 /// other than through a product.

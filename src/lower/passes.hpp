@@ -19,7 +19,7 @@ void spell_out_dequantize(Problem& problem);
 /// Replaces each use of a quantized argument by arithmetic on its codes and scales. Operands that a main loop
 /// will decode stay, and the argument gets strides that count codes. With `transposes`, K may run down the
 /// rows of such an operand, and a later pass may then throw BrokenRows.
-void spell_out_decoding(Problem& problem, const Limits& limits, bool transposes);
+void spell_out_decoding(Problem& problem, const Capabilities& capabilities, bool transposes);
 
 struct Quantizing {
   /// Where an added result lies within the quantized result that it is a part of.
@@ -28,12 +28,12 @@ struct Quantizing {
     std::int64_t offset = 0;  ///< In its own elements.
   };
   std::map<int, Place> places;    ///< By the added result.
-  bool has_fp8_operands = false;  ///< Limits::quantizes_operands has quantized some.
+  bool has_fp8_operands = false;  ///< Capabilities::quantizes_operands has quantized some.
 };
 
 /// Follows spell_out_decoding. Puts arithmetic in place of `quantize`, and gives products 8-bit codes for
 /// operands where they can take them. Each part of a quantized result becomes a result of its own.
-Quantizing spell_out_quantizing(Problem& problem, const Limits& limits);
+Quantizing spell_out_quantizing(Problem& problem, const Capabilities& capabilities);
 
 /// Makes each short sum across gathered rows a chain of additions, which needs no partial results.
 void unroll_gathered_sums(Problem& problem);
@@ -52,10 +52,10 @@ std::vector<SegmentNodes> segments_of(const ir::Graph& graph, const ir::Node& pr
 
 /// Follows share_accumulators. Marks as `kept` the values that later steps load, and has those steps compute
 /// the rest from them. A kept value may be rounded to its 16-bit type.
-void keep_intermediates(Problem& problem, const Limits& limits);
+void keep_intermediates(Problem& problem, const Capabilities& capabilities);
 
 /// Has each sum of rows whose halves pair up add the halves first. True if there is one.
-bool halve_rows(Problem& problem, const Limits& limits);
+bool halve_rows(Problem& problem, const Capabilities& capabilities);
 
 struct PlacedStep {
   int generation = 0;
@@ -66,7 +66,7 @@ struct Pieces {
   std::deque<Piece> pieces;
   std::vector<PlacedStep> inversions;
   std::vector<std::int64_t> temporary_bytes;
-  bool spares_transposes = false;  ///< Limits::shares_accesses has changed the layout of an operand.
+  bool spares_transposes = false;  ///< Capabilities::shares_accesses has changed the layout of an operand.
 };
 
 /// What the sweep writes to a temporary, although it could do without.
@@ -76,7 +76,7 @@ struct Detours {
 };
 
 /// From a graph to pieces, in one pass from the results back to the inputs.
-Pieces sweep(const Problem& problem, const Limits& limits, const Detours& detours);
+Pieces sweep(const Problem& problem, const Capabilities& capabilities, const Detours& detours);
 
 struct Grouping {
   std::vector<Step> steps;  ///< In the order in which they run.
@@ -84,11 +84,11 @@ struct Grouping {
   std::map<ir::NodeId, std::int64_t> computed;
   /// By reduction node: how many times the steps compute it for their own use, each in an order of its own.
   std::map<ir::NodeId, int> reduced;
-  bool shares_loads = false;  ///< Limits::shares_accesses has moved a piece.
+  bool shares_loads = false;  ///< Capabilities::shares_accesses has moved a piece.
 };
 
 /// Gathers pieces into as few steps as it can.
-Grouping group_pieces(Pieces& swept, const Limits& limits);
+Grouping group_pieces(Pieces& swept, const Capabilities& capabilities);
 
 /// Where a temporary would be a copy of a new result, has its readers read that. With `merges_temporaries`,
 /// the same for a copy of another temporary. True if there is one.

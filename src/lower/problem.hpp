@@ -33,7 +33,7 @@ enum Fusion : std::uint16_t {
   kColumnBlocks = 16,     ///< An epilogue reduces blocks of its columns.
   kLongRows = 32,         ///< As kRowReductions, for longer rows and no product.
   kMovedNorms = 64,       ///< An RMS norm's scale moves past a product.
-  kSharedAccesses = 128,  ///< See Limits::shares_accesses.
+  kSharedAccesses = 128,  ///< See Capabilities::shares_accesses.
   kChunks = 256,          ///< Steps loop over chunks of rows.
   kSplitProducts = 512,   ///< An f32 product is three f16 ones.
   kDecodedLoads = 1024,   ///< A load decodes a quantized argument.

@@ -49,20 +49,20 @@ void spell_out_dequantize(Problem& problem) {
   }));
 }
 
-Quantizing spell_out_quantizing(Problem& problem, const Limits& limits) {
+Quantizing spell_out_quantizing(Problem& problem, const Capabilities& capabilities) {
   const bool has_nodes = std::ranges::count(problem.graph.nodes, ir::Op::quantize, &ir::Node::op) > 0;
-  Quantizing quantizing{.has_fp8_operands =
-                            (has_nodes || limits.quantizes_operands) && narrow_products(problem, limits)};
+  Quantizing quantizing{.has_fp8_operands = (has_nodes || capabilities.quantizes_operands) &&
+                                            narrow_products(problem, capabilities)};
   if (!has_nodes) return quantizing;
 
   const ir::Graph& graph = problem.graph;
-  const std::vector<Lineage> lineages = lineages_of(problem, limits);
+  const std::vector<Lineage> lineages = lineages_of(problem, capabilities);
   std::map<ir::NodeId, Encoding> returned;
   std::vector<Value> results = ir::rewritten(graph, [&](ir::NodeId id, const std::vector<Value>& operands) {
     const ir::Node& node = graph.nodes[id];
     if (node.op != ir::Op::quantize) return ir::make(node, operands);
     if (element_count(operands[0].shape()) == 0) return ir::filled(operands[0].shape(), node.dtype);
-    const Encoding encoding(node, operands[0], lineages[node.operands[0]], limits);
+    const Encoding encoding(node, operands[0], lineages[node.operands[0]], capabilities);
     if (ir::role_of(node) != ir::QuantizedAs::memory) return cast(encoding.decoded(), node.dtype);
     returned.emplace(id, encoding);
     return operands[0];

@@ -255,14 +255,14 @@ class ProductSplitter {
 
 }  // namespace
 
-void split_products(Draft& draft, const Limits& limits, const Drafter& drafter) {
+void split_products(Draft& draft, const Capabilities& capabilities, const Drafter& drafter) {
   std::vector<Step> steps;
   std::vector<std::size_t> starts;  // By step of the draft.
   bool follows_split = false;
   for (Step& step : draft.steps) {
     const std::size_t start = starts.emplace_back(steps.size());
     if (follows_split) step.joint = Joint::none;
-    follows_split = can_split(step) && limits.splits(step);
+    follows_split = can_split(step) && capabilities.splits(step);
     if (follows_split) {
       std::ranges::move(ProductSplitter(step, drafter, draft.temporary_bytes).steps(),
                         std::back_inserter(steps));

@@ -6,8 +6,8 @@
 
 namespace fusemm::lower {
 
-/// Replaces each f32 product that Limits::splits chooses with steps that split its operands and check them,
-/// the product of their parts, and the step as it was. The check lets one of those last two run.
-void split_products(Draft& draft, const Limits& limits, const Drafter& drafter);
+/// Replaces each f32 product that Capabilities::splits chooses with steps that split its operands and check
+/// them, the product of their parts, and the step as it was. The check lets one of those last two run.
+void split_products(Draft& draft, const Capabilities& capabilities, const Drafter& drafter);
 
 }  // namespace fusemm::lower

@@ -29,16 +29,16 @@ constexpr std::size_t kMostGenerationsPerNode = 3;
 /// piece then computes the node itself, or loads it from a temporary that a new piece writes.
 class Sweep {
  public:
-  Sweep(const Problem& problem, const Limits& limits)
+  Sweep(const Problem& problem, const Capabilities& capabilities)
       : problem_(problem),
         graph_(problem.graph),
-        limits_(limits),
-        traits_(traits_of(graph_, limits)),
-        shared_(shared_operands(problem_, may_spare_transposes(), limits.shares_padded_operands)),
+        capabilities_(capabilities),
+        traits_(traits_of(graph_, capabilities)),
+        shared_(shared_operands(problem_, may_spare_transposes(), capabilities.shares_padded_operands)),
         is_behind_wide_result_(nodes_behind_wide_results(graph_)),
         needs_its_bits_(nodes_that_need_their_bits(graph_)),
         frontier_(graph_),
-        builder_(problem, limits, traits_, is_behind_wide_result_, frontier_) {}
+        builder_(problem, capabilities, traits_, is_behind_wide_result_, frontier_) {}
 
   Pieces run(const Detours& detours) && {
     for (int result = 0; result < std::ssize(graph_.results); ++result) {
@@ -62,7 +62,8 @@ class Sweep {
     }
     Pieces pieces = std::move(frontier_).finish();
     pieces.spares_transposes =
-        may_spare_transposes() && shared_ != shared_operands(problem_, false, limits_.shares_padded_operands);
+        may_spare_transposes() &&
+        shared_ != shared_operands(problem_, false, capabilities_.shares_padded_operands);
     return pieces;
   }
 
@@ -93,19 +94,19 @@ class Sweep {
     for (const auto& [axis_and_type, store] : frontier_.operand_stores(id)) {
       const DType dtype = axis_and_type.second;
       Piece& piece = frontier_.add_root(id, store.place, dtype, store.generation);
-      piece.follows_loads = limits_.quantizes_operands && dtype == DType::e4m3;
+      piece.follows_loads = capabilities_.quantizes_operands && dtype == DType::e4m3;
     }
   }
 
   NodeSources find_sources(NodeId id, StoreRequests& requests) const {
     const ir::Node& node = graph_.nodes[id];
     if (is_product(node))
-      return {product_operands(problem_, node, std::ref(requests), shared_, limits_.gathers_operands)};
+      return {product_operands(problem_, node, std::ref(requests), shared_, capabilities_.gathers_operands)};
     if (ir::info(node.op).kind != OpKind::indexing) return {};
     const bool is_wide = is_behind_wide_result_[id] && is_floating(node.dtype) && !may_round(id);
     const DType dtype = is_wide ? register_type(node.dtype) : node.dtype;
-    return {.indexed =
-                indexed_source(problem_, node, dtype, std::ref(requests), limits_.rounds_intermediates)};
+    return {.indexed = indexed_source(problem_, node, dtype, std::ref(requests),
+                                      capabilities_.rounds_intermediates)};
   }
 
   void visit(NodeId id, bool must_store) {
@@ -182,7 +183,7 @@ class Sweep {
   }
 
   [[nodiscard]] bool may_round(NodeId id) const {
-    return limits_.rounds_intermediates && !needs_its_bits_[id];
+    return capabilities_.rounds_intermediates && !needs_its_bits_[id];
   }
 
   [[nodiscard]] bool is_cheap(NodeId id) const { return traits_[id].cost <= kCheapNodes; }
@@ -193,7 +194,7 @@ class Sweep {
     if (kind == OpKind::layout) return false;
     if (kind == OpKind::reduction || graph_.nodes[id].op == Op::sum_along || traits_[id].in_epilogue)
       return true;
-    if (limits_.rounds_intermediates && kind == OpKind::indexing) return true;
+    if (capabilities_.rounds_intermediates && kind == OpKind::indexing) return true;
     std::set<int> generations;
     for (const User& user : users) {
       // The passes that quantize a value are bound by memory.
@@ -217,7 +218,7 @@ class Sweep {
   }
 
   [[nodiscard]] bool may_spare_transposes() const {
-    return limits_.shares_accesses && problem_.has_new_results;
+    return capabilities_.shares_accesses && problem_.has_new_results;
   }
 
   /// A piece with long rows cannot also hold a product. So if other pieces need the value too, it loads that
@@ -225,7 +226,7 @@ class Sweep {
   void leave_to_epilogue(std::vector<User>& users) const {
     const auto has_long_rows = [&](const User& user) {
       const std::optional<AffineId>& span = user.piece->structure.span;
-      return span && user.piece->domain.range(*span).most >= limits_.row_span;
+      return span && user.piece->domain.range(*span).most >= capabilities_.row_span;
     };
     if (std::ranges::all_of(users, has_long_rows)) return;
     for (User& user : users) {
@@ -287,7 +288,7 @@ class Sweep {
 
   const Problem& problem_;
   const ir::Graph& graph_;
-  const Limits& limits_;
+  const Capabilities& capabilities_;
   /// These four are by node.
   std::vector<Traits> traits_;
   std::vector<bool> shared_;
@@ -300,8 +301,8 @@ class Sweep {
 
 }  // namespace
 
-Pieces sweep(const Problem& problem, const Limits& limits, const Detours& detours) {
-  return Sweep(problem, limits).run(detours);
+Pieces sweep(const Problem& problem, const Capabilities& capabilities, const Detours& detours) {
+  return Sweep(problem, capabilities).run(detours);
 }
 
 }  // namespace fusemm::lower

@@ -22,12 +22,13 @@ bool store_implies(DType from, DType to, DType target) {
 
 }  // namespace
 
-TermBuilder::TermBuilder(const Problem& problem, const Limits& limits, const std::vector<Traits>& traits,
-                         const std::vector<bool>& is_behind_wide_result, Frontier& frontier)
+TermBuilder::TermBuilder(const Problem& problem, const Capabilities& capabilities,
+                         const std::vector<Traits>& traits, const std::vector<bool>& is_behind_wide_result,
+                         Frontier& frontier)
     : problem_(problem),
       graph_(problem.graph),
-      limits_(limits),
-      short_rows_(limits),
+      capabilities_(capabilities),
+      short_rows_(capabilities),
       traits_(traits),
       is_behind_wide_result_(is_behind_wide_result),
       frontier_(frontier) {
@@ -38,11 +39,11 @@ std::optional<Structure> TermBuilder::prepare(Piece& piece, NodeId id, const Nod
   const ir::Node& node = graph_.nodes[id];
   const OpKind kind = ir::info(node.op).kind;
   bool possible = true;
-  if (is_product(node)) return fuse_product(piece, graph_, id, sources.segments, limits_);
+  if (is_product(node)) return fuse_product(piece, graph_, id, sources.segments, capabilities_);
   if (kind == OpKind::reduction) {
     if (!is_folded_into_target(piece, id)) {
-      if (limits_.halves_rows) cut_into_halves(piece, id);
-      return fuse_row_reduction(piece, graph_, id, awaits_product(piece, id) ? short_rows_ : limits_);
+      if (capabilities_.halves_rows) cut_into_halves(piece, id);
+      return fuse_row_reduction(piece, graph_, id, awaits_product(piece, id) ? short_rows_ : capabilities_);
     }
     possible = locate_terms(piece, id, reduction_views(graph_, node).kept);
   } else if (node.op == Op::concat) {
@@ -109,7 +110,7 @@ void TermBuilder::compute(Piece& piece, NodeId id, const NodeSources& sources, S
   const OpKind kind = ir::info(node.op).kind;
   piece.structure = std::move(structure);
   // A reduction over the first axis mixes rows anyway, so its order need not be fixed.
-  if (kind == OpKind::reduction && limits_.is_batch_invariant)
+  if (kind == OpKind::reduction && capabilities_.is_batch_invariant)
     piece.keeps_order |= node.attributes[0] > 0 || reduces_last_axis(node);
   if (kind == OpKind::reduction && is_folded_into_target(piece, id)) return fold_into_target(piece, id);
   if (kind == OpKind::reduction) piece.reductions.emplace(id, false);
@@ -171,7 +172,7 @@ void TermBuilder::fold_into_target(Piece& piece, NodeId id) {
   // The sums within a backward pass have rounded terms anyway.
   piece.may_approximate =
       problem_.has_new_results && node.op == Op::sum && !is_behind_wide_result_[id] &&
-      (piece.target.buffer.kind == Buffer::Kind::temporary || limits_.rounds_intermediates);
+      (piece.target.buffer.kind == Buffer::Kind::temporary || capabilities_.rounds_intermediates);
 
   piece.value = frontier_.demand(piece, node.operands[0], position);
 }

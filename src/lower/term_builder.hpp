@@ -18,7 +18,7 @@ struct NodeSources {
 class TermBuilder {
  public:
   /// Keeps references to all of these. The vectors are by node.
-  TermBuilder(const Problem& problem, const Limits& limits, const std::vector<Traits>& traits,
+  TermBuilder(const Problem& problem, const Capabilities& capabilities, const std::vector<Traits>& traits,
               const std::vector<bool>& is_behind_wide_result, Frontier& frontier);
 
   /// Finds what the piece's terms of the node read, and gives the structure that it would have if it computed
@@ -37,8 +37,8 @@ class TermBuilder {
 
   const Problem& problem_;
   const ir::Graph& graph_;
-  const Limits& limits_;
-  Limits short_rows_;  ///< The same, with no long rows.
+  const Capabilities& capabilities_;
+  Capabilities short_rows_;  ///< The same, with no long rows.
   const std::vector<Traits>& traits_;
   const std::vector<bool>& is_behind_wide_result_;
   Frontier& frontier_;

@@ -21,7 +21,7 @@ class Planner {
   /// Whatever about the device can change the winner.
   [[nodiscard]] virtual std::string machine() const = 0;
   /// Of lower::lowerings.
-  [[nodiscard]] virtual lower::Limits limits(const Options& options) const = 0;
+  [[nodiscard]] virtual lower::Capabilities capabilities(const Options& options) const = 0;
   /// For options.level, within options.config. The cost model's choice comes first.
   [[nodiscard]] virtual std::vector<Choices> candidates(const lower::Problem& problem,
                                                         const Options& options) const = 0;

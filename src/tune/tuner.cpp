@@ -40,7 +40,7 @@ Tuner::Tuner(lower::Problem problem, Options options, Device device, cuda::Parti
       options_(std::move(options)),
       device_(device),
       planner_(planner_for(device, partition)) {
-  for (const lower::Pipeline& each : lower::lowerings(problem_, planner_->limits(options_))) {
+  for (const lower::Pipeline& each : lower::lowerings(problem_, planner_->capabilities(options_))) {
     const auto key = [&](Sizes sizes) {
       return RecordKey{planner_->machine(), describe_problem(problem_, each, sizes),
                        describe_options(options_)};

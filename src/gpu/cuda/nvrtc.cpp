@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "cache/store.hpp"
+#include "core/environment.hpp"
 #include "core/interrupt.hpp"
 #include "gpu/cuda/driver.hpp"
 #include "gpu/device/sources.hpp"

@@ -39,8 +39,8 @@ class CudaPlanner final : public target::Planner {
 
   [[nodiscard]] std::string machine() const override { return text("{}, {} SMs", gpu_.name, gpu_.sms); }
 
-  [[nodiscard]] lower::Limits limits(const Options& options) const override {
-    return gpu::limits_for(gpu_, options);
+  [[nodiscard]] lower::Capabilities capabilities(const Options& options) const override {
+    return gpu::capabilities_for(gpu_, options);
   }
 
   [[nodiscard]] std::vector<target::Choices> candidates(const lower::Problem& problem,

@@ -6,6 +6,7 @@
 #include "core/config_fields.hpp"
 #include "core/integers.hpp"
 #include "gpu/plan/derive.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/invariance.hpp"
 #include "gpu/plan/schedule.hpp"
 #include "gpu/plan/skew.hpp"

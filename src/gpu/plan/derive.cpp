@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/invariance.hpp"
 #include "gpu/plan/pack.hpp"
 #include "gpu/plan/ports.hpp"

@@ -1,5 +1,6 @@
 #include "gpu/plan/invariance.hpp"
 
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 
 namespace fusemm::gpu {

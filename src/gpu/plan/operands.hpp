@@ -16,7 +16,7 @@ inline int line_k(const Work& work) {
 }
 
 /// Whether a main loop can multiply these quantized operands as they are. It serves as
-/// lower::Limits::decodes.
+/// lower::Capabilities::decodes.
 bool decodes(const Gpu& gpu, const lower::Operand& left, const lower::Operand& right);
 
 inline tile::Code code_of(CodeType type) { return static_cast<tile::Code>(static_cast<int>(type) + 1); }

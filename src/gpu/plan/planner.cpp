@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "fusemm/error.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/pipeline_planner.hpp"
 #include "gpu/plan/ranking.hpp"
@@ -13,25 +14,26 @@
 
 namespace fusemm::gpu {
 
-lower::Limits limits_for(const Gpu& gpu, const Options& options) {
+lower::Capabilities capabilities_for(const Gpu& gpu, const Options& options) {
   constexpr std::int64_t kLongestRow = 1 << 18;
   static_assert(lower::kMostSegments <= tile::kMostSegments);
-  lower::Limits limits{.row_span = kWidestTile,
-                       .decodes_loads = true,
-                       .long_row_span = kLongestRow,
-                       .moves_norms = true,
-                       .halves_rows = true,
-                       .shares_padded_operands = options.rounds_intermediates,
-                       .takes_computed_codes = gpu.has_wgmma(),
-                       .stores_row_values = true,
-                       .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
-                       .joins_steps = true,
-                       .is_batch_invariant = options.batch_invariant,
-                       .chunk_rows = options.chunk_rows,
-                       .rounds_intermediates = options.rounds_intermediates,
-                       .splits = splitting_rule(gpu, options)};
-  if (options.strategy != Strategy::naive) limits.decodes = std::bind_front(decodes, gpu);
-  return limits;
+  lower::Capabilities capabilities{
+      .row_span = kWidestTile,
+      .decodes_loads = true,
+      .long_row_span = kLongestRow,
+      .moves_norms = true,
+      .halves_rows = true,
+      .shares_padded_operands = options.rounds_intermediates,
+      .takes_computed_codes = gpu.has_wgmma(),
+      .stores_row_values = true,
+      .quantizes_operands = gpu.has_wgmma() && options.precision == Precision::fp8,
+      .joins_steps = true,
+      .is_batch_invariant = options.batch_invariant,
+      .chunk_rows = options.chunk_rows,
+      .rounds_intermediates = options.rounds_intermediates,
+      .splits = splitting_rule(gpu, options)};
+  if (options.strategy != Strategy::naive) capabilities.decodes = std::bind_front(decodes, gpu);
+  return capabilities;
 }
 
 bool is_bound_by_launches(const GpuPlan& plan) {
@@ -62,7 +64,7 @@ GpuPlan make_plan(const lower::Problem& problem, const Options& options, const G
   std::vector<LoweringVerdict> verdicts;
   std::size_t chosen = 0;
   std::string reason;
-  const std::vector<lower::Pipeline> pipelines = lower::lowerings(problem, limits_for(gpu, options));
+  const std::vector<lower::Pipeline> pipelines = lower::lowerings(problem, capabilities_for(gpu, options));
   const bool has_fp8_lowering = std::ranges::any_of(
       pipelines, [](const lower::Pipeline& each) { return (each.omitted & lower::kFp8Operands) != 0; });
   for (const lower::Pipeline& pipeline : pipelines) {

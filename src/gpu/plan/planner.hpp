@@ -16,7 +16,7 @@ namespace fusemm::gpu {
 /// One Config for each step that has_own_choice(), in order.
 using target::Choices;
 
-lower::Limits limits_for(const Gpu& gpu, const Options& options);
+lower::Capabilities capabilities_for(const Gpu& gpu, const Options& options);
 
 /// Of all lowerings and candidates, the plan with the lowest estimate that keeps to `options`, and to
 /// `choices` if there are any. Throws Unsupported with the reasons if there is none.

@@ -277,7 +277,7 @@ void add_schedule(Launch& launch, Config& config, const Setting& setting) {
   if (shape.split == tile::Split::fix_up) add_fix_up(launch, setting.memory);
   if (shape.groups != tile::GroupAxis::none) add_groups(launch, *config.swizzle, resident);
   add_pace(launch, setting);
-  // An early start saves a few microseconds, and has made these kernels up to 40% slower.
+  // An early start saves a few microseconds, but can make these kernels up to 40% slower.
   constexpr double kManySteps = 256;
   launch.needs_idle_gpu = has_lone_group_tiles(launch) && steps_of_a_worker(launch) >= kManySteps;
 }

@@ -9,7 +9,7 @@
 
 namespace fusemm::gpu {
 
-/// Serves as lower::Limits::splits. Null if nothing may be split.
+/// Serves as lower::Capabilities::splits. Null if nothing may be split.
 std::function<bool(const lower::Step&)> splitting_rule(const Gpu& gpu, const Options& options);
 
 }  // namespace fusemm::gpu

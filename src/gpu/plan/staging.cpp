@@ -2,6 +2,7 @@
 #include <set>
 
 #include "core/integers.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/gpu.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"

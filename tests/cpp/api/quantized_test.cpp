@@ -27,12 +27,13 @@ std::vector<float> weights_of(std::int64_t rows, std::int64_t depth) {
 class QuantizedWeights : public testing::Test {
  protected:
   /// The steps of x @ transpose(w[first_row:]).
-  [[nodiscard]] lower::Pipeline lowered(const lower::Limits& limits, std::int64_t first_row) const {
+  [[nodiscard]] lower::Pipeline lowered(const lower::Capabilities& capabilities,
+                                        std::int64_t first_row) const {
     ir::Builder builder;
     const Value x = builder.tensor("x", DType::f32, {2, 160});
     const Value w = builder.tensor("w", DType::f32, {5, 160});
     const ir::Graph graph = builder.finish({linear(x, slice(w, 0, first_row, {}))});
-    return lower::lower({graph, {{{160, 1}}, {.quantized = q.state()->form}}, {{{5, 1}}}}, limits);
+    return lower::lower({graph, {{{160, 1}}, {.quantized = q.state()->form}}, {{{5, 1}}}}, capabilities);
   }
 
   std::vector<float> weights = weights_of(5, 160);
@@ -96,7 +97,7 @@ TEST_F(QuantizedWeights, AreResultsOfFunctions) {
 }
 
 TEST_F(QuantizedWeights, ASliceOfRowsTakesItsCodesAndScalesAlong) {
-  const lower::Limits decodes_all{.decodes = [](auto, auto) { return true; }};
+  const lower::Capabilities decodes_all{.decodes = [](auto, auto) { return true; }};
   const lower::Pipeline pipeline = lowered(decodes_all, 2);
   ASSERT_EQ(pipeline.steps.size(), 1);
   const lower::Segment sliced = lower::transposed(pipeline.steps[0]).product.value().segments.at(0);

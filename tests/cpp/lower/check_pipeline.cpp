@@ -46,10 +46,11 @@ void check_operand(const lower::Operand& operand, const lower::Operand& first, s
   }
 }
 
-void check_product(const Step& step, const lower::Limits& limits) {
+void check_product(const Step& step, const lower::Capabilities& capabilities) {
   const std::vector<lower::Segment>& segments = step.product->segments;
-  require(!segments.empty() && std::ssize(segments) <= limits.segments, "segments are within the limit");
-  require(step.product->panels() <= limits.panels, "panels are within the limit");
+  require(!segments.empty() && std::ssize(segments) <= capabilities.segments,
+          "segments are within the limit");
+  require(step.product->panels() <= capabilities.panels, "panels are within the limit");
   const lower::Groups* const groups = groups_of(step);
   require(groups == nullptr || segments.size() == 1, "only a lone segment has groups");
   const auto batches = [&](lower::Groups::Axis axis) {
@@ -66,7 +67,7 @@ void check_product(const Step& step, const lower::Limits& limits) {
   }
 }
 
-void check_instruction(const Step& step, int position, const lower::Limits& limits) {
+void check_instruction(const Step& step, int position, const lower::Capabilities& capabilities) {
   const lower::Instruction& instruction = step.program[position];
   const Op op = instruction.op;
   require(ir::info(op).kind != ir::OpKind::layout && op != Op::argmax && op != Op::argmin,
@@ -77,7 +78,8 @@ void check_instruction(const Step& step, int position, const lower::Limits& limi
             "a load keeps its type");
   if (ir::info(op).kind == ir::OpKind::reduction) {
     const auto panels = step.product ? step.product->panels() : 1;
-    require(step.columns * panels <= std::max(limits.row_span, step.product ? 0 : limits.long_row_span),
+    require(step.columns * panels <=
+                std::max(capabilities.row_span, step.product ? 0 : capabilities.long_row_span),
             "a reduced row is within the span");
   }
   const bool is_abrupt = op == Op::cast || op == Op::floor || op == Op::round ||
@@ -115,7 +117,7 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::logic_error(text("broken rule: {}", rule));
 }
 
-void check_pipeline(const lower::Pipeline& pipeline, const lower::Limits& limits) {
+void check_pipeline(const lower::Pipeline& pipeline, const lower::Capabilities& capabilities) {
   require(pipeline.workspace_bytes % lower::kWorkspaceAlignment == 0,
           "the workspace is a whole number of blocks");
   for (const Step& step : pipeline.steps) {
@@ -126,10 +128,10 @@ void check_pipeline(const lower::Pipeline& pipeline, const lower::Limits& limits
     }
     require(step.batches > 0 && step.rows > 0 && step.columns > 0, "no extent is 0");
     require(!writes_of(step).empty(), "a step writes something");
-    if (step.product) check_product(step, limits);
+    if (step.product) check_product(step, capabilities);
     for (const lower::Access& load : step.loads) check_access(load, step);
     for (const lower::IndexMap& index : step.indices) check_map(index, step);
-    for (int i = 0; i < std::ssize(step.program); ++i) check_instruction(step, i, limits);
+    for (int i = 0; i < std::ssize(step.program); ++i) check_instruction(step, i, capabilities);
     for (const lower::Store& store : step.stores) {
       check_access(store.target, step);
       require(bits_of(store.target.dtype) <= 16 || !step.program.at(store.value).may_approximate,
@@ -139,10 +141,10 @@ void check_pipeline(const lower::Pipeline& pipeline, const lower::Limits& limits
   }
 }
 
-std::string first_fault(const lower::Pipeline& pipeline, const lower::Limits& limits, Call call) {
+std::string first_fault(const lower::Pipeline& pipeline, const lower::Capabilities& capabilities, Call call) {
   std::string fault;
   try {
-    check_pipeline(pipeline, limits);
+    check_pipeline(pipeline, capabilities);
     run_pipeline(pipeline, call);
     fault = call.first_fault();
   } catch (const std::logic_error& error) {

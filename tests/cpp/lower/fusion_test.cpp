@@ -16,7 +16,7 @@ namespace {
 
 using Shapes = std::map<std::string, Dims>;
 
-const lower::Limits kUsualLimits{.row_span = 256, .panels = 2};
+const lower::Capabilities kUsualCapabilities{.row_span = 256, .panels = 2};
 
 ir::Graph trace(const std::string& source, const Shapes& shapes, DType dtype = DType::bf16) {
   const ir::ParsedProgram program(source);
@@ -37,7 +37,7 @@ lower::Pipeline lower_text(const std::string& source, const Shapes& shapes) {
   }
   for (const ir::NodeId id : problem.graph.results)
     problem.results.push_back({contiguous_strides(problem.graph.nodes[id].shape)});
-  return lower::lower(problem, kUsualLimits);
+  return lower::lower(problem, kUsualCapabilities);
 }
 
 /// For each step: one @ for each panel, one + for each further segment, batches x rows x columns, and one r
@@ -54,7 +54,7 @@ struct Pattern {
   std::string source;
   std::string steps;
   Shapes shapes = {};  ///< Those that differ from kUsualShapes.
-  lower::Limits limits = kUsualLimits;
+  lower::Capabilities capabilities = kUsualCapabilities;
 };
 
 const Shapes kUsualShapes = {{"x", {6, 4}},  {"w", {4, 16}}, {"v", {4, 16}},
@@ -69,9 +69,9 @@ void check_patterns(const std::vector<Pattern>& patterns) {
     pattern.shapes.insert(kUsualShapes.begin(), kUsualShapes.end());
     Random random(0);
     const Call call(trace(pattern.source, pattern.shapes), random);
-    const lower::Pipeline pipeline = lower::lower(call.problem(), pattern.limits);
+    const lower::Pipeline pipeline = lower::lower(call.problem(), pattern.capabilities);
     EXPECT_EQ(outline(pipeline), pattern.steps);
-    EXPECT_EQ(first_fault(pipeline, pattern.limits, call), "");
+    EXPECT_EQ(first_fault(pipeline, pattern.capabilities, call), "");
   }
 }
 
@@ -104,7 +104,7 @@ TEST(Fusion, ASlicedChainAlsoHasALoweringWithAllItsRows) {
   Random random(0);
   const Call call(trace("return (relu(x @ w) @ u)[-2:]", {{"x", {6, 4}}, {"w", {4, 16}}, {"u", {16, 4}}}),
                   random);
-  EXPECT_TRUE(outline(lower::lowerings(call.problem(), kUsualLimits).back()).starts_with("@1x6x16"));
+  EXPECT_TRUE(outline(lower::lowerings(call.problem(), kUsualCapabilities).back()).starts_with("@1x6x16"));
 }
 
 TEST(Fusion, Layouts) {
@@ -322,11 +322,11 @@ TEST(Growth, ManyResultsShareTheirWork) {
   }
   Random random(0);
   const Call call(trace(source + results, {{"x", {2, 2}}, {"w", {2, 2}}, {"c", {2}}}), random);
-  const lower::Pipeline pipeline = lower::lower(call.problem(), kUsualLimits);
+  const lower::Pipeline pipeline = lower::lower(call.problem(), kUsualCapabilities);
   std::size_t instructions = 0;
   for (const lower::Step& step : pipeline.steps) instructions += step.program.size();
   EXPECT_LT(instructions, 3 * kResults);
-  EXPECT_EQ(first_fault(pipeline, kUsualLimits, call), "");
+  EXPECT_EQ(first_fault(pipeline, kUsualCapabilities, call), "");
 }
 
 }  // namespace

@@ -23,15 +23,15 @@ void check_random_graphs(int count, const GraphSize& size) {
   for (std::int64_t seed = first_seed(); seed < first_seed() + count; ++seed) {
     Random random(seed);
     const Call call(random_graph(random, size), random, Strides::random);
-    const lower::Limits limits{.row_span = random.pick({256, 256, 8, 0}),
-                               .panels = random.pick({2, 2, 2, 1}),
-                               .segments = random.pick({lower::kMostSegments, 2}),
-                               .gathers_operands = !random.one_in(4),
-                               .long_row_span = random.pick({0, 1024}),
-                               .joins_steps = true,
-                               .is_batch_invariant = random.one_in(5)};
-    for (const lower::Pipeline& pipeline : lower::lowerings(call.problem(), limits)) {
-      ASSERT_EQ(first_fault(pipeline, limits, call), "")
+    const lower::Capabilities capabilities{.row_span = random.pick({256, 256, 8, 0}),
+                                           .panels = random.pick({2, 2, 2, 1}),
+                                           .segments = random.pick({lower::kMostSegments, 2}),
+                                           .gathers_operands = !random.one_in(4),
+                                           .long_row_span = random.pick({0, 1024}),
+                                           .joins_steps = true,
+                                           .is_batch_invariant = random.one_in(5)};
+    for (const lower::Pipeline& pipeline : lower::lowerings(call.problem(), capabilities)) {
+      ASSERT_EQ(first_fault(pipeline, capabilities, call), "")
           << "seed " << seed << " without " << pipeline.omitted;
       with_segments += std::ranges::any_of(pipeline.steps, has_segments) ? 1 : 0;
       with_groups += std::ranges::any_of(pipeline.steps, lower::groups_of) ? 1 : 0;
@@ -61,27 +61,27 @@ TEST(RandomGraphs, KeptIntermediatesMatchTheOracle) {
     Random random(seed);
     const Call call(random_graph(random, {.operations = random.pick({6, 20}), .extent = 6, .elements = 128}),
                     random);
-    const lower::Limits limits{.row_span = random.pick({256, 3, 0}),
-                               .long_row_span = random.pick({0, 1024}),
-                               .moves_norms = true,
-                               .rounds_intermediates = true};
-    const lower::Pipeline pipeline = lower::lower(call.problem(), limits);
-    check_pipeline(pipeline, limits);
+    const lower::Capabilities capabilities{.row_span = random.pick({256, 3, 0}),
+                                           .long_row_span = random.pick({0, 1024}),
+                                           .moves_norms = true,
+                                           .rounds_intermediates = true};
+    const lower::Pipeline pipeline = lower::lower(call.problem(), capabilities);
+    check_pipeline(pipeline, capabilities);
     if (std::ranges::any_of(call.graph.nodes, has_16_bits)) continue;
-    ASSERT_EQ(first_fault(pipeline, limits, call), "") << "seed " << seed;
+    ASSERT_EQ(first_fault(pipeline, capabilities, call), "") << "seed " << seed;
     ++compared;
   }
   EXPECT_GT(compared, 100);
 }
 
 TEST(RandomGraphs, TransposedStepsGiveTheSameResults) {
-  const lower::Limits limits{.row_span = 0};
+  const lower::Capabilities capabilities{.row_span = 0};
   for (int seed = 0; seed < 200; ++seed) {
     Random random(seed);
     const Call call(random_graph(random, {.elements = 128}), random, Strides::random);
-    lower::Pipeline pipeline = lower::lower(call.problem(), limits);
+    lower::Pipeline pipeline = lower::lower(call.problem(), capabilities);
     for (lower::Step& step : pipeline.steps) step = step.inversion ? step : lower::transposed(step);
-    ASSERT_EQ(first_fault(pipeline, limits, call), "") << "seed " << seed;
+    ASSERT_EQ(first_fault(pipeline, capabilities, call), "") << "seed " << seed;
   }
 }
 

@@ -32,9 +32,10 @@ std::vector<std::string> descriptions_with(std::string_view product, const Quant
   lower::Problem problem{test::graph_of(product, {{32, 512}, {512, 512}}, DType::f16)};
   problem.arguments = {{.strides = {512, 1}}, {.quantized = form}};
   problem.results = {{.strides = {512, 1}}};
-  const lower::Limits limits{.decodes = [](const auto&, const auto&) { return true; }, .decodes_loads = true};
+  const lower::Capabilities capabilities{.decodes = [](const auto&, const auto&) { return true; },
+                                         .decodes_loads = true};
   std::vector<std::string> descriptions;
-  for (const lower::Pipeline& pipeline : lower::lowerings(problem, limits))
+  for (const lower::Pipeline& pipeline : lower::lowerings(problem, capabilities))
     descriptions.push_back(describe_problem(problem, pipeline, Sizes::bucketed));
   return descriptions;
 }

@@ -64,7 +64,7 @@ class FakeDevice : public Planner, public Rig {
   explicit FakeDevice(std::vector<FakeEntrant> entrants) : entrants_(std::move(entrants)) {}
 
   [[nodiscard]] std::string machine() const override { return "fake"; }
-  [[nodiscard]] lower::Limits limits(const Options&) const override { return {}; }
+  [[nodiscard]] lower::Capabilities capabilities(const Options&) const override { return {}; }
   [[nodiscard]] std::vector<Choices> candidates(const lower::Problem&, const Options&) const override {
     std::vector<Choices> all;
     for (int index = 0; index < std::ssize(entrants_); ++index) all.push_back({{.stages = index}});

@@ -2,6 +2,7 @@
 
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/tensors.hpp"
 

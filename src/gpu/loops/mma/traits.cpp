@@ -3,6 +3,7 @@
 #include "core/integers.hpp"
 #include "gpu/plan/candidates.hpp"
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/tensors.hpp"
 

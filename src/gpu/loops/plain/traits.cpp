@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "core/integers.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
 #include "gpu/plan/program_analysis.hpp"

@@ -4,6 +4,7 @@
 
 #include "core/integers.hpp"
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 
 namespace fusemm::gpu {

@@ -2,6 +2,7 @@
 #include "gpu/loops/wgmma/instruction.hpp"
 #include "gpu/loops/wgmma/tiles.hpp"
 #include "gpu/plan/cost.hpp"
+#include "gpu/plan/fitting.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/tma.hpp"
 

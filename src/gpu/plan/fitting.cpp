@@ -1,17 +1,12 @@
-#include "gpu/plan/main_loop.hpp"
+#include "gpu/plan/fitting.hpp"
 
 #include <algorithm>
+
 #include "core/integers.hpp"
 #include "gpu/plan/operands.hpp"
 #include "gpu/plan/ports.hpp"
 
 namespace fusemm::gpu {
-
-const MainLoop& main_loop(Mainloop choice) {
-  const auto found = std::ranges::find(main_loops(), std::optional(choice), &MainLoop::choice);
-  require(found != main_loops().end(), "{} is the CPU's main loop", to_string(choice));
-  return **found;
-}
 
 std::array<int, 2> start_shape(Launch& launch, const Config& config, const Setting& setting) {
   constexpr int kLargestTile = 1024;
