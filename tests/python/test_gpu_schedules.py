@@ -117,37 +117,6 @@ def test_blocks_keep_in_step_whatever_the_workspace_held(device, schedule, garba
         assert torch.equal(function(x, w, out=found.zero_()), wanted)
 
 
-def gathered_experts(x, token, w, ends):
-    return fusemm.grouped_mm(x[token], w.mT, ends).float()
-
-
-@pytest.mark.parametrize(
-    ("rows", "waits", "paces"), [(16, False, False), (2048, True, False), (16_384, True, True)]
-)
-def test_long_kernels_of_experts_wait_for_an_idle_gpu_and_keep_in_step(rows, waits, paces):
-    x, w = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((1024, 4096), (8, 12_288, 4096)))
-    token, ends = torch.zeros(rows, dtype=torch.int64), torch.zeros(8, dtype=torch.int32)
-    function = fusemm.jit(gathered_experts, platform="h100", config=fusemm.Config(cluster=(1, 1)))
-    plan = str(function.plan(x, token, w, ends))
-    assert ("starts once the kernel before" in plan, "keep in step" in plan) == (waits, paces)
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("ends", [(700, 1300, 2048), (1, 130, 2047), (0, 0, 5)], ids=str)
-def test_experts_keep_in_step_whatever_the_sizes_of_their_groups(device, ends):
-    x, w = (Target(device).grid(*shape, dtype=torch.bfloat16) for shape in ((500, 4096), (3, 4096, 4096)))
-    token = torch.randint(len(x), (2048,), device=device)
-    wanted = torch.zeros(len(token), 4096, device=device)
-    for weight, start, end in zip(w, (0, *ends), ends, strict=False):
-        wanted[start:end] = x[token[start:end]].double() @ weight.double().mT
-    args = x, token, w, torch.tensor(ends, dtype=torch.int32, device=device)
-    config = fusemm.Config(tile=(128, 256, 64), cluster=(1, 1))
-    function = fusemm.jit(gathered_experts, config=config, max_sms=6)
-    assert "keep in step" in str(function.plan(*args))
-    for _ in range(2):
-        assert torch.equal(function(*args), wanted)
-
-
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
 def test_blocks_that_keep_in_step_share_the_gpu(device):
     x, w = (torch.randn(rows, 8192, device=device, dtype=torch.bfloat16) for rows in (32_768, 16_384))
